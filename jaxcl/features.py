@@ -1,0 +1,129 @@
+"""Fixed, untrained features to put in front of any rule."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxcl._core import as_float, check_count, check_shape, matmul
+
+__all__ = ["hog", "random_convolutions", "random_relu"]
+
+HOG_EPSILON = 1e-5  # This and the clip are L2-Hys as scikit-image has it.
+HOG_CLIP = 0.2
+IMAGES_PER_CHUNK = 64  # Bounds the memory of the intermediate maps.
+
+
+@functools.partial(jax.jit, static_argnames=("cell", "block", "orientations"))
+def hog(images: ArrayLike, cell: int = 4, block: int = 2, orientations: int = 9) -> Array:
+    """Histograms of oriented gradients with L2-Hys normalisation, equal to scikit-image's.
+
+    Args:
+        images: (rows, height, width), grey.
+        cell: The side of a histogram's square, in pixels.
+        block: The side of a normalised block, in such squares.
+        orientations: The number of bins over 180 degrees.
+
+    >>> hog(jnp.zeros((3, 28, 28))).shape
+    (3, 1296)
+    """
+    images = as_float(images)
+    check_shape("images", images, rows=None, height=None, width=None)
+    for name, size in {"cell": cell, "block": block, "orientations": orientations}.items():
+        check_count(name, size)
+    down, across = images.shape[1] // cell, images.shape[2] // cell
+    if min(down, across) < block:
+        raise ValueError(f"images must be at least {cell * block} pixels a side for one block")
+
+    def describe(image: Array) -> Array:
+        vertical = jnp.pad(image[2:] - image[:-2], ((1, 1), (0, 0)))
+        horizontal = jnp.pad(image[:, 2:] - image[:, :-2], ((0, 0), (1, 1)))
+        bins = _orientation_bins(vertical, horizontal, orientations)
+        votes = jnp.hypot(vertical, horizontal)[..., None] * (bins[..., None] == np.arange(orientations))
+        squares = votes[: down * cell, : across * cell].reshape(down, cell, across, cell, -1)
+        histograms = squares.mean((1, 3))
+        shifts = [
+            histograms[i : i + down - block + 1, j : j + across - block + 1]
+            for i, j in np.ndindex(block, block)
+        ]
+        return _normalise(jnp.minimum(_normalise(jnp.concatenate(shifts, -1)), HOG_CLIP)).ravel()
+
+    return lax.map(describe, images, batch_size=IMAGES_PER_CHUNK)
+
+
+def _orientation_bins(vertical: Array, horizontal: Array, orientations: int) -> Array:
+    """Count the bin edges that each gradient has passed.
+
+    Comparing directions is exact on the axes and diagonals, where `arctan2` in float32 is not.
+    """
+    flip = jnp.where((vertical < 0) | ((vertical == 0) & (horizontal < 0)), -1, 1)
+    edges = np.pi * np.arange(1, orientations) / orientations
+    cos, sin = (jnp.asarray(f(edges).round(14), vertical.dtype) for f in (np.cos, np.sin))
+    return ((flip * vertical)[..., None] * cos >= (flip * horizontal)[..., None] * sin).sum(-1)
+
+
+def _normalise(blocks: Array) -> Array:
+    return blocks / jnp.sqrt((blocks**2).sum(-1, keepdims=True) + HOG_EPSILON**2)
+
+
+def _normal(seed: int, *shape: int) -> np.ndarray:
+    # NumPy promises that this generator's stream never changes, so saved models stay valid.
+    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
+
+
+def relu_weights(features: int, count: int, seed: int) -> np.ndarray:
+    """The projection behind `random_relu`."""
+    return _normal(seed, features, count) / np.float32(np.sqrt(features))
+
+
+def random_relu(X: ArrayLike, count: int, seed: int = 0) -> Array:
+    """`max(0, X @ W)` for `count` Gaussian directions. Give it columns of like scale."""
+    X = as_float(X)
+    check_shape("X", X, rows=None, features=None)
+    check_count("count", count)
+    return jax.nn.relu(matmul(X, relu_weights(X.shape[1], count, seed)))
+
+
+@functools.partial(jax.jit, static_argnames=("filters", "size", "grid", "seed"))
+def random_convolutions(
+    images: ArrayLike, filters: int = 128, size: int = 5, grid: int = 4, seed: int = 0
+) -> Array:
+    """Random filters, rectified both ways, averaged over a grid, under a square root.
+
+    Args:
+        images: (rows, height, width), grey.
+        filters: The number of Gaussian filters. Each has zero mean.
+        size: A filter's side, in pixels.
+        grid: Responses are averaged over `grid` by `grid` overlapping tents.
+        seed: Picks the filters.
+
+    Returns:
+        (rows, 2 * filters * grid**2).
+    """
+    images = as_float(images)
+    check_shape("images", images, rows=None, height=None, width=None)
+    for name, count in {"filters": filters, "size": size, "grid": grid}.items():
+        check_count(name, count)
+    down, across = (side - size + 1 for side in images.shape[1:])
+    if min(down, across) < grid:
+        raise ValueError(f"images must be at least {size + grid - 1} pixels a side")
+    bank = _normal(seed, size * size, filters)
+    bank = (bank - bank.mean(0)) / size
+    pooling = jnp.asarray(np.kron(_tents(down, grid), _tents(across, grid)), images.dtype)
+
+    def describe(image: Array) -> Array:
+        patches = [image[i : i + down, j : j + across].ravel() for i, j in np.ndindex(size, size)]
+        responses = matmul(jnp.stack(patches, -1), bank)
+        pooled = [matmul(pooling, jax.nn.relu(sign * responses)) for sign in (1, -1)]
+        return jnp.sqrt(jnp.concatenate(pooled).ravel())
+
+    return lax.map(describe, images, batch_size=IMAGES_PER_CHUNK)
+
+
+def _tents(length: int, count: int) -> np.ndarray:
+    position = (np.arange(length) + 0.5) * count / length - 0.5
+    weights = np.maximum(1 - np.abs(position - np.arange(count)[:, None]), 0)
+    return weights / weights.sum(1, keepdims=True)

@@ -1,0 +1,145 @@
+"""Many users in one compiled program."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+
+from jaxcl import sharding
+from jaxcl._core import as_float, broadcast, check_shape, container
+from jaxcl.ist._gradient import follow
+from jaxcl.ist._state import Gate, State
+from jaxcl.ist._user import check_options, check_start, objective, start, status
+
+DEFAULT_WINDOW = 100
+
+
+@container
+class Run:
+    """The result of `simulate`."""
+
+    weights: Array  # (users, experts), after the last step
+    objective: Array  # (users,) the last window's loss at those weights
+    scores: Array | None  # (users, steps) agreement . weights, before that row was learned
+    pivots: Array | None  # (users, steps), not counting forced pivots or rebuilds
+    status: Array  # (users,) `Status` flags
+    state: State  # to go on from
+
+
+def simulate(
+    agreement: ArrayLike,
+    window: int | None = None,
+    margin: ArrayLike = 0.3,
+    max_pivots: int | None = None,
+    valid: ArrayLike | None = None,
+    state: State | None = None,
+    *,
+    history: bool = True,
+    method: str | None = None,
+    gate: Gate | None = None,
+    prior: ArrayLike | None = None,
+    prior_share: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+) -> Run:
+    """Adapt every user's weights to that user's stream, predicting each row before learning it.
+
+    After each row the weights minimise, over the latest `window` rows,
+
+        sum of max(0, margin - agreement . weights),    weights >= 0,  sum(weights) = 1.
+
+    `weights`, `objective` and `scores` are differentiable with respect to `agreement`, `margin`,
+    `prior` and `prior_share`. The scores' derivative keeps every step's tableau, so pass
+    `history=False` where it is not needed.
+
+    Args:
+        agreement: (users, steps, experts) in [-1, 1]: the label times each expert's output, and
+            0 for an abstention. Integers, such as int8, are computed with in float32.
+        window: The number of rows kept (n): 100, or with a `state` that state's.
+        margin: The score (rho) below which a row has a loss: one number, or an array that
+            broadcasts to (users, steps). A row keeps the margin that it entered with.
+        max_pivots: The budget (C) for each row learned; `None` reaches the optimum every time.
+        valid: (users, steps), false for padding, which changes nothing.
+        state: Where to go on from: an earlier run's, or one from `init` for all users.
+        history: Whether to return `scores` and `pivots`.
+        method: As in `init`. This and the following describe new users: a `state` has its own.
+        gate: As in `init`.
+        prior: As in `init`: (experts,) or (users, experts).
+        prior_share: As in `init`: one number or (users,).
+        mesh: Devices to share the users among.
+
+    >>> agreement = jnp.array([[[1, -1, 1], [-1, 1, 1], [-1, -1, 1]]])
+    >>> run = simulate(agreement, margin=1.0)
+    >>> run.weights.tolist(), run.status.tolist()
+    ([[0.0, 0.0, 1.0]], [0])
+    """
+    agreement = jnp.asarray(agreement)
+    check_shape("agreement", agreement, users=None, steps=None, experts=None)
+    check_options(margin, max_pivots)
+    users, steps, experts = agreement.shape
+    if experts == 0:
+        raise ValueError("agreement must have at least one expert on its last axis")
+
+    if state is not None:
+        options = {"gate": gate, "prior": prior, "prior_share": prior_share}
+        _check_state(state, users, experts, window, method, options)
+        if state.weights.ndim == 1:
+            state = _repeat(state, users)
+    else:
+        window = DEFAULT_WINDOW if window is None else window
+        share = 0.0 if prior_share is None else prior_share
+        method = "primal" if method is None else method
+        check_start(window, method, gate, share)
+        prior = jnp.ones(experts) if prior is None else jnp.asarray(prior)
+        prior = prior.astype(as_float(agreement[:0]).dtype)
+        state = _start_all(prior, share, gate, users, experts, window, method)
+    # Arguments of one shape and type, however they were given, compile one program.
+    margin = broadcast("margin", jnp.asarray(margin, state.weights.dtype), users=users, steps=steps)
+    valid = broadcast("valid", jnp.asarray(True if valid is None else valid, bool), users=users, steps=steps)
+    return _simulate(state, agreement, margin, valid, max_pivots, history, mesh)
+
+
+def _check_state(
+    state: State, users: int, experts: int, window: int | None, method: str | None, options: dict[str, object]
+) -> None:
+    if state.weights.shape not in [(experts,), (users, experts)]:
+        raise ValueError(
+            f"state holds weights of shape {state.weights.shape}, "
+            f"but agreement has {users} users and {experts} experts"
+        )
+    for name, given, own in [("window", window, state.size), ("method", method, state.method)]:
+        if given not in (None, own):
+            raise ValueError(f"{name} is {given!r}, but the state was made with {own!r}")
+    for name, option in options.items():
+        if option is not None:
+            raise ValueError(f"{name} cannot be given with a state, which holds its own")
+
+
+@functools.partial(jax.jit, static_argnames="users")
+def _repeat(state: State, users: int) -> State:
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (users, *leaf.shape)), state)
+
+
+@functools.partial(jax.jit, static_argnames=("users", "experts", "window", "method"))
+def _start_all(
+    prior: Array, share: Array, gate: Gate | None, users: int, experts: int, window: int, method: str
+) -> State:
+    prior = broadcast("prior", prior, users=users, experts=experts)
+    share = broadcast("prior_share", share, users=users)
+    gate = jax.tree.map(lambda threshold: broadcast("gate.threshold", threshold, users=users), gate)
+    return jax.vmap(lambda *user: start(*user[:2], window, method, user[2]))(prior, share, gate)
+
+
+@functools.partial(jax.jit, static_argnames=("max_pivots", "history", "mesh"))
+def _simulate(
+    state: State, agreement: Array, margin: Array, valid: Array, max_pivots: int | None, history: bool, mesh: Mesh | None
+) -> Run:
+    def user(_: None, own: tuple[State, Array, Array, Array]) -> Run:
+        state, agreement, margin, valid = own
+        state, info = follow(max_pivots, history, state, agreement, margin, valid)
+        scores, pivots = (info.score, info.pivots) if info else (None, None)
+        return Run(state.weights, objective(state), scores, pivots, status(state), state)
+
+    return sharding.map_batch(user, mesh, None, (state, agreement, margin, valid))

@@ -1,0 +1,109 @@
+"""What is kept for one user."""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcl._core import container, matmul, static
+from jaxcl.ist._kernel import put, take
+from jaxcl.ist._tableau import Tableau
+
+
+@container
+class Gate:
+    """Fast-IST's gate, which learns only from batches that the weights fit badly.
+
+    A row is *unfitted* when its loss exceeds the window's mean loss. At the end of each `batch`
+    rows (l) the unfitted ones enter the window if there are at least `threshold` (T) of them, and
+    the rest are dropped. `threshold` is traced, and may differ between users.
+    """
+
+    batch: int = static(default=10)
+    threshold: ArrayLike = 2
+
+
+@container
+class Rows:
+    """Labelled rows in fixed slots. An empty slot holds a row that every weighting satisfies."""
+
+    agreement: Array  # (slots, experts)
+    margin: Array  # (slots,)
+    origin: Array  # (slots,) where in the current call each row came from, for gradients
+
+    @staticmethod
+    def empty(slots: int, experts: int, dtype: DTypeLike) -> "Rows":
+        """Slots that hold nothing."""
+        agreement = jnp.zeros((slots, experts), dtype)
+        return Rows(agreement, jnp.full(slots, -1, dtype), jnp.zeros(slots, jnp.int32))
+
+    def at(self, slot: Array) -> "Rows":
+        """The row in one slot."""
+        return Rows(take(self.agreement, slot), take(self.margin, slot), take(self.origin, slot))
+
+    def set(self, slot: Array, row: "Rows") -> "Rows":
+        """These rows with one slot overwritten."""
+        return Rows(
+            put(self.agreement, slot, row.agreement),
+            put(self.margin, slot, row.margin),
+            put(self.origin, slot, row.origin),
+        )
+
+    def shortfall(self, weights: Array) -> Array:
+        """How far below its margin each row's score is."""
+        return self.margin - matmul(self.agreement, weights)
+
+
+@container
+class Prior:
+    """Weights that keep a fixed share: `weights = share * prior + (1 - share) * free`."""
+
+    weights: Array
+    share: Array
+
+    def margin(self, rows: Rows) -> Array:
+        """The margins that make the program in the free weights one without a prior."""
+        return rows.shortfall(self.share * self.weights) / (1 - self.share)
+
+    def blend(self, free: Array) -> Array:
+        """The user's weights."""
+        return self.share * self.weights + (1 - self.share) * free
+
+
+@container
+class Queue:
+    """The gate, with the unfitted rows of the batch in progress."""
+
+    rows: Rows
+    length: Array
+    threshold: Array
+    mean_loss: Array  # of the window, as the batch began
+
+
+@container
+class State:
+    """One user's window and tableau, or with a leading axis many users'. The fields are private."""
+
+    tableau: Tableau
+    window: Rows  # a ring
+    entered: Array  # rows that have entered the window
+    seen: Array  # rows that were offered and were sound
+    weights: Array  # the last good ones
+    prior: Prior
+    queue: Queue | None
+    status: Array
+    method: str = static()
+
+    @property
+    def size(self) -> int:
+        """The number of slots in the window."""
+        return self.window.margin.shape[-1]
+
+    def loss(self) -> Array:
+        """The objective at the reported weights."""
+        return jnp.maximum(self.window.shortfall(self.weights), 0).sum()
+
+    def flag(self, condition: Array, flag: int) -> "State":
+        """Raise a status flag where `condition` holds."""
+        return replace(self, status=self.status | jnp.where(condition, jnp.int32(flag), 0))

@@ -1,0 +1,29 @@
+"""What can go wrong for one user, and what to do about it."""
+
+from jaxcl._core import Flags
+
+
+class Status(Flags):
+    """Bit flags. Zero means that all is well; a spent pivot budget is no fault.
+
+    >>> print(Status(1).message)
+    A row with NaN or infinity in it or its margin was skipped. Use 0 for a missing vote.
+    """
+
+    OK = 0
+    NOT_FINITE = (
+        1,
+        "A row with NaN or infinity in it or its margin was skipped. Use 0 for a missing vote.",
+    )
+    OUT_OF_RANGE = 2, "A row with an agreement outside [-1, 1] was skipped. Rescale the outputs."
+    BAD_PRIOR = (
+        4,
+        "The prior was ignored. Give finite weights >= 0, not all zero, and a share in [0, 1).",
+    )
+    STALLED = 8, "A step gave up short of the optimum, with valid weights. Use float64."
+    INACCURATE = (
+        16,
+        "Rounding error outlasted a rebuild, so a step's weights were valid but maybe not "
+        "optimal. Use float64, or round soft outputs that are nearly equal.",
+    )
+    EMPTY = 32, "No row has been seen, so the weights are the starting ones. Check `valid`."

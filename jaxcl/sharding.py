@@ -1,0 +1,61 @@
+"""A batch axis over devices. Pass `mesh=sharding.mesh()` wherever a function takes it."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+__all__ = ["mesh", "use_all_cores"]
+
+T = TypeVar("T")
+
+
+def use_all_cores() -> None:
+    """Give JAX a CPU device for each core, since it runs a batched loop on one core a device.
+
+    Call it before any other use of JAX. Later, or once a count has been set, it does nothing.
+    """
+    if jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+        return
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(RuntimeError):
+        jax.config.update("jax_num_cpu_devices", cores or 1)
+
+
+def mesh(devices: Sequence[Any] | None = None) -> Mesh:
+    """A one-axis mesh of these devices; by default all, in every process."""
+    devices = jax.devices() if devices is None else devices
+    return jax.make_mesh((len(devices),), ("batch",), (AxisType.Auto,), devices=devices)
+
+
+def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
+    """Lengthen every leaf's first axis to a multiple."""
+
+    def pad(leaf: jax.Array) -> jax.Array:
+        extra = -len(leaf) % multiple
+        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode) if extra else leaf
+
+    return jax.tree.map(pad, tree)
+
+
+def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
+    """Call `function(shared, shard)` on each device, and join the results' first axes."""
+    split = PartitionSpec(mesh.axis_names)
+    specs = (PartitionSpec(), split)
+    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
+        shared, batch
+    )
+
+
+def map_batch(function: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
+    """`vmap` of `function(shared, item)`, over a mesh if there is one. It uses no collectives."""
+    batched = jax.vmap(function, (None, 0))
+    size = len(jax.tree.leaves(batch)[0])
+    if mesh is None or size == 0:
+        return batched(shared, batch)
+    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, mesh.size))
+    return jax.tree.map(lambda leaf: leaf[:size], result)

@@ -1,0 +1,33 @@
+"""Classifiers that keep learning after they ship: new tasks, new classes and each user's weights.
+
+The estimators load on first use, so that `import jaxcl.ist` needs nothing but JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jaxcl.estimators._files import load, save
+    from jaxcl.estimators.continual._classifier import ContinualClassifier
+    from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+    from jaxcl.estimators.personal._votes import votes_of
+
+__all__ = ["ContinualClassifier", "PersonalizedEnsemble", "load", "save", "votes_of"]
+
+_HOMES = {
+    "ContinualClassifier": "continual._classifier",
+    "PersonalizedEnsemble": "personal._ensemble",
+    "votes_of": "personal._votes",
+    "load": "_files",
+    "save": "_files",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxcl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"jaxcl.estimators.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 __all__ = ["mesh", "use_all_cores"]
@@ -59,3 +60,10 @@ def map_batch(function: Callable[..., T], mesh: Mesh | None, shared: Any, batch:
         return batched(shared, batch)
     result = on_shards(batched, mesh, shared, pad_to_multiple(batch, mesh.size))
     return jax.tree.map(lambda leaf: leaf[:size], result)
+
+
+def to_host(tree: T) -> T:
+    """Fetch results as NumPy arrays, whole in every process."""
+    if jax.process_count() == 1:
+        return jax.device_get(tree)
+    return multihost_utils.process_allgather(tree, tiled=True)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl.ist._kernel import largest, minima, put, repeat, smallest, take, when
+from jaxcl._kernel import largest, minima, put, repeat, smallest, take, when
 from jaxcl.ist._methods import Plan
 from jaxcl.ist._tableau import Tableau, break_ties, exchange, pivot_at, slopes, tolerances
 

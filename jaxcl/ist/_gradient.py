@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core import matmul, varying_like
-from jaxcl.ist._kernel import gather
+from jaxcl._kernel import gather
 from jaxcl.ist._state import Rows, State
 from jaxcl.ist._stream import Info, advance
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container
-from jaxcl.ist._kernel import largest, minima, repeat, smallest, take, when
+from jaxcl._kernel import largest, minima, repeat, smallest, take, when
 from jaxcl.ist._methods import Plan
 from jaxcl.ist._tableau import (
     Pivot,

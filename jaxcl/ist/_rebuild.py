@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcl._core import matmul
-from jaxcl.ist._kernel import first, gather, largest, repeat, take
+from jaxcl._kernel import first, gather, largest, repeat, take
 from jaxcl.ist._tableau import (
     Pivot,
     Tableau,

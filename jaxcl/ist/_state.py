@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import container, matmul, static
-from jaxcl.ist._kernel import put, take
+from jaxcl._kernel import put, take
 from jaxcl.ist._tableau import Tableau
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core import container, matmul
-from jaxcl.ist._kernel import for_each_user, ordinal, repeat, when
+from jaxcl._kernel import one_at_a_time, ordinal, repeat, when
 from jaxcl.ist._learn import learn
 from jaxcl.ist._methods import METHODS, Plan
 from jaxcl.ist._state import Queue, Rows, State
@@ -85,4 +85,4 @@ def advance(
 
         return lax.scan(step, state, (rows, valid))
 
-    return for_each_user(program, state.tableau.place.size, state, rows, valid)
+    return one_at_a_time(program, state.tableau.place.size, state, rows, valid)

@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl.ist._kernel import gather, put, take, when
+from jaxcl._kernel import gather, put, take, when
 
 SPECK = 1e-25
 SPECK_RANGE = (1e-33, 1e-18)  # Outside it a speck could underflow, or be mistaken for a value.

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcl._core import as_float, check_choice, check_count, check_shape
 from jaxcl.ist import _learn
 from jaxcl.ist._gradient import follow, linearised_at
-from jaxcl.ist._kernel import for_each_user
+from jaxcl._kernel import one_at_a_time
 from jaxcl.ist._methods import METHODS, Plan
 from jaxcl.ist._rebuild import empty_tableau
 from jaxcl.ist._state import Gate, Prior, Queue, Rows, State
@@ -171,7 +171,7 @@ def settle(state: State, max_pivots: int | None = None) -> State:
         state, _ = _learn.settle(state, jnp.int32(0), jnp.bool(False), plan)
         return replace(state, queue=state.queue and replace(state.queue, mean_loss=mean_loss(state)))
 
-    settled = for_each_user(program, state.tableau.place.size, jax.lax.stop_gradient(state))
+    settled = one_at_a_time(program, state.tableau.place.size, jax.lax.stop_gradient(state))
     return linearised_at(settled, state)
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._core import broadcast, check_choice, check_shape, container, einsum, matmul
+from jaxcl._core import broadcast, check_choice, check_shape, container, einsum, matmul, varying_like
 from jaxcl.oscl import _error, _minimize
 from jaxcl.oscl._contrast import (
     Contrast,
@@ -62,7 +62,13 @@ def _shared_threshold(weights: Array, means: Array, variances: Array) -> Array:
     points = reach * jnp.linspace(-1, 1, SEARCH_POINTS, dtype=means.dtype)[:, None]
     losses = jax.vmap(lambda x: _threshold_loss(x, (*frozen, 1)))(points)
     scale = 1 / (0.3 - 2 * losses.min())
-    x, _ = _minimize.finish(lambda x: _threshold_loss(x, (*frozen, scale)), points[losses.argmin()])
+
+    def bisect(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        x, step = carry
+        return x - step * jnp.sign(jax.grad(_threshold_loss)(x, (*frozen, scale))), step / 2
+
+    start = points[losses.argmin()], reach / (SEARCH_POINTS - 1)
+    x, _ = lax.fori_loop(0, jnp.finfo(means.dtype).nmant, bisect, varying_like(start, start))
     return origin + width * _minimize.implicit(_threshold_loss, x, (*moments, scale))[0]
 
 
@@ -153,31 +159,38 @@ def scores(classifier: Classifier, X: ArrayLike, task: ArrayLike | None = None) 
     return orientation * (raw - classifier.thresholds.T[column])
 
 
-def votes(classifier: Classifier, scores: Array, allowed: Array) -> Array:
-    """(rows, classes): each allowed class's wins or one-vs-all score; the others have -inf."""
+@jax.jit
+def tally(classifier: Classifier, X: ArrayLike, task: ArrayLike | None, allowed: Array) -> Array:
+    """(rows, classes): each `allowed` class's wins or one-vs-all score; the others have -inf."""
+    points, allowed = scores(classifier, X, task), jnp.atleast_2d(allowed)
     if not classifier.layout.one_vs_all:
         first, second = pairs(allowed.shape[1]).T
         contested = allowed[:, first] & allowed[:, second]
-        wins = jnp.zeros((len(scores), allowed.shape[1]), scores.dtype)
-        wins = wins.at[:, first].add((contested & (scores >= 0)).astype(scores.dtype))
-        scores = wins.at[:, second].add((contested & (scores < 0)).astype(scores.dtype))
-    return jnp.where(allowed, scores, -jnp.inf)
+        wins = jnp.zeros((len(points), allowed.shape[1]), points.dtype)
+        wins = wins.at[:, first].add((contested & (points >= 0)).astype(points.dtype))
+        points = wins.at[:, second].add((contested & (points < 0)).astype(points.dtype))
+    return jnp.where(allowed, points, -jnp.inf)
 
 
 @jax.jit
 def predict(classifier: Classifier, X: ArrayLike, task: ArrayLike | None = None) -> Array:
     """Class numbers (rows,), among the task's classes. A tied vote goes to the smallest."""
     allowed = classifier.present[_columns(classifier, X, task)]
-    return votes(classifier, scores(classifier, X, task), allowed).argmax(1)
+    return tally(classifier, X, task, allowed).argmax(1)
 
 
-@functools.partial(jax.jit, static_argnames="known_task")
-def evaluate(classifier: Classifier, cells: stats.Cells, *, known_task: bool = True) -> Array:
-    """This classifier's error (contrasts, tasks) on other cells, taking them to be Gaussian.
+def side_errors(classifier: Classifier, means: Array, variances: Array, known_task: bool) -> Array:
+    """(contrasts, tasks, 2): the share of each side that falls on the other, for such scores."""
+    columns = slice(-1) if known_task else slice(-1, None)
+    # One row has no spread, and is right or wrong; a finite steepness keeps its gradient finite.
+    least = lax.stop_gradient(classifier.deviations[:, -1, None, None]) / _error.FAR
+    deviations = jnp.sqrt(floored(jnp.maximum(variances, least**2)))
+    thresholds, orientation = classifier.thresholds[:, columns], classifier.orientation[:, columns]
+    return jnp.exp(_error.log_side_errors(means, deviations, thresholds, orientation))
 
-    It uses each task's thresholds, or with `known_task=False` the shared ones. A task with one
-    side of a contrast has that side's error, and one with neither has zero.
-    """
+
+def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array, Array]:
+    """The raw scores' means and variances on other cells, and their priors: (contrasts, tasks, 2)."""
     tasks, classes = len(classifier.present) - 1, classifier.present.shape[1]
     directions, layout = classifier.directions, classifier.layout
     check_shape("cells", cells.means, tasks=tasks, classes=classes, features=directions.shape[1])
@@ -194,14 +207,15 @@ def evaluate(classifier: Classifier, cells: stats.Cells, *, known_task: bool = T
         means, variances = jax.vmap(merge_sides)(mixes, means, variances)
     else:
         means, variances = (jnp.take_along_axis(m, pairs(classes)[:, None], 2) for m in (means, variances))
+    return means, variances, side_priors(layout, side_counts(layout, counts))
 
-    columns = slice(-1) if known_task else slice(-1, None)
-    # One row has no spread, and is right or wrong; a finite steepness keeps its gradient finite.
-    least = lax.stop_gradient(classifier.deviations[:, -1, None, None]) / _error.FAR
-    log_errors = _error.log_side_errors(
-        means,
-        jnp.sqrt(floored(jnp.maximum(variances, least**2))),
-        classifier.thresholds[:, columns],
-        classifier.orientation[:, columns],
-    )
-    return (side_priors(layout, side_counts(layout, counts)) * jnp.exp(log_errors)).sum(-1)
+
+@functools.partial(jax.jit, static_argnames="known_task")
+def evaluate(classifier: Classifier, cells: stats.Cells, *, known_task: bool = True) -> Array:
+    """This classifier's error (contrasts, tasks) on other cells, taking them to be Gaussian.
+
+    It uses each task's thresholds, or with `known_task=False` the shared ones. A task with one
+    side of a contrast has that side's error, and one with neither has zero.
+    """
+    means, variances, priors = moments_on(classifier, cells)
+    return (priors * side_errors(classifier, means, variances, known_task)).sum(-1)

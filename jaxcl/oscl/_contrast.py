@@ -4,6 +4,7 @@ The score is `sum over slots of u * (cell mean . x)`, where the *coefficients* u
 times each cell's share of the rows. Its mean is linear in u, and its variance quadratic.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxcl._core import container, einsum, matmul, static
 from jaxcl.oscl._problem import Layout, Problem, pair_cells, side_counts
@@ -25,7 +27,7 @@ class Contrast:
     """*Members* are the cells whose rows are classified; *slots* those whose means are combined."""
 
     gram: Array  # (members, slots)
-    variance: Array  # (members or 1, slots, slots)
+    variance: Array  # (slots, members or 1, slots), so that one long product serves all members
     shares: Array  # (slots,) of the rows; 0 for padding
     rows: Array  # (tasks, 2) on each side
     priors: Array  # (tasks, 2) summing to one over the sides that a task has
@@ -36,7 +38,7 @@ class Contrast:
     def moments(self, coefficients: Array) -> tuple[Array, Array]:
         """The score's mean and variance (tasks, 2). An empty side has mean 0 and variance 1."""
         means = matmul(self.gram, coefficients)
-        variances = (matmul(self.variance, coefficients) * coefficients).sum(-1)
+        variances = _quadratic(self.variance, coefficients)
         means, variances = merge_sides(self.mix, means, jnp.broadcast_to(variances, means.shape))
         return jnp.where(self.rows > 0, means, 0), jnp.where(self.rows > 0, floored(variances), 1)
 
@@ -49,10 +51,10 @@ class Contrast:
     def pooled_variance(self, weights: Array) -> Array:
         """(slots, slots): the sum of the sides' variance matrices, with `weights` (tasks, 2)."""
         members = weights.ravel() if self.mix is None else einsum("ts,tsk->tk", weights, self.mix).ravel()
-        if len(self.variance) == 1:
-            pooled = self.variance[0] * members.sum()
+        if self.variance.shape[1] == 1:
+            pooled = self.variance[:, 0] * members.sum()
         else:
-            pooled = einsum("k,kij->ij", members, self.variance)
+            pooled = einsum("k,ikj->ij", members, self.variance)
         if self.mix is None:
             return pooled
         offsets = self.gram.reshape(len(self.mix), 1, -1, self.shares.size) - self.side_grams()[:, :, None]
@@ -60,8 +62,31 @@ class Contrast:
 
     def in_basis(self, basis: Array) -> "Contrast":
         """The same contrast as a function of z, where `coefficients = basis @ z`."""
-        variance = matmul(basis.T, matmul(self.variance, basis))
+        variance = einsum("ia,ikb->akb", basis, matmul(self.variance, basis))
         return replace(self, gram=matmul(self.gram, basis), variance=variance)
+
+
+def _half_product(matrices: Array, vector: Array) -> Array:
+    return matmul(vector, matrices.reshape(vector.size, -1)).reshape(-1, vector.size)
+
+
+@jax.custom_jvp
+def _quadratic(matrices: Array, vector: Array) -> Array:
+    """`vector' M vector` for symmetric matrices, whose gradient then needs no second long product."""
+    return matmul(_half_product(matrices, vector), vector)
+
+
+@functools.partial(_quadratic.defjvp, symbolic_zeros=True)
+def _quadratic_jvp(primals: tuple[Array, Array], tangents: Any) -> tuple[Array, Array]:
+    matrices, vector = primals
+    half = _half_product(matrices, vector)
+    value = matmul(half, vector)
+    change = jnp.zeros_like(value)
+    if not isinstance(tangents[0], SymbolicZero):
+        change += matmul(_half_product(tangents[0], vector), vector)
+    if not isinstance(tangents[1], SymbolicZero):
+        change += 2 * matmul(half, tangents[1])
+    return value, change
 
 
 def floored(variances: Array) -> Array:
@@ -123,7 +148,7 @@ def contrast(problem: Problem, index: Array, *, choosing: bool) -> Contrast:
         ridge += noise
     variance = spread + ridge[..., None] * jnp.eye(shares.size, dtype=gram.dtype)
     shares = shares / jnp.where(shares.sum() > 0, shares.sum(), 1)
-    return Contrast(gram / unit, variance, shares, rows, side_priors(layout, rows), owner, mix, layout.priors == "counts")
+    return Contrast(gram / unit, variance.swapaxes(0, 1), shares, rows, side_priors(layout, rows), owner, mix, layout.priors == "counts")
 
 
 def score_unit(problem: Problem) -> Array:

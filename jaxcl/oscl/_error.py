@@ -109,15 +109,17 @@ def is_complete(contrast: Contrast) -> Array:
     return (together(contrast) | (contrast.rows == 0).all(-1)).all()
 
 
-def log_loss(means: Array, variances: Array, weights: Array, threshold: Array, priors: Array | None, own: Array | None) -> Array:
+def log_loss(means: Array, variances: Array, weights: Array, threshold: Array, priors: Array | None, own: Array | None, first_order: bool = False) -> Array:
     """The log of the weighted error, at each task's `own` threshold or else at this shared one.
 
-    `priors` is None where no contrast has own thresholds, which saves computing them.
+    `priors` is None where no contrast has own thresholds, which saves computing them. The error is
+    stationary in a best threshold, so a `first_order` derivative may skip it; a second may not.
     """
     deviations = jnp.sqrt(variances)
     thresholds, orientation = jnp.full(len(means), threshold), jnp.ones(len(means), means.dtype)
     if priors is not None and own is not None:
         best, turned = own_thresholds(means, deviations, priors)
+        best = lax.stop_gradient(best) if first_order else best
         thresholds, orientation = jnp.where(own, best, thresholds), jnp.where(own, turned, orientation)
     log_errors = log_side_errors(means, deviations, thresholds, orientation)
     if priors is not None and own is not None:

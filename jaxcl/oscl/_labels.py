@@ -17,8 +17,7 @@ from jaxcl.oscl._problem import Problem
 from jaxcl.oscl._status import Status
 
 THRESHOLDS = ("task", "shared")
-DEFAULT_STEPS = 20
-DEFAULT_OPTIMIZER = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.5, momentum=0.5))
+SMALL_CONTRAST = 50_000  # numbers: one that fits in a core's cache
 
 
 @container
@@ -39,19 +38,19 @@ class _Surface:
     own: Array | None  # whether each task takes its own threshold; None if no contrast's do
     scale: Array  # brings the curvature to about one
 
-    def log_loss(self, x: Array) -> Array:
+    def log_loss(self, x: Array, first_order: bool = True) -> Array:
         """The last entry of `x` is the threshold, measured from the weighted mean score."""
         means, variances = self.contrast.moments(x[:-1])
         threshold = (self.weights * means).sum() + x[-1]
         priors = None if self.own is None else self.contrast.priors
-        return log_loss(means, variances, self.weights, threshold, priors, self.own)
+        return log_loss(means, variances, self.weights, threshold, priors, self.own, first_order)
 
 
-def _objective(x: Array, surface: _Surface) -> Array:
+def _objective(x: Array, surface: _Surface, first_order: bool = False) -> Array:
     """The loss ignores the scale, padding and an unused threshold. Penalties pin those down."""
     unused = jnp.append(surface.contrast.shares == 0, False if surface.own is None else surface.own)
     pins = ((x[:-1] ** 2).sum() - 1) ** 2 / 8 + jnp.where(unused, x**2, 0).sum() / 2
-    return surface.scale * surface.log_loss(x) + pins
+    return surface.scale * surface.log_loss(x, first_order) + pins
 
 
 def _inverse_root(matrix: Array, used: Array) -> Array:
@@ -66,8 +65,8 @@ def _inverse_root(matrix: Array, used: Array) -> Array:
 
 def _whitener(contrast: Contrast) -> Array:
     """A basis in which the mean variance is the identity. A sweep over weightings shares it."""
-    if len(contrast.variance) == 1 and contrast.mix is None:
-        mean = contrast.variance[0]
+    if contrast.variance.shape[1] == 1 and contrast.mix is None:
+        mean = contrast.variance[:, 0]
     else:
         present = (contrast.rows > 0).astype(contrast.gram.dtype)
         mean = contrast.pooled_variance(jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1))
@@ -93,8 +92,8 @@ def _separation(contrast: Contrast, weights: Array) -> Array:
     return (signed[..., None] * contrast.side_grams()).sum((0, 1))
 
 
-def _start(surface: _Surface) -> Array:
-    """The better of the closed form for all tasks pooled, and for tasks turned to agree."""
+def _start(surface: _Surface) -> tuple[Array, Array]:
+    """The better of the closed form for all tasks pooled, and for tasks turned to agree; its loss."""
     contrast, weights = surface.contrast, surface.weights
     used = (contrast.shares > 0).astype(weights.dtype)
     pooled = _separation(contrast, weights)
@@ -107,7 +106,8 @@ def _start(surface: _Surface) -> Array:
             turned = matmul(jnp.sign(matmul(gaps, turned)), gaps)
         starts.append(jnp.where(surface.own & (turned != 0).any(), turned, starts[0]))
     points = jnp.stack([jnp.append(unit(start), 0) for start in starts])
-    return points[jax.vmap(surface.log_loss)(points).argmin()]
+    losses = jax.vmap(surface.log_loss)(points)
+    return points[losses.argmin()], losses.min()
 
 
 def _solve(contrast: Contrast, task_weights: Array, threshold: str, optimizer: Any, steps: int, diagnose: bool) -> tuple[Array, Array]:
@@ -115,13 +115,15 @@ def _solve(contrast: Contrast, task_weights: Array, threshold: str, optimizer: A
     whitened, weights = contrast.in_basis(basis), side_weights(contrast, task_weights)
     own = is_complete(contrast) if threshold == "task" else None
     frozen = lax.stop_gradient(_Surface(whitened, weights, own, jnp.ones((), basis.dtype)))
-    x = _start(frozen)
-    first = frozen.log_loss(x)
+    x, first = _start(frozen)
     surface = _Surface(whitened, weights, own, 1 / (0.3 - 2 * first))
 
-    objective = functools.partial(_objective, surface=lax.stop_gradient(surface))
-    x = _minimize.descend(objective, x, optimizer, steps)
-    x, converged = _minimize.finish(objective, x)
+    frozen = lax.stop_gradient(surface)
+    objective = functools.partial(_objective, surface=frozen)
+    if optimizer is not None:
+        x = _minimize.descend(objective, x, optimizer, steps)
+    small = whitened.variance.size + 16 * whitened.gram.size <= SMALL_CONTRAST
+    x, converged = _minimize.finish(functools.partial(_objective, first_order=True), x, frozen, small=small)
     # With a side that is empty, or has no weight, there is nothing to choose.
     moot = ~(weights.sum(0) > 0).all()
     status = jnp.where(converged | moot, 0, Status.NOT_CONVERGED)
@@ -153,7 +155,7 @@ def optimize(
     *,
     threshold: str = "task",
     optimizer: optax.GradientTransformation | None = None,
-    steps: int = DEFAULT_STEPS,
+    steps: int = 100,
     diagnose: bool = False,
 ) -> Fit:
     """Choose each contrast's labels to minimise the weighted sum of its tasks' errors.
@@ -167,15 +169,14 @@ def optimize(
         threshold: `"task"` if the task will be known at prediction, so that each has its own
             threshold; `"shared"` to choose one threshold for all, together with the labels. A
             pair of which some task has only one class is always `"shared"`.
-        optimizer: Any optax optimiser. It sees whitened labels of unit norm, and a loss whose
-            curvature is about one. Newton's method finishes what it leaves.
-        steps: The optimiser's number of steps.
+        optimizer: Any optax optimiser, to run before optax's L-BFGS, which always finishes the
+            work. It sees whitened labels of unit norm, and a loss whose curvature is about one.
+        steps: That optimiser's number of steps.
         diagnose: Also test each minimum's Hessian, and flag it as `Status.FLAT` if singular.
     """
     check_choice("threshold", threshold, THRESHOLDS)
     check_count("steps", steps, least=0)
     weights, status = normalised(problem, task_weights)
-    optimizer = DEFAULT_OPTIMIZER if optimizer is None else optimizer
     labels, statuses = map_contrasts(
         lambda contrast: _solve(contrast, weights, threshold, optimizer, steps, diagnose), problem, choosing=True
     )

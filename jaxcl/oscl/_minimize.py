@@ -1,10 +1,11 @@
-"""A smooth minimum, found with optax, finished by Newton's method, and differentiated implicitly.
+"""A smooth minimum, found with optax and differentiated implicitly.
 
 The objective should be scaled so that its curvature is about one.
 """
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,12 +14,14 @@ import optax
 from jax import Array, lax
 
 from jaxcl._core import container, select, varying_like
+from jaxcl._kernel import one_at_a_time, repeat
 
 Objective = Callable[[Array, Any], Array]
 
-NEWTON_ROUNDS = 60
-CONJUGATE_STEPS = 6  # for each Newton step; few, because the objective is preconditioned
-FIRST_RADIUS = 0.2
+LBFGS_MEMORY = 6
+MOST_TRIALS = 400
+LONGEST_STEP = 0.5
+SUFFICIENT_FALL = 1e-4  # Armijo's condition: the part of the linear prediction that must come true.
 
 
 def tolerance(x: Array) -> float:
@@ -44,62 +47,54 @@ def descend(objective: Callable[[Array], Array], x: Array, optimizer: Any, steps
     return lax.fori_loop(0, steps, step, varying_like(start, x))[2][0]
 
 
-def _trust_step(curve: Callable[[Array], Array], gradient: Array, radius: Array) -> tuple[Array, Array]:
-    """Steihaug's conjugate gradients: a step within the radius, and the fall that it predicts."""
-
-    def turn(_: int, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        step, residual, direction, live = carry
-        curved, size = curve(direction), _dot(residual, residual)
-        curvature, along, length = _dot(direction, curved), _dot(step, direction), _dot(direction, direction)
-        room = jnp.maximum(radius**2 - _dot(step, step), 0)
-        to_edge = (jnp.sqrt(along**2 + length * room) - along) / length
-        inside = size < to_edge * curvature
-        live &= size > 0
-        rate = jnp.where(live, jnp.where(inside, size / curvature, to_edge), 0)
-        residual -= rate * curved
-        direction_next = residual + jnp.where(live, _dot(residual, residual) / size, 0) * direction
-        return step + rate * direction, residual, direction_next, live & inside
-
-    start = varying_like((jnp.zeros_like(gradient), -gradient, -gradient, jnp.bool(True)), gradient)
-    step, residual, *_ = lax.fori_loop(0, CONJUGATE_STEPS, turn, start)
-    return step, _dot(step, residual - gradient) / 2
-
-
 @container
 class _Search:
     x: Array
     value: Array
     gradient: Array
-    radius: Array
-    rounds: Array
+    step: Array  # the next to try
+    memory: Any
+    trials: Array
 
 
-def finish(objective: Callable[[Array], Array], x: Array) -> tuple[Array, Array]:
-    """Trust-region Newton steps until the gradient vanishes: the point, and whether it did."""
+def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> tuple[Array, Array]:
+    """L-BFGS with backtracking, until the gradient vanishes: the point, and whether it did.
+
+    A `small` problem costs less to solve alone than to keep in step with a batch.
+    """
+    lbfgs = optax.scale_by_lbfgs(LBFGS_MEMORY)
     noise = 32 * jnp.finfo(x.dtype).eps  # Smaller changes of the value are rounding.
 
     def settled(search: _Search) -> Array:
         return _dot(search.gradient, search.gradient) < tolerance(x) ** 2
 
-    def turn(search: _Search) -> _Search:
-        _, curve = jax.linearize(jax.grad(objective), search.x)
-        step, expected = _trust_step(curve, search.gradient, search.radius)
-        value, gradient = jax.value_and_grad(objective)(search.x + step)
-        slack = noise * (1 + jnp.abs(value))
-        quality = (search.value - value + slack) / (expected + slack)
-        length = jnp.sqrt(_dot(step, step))
-        radius = jnp.where(quality > 0.25, jnp.maximum(search.radius, 2 * length), length / 4)
-        old = search.x, search.value, search.gradient
-        point = select(quality > 0, (search.x + step, value, gradient), old)
-        return _Search(*point, jnp.minimum(radius, 1), search.rounds + 1)
+    def program(x: Array, parameters: Any, *, lockstep: bool) -> tuple[Array, Array]:
+        def trial(search: _Search) -> _Search:
+            x = search.x + search.step
+            value, gradient = jax.value_and_grad(objective)(x, parameters)
+            promised = SUFFICIENT_FALL * _dot(search.gradient, search.step)
+            accepted = value <= search.value + promised + noise * (1 + jnp.abs(value))
+            with jax.default_matmul_precision("highest"):
+                uphill, memory = lbfgs.update(gradient, search.memory, x)
+            # The loss is not convex. Where the memory points the wrong way, start it again.
+            uphill, memory = select(_dot(uphill, gradient) > 0, (uphill, memory), (gradient, lbfgs.init(x)))
+            step = -uphill * jnp.minimum(1, LONGEST_STEP / jnp.sqrt(_dot(uphill, uphill)))
+            moved = _Search(x, value, gradient, step, memory, search.trials + 1)
+            return select(accepted, moved, replace(search, step=search.step / 4, trials=moved.trials))
 
-    start = _Search(x, *jax.value_and_grad(objective)(x), jnp.array(FIRST_RADIUS, x.dtype), jnp.int32(0))
-    search = lax.while_loop(
-        lambda search: ~settled(search) & (search.rounds < NEWTON_ROUNDS) & jnp.isfinite(search.value),
-        turn,
-        varying_like(start, start),
-    )
-    return search.x, settled(search)
+        endless = jnp.array(jnp.inf, x.dtype)
+        start = _Search(x, endless, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0))
+        search = repeat(
+            trial,
+            varying_like(start, x, parameters),
+            lambda search: ~settled(search) & (search.trials < MOST_TRIALS),
+            lockstep=lockstep,
+        )
+        return search.x, settled(search)
+
+    if small:
+        return one_at_a_time(program, x.size, x, parameters)
+    return program(x, parameters, lockstep=False)
 
 
 def damping(x: Array) -> float:

@@ -75,7 +75,7 @@ class Problem:
     gram: Array  # (cells, cells)
     spread: Array  # (pairs, slots or 1, slots, slots) in own spans, else (cells or 1, cells, cells)
     noise: Array  # (cells or 1, cells)
-    owner: Array  # (tasks, classes) whose weight each cell takes; see `layered`
+    owner: Array  # (tasks, classes) whose weight each cell takes, if not its row's
     layout: Layout
     estimated: bool = static()  # If so, `spread` already holds `noise` in expectation.
     tasks: int = static()  # the number of task weights

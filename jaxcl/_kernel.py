@@ -1,12 +1,15 @@
-"""How one user's program runs for many users: in turn on a CPU, in lock-step elsewhere.
+"""How a small iterative program runs for a batch: in turn on a CPU, in lock-step elsewhere.
 
 On a CPU, XLA normally launches every operation of a loop separately, which costs several times
-more than a pivot's arithmetic. `for_each_user` asks it to compile a user's whole stream into one
-function, with real branches and the tableau in cache. Code inside must keep to what that emitter
-knows: slices, gathers, matrix-vector products and reductions of vectors. It has no scatter, sort
-or matrix-matrix product, and of whole-matrix reductions only `argmin` and `argmax`.
+more than a pivot's arithmetic, and `vmap` makes every item wait for the slowest. `one_at_a_time`
+asks XLA to compile the whole program into one function, with real branches and its data in cache.
+Code inside must keep to what that emitter knows: slices, gathers, matrix-vector products and
+reductions of vectors. It has no general scatter, sort or matrix-matrix product, and of
+whole-matrix reductions only `argmin` and `argmax`. An XLA that ignores the request is only slower,
+and `JAXCL_FUSE=0` in the environment withdraws it.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -27,15 +30,26 @@ LONGEST_FUSED_VECTOR = 2048
 TURNS_BETWEEN_TESTS = 4
 
 
-def for_each_user(program: Callable[..., T], size: int, *arguments: Any) -> T:
-    """Run `program(*arguments, lockstep=...)` so that `vmap` over it suits the platform."""
+def one_at_a_time(program: Callable[..., T], size: int, *arguments: Any) -> T:
+    """Run `program(*arguments, lockstep=...)` so that `vmap` over it suits the platform.
+
+    `size` is the length of its longest vector.
+    """
+
+    @jax.jit
+    def witnessed(*arguments: Any) -> tuple[T, Array]:
+        # XLA aborts if such a function ignores an argument, so one result reads them all.
+        corners = [leaf.ravel()[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
+        return program(*arguments, lockstep=False), jnp.concatenate(corners)
 
     @sequential_vmap
     def in_turn(*arguments: Any) -> T:
-        result = jax.jit(lambda *a: program(*a, lockstep=False))(*arguments)
-        if size > LONGEST_FUSED_VECTOR:
-            return result
-        return set_xla_metadata(result, xla_cpu_small_call="true", inlineable="false")
+        empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arguments))
+        if empty or size > LONGEST_FUSED_VECTOR or os.environ.get("JAXCL_FUSE") == "0":
+            return program(*arguments, lockstep=False)
+        result, witness = witnessed(*arguments)
+        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
+        return lax.optimization_barrier((result, witness))[0]
 
     def in_lockstep(*arguments: Any) -> T:
         return program(*arguments, lockstep=True)
@@ -67,7 +81,7 @@ def repeat(
 def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool = False) -> T:
     """Apply `action` if `condition` holds; with `lockstep`, always, under a mask.
 
-    Unlike `lax.cond`, this updates in place, and under `vmap` skips work that no user needs.
+    Unlike `lax.cond`, this updates in place, and under `vmap` skips work that no item needs.
     """
     if lockstep:
         return select(condition, action(carry), carry)

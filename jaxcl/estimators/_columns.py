@@ -1,0 +1,84 @@
+"""A table's columns: matched by name where they have names, and checked before any is used."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.utils.validation import check_array
+
+from jaxcl.estimators._ids import listing
+
+LARGEST_VALUE = 1e15  # Sums of squares must fit float32.
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The columns that a model was first given."""
+
+    count: int
+    names: tuple[str, ...] | None
+
+    @staticmethod
+    def of(table: Any, count: int) -> "Columns":
+        """Remember a table's names if all are text."""
+        names = tuple(table.columns) if isinstance(table, pd.DataFrame) else ()
+        named = names and all(isinstance(name, str) for name in names)
+        return Columns(count, names if named else None)
+
+    def order_in(self, names: tuple[Any, ...]) -> list[int]:
+        """Where each of these columns stands among those names."""
+        if self.names is None or names == self.names:
+            return list(range(len(names)))
+        if repeated := [name for name, n in Counter(names).items() if n > 1]:
+            raise ValueError(f"columns cannot be matched by name, as these repeat: {listing(repeated)}")
+        position = {name: index for index, name in enumerate(names)}
+        missing = [name for name in self.names if name not in position]
+        if missing or len(names) != self.count:
+            unexpected = [name for name in names if name not in self.names]
+            raise ValueError(
+                f"the columns differ from those learned. Missing: {listing(missing)}. "
+                f"Unexpected: {listing(unexpected)}."
+            )
+        return [position[name] for name in self.names]
+
+    def arrange(self, table: Any) -> Any:
+        """Put a data frame's columns in this order."""
+        names = Columns.of(table, 0).names
+        return table if names in (None, self.names) else table.iloc[:, self.order_in(tuple(table.columns))]
+
+    def describe(self, index: int) -> str:
+        """How a message names a column."""
+        return repr(self.names[index]) if self.names else str(index)
+
+
+def read_features(X: Any, known: Columns | None, estimator: object) -> tuple[np.ndarray, Columns]:
+    """Rows as finite floats, in the order of the known columns."""
+    X = known.arrange(X) if known else X
+    if isinstance(X, pd.DataFrame):
+        for name, dtype in X.dtypes.items():
+            if dtype.kind in "mM" or (dtype.kind not in "biuf" and _has_text(X[name])):
+                raise ValueError(f"column {name!r} is not numeric. Drop it, or encode it as numbers.")
+    array = check_array(
+        X, dtype=(np.float64, np.float32), ensure_all_finite=False, ensure_min_samples=0, estimator=estimator, input_name="X"
+    )
+    columns = known or Columns.of(X, array.shape[1])
+    if array.shape[1] != columns.count:
+        raise ValueError(
+            f"X has {array.shape[1]} features, but {type(estimator).__name__} is expecting "
+            f"{columns.count} features as input."
+        )
+    if array.size and not max(array.max(), -array.min()) <= LARGEST_VALUE:
+        row, column = np.argwhere(~(np.abs(array) <= LARGEST_VALUE))[0]
+        value = array[row, column]
+        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
+        raise ValueError(
+            f"X holds {what} in row {row}, column {columns.describe(column)}. "
+            f"Values must be finite and at most {LARGEST_VALUE:g} in size."
+        )
+    return array, columns
+
+
+def _has_text(column: Any) -> bool:
+    return any(isinstance(value, str) for value in np.ravel(column))

@@ -1,0 +1,17 @@
+"""Sizes past which a call is refused at once, before anything large is allocated."""
+
+LIMITS = {
+    "features": 16_384,
+    "classes": 20_000,
+    "cells": 1_000_000,
+    "experts": 2_000,
+    "window": 10_000,
+    "ensemble classes": 1_000,
+    "users": 10_000_000,
+}
+
+
+def check_limit(what: str, size: int, advice: str) -> None:
+    """Refuse a size past its limit."""
+    if size > LIMITS[what]:
+        raise ValueError(f"{what}: {size:,} is more than the limit of {LIMITS[what]:,}. {advice}")

@@ -1,0 +1,1 @@
+"""`ContinualClassifier`: its store of statistics, and the rules built from it."""

@@ -1,0 +1,247 @@
+"""The discriminant, mixture and transfer rules, with their settings chosen on held-out folds."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxcl._core import matmul
+from jaxcl.estimators._padding import bucket, by_chunks, padded
+from jaxcl.estimators.continual._held_out import StandIns
+from jaxcl.estimators.continual._rule import (
+    Rule,
+    Scorer,
+    Trial,
+    choosing_folds,
+    of_some_tasks,
+    score_stand_ins,
+)
+from jaxcl.estimators.continual._store import FORMS
+from jaxcl.estimators.continual._view import Pooling, Training, View
+from jaxcl.rules import gaussians, transfer
+
+# Both targets follow the columns' units, so no choice depends on those.
+TARGETS = ("range", "variance")
+SHRINKAGES = (0.3, 1.0, 0.9, 0.6, 0.1, 0.03, 0.01, 1e-3, 1e-4)
+MIXTURE_SHRINKAGES = (0.3, 0.9, 0.03, 1e-3)
+BLENDS = (0.0, 0.2, 0.5, 0.75, 0.9, 0.97, 0.995)
+MOST_RANK, LEAST_RANK = 128, 8
+MOST_COMPONENTS = 512
+MIXTURE_NUMBERS = 2**24  # components * rank * features
+SMALL_TASK = 20  # rows for each class
+TASKS_DIFFER = 1.5  # times the scatter between tasks that sampling alone would give
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One member of the family."""
+
+    target: str = TARGETS[0]
+    shrinkage: float = SHRINKAGES[0]
+    components: str | None = None  # "class" or "cell"; None for the discriminant
+    blend: float = 0.0
+
+
+class _Fit:
+    """Some folds' statistics, with the decompositions that settings share."""
+
+    def __init__(self, training: Training) -> None:
+        self.training, self.view = training, training.view
+        self.axes = functools.cache(self._axes)
+        self.rotated = functools.lru_cache(1)(self._rotated)
+
+    def pooling(self, components: str | None) -> Pooling:
+        return self.training.by_cell if components == "cell" else self.training.by_class
+
+    def _axes(self, target: str, components: str = "class") -> gaussians.Axes:
+        scale = self.training.variances() if target == "variance" else np.ones_like(self.view.scale)
+        return gaussians.principal_axes(self.training.covariance(self.pooling(components)), scale)
+
+    def _rotated(self, target: str, components: str) -> gaussians.Components:
+        own = self.training.components(self.pooling(components), _rank(self.view, components))
+        return gaussians.transform(own, self.axes(target).basis)
+
+    def linear(self, setting: Setting) -> Callable[[np.ndarray], np.ndarray]:
+        """The discriminant, as one matrix product."""
+        axes, classes, table = self.axes(setting.target), self.training.by_class, self.training.class_table
+        means = matmul(table(classes.means), axes.basis)
+        directions, offsets = gaussians.discriminant(means, table(classes.counts), axes.stretch(setting.shrinkage))
+        directions = matmul(axes.basis, directions)
+        return functools.partial(by_chunks, lambda X: gaussians.linear_scores(X, directions, offsets))
+
+    def quadratic(self, setting: Setting) -> Callable[..., np.ndarray]:
+        """The mixture's scores (blends, rows, classes), for rows in the axes' coordinates."""
+        stretch = self.axes(setting.target).stretch(setting.shrinkage)
+        mixture = gaussians.mixture(self.rotated(setting.target, setting.components), stretch)
+        slots, stretch = self.view.slots, np.asarray(stretch)
+
+        def scores(X: np.ndarray, blends: tuple[float, ...], allowed: np.ndarray | None = None) -> np.ndarray:
+            count = len(mixture.variances)
+            options = np.float32(blends), np.ones(count, bool) if allowed is None else padded(allowed, count)
+            return by_chunks(lambda X: gaussians.mixture_scores(X * stretch, mixture, *options, slots), X, axis=1)
+
+        return scores
+
+    def rotate(self, X: np.ndarray, target: str) -> np.ndarray:
+        return by_chunks(lambda X: matmul(X, self.axes(target).basis), X)
+
+    def shared(self, setting: Setting) -> Scorer:
+        """The rule for all tasks. Told the task, a mixture of cells keeps to that task's cells."""
+        if setting.components is None:
+            linear = self.linear(setting)
+            return lambda X, _: linear(X)
+        quadratic = self.quadratic(setting)
+        tasks, classes = divmod(self.pooling(setting.components).codes, len(self.view.classes))
+
+        def scores(X: np.ndarray, task: int | None) -> np.ndarray:
+            allowed = None
+            if task is not None and setting.components == "cell":
+                allowed = (tasks == task) | ~np.isin(classes, classes[tasks == task])
+            return quadratic(self.rotate(X, setting.target), (setting.blend,), allowed)[0]
+
+        return scores
+
+    @functools.cached_property
+    def between_tasks(self) -> np.ndarray | None:
+        """The covariance of tasks' offsets from the class means, unless that is all sampling noise."""
+        training = self.training
+        cells, classes = training.by_cell, training.by_class
+        freedom = len(cells.codes) - len(classes.codes)
+        if freedom == 0:
+            return None
+        observed, noise = training.within(classes) - training.within(cells), freedom * training.covariance(cells)
+        weights = 1 / np.maximum(training.variances(), 1e-30)
+        if weights @ observed.diagonal() <= TASKS_DIFFER * (weights @ noise.diagonal()):
+            return None
+        return (observed - noise) * np.float32(len(cells.codes) / freedom / training.rows)
+
+    def transferred(self, setting: Setting) -> Scorer:
+        """The transfer rule, which needs the task."""
+        training, features = self.training, self.view.store.features
+        between = np.zeros((features, features), np.float32) if self.between_tasks is None else self.between_tasks
+        cells, class_means = training.by_cell, training.class_table(training.by_class.means)
+        fitted = transfer.fit(self.axes(setting.target, "cell"), setting.shrinkage, between, class_means)
+        overall = training.class_table(training.by_class.counts)
+        tasks, classes = divmod(cells.codes, len(self.view.classes))
+
+        def scores(X: np.ndarray, task: int | None) -> np.ndarray:
+            means, counts, own = class_means.copy(), np.zeros_like(overall), tasks == task
+            means[classes[own]], counts[classes[own]] = cells.means[own], cells.counts[own]
+            # The task's own class frequencies count for more as its rows do.
+            with np.errstate(divide="ignore"):
+                priors = np.log(counts + SMALL_TASK * (overall > 0).sum() * overall / overall.sum())
+            return by_chunks(lambda X: transfer.scores(X, fitted, means, counts), X) + priors
+
+        return scores
+
+
+def _rank(view: View, components: str) -> int:
+    """How many directions each component may keep; 0 if a mixture is out of reach."""
+    counts = np.bincount(view.cell if components == "cell" else view.label, view.counts)
+    count, features = bucket(np.count_nonzero(counts), 16), view.store.features
+    if FORMS[view.store.form] < 2 or count > MOST_COMPONENTS:
+        return 0
+    affordable = bucket(MIXTURE_NUMBERS // (count * features) + 1) // 2
+    rank = min(MOST_RANK, affordable, bucket(int(counts.max()), 32, 4))
+    return min(rank, features) if rank >= min(LEAST_RANK, features) else 0
+
+
+class GaussianRule(Rule):
+    """`rule="auto"`, or one of the rules that it chooses among."""
+
+    def __init__(self, view: View, all_classes: bool, name: str, shrinkage: float | None) -> None:
+        super().__init__(view, all_classes)
+        self.name = name
+        self.kinds = [kind for kind in ("class", "cell") if name in ("auto", "mixture") and _rank(view, kind)]
+        if len(set(view.cell)) == len(set(view.label)):
+            self.kinds = self.kinds[:1]
+        if name == "mixture" and not self.kinds:
+            raise ValueError(
+                "rule='mixture' needs a covariance for each cell (covariance='cell' or 'low_rank') "
+                f"and at most {MOST_COMPONENTS} classes; the model has the {view.store.form!r} form "
+                f"and {len(view.classes)} classes"
+            )
+        self.linear_setting, self.setting, self._temperature = self._choose(shrinkage)
+
+    def _choose(self, shrinkage: float | None) -> tuple[Setting, Setting, float]:
+        """The best discriminant, then the best of that and the mixtures on its axes."""
+        folds = [(_Fit(training), stand_ins) for training, stand_ins in choosing_folds(self.view)]
+        shrinkages = SHRINKAGES if shrinkage is None else (shrinkage,)
+        trial: Trial[Setting] = Trial()
+        for fit, stand_ins in folds:
+            for setting in (Setting(target, each) for target in TARGETS for each in shrinkages):
+                trial.add(setting, fit.linear(setting)(stand_ins.X), stand_ins)
+        linear = default = trial.best(Setting(shrinkage=shrinkages[0]))
+        if self.name == "mixture":
+            trial, default = Trial(), replace(linear, components=self.kinds[-1], blend=0.5)
+        while folds and self.kinds:
+            self._try_mixtures(*folds.pop(), linear, MIXTURE_SHRINKAGES if shrinkage is None else shrinkages, trial)
+        best = trial.best(default) if self.kinds else linear
+        return linear, best, trial.temperature(best)
+
+    def _try_mixtures(
+        self, fit: _Fit, stand_ins: StandIns, linear: Setting, shrinkages: tuple[float, ...], trial: Trial[Setting]
+    ) -> None:
+        X = fit.rotate(stand_ins.X, linear.target)
+        for kind in self.kinds:
+            for shrinkage in shrinkages:
+                setting = Setting(linear.target, shrinkage, kind)
+                for blend, scores in zip(BLENDS, fit.quadratic(setting)(X, BLENDS), strict=True):
+                    trial.add(replace(setting, blend=blend), scores, stand_ins)
+
+    @functools.cached_property
+    def _known_trial(self) -> Trial[str]:
+        trial: Trial[str] = Trial()
+        for training, stand_ins in choosing_folds(self.view):
+            fit, stand_ins = _Fit(training), of_some_tasks(stand_ins)
+            scorers = {"shared": fit.shared(self.setting)}
+            if self._may_transfer:
+                scorers["transfer"] = fit.transferred(self.linear_setting)
+            for name, scorer in scorers.items():
+                trial.add(name, score_stand_ins(self._restricted(scorer), stand_ins, True), stand_ins)
+        return trial
+
+    @functools.cached_property
+    def _may_transfer(self) -> bool:
+        if self.name != "auto":
+            return self.name == "transfer"
+        return _Fit(Training(self.view)).between_tasks is not None
+
+    @functools.cached_property
+    def _large_tasks_transfer(self) -> bool:
+        return self.name == "transfer" or self._known_trial.best("transfer") == "transfer"
+
+    def _transfers(self, task: int | None) -> bool:
+        if task is None or not self._may_transfer:
+            return False
+        counts = self.view.task_counts(task)
+        return counts[counts > 0].mean() < SMALL_TASK or self._large_tasks_transfer
+
+    def _restricted(self, scorer: Scorer) -> Scorer:
+        def scores(X: np.ndarray, task: int | None) -> np.ndarray:
+            allowed = self.allowed(task)
+            return np.where(allowed, scorer(X, task)[:, : len(allowed)], -np.inf)
+
+        return scores
+
+    def fit(self, training: Training) -> Scorer:
+        """The chosen settings, on these folds."""
+        fit = _Fit(training)
+        shared = functools.cache(lambda: fit.shared(self.setting))
+        transferred = functools.cache(lambda: fit.transferred(self.linear_setting))
+        return self._restricted(lambda X, task: (transferred if self._transfers(task) else shared)()(X, task))
+
+    def temperature(self, task: int | None) -> float:
+        """That of the rule which this task gets."""
+        if task is None:
+            return self._temperature
+        return self._known_trial.temperature("transfer" if self._transfers(task) else "shared")
+
+    def describe(self) -> str:
+        """The rule for an unknown task."""
+        setting = self.setting
+        shrunk = f"shrinkage {setting.shrinkage:g} toward each column's {setting.target}"
+        if setting.components is None:
+            return f"discriminant, {shrunk}"
+        return f"mixture, a Gaussian for each {setting.components}, blend {setting.blend:g}, {shrunk}"

@@ -1,0 +1,148 @@
+"""OSCL and plain SPCA on a model's statistics, in whichever scenario those turn out to be.
+
+Tasks with no class in common share a *layer*: one row of the cell grid. A class-incremental
+stream is then a single layer, and a pair has two slots however many tasks there are.
+"""
+
+import functools
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from jaxcl import oscl, stats
+from jaxcl.estimators._ids import rows_by_code
+from jaxcl.estimators._padding import bucket, by_chunks
+from jaxcl.estimators.continual._rule import Rule, Scorer
+from jaxcl.estimators.continual._store import FORMS
+from jaxcl.estimators.continual._view import Training, View
+from jaxcl.oscl._classifier import tally
+from jaxcl.runners._memory import format_bytes
+
+PADDED_CLASSES = 10  # Up to this many classes share one compiled program,
+CHEAP_PADDING = 2**25  # while their covariances hold no more numbers than this.
+
+
+@dataclass(frozen=True)
+class OsclOptions:
+    """The estimator's options that these rules read."""
+
+    optimised: bool
+    span: str
+    contrasts: str
+    priors: str
+    correction: str
+    placement: str
+    optimizer: Any
+    budget: int
+
+
+class Grid:
+    """Where each task's cells lie."""
+
+    def __init__(self, view: View) -> None:
+        classes, features = len(view.classes), view.store.features
+        taken: list[np.ndarray] = []
+        self.layer = np.zeros(len(view.tasks), int)
+        for task, parts in rows_by_code(view.task):
+            labels = view.label[parts]
+            free = (number for number, owners in enumerate(taken) if (owners[labels] < 0).all())
+            self.layer[task] = next(free, len(taken))
+            taken += [np.full(classes, -1)] * int(self.layer[task] == len(taken))
+            taken[self.layer[task]][labels] = task
+        cheap = len(taken) * PADDED_CLASSES * features**2 <= CHEAP_PADDING
+        padding = max((PADDED_CLASSES if cheap else 2) - classes, 0)
+        self.owner = np.pad(np.maximum(taken, 0), ((0, 0), (0, padding))).astype(np.int32)
+        self.weight_slots = bucket(len(view.tasks), 16)
+
+    def cells(self, training: Training, budget: int, labels: np.ndarray | None = None, layers: np.ndarray | None = None) -> stats.Cells:
+        """Some folds as dense cells, with one covariance for all if one each would not fit."""
+        view, pooling = training.view, training.by_cell
+        features = view.store.features
+        task, label = divmod(pooling.codes, len(view.classes))
+        place = (self.layer if layers is None else layers)[task], label if labels is None else labels[label]
+        counts, means = np.zeros(self.owner.shape, np.int32), np.zeros((*self.owner.shape, features), np.float32)
+        counts[place], means[place] = pooling.counts, pooling.means * view.scale + view.centre
+        if FORMS[view.store.form] == 2 and 12 * counts.size * features**2 <= budget:
+            scatter = np.zeros((*counts.shape, features, features), np.float32)
+            for index, members in rows_by_code(pooling.member):
+                scatter[place[0][index], place[1][index]] = training.own_scatter(pooling, members).matrix()
+        else:
+            scatter = (training.within(pooling) * view.scale[:, None] * view.scale)[None, None]
+        return stats.Cells(*map(jnp.asarray, (counts, means, scatter, np.int32(0))))
+
+
+class OsclRule(Rule):
+    """`rule="oscl"` and `rule="spca"`."""
+
+    def __init__(self, view: View, all_classes: bool, options: OsclOptions, task_weights: np.ndarray | None) -> None:
+        super().__init__(view, all_classes)
+        self.options, self.task_weights, self.grid = options, task_weights, Grid(view)
+        layers, classes = self.grid.owner.shape
+        cells, pairs = layers * classes, classes * (classes - 1) // 2
+        own_span = options.span == "pair" and options.contrasts == "one-vs-one"
+        contrasts = pairs if options.contrasts == "one-vs-one" else classes
+        needed = 4 * (contrasts * (view.store.features + cells) + 3 * cells**2 + own_span * pairs * (2 * layers) ** 2)
+        if needed > options.budget:
+            raise MemoryError(
+                f"{contrasts:,} contrasts over {cells:,} cells need {format_bytes(needed)}, more than memory="
+                f"{format_bytes(options.budget)!r}. Use contrasts='one-vs-all' or rule='auto'."
+            )
+
+    def problem(self, training: Training) -> oscl.Problem:
+        """The problem that these folds pose, with each cell weighted by its own task."""
+        options, half = self.options, None
+        if options.correction == "halves":
+            some = training.only(self.view.fold % 2 == 0)
+            half = self.grid.cells(some, budget=0) if some.rows else None
+        correction = "trace" if half is None and options.correction == "halves" else options.correction
+        cells = self.grid.cells(training, options.budget)
+        problem = oscl.problem(cells, options.span, contrasts=options.contrasts, priors=options.priors, correction=correction, half=half)
+        return replace(problem, owner=jnp.asarray(self.grid.owner), tasks=self.grid.weight_slots)
+
+    def padded_weights(self, weights: np.ndarray, filler: float = 0.0) -> np.ndarray:
+        """One number for each task, lengthened to the problem's weight slots."""
+        return np.pad(weights.astype(np.float32), (0, self.grid.weight_slots - len(weights)), constant_values=filler)
+
+    def labels(self, problem: oscl.Problem, task: int | None) -> oscl.Fit:
+        """A known task has labels of its own, unless task weights ask for shared ones."""
+        tasks, weights = len(self.view.tasks), self.task_weights
+        if weights is None:
+            weights = np.ones(tasks) if task is None else np.arange(tasks) == task
+        weights = self.padded_weights(weights)
+        if not self.options.optimised:
+            return replace(oscl.plain(problem), task_weights=jnp.asarray(weights / weights.sum()))
+        threshold = "shared" if task is None else "task"
+        fit = oscl.optimize(problem, weights, threshold=threshold, optimizer=self.options.optimizer)
+        status = oscl.Status(int(np.bitwise_or.reduce(np.asarray(fit.status))))
+        if oscl.Status.NOT_FINITE in status:
+            raise ValueError(status.message)
+        if status:
+            warnings.warn(status.message, ConvergenceWarning, stacklevel=2)
+        return fit
+
+    def fit(self, training: Training) -> Scorer:
+        """Votes for each class."""
+        view, problem = self.view, self.problem(training)
+        learned = np.asarray(problem.counts > 0).any(0)
+
+        @functools.lru_cache(16)
+        def classifier(task: int | None) -> oscl.Classifier:
+            return oscl.classifier(problem, self.labels(problem, task), placement=self.options.placement)
+
+        def scores(X: np.ndarray, task: int | None) -> np.ndarray:
+            rule = classifier(task if task is None or self.task_weights is None else 0)
+            allowed = learned & np.pad(self.allowed(task), (0, len(learned) - len(view.classes)))
+            layer = np.int32(-1 if task is None else self.grid.layer[task])
+            votes = by_chunks(lambda X: tally(rule, X, layer, allowed), X * view.scale + view.centre.astype(np.float32))
+            return votes[:, : len(view.classes)]
+
+        return scores
+
+    def describe(self) -> str:
+        """The method and its layout."""
+        name = f"OSCL, span {self.options.span}" if self.options.optimised else "plain SPCA"
+        return f"{name}, {self.options.contrasts}"

@@ -1,0 +1,120 @@
+"""Sums of centred rows' outer products, in as few numbers as their form allows."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import scipy.linalg
+
+from jaxcl._core import matmul
+from jaxcl.estimators._padding import bucket, padded
+
+MOST_FACTOR_ROWS = 256  # Past this, updating a factor costs more than the full matrix would.
+
+
+def thin_limit(features: int) -> int:
+    """The most rows for which a factor is kept in place of the full matrix."""
+    return min(features // 2, MOST_FACTOR_ROWS)
+
+
+def gram(rows: np.ndarray) -> np.ndarray:
+    """`rows' rows`: on an accelerator if there is one, else by BLAS, which computes only half."""
+    if rows.size < 2**20 or jax.default_backend() == "cpu":
+        return rows.T @ rows
+    rows = padded(rows, bucket(len(rows)))
+    return np.array(matmul(rows.T, rows))
+
+
+def principal_rows(factor: np.ndarray, rank: int) -> np.ndarray:
+    """The matrix that combines a factor's rows into its `rank` longest orthogonal ones."""
+    return np.linalg.eigh(factor @ factor.T)[1][:, ::-1][:, :rank].T
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The sum of `factor' factor`, `full` and `diag(diagonal)`, of which any may be absent.
+
+    A factor is always rotated, so it says no more about the rows than the matrix itself does.
+    """
+
+    factor: np.ndarray  # (rank, features)
+    full: np.ndarray | None = None
+    diagonal: np.ndarray | None = None
+
+    def __add__(self, other: "Scatter") -> "Scatter":
+        def add(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+            return b if a is None else a if b is None else a + b
+
+        both = len(self.factor) and len(other.factor)
+        factor = np.vstack([self.factor, other.factor]) if both else max(self.factor, other.factor, key=len)
+        return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
+
+    def with_columns(self, order: np.ndarray) -> "Scatter":
+        """The same sum with the columns rearranged."""
+        full = None if self.full is None else self.full[np.ix_(order, order)]
+        return Scatter(self.factor[:, order], full, None if self.diagonal is None else self.diagonal[order])
+
+    def matrix(self) -> np.ndarray:
+        """The whole sum, as a new array."""
+        total = gram(self.factor)
+        if self.full is not None:
+            total += self.full
+        if self.diagonal is not None:
+            total[np.diag_indices_from(total)] += self.diagonal
+        return total
+
+    def exact(self) -> "Scatter":
+        """The same sum, as a triangular factor if that is much smaller than the matrix."""
+        rows, features = self.factor.shape
+        if self.full is not None or rows > thin_limit(features):
+            return Scatter(np.zeros((0, features), np.float32), self.matrix())
+        return Scatter(np.linalg.qr(self.factor, mode="r"), None, self.diagonal)
+
+    def truncated(self, rank: int, scale: np.ndarray) -> "Scatter":
+        """The leading directions of the columns divided by `scale`; the rest go on the diagonal."""
+        rows, features = self.factor.shape
+        if self.full is None and rows <= rank:
+            return Scatter(np.linalg.qr(self.factor, mode="r"), None, self.diagonal)
+        variances = np.einsum("ij,ij->j", self.factor, self.factor)
+        variances += 0 if self.full is None else self.full.diagonal()
+        if rank == 0:
+            factor = np.zeros((0, features), np.float32)
+        elif self.full is None and rows <= thin_limit(features):
+            factor = principal_rows(self.factor / scale, rank) @ self.factor
+        else:
+            factor = self._leading(rank, scale)
+        rest = np.maximum(variances - (factor**2).sum(0), 0)
+        return Scatter(factor, None, rest if self.diagonal is None else rest + self.diagonal)
+
+    def _leading(self, rank: int, scale: np.ndarray) -> np.ndarray:
+        """Subspace iteration from a fixed start, then Nystrom's factor, which never overshoots."""
+
+        def apply(vectors: np.ndarray) -> np.ndarray:
+            vectors = vectors / scale[:, None]
+            image = self.factor.T @ (self.factor @ vectors)
+            return (image if self.full is None else image + self.full @ vectors) / scale[:, None]
+
+        shape = len(scale), min(rank + 16, len(scale))
+        basis = np.random.default_rng(0).standard_normal(shape, np.float32)
+        for _ in range(2):
+            basis = scipy.linalg.qr(apply(basis), mode="economic", check_finite=False)[0]
+        image = apply(basis)
+        values, vectors = np.linalg.eigh(basis.T @ image)
+        real = values > 1e-6 * values[-1]
+        factor = (image @ (vectors[:, real] / np.sqrt(values[real]))).T
+        return principal_rows(factor, rank) @ factor * scale
+
+
+def total(scatters: list[Scatter]) -> Scatter:
+    """The sum of one or more, whose factors are stacked once, or folded in if they are many."""
+    features = scatters[0].factor.shape[1]
+    result, waiting, rows = Scatter(np.zeros((0, features), np.float32)), [], 0
+    for scatter in scatters:
+        result += Scatter(result.factor, scatter.full, scatter.diagonal)
+        waiting.append(scatter.factor)
+        rows += len(scatter.factor)
+        if rows > 4 * max(features, MOST_FACTOR_ROWS):
+            result += Scatter(result.factor, gram(np.vstack(waiting)))
+            waiting, rows = [], 0
+    waiting = [factor for factor in waiting if len(factor)] or [result.factor]
+    return Scatter(waiting[0] if len(waiting) == 1 else np.vstack(waiting), result.full, result.diagonal)

@@ -1,0 +1,176 @@
+"""A model's statistics: a count and a mean for each fold of each cell, and their scatters.
+
+A store never changes. Learning returns a new one that shares all untouched arrays, so a refused
+call loses nothing and a reader in another thread sees the old model or the new.
+"""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcl.estimators._ids import Id
+from jaxcl.estimators.continual._scatter import Scatter, thin_limit, total
+
+# Each form keeps a scatter for each fold and this many of (task, class).
+FORMS = {"cell": 2, "low_rank": 2, "task": 1, "shared": 0, "diagonal": 1}
+BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
+
+Key = tuple[int, Id, Id]  # a *part*: fold, task, class
+Group = tuple[Id, ...]  # the start of a key
+
+
+class Part(NamedTuple):
+    """The rows of one cell that fell in one fold."""
+
+    rows: int
+    mean: np.ndarray  # float64, so that a large offset costs no precision
+
+
+def assign_folds(X: np.ndarray, groups: tuple[list[Id], np.ndarray] | None, folds: int) -> np.ndarray:
+    """Hash each row, or its group, so that order, batching and merging never change its fold."""
+    if groups is None:
+        multipliers = np.random.RandomState(0).randint(2**31, size=X.shape[1]).astype(np.uint32) * 2 + 1
+        bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
+        # Whole numbers have only high bits, and a product moves nothing down.
+        chunks = (bits[start : start + 256] for start in range(0, len(X), 256))
+        hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), multipliers) for c in chunks])
+    else:
+        hashes = np.array([zlib.crc32(str(group).encode()) for group in groups[0]], np.uint32)[groups[1]]
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
+    return ((hashes >> 8) % folds).astype(np.intp)
+
+
+def widths(limits: np.ndarray) -> np.ndarray:
+    """Each column's range, from its (2, features) least and greatest values; 1 if constant."""
+    width = (limits[1] - limits[0]).astype(np.float32)
+    return np.where(width > 1e-15, width, np.float32(1))
+
+
+def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
+    return more if limits is None else np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
+
+
+@dataclass(frozen=True)
+class Store:
+    """All that a `ContinualClassifier` keeps of its rows."""
+
+    features: int
+    folds: int
+    form: str
+    rank: int  # of the low-rank form
+    parts: Mapping[Key, Part] = field(default_factory=dict)
+    scatters: Mapping[Group, Scatter] = field(default_factory=dict)
+    limits: Mapping[Id, np.ndarray] = field(default_factory=dict)  # each task's column ranges
+
+    def group(self, key: Group) -> Group:
+        """Whose scatter a part's rows go into."""
+        return key[: 1 + FORMS[self.form]]
+
+    def counts(self) -> Counter[Key]:
+        """The rows in each part."""
+        return Counter({key: part.rows for key, part in self.parts.items()})
+
+    def size(self, counts: Mapping[Key, int], *, at_most: bool = False) -> int:
+        """The bytes that parts with these counts take in this form; `at_most`, with any counts."""
+        rows: Counter[Group] = Counter()
+        for key, count in counts.items():
+            rows[self.group(key)] += count
+        sizes = np.full(len(rows), np.inf) if at_most else np.array(list(rows.values()))
+        if self.form in ("low_rank", "diagonal"):
+            vectors = np.minimum(sizes, self.rank * (self.form == "low_rank")) + 1
+        else:
+            vectors = np.where(sizes > thin_limit(self.features), self.features, sizes)
+        numbers = 2 * len(counts) + 4 * len({key[1] for key in counts}) + vectors.sum()
+        return int(4 * self.features * numbers) + BOOKKEEPING * (len(counts) + len(rows))
+
+    def _compact(self, scatter: Scatter, group: Group) -> Scatter:
+        if self.form in ("low_rank", "diagonal"):
+            return scatter.truncated(self.rank * (self.form == "low_rank"), widths(self.limits[group[1]]))
+        return scatter.exact()
+
+    def in_form(self, form: str) -> "Store":
+        """The same statistics in a cheaper form."""
+        if form == self.form:
+            return self
+        store, members = replace(self, form=form), defaultdict(list)
+        for group, scatter in self.scatters.items():
+            members[store.group(group)].append(scatter)
+        return replace(store, scatters={g: store._compact(total(each), g) for g, each in members.items()})
+
+    def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> np.ndarray:
+        """Chan's update of a part, in place. Returns the factor that it adds to the scatter."""
+        old = parts.get(key)
+        if old is None:
+            parts[key] = new
+            return np.zeros((0, self.features), np.float32)
+        rows, shift = old.rows + new.rows, new.mean - old.mean
+        parts[key] = Part(rows, old.mean + shift * (new.rows / rows))
+        return (np.sqrt(old.rows * new.rows / rows) * shift).astype(np.float32)[None]
+
+    def learn(self, X: np.ndarray, rows_of: Mapping[Key, np.ndarray], expand: Callable[[np.ndarray], np.ndarray]) -> "Store":
+        """Add the rows of `X` that are listed for each part, as `expand` makes features of them."""
+        parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
+        store = replace(self, parts=parts, scatters=scatters, limits=limits)
+        members = defaultdict(list)
+        for key in rows_of:
+            members[self.group(key)].append(key)
+        for group, keys in members.items():
+            pieces = [scatters[group]] if group in scatters else []
+            for key in keys:
+                rows = expand(X[rows_of[key]])
+                limits[key[1]] = _joined(limits.get(key[1]), np.array([rows.min(0), rows.max(0)], float))
+                centred, mean = _centre(rows)
+                pieces += [Scatter(centred), Scatter(self._absorb(parts, key, Part(len(rows), mean)))]
+            scatters[group] = store._compact(total(pieces), group)
+        return store
+
+    def merge(self, other: "Store") -> "Store":
+        """The statistics of both stores' rows. They must be in one form."""
+        parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
+        store = replace(self, parts=parts, scatters=scatters, limits=limits)
+        limits.update({task: _joined(limits.get(task), more) for task, more in other.limits.items()})
+        pieces = {group: [scatter] for group, scatter in other.scatters.items()}
+        for key, part in other.parts.items():
+            pieces[self.group(key)].append(Scatter(self._absorb(parts, key, part)))
+        for group, each in pieces.items():
+            known = [scatters[group]] if group in scatters else []
+            scatters[group] = store._compact(total(known + each), group)
+        return store
+
+    def with_columns(self, order: np.ndarray) -> "Store":
+        """The same statistics with the columns rearranged."""
+        return replace(
+            self,
+            parts={key: Part(part.rows, part.mean[order]) for key, part in self.parts.items()},
+            scatters={group: each.with_columns(order) for group, each in self.scatters.items()},
+            limits={task: each[:, order] for task, each in self.limits.items()},
+        )
+
+    def without(self, tasks: Collection[Id]) -> "Store":
+        """The statistics of all other tasks. The form must keep tasks apart."""
+        return replace(
+            self,
+            parts={key: part for key, part in self.parts.items() if key[1] not in tasks},
+            scatters={group: each for group, each in self.scatters.items() if group[1] not in tasks},
+            limits={task: each for task, each in self.limits.items() if task not in tasks},
+        )
+
+
+def _centre(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Centre a copy of some rows in place, in two passes so that an offset costs no precision."""
+    ones = np.full(len(rows), 1 / len(rows), rows.dtype)
+    rough = rows[0].copy()
+    rows -= rough
+    rest = ones @ rows
+    rows -= rest
+    return rows[: len(rows) * (len(rows) > 1)].astype(np.float32, copy=False), rough + rest.astype(float)
+
+
+def cells_of(keys: Iterable[Key]) -> set[tuple[Id, Id]]:
+    """The (task, class) pairs among some parts."""
+    return {key[1:] for key in keys}

@@ -63,7 +63,9 @@ def rotated(folder, seed, describe=hog):
     def distortion(random):
         # Bilinear rotation is linear in the pixels, so it is worked out once for each angle.
         each_pixel = np.eye(28 * 28, dtype=np.float32).reshape(-1, 28, 28)
-        turn = pixels(scipy.ndimage.rotate(each_pixel, random.uniform(0, 180), (1, 2), reshape=False, order=1))
+        turn = pixels(
+            scipy.ndimage.rotate(each_pixel, random.uniform(0, 180), (1, 2), reshape=False, order=1)
+        )
         return lambda images: describe((pixels(images) @ turn).reshape(images.shape))
 
     return _domains(folder, seed, distortion, (ROWS_PER_TASK,) * 10)

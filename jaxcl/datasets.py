@@ -102,7 +102,9 @@ def _har_root(place: Path) -> Path | zipfile.Path:
     for path in sorted(place.glob("*.zip")):
         archive = zipfile.Path(io.BytesIO(path.read_bytes()))
         inner = archive / f"{HAR_ROOT}.zip"  # The repository wraps the authors' archive in its own.
-        roots.append((zipfile.Path(io.BytesIO(inner.read_bytes())) if inner.exists() else archive) / HAR_ROOT)
+        roots.append(
+            (zipfile.Path(io.BytesIO(inner.read_bytes())) if inner.exists() else archive) / HAR_ROOT
+        )
     for root in roots:
         if (root / "train" / "X_train.txt").exists():
             return root

@@ -42,7 +42,9 @@ def hog(images: ArrayLike, cell: int = 4, block: int = 2, orientations: int = 9)
         vertical = jnp.pad(image[2:] - image[:-2], ((1, 1), (0, 0)))
         horizontal = jnp.pad(image[:, 2:] - image[:, :-2], ((0, 0), (1, 1)))
         bins = _orientation_bins(vertical, horizontal, orientations)
-        votes = jnp.hypot(vertical, horizontal)[..., None] * (bins[..., None] == np.arange(orientations))
+        votes = jnp.hypot(vertical, horizontal)[..., None] * (
+            bins[..., None] == np.arange(orientations)
+        )
         squares = votes[: down * cell, : across * cell].reshape(down, cell, across, cell, -1)
         histograms = squares.mean((1, 3))
         shifts = [

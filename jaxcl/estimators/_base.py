@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
-from jaxcl.estimators._ids import Id, as_array, plain
+from jaxcl.estimators._ids import Id, as_array, check_kinds, encode_labels, plain
 
 Batches = Mapping[Id, frozenset[Id]]  # for each batch id, the tasks or users that it taught
 
@@ -21,7 +21,9 @@ def is_repeat(batch_id: Any, batches: Batches) -> bool:
     """Whether this batch has been learned, with a notice if so."""
     repeated = batch_id is not None and plain(batch_id, "batch_id") in batches
     if repeated:
-        warnings.warn(f"batch {batch_id!r} was learned before; skipped", RepeatedBatchWarning, stacklevel=3)
+        warnings.warn(
+            f"batch {batch_id!r} was learned before; skipped", RepeatedBatchWarning, stacklevel=3
+        )
     return repeated
 
 
@@ -45,6 +47,13 @@ class Estimator(ClassifierMixin, BaseEstimator):
                 f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit first."
             )
         return learned
+
+    def _accuracy(self, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
+        labels, codes = encode_labels(y, len(predicted), self)
+        check_kinds("y", labels, self._fitted().classes)
+        if len(codes) == 0:
+            raise ValueError("there are no rows to score")
+        return float(np.average(predicted == as_array(labels)[codes], weights=sample_weight))
 
     @property
     def classes_(self) -> np.ndarray:

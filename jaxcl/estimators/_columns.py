@@ -32,7 +32,9 @@ class Columns:
         if self.names is None or names == self.names:
             return list(range(len(names)))
         if repeated := [name for name, n in Counter(names).items() if n > 1]:
-            raise ValueError(f"columns cannot be matched by name, as these repeat: {listing(repeated)}")
+            raise ValueError(
+                f"columns cannot be matched by name, as these repeat: {listing(repeated)}"
+            )
         position = {name: index for index, name in enumerate(names)}
         missing = [name for name in self.names if name not in position]
         if missing or len(names) != self.count:
@@ -46,7 +48,11 @@ class Columns:
     def arrange(self, table: Any) -> Any:
         """Put a data frame's columns in this order."""
         names = Columns.of(table, 0).names
-        return table if names in (None, self.names) else table.iloc[:, self.order_in(tuple(table.columns))]
+        return (
+            table
+            if names in (None, self.names)
+            else table.iloc[:, self.order_in(tuple(table.columns))]
+        )
 
     def describe(self, index: int) -> str:
         """How a message names a column."""
@@ -59,9 +65,16 @@ def read_features(X: Any, known: Columns | None, estimator: object) -> tuple[np.
     if isinstance(X, pd.DataFrame):
         for name, dtype in X.dtypes.items():
             if dtype.kind in "mM" or (dtype.kind not in "biuf" and _has_text(X[name])):
-                raise ValueError(f"column {name!r} is not numeric. Drop it, or encode it as numbers.")
+                raise ValueError(
+                    f"column {name!r} is not numeric. Drop it, or encode it as numbers."
+                )
     array = check_array(
-        X, dtype=(np.float64, np.float32), ensure_all_finite=False, ensure_min_samples=0, estimator=estimator, input_name="X"
+        X,
+        dtype=(np.float64, np.float32),
+        ensure_all_finite=False,
+        ensure_min_samples=0,
+        estimator=estimator,
+        input_name="X",
     )
     columns = known or Columns.of(X, array.shape[1])
     if array.shape[1] != columns.count:

@@ -27,7 +27,9 @@ def plain(value: Any, name: str) -> Id:
 
 def check_kinds(name: str, new: Iterable[Id], known: Iterable[Id] = ()) -> None:
     """Refuse a mixture such as `7` and `"7"`, which would silently be two things."""
-    examples = {_kind(value): value for group in (known, new) for value in group if value is not None}
+    examples = {
+        _kind(value): value for group in (known, new) for value in group if value is not None
+    }
     if len(examples) > 1:
         found = " and ".join(f"{kind} ({value!r})" for kind, value in examples.items())
         raise ValueError(f"{name} would mix {found}. Convert them to one kind.")
@@ -41,7 +43,9 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
     # A list stays objects, or NumPy would turn 7 beside "7" into text.
     array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
     if array.shape != (rows,):
-        raise ValueError(f"{name} must have one value for each of {rows} rows, not shape {array.shape}")
+        raise ValueError(
+            f"{name} must have one value for each of {rows} rows, not shape {array.shape}"
+        )
     codes, distinct = pd.factorize(array)
     if (codes < 0).any():
         raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
@@ -89,7 +93,9 @@ def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: s
     """Refuse ids that are not among the known ones."""
     unknown = [value for value in asked if value not in known]
     if unknown:
-        raise ValueError(f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}")
+        raise ValueError(
+            f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}"
+        )
 
 
 def rows_by_code(codes: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:

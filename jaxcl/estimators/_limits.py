@@ -6,8 +6,8 @@ LIMITS = {
     "cells": 1_000_000,
     "experts": 2_000,
     "window": 10_000,
-    "ensemble classes": 1_000,
-    "users": 10_000_000,
+    "ensemble classes": 256,
+    "users": 1_000_000,
 }
 
 

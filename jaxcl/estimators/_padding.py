@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-MOST_ROWS = 1024
+FEW_ROWS, MANY_ROWS = 16, 256  # the only two lengths that rules are compiled for
 
 
 def bucket(size: int, least: int = 1, ratio: int = 2) -> int:
@@ -26,7 +26,7 @@ def padded(array: np.ndarray, length: int) -> np.ndarray:
 
 def by_chunks(function: Callable[[np.ndarray], Any], X: np.ndarray, axis: int = 0) -> np.ndarray:
     """Apply a compiled function to any number of rows; they lie along `axis` of its result."""
-    length = min(bucket(len(X), 16, 8), MOST_ROWS)
+    length = FEW_ROWS if len(X) <= 2 * FEW_ROWS else MANY_ROWS
     starts = range(0, max(len(X), 1), length)
     parts = [function(padded(X[start : start + length], length)) for start in starts]
     return np.concatenate(parts, axis)[(slice(None),) * axis + (slice(len(X)),)]

@@ -17,7 +17,9 @@ from jaxcl._core import as_float, check_shape, matmul
 __all__ = ["adahedge", "fixed", "hedge", "logistic"]
 
 
-def _follow(step: Callable[[Any, Array], tuple[Any, Array]], start: Any, agreement: ArrayLike) -> Array:
+def _follow(
+    step: Callable[[Any, Array], tuple[Any, Array]], start: Any, agreement: ArrayLike
+) -> Array:
     return jax.vmap(lambda rows: lax.scan(step, start, rows)[1])(as_float(agreement))
 
 

@@ -32,7 +32,13 @@ class Users(NamedTuple):
 
 
 def shifted_users(
-    key: Array, users: int, steps: int, experts: int = 20, *, broken: float = 0.0, offline_rows: int = 1000
+    key: Array,
+    users: int,
+    steps: int,
+    experts: int = 20,
+    *,
+    broken: float = 0.0,
+    offline_rows: int = 1000,
 ) -> Users:
     """Experts with accuracies from U(0.55, 0.8) offline, drawn again from U(0.5, 0.8) for each user.
 
@@ -45,7 +51,9 @@ def shifted_users(
 
     shape = (users, experts)
     is_broken = jax.random.uniform(keys[0], shape).argsort(1) < round(broken * experts)
-    accuracies = jnp.where(is_broken, draw(keys[1], shape, BROKEN_ACCURACY), draw(keys[2], shape, USER_ACCURACY))
+    accuracies = jnp.where(
+        is_broken, draw(keys[1], shape, BROKEN_ACCURACY), draw(keys[2], shape, USER_ACCURACY)
+    )
     offline = agreements(keys[3], draw(keys[4], (experts,), OFFLINE_ACCURACY), offline_rows)
     return Users(offline, agreements(keys[5], accuracies, steps), accuracies)
 

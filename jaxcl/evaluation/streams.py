@@ -29,7 +29,9 @@ class Accuracies:
 
     def __init__(self, rows: Sequence[Sequence[float]]) -> None:
         if len(rows) == 0 or any(len(row) <= stage for stage, row in enumerate(rows)):
-            raise ValueError("row t of an accuracy matrix must hold tasks 0 to t, and there must be a row")
+            raise ValueError(
+                "row t of an accuracy matrix must hold tasks 0 to t, and there must be a row"
+            )
         self.matrix = np.full((len(rows), len(rows)), np.nan)
         for stage, row in enumerate(rows):
             self.matrix[stage, : stage + 1] = row[: stage + 1]
@@ -53,7 +55,9 @@ class Accuracies:
     def forgetting_by_stage(self) -> np.ndarray:
         """From the second task on: the mean fall of each earlier task from its best."""
         stages = range(1, len(self.matrix))
-        return np.array([(np.nanmax(self.matrix[:t, :t], 0) - self.matrix[t, :t]).mean() for t in stages])
+        return np.array(
+            [(np.nanmax(self.matrix[:t, :t], 0) - self.matrix[t, :t]).mean() for t in stages]
+        )
 
     @property
     def forgetting(self) -> float:
@@ -68,7 +72,11 @@ class Accuracies:
 
 
 def accuracy_matrix(
-    model: Any, tasks: Sequence[Task], *, known_task: bool = False, progress: Callable[[], object] | None = None
+    model: Any,
+    tasks: Sequence[Task],
+    *,
+    known_task: bool = False,
+    progress: Callable[[], object] | None = None,
 ) -> Accuracies:
     """Teach a fresh copy of a `ContinualClassifier` each task in turn, testing all so far.
 
@@ -82,7 +90,9 @@ def accuracy_matrix(
     for stage, task in enumerate(tasks):
         model.partial_fit(task.X, task.y, task=stage)
         seen = enumerate(tasks[: stage + 1])
-        rows.append([model.score(old.X_test, old.y_test, task=k if known_task else None) for k, old in seen])
+        rows.append(
+            [model.score(old.X_test, old.y_test, task=k if known_task else None) for k, old in seen]
+        )
         if progress:
             progress()
     return Accuracies(rows)

@@ -30,7 +30,9 @@ def _violation(repair: _Repair) -> Array:
 def _prices(tableau: Tableau, reduced: Array, lift: Array) -> Array:
     """The loss paid for each unit of repair, for columns (the last axis) that give `lift`."""
     tolerance = tolerances(reduced)
-    may_move = (tableau.nonbasic != tableau.excess) & ((lift > 0) | (tableau.nonbasic >= tableau.experts))
+    may_move = (tableau.nonbasic != tableau.excess) & (
+        (lift > 0) | (tableau.nonbasic >= tableau.experts)
+    )
     # The added constant breaks ties in favour of large pivots.
     cost = jnp.maximum(jnp.where(lift > 0, reduced, 1 - reduced), 0) + tolerance.zero
     return jnp.where(may_move & (jnp.abs(lift) > tolerance.pivot), cost / jnp.abs(lift), jnp.inf)

@@ -62,12 +62,19 @@ def linearised_at(after: State, before: State) -> State:
     """Give a state that was pivoted out of sight of differentiation its derivative back."""
     after = _with_held(after, _held(before))
     moved = _moved(after, before).weights
-    return replace(after, prior=before.prior, weights=after.weights + (moved - lax.stop_gradient(moved)))
+    return replace(
+        after, prior=before.prior, weights=after.weights + (moved - lax.stop_gradient(moved))
+    )
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def follow(
-    max_pivots: int | None, history: bool, state: State, agreement: Array, margin: Array, valid: Array
+    max_pivots: int | None,
+    history: bool,
+    state: State,
+    agreement: Array,
+    margin: Array,
+    valid: Array,
 ) -> tuple[State, Info | None]:
     """Take one user through a stream, differentiably."""
     return advance(max_pivots, history, *_number(state, agreement, margin), valid)

@@ -5,8 +5,8 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.ist import _dual, _primal
 from jaxcl._kernel import repeat, when
+from jaxcl.ist import _dual, _primal
 from jaxcl.ist._methods import Plan
 from jaxcl.ist._rebuild import basis_of, rebuild
 from jaxcl.ist._state import Rows, State

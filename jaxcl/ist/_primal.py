@@ -45,7 +45,9 @@ def _choose(
 
     `hinge` is what a non-basic residual pays for each unit that it falls.
     """
-    gain = jnp.where(tableau.nonbasic < tableau.experts, -reduced, jnp.maximum(-reduced, reduced - hinge))
+    gain = jnp.where(
+        tableau.nonbasic < tableau.experts, -reduced, jnp.maximum(-reduced, reduced - hinge)
+    )
     useful = (gain > tolerances(gain).gain) & (tableau.nonbasic != tableau.excess)
     sense = -jnp.sign(reduced)
     if greatest:

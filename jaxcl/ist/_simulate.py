@@ -97,12 +97,19 @@ def simulate(
         state = _start_all(prior, share, gate, users, experts, window, method)
     # Arguments of one shape and type, however they were given, compile one program.
     margin = broadcast("margin", jnp.asarray(margin, state.weights.dtype), users=users, steps=steps)
-    valid = broadcast("valid", jnp.asarray(True if valid is None else valid, bool), users=users, steps=steps)
+    valid = broadcast(
+        "valid", jnp.asarray(True if valid is None else valid, bool), users=users, steps=steps
+    )
     return _simulate(state, agreement, margin, valid, max_pivots, history, mesh)
 
 
 def _check_state(
-    state: State, users: int, experts: int, window: int | None, method: str | None, options: dict[str, object]
+    state: State,
+    users: int,
+    experts: int,
+    window: int | None,
+    method: str | None,
+    options: dict[str, object],
 ) -> None:
     if state.weights.shape not in [(experts,), (users, experts)]:
         raise ValueError(
@@ -124,7 +131,13 @@ def _repeat(state: State, users: int) -> State:
 
 @functools.partial(jax.jit, static_argnames=("users", "experts", "window", "method"))
 def _start_all(
-    prior: Array, share: Array, gate: Gate | None, users: int, experts: int, window: int, method: str
+    prior: Array,
+    share: Array,
+    gate: Gate | None,
+    users: int,
+    experts: int,
+    window: int,
+    method: str,
 ) -> State:
     prior = broadcast("prior", prior, users=users, experts=experts)
     share = broadcast("prior_share", share, users=users)
@@ -134,7 +147,13 @@ def _start_all(
 
 @functools.partial(jax.jit, static_argnames=("max_pivots", "history", "mesh"))
 def _simulate(
-    state: State, agreement: Array, margin: Array, valid: Array, max_pivots: int | None, history: bool, mesh: Mesh | None
+    state: State,
+    agreement: Array,
+    margin: Array,
+    valid: Array,
+    max_pivots: int | None,
+    history: bool,
+    mesh: Mesh | None,
 ) -> Run:
     def user(_: None, own: tuple[State, Array, Array, Array]) -> Run:
         state, agreement, margin, valid = own

@@ -37,7 +37,12 @@ def _screen(state: State, row: Rows, valid: Array) -> tuple[State, Array]:
 def _gate(state: State, queue: Queue, row: Rows, sound: Array, plan: Plan) -> tuple[State, Array]:
     """Queue an unfitted row, and at the end of a batch learn the queue or drop it."""
     unfitted = row.shortfall(state.weights) > queue.mean_loss + tolerances(row.margin).gain
-    rows = when(sound & unfitted, lambda rows: rows.set(queue.length, row), queue.rows, lockstep=plan.lockstep)
+    rows = when(
+        sound & unfitted,
+        lambda rows: rows.set(queue.length, row),
+        queue.rows,
+        lockstep=plan.lockstep,
+    )
     length = queue.length + (sound & unfitted)
     ends = sound & (state.seen % rows.margin.size == 0)
     due = jnp.where(ends & (length >= queue.threshold), length, 0)
@@ -49,7 +54,9 @@ def _gate(state: State, queue: Queue, row: Rows, sound: Array, plan: Plan) -> tu
 
     start = (state, jnp.int32(0), jnp.int32(0), queue.mean_loss)
     state, _, spent, loss = repeat(learn_next, start, lambda turn: turn[1] < due)
-    return replace(state, queue=Queue(rows, jnp.where(ends, 0, length), queue.threshold, loss)), spent
+    return replace(
+        state, queue=Queue(rows, jnp.where(ends, 0, length), queue.threshold, loss)
+    ), spent
 
 
 def mean_loss(state: State) -> Array:
@@ -57,12 +64,16 @@ def mean_loss(state: State) -> Array:
     return state.loss() / jnp.clip(state.entered, 1, state.size).astype(state.weights.dtype)
 
 
-def _step(state: State, row: Rows, valid: Array, plan: Plan) -> tuple[State, Info]:
+def step(state: State, row: Rows, valid: Array, plan: Plan) -> tuple[State, Info]:
+    """Score one row, then learn it or queue it."""
     state, sound = _screen(state, row, valid)
     score = jnp.where(sound, matmul(row.agreement, state.weights), 0)
     if state.queue is None:
         state, pivots = when(
-            sound, lambda turn: learn(turn[0], row, plan), (state, jnp.int32(0)), lockstep=plan.lockstep
+            sound,
+            lambda turn: learn(turn[0], row, plan),
+            (state, jnp.int32(0)),
+            lockstep=plan.lockstep,
         )
     else:
         state, pivots = _gate(state, state.queue, row, sound, plan)
@@ -74,15 +85,17 @@ def advance(
 ) -> tuple[State, Info | None]:
     """Take one user through a stream of rows."""
 
-    def program(state: State, rows: Rows, valid: Array, *, lockstep: bool) -> tuple[State, Info | None]:
+    def program(
+        state: State, rows: Rows, valid: Array, *, lockstep: bool
+    ) -> tuple[State, Info | None]:
         plan = Plan(METHODS[state.method], max_pivots, lockstep)
 
-        def step(state: State, offered: tuple[Rows, Array]) -> tuple[State, Info | None]:
+        def turn(state: State, offered: tuple[Rows, Array]) -> tuple[State, Info | None]:
             row, valid = offered
             row = replace(row, agreement=row.agreement.astype(state.weights.dtype))
-            state, info = _step(state, row, valid, plan)
+            state, info = step(state, row, valid, plan)
             return state, info if history else None
 
-        return lax.scan(step, state, (rows, valid))
+        return lax.scan(turn, state, (rows, valid))
 
     return one_at_a_time(program, state.tableau.place.size, state, rows, valid)

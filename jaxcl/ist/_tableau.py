@@ -93,7 +93,9 @@ def slack_tableau(agreement: Array, margins: Array) -> Tableau:
     """The tableau in which every weight is non-basic. It is not feasible: they sum to zero."""
     window, experts = agreement.shape
     padding = -(window + 1) % VECTOR_WIDTH
-    edges = jnp.pad(jnp.pad(agreement.T, ((0, 0), (1, 0)), constant_values=1), ((0, 0), (0, padding)))
+    edges = jnp.pad(
+        jnp.pad(agreement.T, ((0, 0), (1, 0)), constant_values=1), ((0, 0), (0, padding))
+    )
     values = jnp.pad(jnp.pad(-margins, (1, 0), constant_values=-1), (0, padding), constant_values=1)
     excess = experts + window
     return Tableau(

@@ -10,9 +10,9 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import as_float, check_choice, check_count, check_shape
+from jaxcl._kernel import one_at_a_time
 from jaxcl.ist import _learn
 from jaxcl.ist._gradient import follow, linearised_at
-from jaxcl._kernel import one_at_a_time
 from jaxcl.ist._methods import METHODS, Plan
 from jaxcl.ist._rebuild import empty_tableau
 from jaxcl.ist._state import Gate, Prior, Queue, Rows, State
@@ -101,7 +101,9 @@ def init(
     if offline is not None:
         offline = as_float(offline)
         check_shape("offline", offline, rows=None, experts=experts)
-    return _init(as_float(prior.astype(dtype or float)), prior_share, window, method, gate, offline, margin)
+    return _init(
+        as_float(prior.astype(dtype or float)), prior_share, window, method, gate, offline, margin
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("window", "method"))
@@ -169,7 +171,9 @@ def settle(state: State, max_pivots: int | None = None) -> State:
     def program(state: State, *, lockstep: bool) -> State:
         plan = Plan(METHODS[state.method], max_pivots, lockstep)
         state, _ = _learn.settle(state, jnp.int32(0), jnp.bool(False), plan)
-        return replace(state, queue=state.queue and replace(state.queue, mean_loss=mean_loss(state)))
+        return replace(
+            state, queue=state.queue and replace(state.queue, mean_loss=mean_loss(state))
+        )
 
     settled = one_at_a_time(program, state.tableau.place.size, jax.lax.stop_gradient(state))
     return linearised_at(settled, state)

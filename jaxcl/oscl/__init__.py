@@ -16,4 +16,24 @@ from jaxcl.oscl._problem import Problem, population, problem
 from jaxcl.oscl._status import Status
 from jaxcl.oscl._weighting import Weighting, task_errors, trade_off, tune_weights
 
-__all__ = ["Classifier", "Fit", "Problem", "Status", "Weighting", "classifier", "closed_form", "error", "evaluate", "moments", "optimize", "plain", "population", "predict", "problem", "scores", "task_errors", "trade_off", "tune_weights"]
+__all__ = [
+    "Classifier",
+    "Fit",
+    "Problem",
+    "Status",
+    "Weighting",
+    "classifier",
+    "closed_form",
+    "error",
+    "evaluate",
+    "moments",
+    "optimize",
+    "plain",
+    "population",
+    "predict",
+    "problem",
+    "scores",
+    "task_errors",
+    "trade_off",
+    "tune_weights",
+]

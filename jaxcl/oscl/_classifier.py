@@ -8,7 +8,15 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._core import broadcast, check_choice, check_shape, container, einsum, matmul, varying_like
+from jaxcl._core import (
+    broadcast,
+    check_choice,
+    check_shape,
+    container,
+    einsum,
+    matmul,
+    varying_like,
+)
 from jaxcl.oscl import _error, _minimize
 from jaxcl.oscl._contrast import (
     Contrast,
@@ -23,7 +31,9 @@ from jaxcl.oscl._labels import Fit
 from jaxcl.oscl._problem import Layout, Problem, pairs, side_counts
 
 PLACEMENTS = ("optimal", "midpoint", "zero")
-SEARCH_POINTS = 17  # A shared threshold can have several local minima: start from the best of these.
+SEARCH_POINTS = (
+    17  # A shared threshold can have several local minima: start from the best of these.
+)
 
 
 @container
@@ -44,7 +54,9 @@ def _pooled(weights: Array, means: Array, variances: Array) -> tuple[Array, Arra
     totals = weights.sum(0)
     parts = weights / jnp.where(totals > 0, totals, 1)
     mean = (parts * means).sum(0)
-    return mean, jnp.where(totals > 0, floored((parts * (variances + (means - mean) ** 2)).sum(0)), 1)
+    return mean, jnp.where(
+        totals > 0, floored((parts * (variances + (means - mean) ** 2)).sum(0)), 1
+    )
 
 
 def _threshold_loss(x: Array, parameters: tuple[Array, ...]) -> Array:
@@ -72,23 +84,33 @@ def _shared_threshold(weights: Array, means: Array, variances: Array) -> Array:
     return origin + width * _minimize.implicit(_threshold_loss, x, (*moments, scale))[0]
 
 
-def _place(contrast: Contrast, labels: Array, task_weights: Array, placement: str) -> tuple[Array, ...]:
+def _place(
+    contrast: Contrast, labels: Array, task_weights: Array, placement: str
+) -> tuple[Array, ...]:
     coefficients = contrast.shares * labels
     means, variances = contrast.moments(coefficients)
     weights = _error.side_weights(contrast, task_weights)
     # A side whose tasks all have zero weight must still be told from the other.
-    weights = jnp.where((weights.sum(0) > 0).all(), weights, _error.side_weights(contrast, jnp.ones_like(task_weights)))
+    weights = jnp.where(
+        (weights.sum(0) > 0).all(),
+        weights,
+        _error.side_weights(contrast, jnp.ones_like(task_weights)),
+    )
     mean, variance = _pooled(weights, means, variances)
     deviations = jnp.sqrt(variances)
     own, orientation = _error.own_thresholds(means, deviations, contrast.priors)
     if placement == "optimal":
-        futile = _error.is_futile(_error.log_side_errors(means, deviations, own, orientation), contrast.priors)
+        futile = _error.is_futile(
+            _error.log_side_errors(means, deviations, own, orientation), contrast.priors
+        )
         odds = jnp.sign(contrast.priors[:, 1] - contrast.priors[:, 0])
         own += jnp.where(futile, orientation * odds * _error.FAR * deviations.sum(1), 0)
         shared = _shared_threshold(weights, means, variances)
     else:
         orientation = jnp.ones_like(orientation)
-        own, shared = (means.mean(1), mean.mean()) if placement == "midpoint" else (0 * own, 0 * mean[0])
+        own, shared = (
+            (means.mean(1), mean.mean()) if placement == "midpoint" else (0 * own, 0 * mean[0])
+        )
 
     def by_task(own: Array, shared: ArrayLike) -> Array:
         return jnp.append(jnp.where(_error.together(contrast), own, shared), shared)
@@ -206,7 +228,9 @@ def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array
         mixes = jax.vmap(class_mix, (None, 0))(counts, jnp.arange(classes))
         means, variances = jax.vmap(merge_sides)(mixes, means, variances)
     else:
-        means, variances = (jnp.take_along_axis(m, pairs(classes)[:, None], 2) for m in (means, variances))
+        means, variances = (
+            jnp.take_along_axis(m, pairs(classes)[:, None], 2) for m in (means, variances)
+        )
     return means, variances, side_priors(layout, side_counts(layout, counts))
 
 

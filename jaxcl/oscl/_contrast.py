@@ -50,14 +50,19 @@ class Contrast:
 
     def pooled_variance(self, weights: Array) -> Array:
         """(slots, slots): the sum of the sides' variance matrices, with `weights` (tasks, 2)."""
-        members = weights.ravel() if self.mix is None else einsum("ts,tsk->tk", weights, self.mix).ravel()
+        members = (
+            weights.ravel() if self.mix is None else einsum("ts,tsk->tk", weights, self.mix).ravel()
+        )
         if self.variance.shape[1] == 1:
             pooled = self.variance[:, 0] * members.sum()
         else:
             pooled = einsum("k,ikj->ij", members, self.variance)
         if self.mix is None:
             return pooled
-        offsets = self.gram.reshape(len(self.mix), 1, -1, self.shares.size) - self.side_grams()[:, :, None]
+        offsets = (
+            self.gram.reshape(len(self.mix), 1, -1, self.shares.size)
+            - self.side_grams()[:, :, None]
+        )
         return pooled + einsum("tsk,tski,tskj->ij", weights[..., None] * self.mix, offsets, offsets)
 
     def in_basis(self, basis: Array) -> "Contrast":
@@ -148,7 +153,16 @@ def contrast(problem: Problem, index: Array, *, choosing: bool) -> Contrast:
         ridge += noise
     variance = spread + ridge[..., None] * jnp.eye(shares.size, dtype=gram.dtype)
     shares = shares / jnp.where(shares.sum() > 0, shares.sum(), 1)
-    return Contrast(gram / unit, variance.swapaxes(0, 1), shares, rows, side_priors(layout, rows), owner, mix, layout.priors == "counts")
+    return Contrast(
+        gram / unit,
+        variance.swapaxes(0, 1),
+        shares,
+        rows,
+        side_priors(layout, rows),
+        owner,
+        mix,
+        layout.priors == "counts",
+    )
 
 
 def score_unit(problem: Problem) -> Array:
@@ -157,7 +171,9 @@ def score_unit(problem: Problem) -> Array:
     return jnp.where(largest > 0, largest, 1)
 
 
-def map_contrasts(function: Callable[..., T], problem: Problem, *per_contrast: Any, choosing: bool) -> T:
+def map_contrasts(
+    function: Callable[..., T], problem: Problem, *per_contrast: Any, choosing: bool
+) -> T:
     """Apply `function(contrast, *arguments)` to every contrast, in chunks of bounded memory."""
     contrasts, slots = problem.slots.shape
     members = problem.counts.size if problem.layout.one_vs_all else 2 * len(problem.counts)
@@ -174,5 +190,7 @@ def map_contrasts(function: Callable[..., T], problem: Problem, *per_contrast: A
     # Equal chunks compile once. The last one is filled by repeating contrasts.
     length = -(-contrasts // chunks)
     order = jnp.arange(-(-contrasts // length) * length).reshape(-1, length) % contrasts
-    results = lax.map(jax.checkpoint(jax.vmap(apply)), jax.tree.map(lambda leaf: leaf[order], arguments))
+    results = lax.map(
+        jax.checkpoint(jax.vmap(apply)), jax.tree.map(lambda leaf: leaf[order], arguments)
+    )
     return jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:])[:contrasts], results)

@@ -55,7 +55,9 @@ def own_thresholds(means: Array, deviations: Array, priors: Array) -> tuple[Arra
     discriminant = gap**2 + (a - b) * odds
     crosses = discriminant > epsilon**2
     root = jnp.sqrt(jnp.where(crosses, discriminant, 1))
-    offset = (gap**2 + a**2 * odds) / (b * gap + a * root)  # from the second side, in its deviations
+    offset = (gap**2 + a**2 * odds) / (
+        b * gap + a * root
+    )  # from the second side, in its deviations
     offset = jnp.where(crosses, offset, jnp.where(priors[..., 0] > priors[..., 1], -FAR, FAR))
     offset = jnp.where(~crosses & (priors[..., 0] == priors[..., 1]), gap, offset)
     crossing = means[..., 1] + orientation * second * jnp.clip(offset, -FAR, FAR)
@@ -63,7 +65,9 @@ def own_thresholds(means: Array, deviations: Array, priors: Array) -> tuple[Arra
     return jnp.where(gap < FAR, crossing, apart), orientation
 
 
-def log_side_errors(means: Array, deviations: Array, thresholds: Array, orientation: Array) -> Array:
+def log_side_errors(
+    means: Array, deviations: Array, thresholds: Array, orientation: Array
+) -> Array:
     """(..., 2): the log of the chance that a row of each side falls on the other."""
     z = SIDES * orientation[..., None] * (means - thresholds[..., None]) / deviations
     return log_tail(jnp.clip(z, -FAR, FAR))
@@ -109,7 +113,15 @@ def is_complete(contrast: Contrast) -> Array:
     return (together(contrast) | (contrast.rows == 0).all(-1)).all()
 
 
-def log_loss(means: Array, variances: Array, weights: Array, threshold: Array, priors: Array | None, own: Array | None, first_order: bool = False) -> Array:
+def log_loss(
+    means: Array,
+    variances: Array,
+    weights: Array,
+    threshold: Array,
+    priors: Array | None,
+    own: Array | None,
+    first_order: bool = False,
+) -> Array:
     """The log of the weighted error, at each task's `own` threshold or else at this shared one.
 
     `priors` is None where no contrast has own thresholds, which saves computing them. The error is
@@ -120,7 +132,10 @@ def log_loss(means: Array, variances: Array, weights: Array, threshold: Array, p
     if priors is not None and own is not None:
         best, turned = own_thresholds(means, deviations, priors)
         best = lax.stop_gradient(best) if first_order else best
-        thresholds, orientation = jnp.where(own, best, thresholds), jnp.where(own, turned, orientation)
+        thresholds, orientation = (
+            jnp.where(own, best, thresholds),
+            jnp.where(own, turned, orientation),
+        )
     log_errors = log_side_errors(means, deviations, thresholds, orientation)
     if priors is not None and own is not None:
         log_errors = capped(log_errors, priors, own)

@@ -57,7 +57,9 @@ def _inverse_root(matrix: Array, used: Array) -> Array:
     """The symmetric inverse square root over the `used` slots, and zero elsewhere."""
     both = used[:, None] & used
     diagonal = jnp.where(used, jnp.diag(matrix), 1) ** -0.5
-    scaled = jnp.where(both, matrix * diagonal[:, None] * diagonal, jnp.eye(used.size, dtype=matrix.dtype))
+    scaled = jnp.where(
+        both, matrix * diagonal[:, None] * diagonal, jnp.eye(used.size, dtype=matrix.dtype)
+    )
     values, vectors = jnp.linalg.eigh(scaled)
     values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
     return jnp.where(both, diagonal[:, None] * matmul(vectors * values**-0.5, vectors.T), 0)
@@ -69,7 +71,9 @@ def _whitener(contrast: Contrast) -> Array:
         mean = contrast.variance[:, 0]
     else:
         present = (contrast.rows > 0).astype(contrast.gram.dtype)
-        mean = contrast.pooled_variance(jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1))
+        mean = contrast.pooled_variance(
+            jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1)
+        )
     return _inverse_root(mean, contrast.shares > 0)
 
 
@@ -110,7 +114,14 @@ def _start(surface: _Surface) -> tuple[Array, Array]:
     return points[losses.argmin()], losses.min()
 
 
-def _solve(contrast: Contrast, task_weights: Array, threshold: str, optimizer: Any, steps: int, diagnose: bool) -> tuple[Array, Array]:
+def _solve(
+    contrast: Contrast,
+    task_weights: Array,
+    threshold: str,
+    optimizer: Any,
+    steps: int,
+    diagnose: bool,
+) -> tuple[Array, Array]:
     basis = _whitener(lax.stop_gradient(contrast))
     whitened, weights = contrast.in_basis(basis), side_weights(contrast, task_weights)
     own = is_complete(contrast) if threshold == "task" else None
@@ -123,7 +134,9 @@ def _solve(contrast: Contrast, task_weights: Array, threshold: str, optimizer: A
     if optimizer is not None:
         x = _minimize.descend(objective, x, optimizer, steps)
     small = whitened.variance.size + 16 * whitened.gram.size <= SMALL_CONTRAST
-    x, converged = _minimize.finish(functools.partial(_objective, first_order=True), x, frozen, small=small)
+    x, converged = _minimize.finish(
+        functools.partial(_objective, first_order=True), x, frozen, small=small
+    )
     # With a side that is empty, or has no weight, there is nothing to choose.
     moot = ~(weights.sum(0) > 0).all()
     status = jnp.where(converged | moot, 0, Status.NOT_CONVERGED)
@@ -178,7 +191,9 @@ def optimize(
     check_count("steps", steps, least=0)
     weights, status = normalised(problem, task_weights)
     labels, statuses = map_contrasts(
-        lambda contrast: _solve(contrast, weights, threshold, optimizer, steps, diagnose), problem, choosing=True
+        lambda contrast: _solve(contrast, weights, threshold, optimizer, steps, diagnose),
+        problem,
+        choosing=True,
     )
     return Fit(labels, statuses | status, weights)
 
@@ -194,9 +209,13 @@ def closed_form(problem: Problem) -> Array:
         used, grams = contrast.shares > 0, contrast.side_grams()
 
         def for_task(task: Array) -> Array:
-            variance = contrast.pooled_variance((jnp.arange(len(grams)) == task)[:, None] * jnp.ones(2, grams.dtype))
+            variance = contrast.pooled_variance(
+                (jnp.arange(len(grams)) == task)[:, None] * jnp.ones(2, grams.dtype)
+            )
             both = (contrast.rows[task] > 0).all()
-            variance = jnp.where(both & used[:, None] & used, variance, jnp.eye(used.size, dtype=grams.dtype))
+            variance = jnp.where(
+                both & used[:, None] & used, variance, jnp.eye(used.size, dtype=grams.dtype)
+            )
             gap = jnp.where(both & used, grams[task, 0] - grams[task, 1], 0)
             return _as_labels(contrast, jnp.linalg.solve(variance, gap))
 
@@ -210,6 +229,8 @@ def plain(problem: Problem) -> Fit:
     """Plain supervised PCA, which forgets: +1 for the first side and -1 for the other, in every task."""
     classes = problem.counts.shape[1]
     sides = problem.layout.sides(classes)
-    signs = jnp.take_along_axis(jnp.asarray(sides[:, 0].astype(int) - sides[:, 1]), problem.slots % classes, 1)
+    signs = jnp.take_along_axis(
+        jnp.asarray(sides[:, 0].astype(int) - sides[:, 1]), problem.slots % classes, 1
+    )
     labels = jax.vmap(unit)(jnp.where(problem.cell_index >= 0, signs, 0).astype(problem.gram.dtype))
     return Fit(labels, jnp.zeros(len(labels), jnp.int32), normalised(problem, None)[0])

@@ -40,7 +40,9 @@ def descend(objective: Callable[[Array], Array], x: Array, optimizer: Any, steps
     def step(_: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
         x, state, best = carry
         value, gradient = jax.value_and_grad(objective)(x)
-        updates, state = optimizer.update(gradient, state, x, value=value, grad=gradient, value_fn=objective)
+        updates, state = optimizer.update(
+            gradient, state, x, value=value, grad=gradient, value_fn=objective
+        )
         return x + updates.astype(x.dtype), state, select(value < best[1], (x, value), best)
 
     start = (x, optimizer.init(x), (x, jnp.array(jnp.inf, x.dtype)))
@@ -77,13 +79,19 @@ def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> t
             with jax.default_matmul_precision("highest"):
                 uphill, memory = lbfgs.update(gradient, search.memory, x)
             # The loss is not convex. Where the memory points the wrong way, start it again.
-            uphill, memory = select(_dot(uphill, gradient) > 0, (uphill, memory), (gradient, lbfgs.init(x)))
+            uphill, memory = select(
+                _dot(uphill, gradient) > 0, (uphill, memory), (gradient, lbfgs.init(x))
+            )
             step = -uphill * jnp.minimum(1, LONGEST_STEP / jnp.sqrt(_dot(uphill, uphill)))
             moved = _Search(x, value, gradient, step, memory, search.trials + 1)
-            return select(accepted, moved, replace(search, step=search.step / 4, trials=moved.trials))
+            return select(
+                accepted, moved, replace(search, step=search.step / 4, trials=moved.trials)
+            )
 
         endless = jnp.array(jnp.inf, x.dtype)
-        start = _Search(x, endless, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0))
+        start = _Search(
+            x, endless, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0)
+        )
         search = repeat(
             trial,
             varying_like(start, x, parameters),
@@ -123,7 +131,9 @@ def _solve(curve: Callable[[Array], Array], target: Array) -> tuple[Array, Array
         return (_dot(residual, residual) > enough) & (flattest > 0) & (turns < 4 * target.size + 20)
 
     start = (jnp.zeros_like(target), target, target, jnp.ones((), target.dtype), jnp.int32(0))
-    solution, _, _, flattest, _ = lax.while_loop(unfinished, turn, varying_like(start, curve(target)))
+    solution, _, _, flattest, _ = lax.while_loop(
+        unfinished, turn, varying_like(start, curve(target))
+    )
     return solution * scale, flattest
 
 
@@ -145,4 +155,6 @@ def _implicit_jvp(objective: Objective, primals: Any, tangents: Any) -> tuple[Ar
     x, parameters = implicit(objective, *primals), primals[1]
     _, push = jax.jvp(lambda p: jax.grad(objective)(x, p), (parameters,), (tangents[1],))
     _, curve = jax.linearize(lambda x: jax.grad(objective)(x, parameters), x)
-    return x, -lax.custom_linear_solve(curve, push, lambda *system: _solve(*system)[0], symmetric=True)
+    return x, -lax.custom_linear_solve(
+        curve, push, lambda *system: _solve(*system)[0], symmetric=True
+    )

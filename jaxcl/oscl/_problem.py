@@ -87,7 +87,9 @@ class Problem:
         if self.layout.own_span:
             return pair_cells(tasks, classes)
         contrasts = classes if self.layout.one_vs_all else len(pairs(classes))
-        return np.broadcast_to(np.arange(tasks * classes, dtype=np.int32), (contrasts, tasks * classes))
+        return np.broadcast_to(
+            np.arange(tasks * classes, dtype=np.int32), (contrasts, tasks * classes)
+        )
 
     @property
     def cell_index(self) -> Array:
@@ -137,7 +139,9 @@ def problem(
 
 
 @functools.partial(jax.jit, static_argnames="correction")
-def _estimate(cells: stats.Cells, half: stats.Cells | None, layout: Layout, correction: str) -> Problem:
+def _estimate(
+    cells: stats.Cells, half: stats.Cells | None, layout: Layout, correction: str
+) -> Problem:
     features = cells.means.shape[-1]
     counts = cells.counts.astype(cells.means.dtype)
     scatter, freedom = cells.scatter.reshape(-1, features, features), stats.freedom(cells).ravel()
@@ -157,9 +161,14 @@ def _estimate(cells: stats.Cells, half: stats.Cells | None, layout: Layout, corr
     same = jnp.eye(len(n), dtype=bool) | (borrows[:, None] & borrows)
     products = jnp.where(same, squares, products)
 
-    bias = jnp.repeat(traces, counts.size // len(traces)).reshape(counts.shape) / jnp.maximum(counts, 1)
+    bias = jnp.repeat(traces, counts.size // len(traces)).reshape(counts.shape) / jnp.maximum(
+        counts, 1
+    )
     if half is not None:
-        some, rest = half.counts.astype(counts.dtype), (cells.counts - half.counts).astype(counts.dtype)
+        some, rest = (
+            half.counts.astype(counts.dtype),
+            (cells.counts - half.counts).astype(counts.dtype),
+        )
         offset = half.means - cells.means
         other = -offset * (some / jnp.maximum(rest, 1))[..., None]
         # |mean|^2 - (mean + offset) . (mean + other), expanded so that nothing large cancels
@@ -207,7 +216,9 @@ def population(
 def _population(means: Array, covariances: Array, counts: Array, layout: Layout) -> Problem:
     used = (counts > 0).reshape(len(covariances), -1).any(1)
     covariances = jnp.where(used[:, None, None], covariances, 0)
-    return _assemble(means, covariances, counts, _trace_products(covariances), 0 * counts, layout, False)
+    return _assemble(
+        means, covariances, counts, _trace_products(covariances), 0 * counts, layout, False
+    )
 
 
 def _trace_products(covariances: Array) -> Array:
@@ -236,7 +247,9 @@ def _assemble(
     if layout.own_span:
         spread = _pair_spreads(means, covariances, group)
     else:
-        spread = lax.map(lambda covariance: matmul(matmul(flat, covariance), flat.T), covariances)[holder]
+        spread = lax.map(lambda covariance: matmul(matmul(flat, covariance), flat.T), covariances)[
+            holder
+        ]
     per_row = jnp.where(present, 1 / jnp.where(present, counts, 1), 0).ravel()
     return Problem(
         counts=counts,

@@ -69,7 +69,9 @@ def task_errors(
     return errors / jnp.where(totals > 0, totals, 1)
 
 
-def _weighting(problem: Problem, weights: Array, threshold: str, held_out: stats.Cells | None) -> Weighting:
+def _weighting(
+    problem: Problem, weights: Array, threshold: str, held_out: stats.Cells | None
+) -> Weighting:
     fit = optimize(problem, weights, threshold=threshold)
     errors = task_errors(problem, fit, held_out, known_task=threshold == "task")
     return Weighting(fit.task_weights, errors, jnp.bitwise_or.reduce(fit.status))
@@ -104,7 +106,9 @@ def tune_weights(
     limits = jnp.full(problem.tasks, jnp.inf) if caps is None else jnp.asarray(caps)
     check_shape("caps", limits, tasks=problem.tasks)
     limits = limits.astype(problem.gram.dtype)
-    descent = optax.with_extra_args_support(optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7))
+    descent = optax.with_extra_args_support(
+        optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
+    )
 
     def cost(logits: Array) -> tuple[Array, tuple[Weighting, Array, Array]]:
         result = _weighting(problem, jax.nn.softmax(logits), threshold, held_out)
@@ -123,13 +127,20 @@ def tune_weights(
         # Across a cap the gradient jumps. Bounding it keeps an adaptive optimiser's step useful.
         gradient /= jnp.maximum(1, jnp.abs(gradient).max() / 0.05)
         updates, state = descent.update(
-            gradient, state, logits, value=value, grad=gradient, value_fn=lambda logits: cost(logits)[0]
+            gradient,
+            state,
+            logits,
+            value=value,
+            grad=gradient,
+            value_fn=lambda logits: cost(logits)[0],
         )
         return logits + updates.astype(logits.dtype), state, select(better, found, best)
 
     logits, never = jnp.zeros_like(limits), jnp.array(jnp.inf, limits.dtype)
     nothing = Weighting(jax.nn.softmax(logits), logits + jnp.nan, jnp.int32(Status.NOT_FINITE))
-    start = varying_like((logits, descent.init(logits), (nothing, never, never)), problem, limits, held_out)
+    start = varying_like(
+        (logits, descent.init(logits), (nothing, never, never)), problem, limits, held_out
+    )
     best, excess, _ = lax.fori_loop(0, steps, step, start)[2]
     unmet = jnp.where(excess > 0, jnp.int32(Status.CAPS_UNMET), 0)
     return Weighting(best.task_weights, best.errors, best.status | unmet)
@@ -151,10 +162,18 @@ def trade_off(
     """
     check_shape("shares", shares, points=None)
     if first == second or not {first, second} <= set(range(problem.tasks)):
-        raise ValueError(f"first and second must be two of the {problem.tasks} tasks, not {first} and {second}")
+        raise ValueError(
+            f"first and second must be two of the {problem.tasks} tasks, not {first} and {second}"
+        )
 
     def point(share: Array) -> Weighting:
-        weights = jnp.zeros(problem.tasks, problem.gram.dtype).at[first].set(share).at[second].set(1 - share)
+        weights = (
+            jnp.zeros(problem.tasks, problem.gram.dtype)
+            .at[first]
+            .set(share)
+            .at[second]
+            .set(1 - share)
+        )
         return _weighting(problem, weights, threshold, held_out)
 
     return jax.vmap(point)(jnp.asarray(shares, problem.gram.dtype))

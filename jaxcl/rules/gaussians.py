@@ -68,10 +68,14 @@ def log_priors(counts: Array) -> Array:
 
 
 @jax.jit
-def discriminant(means: Array, counts: Array, stretch: Array) -> tuple[Array, Array]:
-    """The directions (features, classes) and offsets of linear scores, in the axes' coordinates."""
-    directions = (means * stretch**2).T
-    return directions, log_priors(counts) - (means * directions.T).sum(1) / 2
+def discriminants(
+    axes: Axes, means: Array, counts: Array, shrinkages: Array
+) -> tuple[Array, Array]:
+    """The directions (features, shrinkages * classes) and offsets of linear scores."""
+    means = matmul(means, axes.basis)
+    directions = means * axes.stretch(shrinkages[:, None, None]) ** 2
+    offsets = log_priors(counts) - (means * directions).sum(-1) / 2
+    return matmul(axes.basis, directions.reshape(offsets.size, -1).T), offsets.ravel()
 
 
 @jax.jit
@@ -86,12 +90,16 @@ def mixture(components: Components, stretch: Array) -> Mixture:
     factors = components.factors * stretch
     variances, vectors = jnp.linalg.eigh(einsum("jad,jbd->jab", factors, factors))
     factors = einsum("jab,jad->jbd", vectors, factors)
-    whitened = Components(components.counts, components.classes, components.means * stretch, factors)
+    whitened = Components(
+        components.counts, components.classes, components.means * stretch, factors
+    )
     return Mixture(whitened, jnp.maximum(variances, 0))
 
 
 @functools.partial(jax.jit, static_argnames="classes")
-def mixture_scores(X: Array, mixture: Mixture, blends: Array, allowed: Array, classes: int) -> Array:
+def mixture_scores(
+    X: Array, mixture: Mixture, blends: Array, allowed: Array, classes: int
+) -> Array:
     """Log posteriors (blends, rows, classes) of whitened rows, from the `allowed` components."""
     parts = mixture.components
     count, rank, features = parts.factors.shape

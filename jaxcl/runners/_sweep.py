@@ -59,10 +59,17 @@ def sweep(
         if needed <= budget:
             break
         if each == 1:
-            raise MemoryError(f"one point needs {format_bytes(needed)}, more than memory={memory!r}")
+            raise MemoryError(
+                f"one point needs {format_bytes(needed)}, more than memory={memory!r}"
+            )
         each = max(1, int(0.9 * each * budget / needed))
 
     length = each * devices
     numbers = np.minimum(np.arange(-(-points // length) * length, dtype=np.int32), points - 1)
-    parts = [sharding.to_host(program((shared, values), part)) for part in numbers.reshape(-1, length)]
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[:points].reshape(*shape, *leaves[0].shape[1:]), *parts)
+    parts = [
+        sharding.to_host(program((shared, values), part)) for part in numbers.reshape(-1, length)
+    ]
+    return jax.tree.map(
+        lambda *leaves: np.concatenate(leaves)[:points].reshape(*shape, *leaves[0].shape[1:]),
+        *parts,
+    )

@@ -18,7 +18,9 @@ CHEAPER = {
 ROOM_TO_GROW = 4  # Low rank is chosen only with this much room, as no later form is exact again.
 
 
-def choose_form(store: Store, counts: Mapping[Key, int], covariance: str, budget: int, forgettable: bool) -> str:
+def choose_form(
+    store: Store, counts: Mapping[Key, int], covariance: str, budget: int, forgettable: bool
+) -> str:
     """The form in which to hold parts with these counts, or a refusal that names the options."""
     advice = "Is the label column the right one?"
     check_limit("classes", len({key[2] for key in counts}), advice)
@@ -29,7 +31,9 @@ def choose_form(store: Store, counts: Mapping[Key, int], covariance: str, budget
 
     if covariance != "auto":
         if covariance not in CHEAPER[store.form]:
-            raise ValueError(f"covariance={covariance!r} needs more than the {store.form!r} form has kept")
+            raise ValueError(
+                f"covariance={covariance!r} needs more than the {store.form!r} form has kept"
+            )
         forms = [covariance]
     else:
         given_up = {"diagonal", "shared"} if forgettable else {"diagonal"}

@@ -1,9 +1,8 @@
 """The estimator for new tasks and classes."""
 
-import functools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from numbers import Real
 from typing import Any, Self
 
@@ -11,18 +10,17 @@ import numpy as np
 import optax
 import scipy.special
 
-from jaxcl import features
-from jaxcl._core import check_choice, check_count, matmul
+from jaxcl._core import check_choice, check_count
 from jaxcl.estimators import _ids
-from jaxcl.estimators._base import Batches, Estimator, batches_without, is_repeat
+from jaxcl.estimators._base import Estimator, batches_without, is_repeat
 from jaxcl.estimators._columns import Columns, read_features
 from jaxcl.estimators._ids import Id
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators._padding import by_chunks
 from jaxcl.estimators.continual import _tuning
 from jaxcl.estimators.continual._budget import CHEAPER, choose_form
 from jaxcl.estimators.continual._forecast import Forecast, forecast
 from jaxcl.estimators.continual._gaussian_rule import GaussianRule
+from jaxcl.estimators.continual._learned import Learned, aligned
 from jaxcl.estimators.continual._oscl_rule import OsclOptions, OsclRule
 from jaxcl.estimators.continual._rule import Rule
 from jaxcl.estimators.continual._store import FORMS, Store, assign_folds
@@ -45,36 +43,6 @@ CHOICES = {
     "optimizer": tuple(OPTIMIZERS),
 }
 ROWS_PER_PASS = 8192  # Bounds the copies made of the rows to predict.
-
-
-@dataclass(frozen=True)
-class Learned:
-    """A model's whole state. Only the cache of what is derived from it ever changes."""
-
-    columns: Columns
-    store: Store
-    projection: tuple[int, int]  # the number of random features, and their seed
-    declared: frozenset[Id] = frozenset()  # classes named before any of their rows
-    batches: Batches = field(default_factory=dict)
-    cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
-
-    @functools.cached_property
-    def classes(self) -> list[Id]:
-        """All labels, sorted."""
-        return _ids.ordered(self.declared | {key[2] for key in self.store.parts})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Learned, (self.columns, self.store, self.projection, self.declared, self.batches)
-
-    def expand(self, X: np.ndarray) -> np.ndarray:
-        """Rows with the random features appended."""
-        if not self.projection[0]:
-            return X
-        weights = _relu_weights(X.shape[1], *self.projection)
-        return np.hstack([X, np.maximum(by_chunks(lambda X: matmul(X, weights), X.astype(np.float32)), 0)])
-
-
-_relu_weights = functools.lru_cache(1)(features.relu_weights)
 
 
 class ContinualClassifier(Estimator):
@@ -167,7 +135,14 @@ class ContinualClassifier(Estimator):
         return self
 
     def partial_fit(
-        self, X: Any, y: Any, classes: Any = None, task: Any = None, *, groups: Any = None, batch_id: Any = None
+        self,
+        X: Any,
+        y: Any,
+        classes: Any = None,
+        task: Any = None,
+        *,
+        groups: Any = None,
+        batch_id: Any = None,
     ) -> Self:
         """Learn more rows. No rule is chosen until the next prediction.
 
@@ -194,10 +169,7 @@ class ContinualClassifier(Estimator):
 
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
         """The accuracy on these rows."""
-        predicted = self.predict(X, task)
-        labels, codes = _ids.encode_labels(y, len(predicted), self)
-        _ids.check_kinds("y", labels, self._fitted().classes)
-        return float(np.average(predicted == _ids.as_array(labels)[codes], weights=sample_weight))
+        return self._accuracy(self.predict(X, task), y, sample_weight)
 
     def forecast(self, *, known_task: bool = False) -> Forecast:
         """The error to expect from `predict`, without its `task` or with it.
@@ -216,24 +188,36 @@ class ContinualClassifier(Estimator):
         elif gone and learned.store.form == "shared":
             raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
         elif gone:
-            self._learned = replace(learned, store=learned.store.without(gone), batches=batches_without(learned.batches, gone))
+            self._learned = replace(
+                learned,
+                store=learned.store.without(gone),
+                batches=batches_without(learned.batches, gone),
+            )
         if gone and self.task_weights:
-            self.task_weights = {task: weight for task, weight in self.task_weights.items() if task not in gone}
+            self.task_weights = {
+                task: weight for task, weight in self.task_weights.items() if task not in gone
+            }
         return self
 
     def merge(self, other: "ContinualClassifier") -> Self:
         """Become the model of both models' rows: exactly, or in the low-rank form approximately."""
         if not isinstance(other, ContinualClassifier):
-            raise TypeError(f"only another ContinualClassifier can be merged, not {type(other).__name__}")
+            raise TypeError(
+                f"only another ContinualClassifier can be merged, not {type(other).__name__}"
+            )
         self._check_options(self._learned)
         theirs = other._fitted()
         ours = self._learned or self._blank(theirs.columns)
-        store = _aligned(ours, theirs)
+        store = aligned(ours, theirs)
         if repeated := ours.batches.keys() & theirs.batches.keys():
-            raise ValueError(f"both models have learned batch {_ids.listing(repeated)}, which would count twice")
+            raise ValueError(
+                f"both models have learned batch {_ids.listing(repeated)}, which would count twice"
+            )
         _ids.check_kinds("the classes", theirs.classes, ours.classes)
         _ids.check_kinds("the tasks", store.limits, ours.store.limits)
-        common = next((form for form in CHEAPER[ours.store.form] if form in CHEAPER[store.form]), None)
+        common = next(
+            (form for form in CHEAPER[ours.store.form] if form in CHEAPER[store.form]), None
+        )
         if common is None or (common == "shared" != ours.store.form and self.forgettable):
             raise ValueError(
                 f"statistics in the {store.form!r} form cannot be merged into the {ours.store.form!r} form"
@@ -241,7 +225,12 @@ class ContinualClassifier(Estimator):
             )
         form = self._form(replace(ours.store, form=common), ours.store.counts() + store.counts())
         merged = ours.store.in_form(form).merge(store.in_form(form))
-        self._learned = replace(ours, store=merged, declared=ours.declared | theirs.declared, batches={**ours.batches, **theirs.batches})
+        self._learned = replace(
+            ours,
+            store=merged,
+            declared=ours.declared | theirs.declared,
+            batches={**ours.batches, **theirs.batches},
+        )
         return self
 
     def tune_task_weights(
@@ -263,14 +252,24 @@ class ContinualClassifier(Estimator):
                 By default the last fold is held out.
             known_task: Whether `predict` will be told the task.
         """
-        self.task_weights, errors = _tuning.tune(self._oscl_rule(), goal, caps or {}, self._view_of(held_out), known_task)
+        self.task_weights, errors = _tuning.tune(
+            self._oscl_rule(), goal, caps or {}, self._view_of(held_out), known_task
+        )
         return errors
 
     def trade_off(
-        self, first: Id, second: Id, shares: Any, *, held_out: "ContinualClassifier | None" = None, known_task: bool = False
+        self,
+        first: Id,
+        second: Id,
+        shares: Any,
+        *,
+        held_out: "ContinualClassifier | None" = None,
+        known_task: bool = False,
     ) -> np.ndarray:
         """Both tasks' errors (shares, 2) as `first` takes each share of the weight, and `second` the rest."""
-        return _tuning.trade_off(self._oscl_rule(), first, second, shares, self._view_of(held_out), known_task)
+        return _tuning.trade_off(
+            self._oscl_rule(), first, second, shares, self._view_of(held_out), known_task
+        )
 
     @property
     def tasks_(self) -> list[Id]:
@@ -299,7 +298,9 @@ class ContinualClassifier(Estimator):
         for name, least in {"folds": 1, "rank": 1, "random_features": 0, "seed": 0}.items():
             check_count(name, getattr(self, name), least)
         parse_bytes(self.memory)
-        if self.shrinkage is not None and not (isinstance(self.shrinkage, Real) and 0 < float(self.shrinkage) <= 1):
+        if self.shrinkage is not None and not (
+            isinstance(self.shrinkage, Real) and 0 < float(self.shrinkage) <= 1
+        ):
             raise ValueError(f"shrinkage must be in (0, 1] or None, not {self.shrinkage!r}")
         if self.task_weights:
             _tuning.check_by_task("task_weights", self.task_weights)
@@ -318,10 +319,19 @@ class ContinualClassifier(Estimator):
         return Learned(columns, store, (int(self.random_features), int(self.seed)))
 
     def _form(self, store: Store, counts: Counter[Any]) -> str:
-        return choose_form(store, counts, self.covariance, parse_bytes(self.memory), self.forgettable)
+        return choose_form(
+            store, counts, self.covariance, parse_bytes(self.memory), self.forgettable
+        )
 
     def _learn(
-        self, learned: Learned | None, X: Any, y: Any, classes: Any, task: Any, groups: Any, batch_id: Any
+        self,
+        learned: Learned | None,
+        X: Any,
+        y: Any,
+        classes: Any,
+        task: Any,
+        groups: Any,
+        batch_id: Any,
     ) -> Learned | None:
         self._check_options(learned)
         X, columns = read_features(X, learned and learned.columns, self)
@@ -334,15 +344,24 @@ class ContinualClassifier(Estimator):
         _ids.check_kinds("y", labels + declared, learned.classes)
         _ids.check_kinds("task", tasks, learned.store.limits)
 
-        fold = assign_folds(X, None if groups is None else _ids.encode(groups, "groups", len(X)), self.folds)
+        fold = assign_folds(
+            X, None if groups is None else _ids.encode(groups, "groups", len(X)), self.folds
+        )
         rows_of = {
             (int(fold[rows[0]]), tasks[task[rows[0]]], labels[label[rows[0]]]): rows
             for _, rows in _ids.rows_by_code((task * len(labels) + label) * self.folds + fold)
         }
         counts = learned.store.counts() + Counter({key: len(rows) for key, rows in rows_of.items()})
-        store = learned.store.in_form(self._form(learned.store, counts)).learn(X, rows_of, learned.expand)
+        store = learned.store.in_form(self._form(learned.store, counts)).learn(
+            X, rows_of, learned.expand
+        )
         batch = {} if batch_id is None else {_ids.plain(batch_id, "batch_id"): frozenset(tasks)}
-        return replace(learned, store=store, declared=learned.declared.union(declared), batches={**learned.batches, **batch})
+        return replace(
+            learned,
+            store=store,
+            declared=learned.declared.union(declared),
+            batches={**learned.batches, **batch},
+        )
 
     def _view(self, learned: Learned) -> View:
         if "view" not in learned.cache:
@@ -353,7 +372,7 @@ class ContinualClassifier(Estimator):
         if other is None:
             return None
         theirs = other._fitted()
-        return View(_aligned(self._fitted(), theirs, same_folds=False), theirs.classes)
+        return View(aligned(self._fitted(), theirs, same_folds=False), theirs.classes)
 
     def _rule(self, learned: Learned) -> Rule:
         self._check_options(learned)
@@ -378,7 +397,9 @@ class ContinualClassifier(Estimator):
             optimizer=OPTIMIZERS[self.optimizer],
             budget=parse_bytes(self.memory),
         )
-        return OsclRule(view, all_classes, options, _tuning.weights_in_order(view, self.task_weights))
+        return OsclRule(
+            view, all_classes, options, _tuning.weights_in_order(view, self.task_weights)
+        )
 
     def _oscl_rule(self) -> OsclRule:
         if self.rule != "oscl":
@@ -392,35 +413,25 @@ class ContinualClassifier(Estimator):
         tasks, codes = _ids.encode(task, "task", len(X))
         _ids.check_kinds("task", tasks, learned.store.limits)
         if task is not None and self.unknown_task == "error":
-            _ids.check_known("task", tasks, learned.store.limits, ". unknown_task='shared' allows others.")
+            _ids.check_known(
+                "task", tasks, learned.store.limits, ". unknown_task='shared' allows others."
+            )
         rule = self._rule(learned)
-        result = np.zeros((len(X), len(learned.classes))) if probabilities else np.zeros(len(X), int)
+        result = (
+            np.zeros((len(X), len(learned.classes))) if probabilities else np.zeros(len(X), int)
+        )
         for code, rows in _ids.rows_by_code(codes):
             number = None if task is None else rule.view.task_number.get(tasks[code])
             for some in np.array_split(rows, -(-len(rows) // ROWS_PER_PASS)):
                 scores = rule.scorer(rule.view.standardise(learned.expand(X[some])), number)
                 if not np.isfinite(best := scores.max(1)).all():
-                    raise ValueError(f"row {some[np.isfinite(best).argmin()]} of X is too far from all that was learned to be scored")
+                    raise ValueError(
+                        f"row {some[np.isfinite(best).argmin()]} of X is too far from all that was learned to be scored"
+                    )
                 if probabilities:
-                    result[some] = scipy.special.softmax(scores.astype(float) / rule.temperature(number), axis=1)
+                    result[some] = scipy.special.softmax(
+                        scores.astype(float) / rule.temperature(number), axis=1
+                    )
                 else:
                     result[some] = scores.argmax(1)
         return result
-
-
-def _aligned(ours: Learned, theirs: Learned, *, same_folds: bool = True) -> Store:
-    """Another model's store, with its columns in our order."""
-    differences = {
-        "columns": (ours.columns.count, theirs.columns.count),
-        "random_features and seed": (ours.projection, theirs.projection),
-        "folds": (ours.store.folds, theirs.store.folds if same_folds else ours.store.folds),
-    }
-    for name, (own, other) in differences.items():
-        if own != other:
-            raise ValueError(f"the models differ in {name}: {own} and {other}")
-    order = ours.columns.order_in(theirs.columns.names) if theirs.columns.names else []
-    if order == sorted(order):
-        return theirs.store
-    if ours.projection[0]:
-        raise ValueError("the models' columns are in different orders, so their random features differ")
-    return theirs.store.with_columns(np.array(order))

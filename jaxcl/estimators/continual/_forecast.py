@@ -6,14 +6,12 @@ import numpy as np
 import scipy.stats
 
 from jaxcl.estimators._ids import Id
-from jaxcl.estimators.continual import _held_out
-from jaxcl.estimators.continual._rule import FEWEST_ROWS, Rule, score_stand_ins
+from jaxcl.estimators.continual._rule import Rule
+from jaxcl.estimators.continual._trial import TAILS
 
-ENOUGH_ROWS = 10_000
-DRAWS = 10_000
-TAIL = 0.05  # on each side of a 90% interval
-# Real rows are not Gaussian. They mostly have heavier tails, so the doubt is mostly upward.
-DOUBT_BELOW, DOUBT_ABOVE = 0.1, 0.25  # standard scores' relative error
+OUTSIDE = 0.05  # on each side of a 90% interval
+# The interval allows for margins from Gaussian ones to ones this much wider.
+HEAVIEST_TAILS = 1.25
 
 
 @dataclass(frozen=True)
@@ -34,24 +32,30 @@ class Forecast:
 
 
 def forecast(rule: Rule, known_task: bool) -> Forecast:
-    """Refit the rule without each fold, and classify that fold's stand-ins."""
-    view, classes = rule.view, len(rule.view.classes)
-    results, rows = [], 0
-    if view.counts.sum() >= FEWEST_ROWS:
-        for training, stand_ins in _held_out.folds(view, enough_rows=ENOUGH_ROWS, draws=DRAWS, seed=1):
-            predicted = score_stand_ins(rule.fit(training), stand_ins, known_task).argmax(1)
-            results.append(np.stack([stand_ins.label, predicted, stand_ins.task]))
-            rows += stand_ins.rows
-    if not results:
-        return Forecast(0.5, 0.0, 1.0, dict.fromkeys(view.tasks, 0.5), np.full((classes, classes), 1 / classes), 0)
+    """Summarise a rule's simulated outcomes on held-out folds."""
+    view, classes, verdict = rule.view, len(rule.view.classes), rule.verdict(known_task)
+    if verdict is None:
+        return Forecast(
+            0.5,
+            0.0,
+            1.0,
+            dict.fromkeys(view.tasks, 0.5),
+            np.full((classes, classes), 1 / classes),
+            0,
+        )
 
-    label, predicted, task = np.concatenate(results, 1)
+    label, task, fold = (each[verdict.part] for each in (view.label, view.task, view.fold))
+    predicted, rows = verdict.predicted, verdict.rows
     wrong = label != predicted
     error = float(wrong.mean())
-    by_task = _shares(np.bincount(task, wrong, len(view.tasks)), np.bincount(task, minlength=len(view.tasks)), error)
+    by_task = _shares(
+        np.bincount(task, wrong, len(view.tasks)),
+        np.bincount(task, minlength=len(view.tasks)),
+        error,
+    )
     table = np.bincount(label * classes + predicted, minlength=classes**2).reshape(classes, classes)
     confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
-    by_fold = np.array([(each[0] != each[1]).mean() for each in results])
+    by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
     per_task = dict(zip(view.tasks, by_task.tolist(), strict=True))
     return Forecast(error, *_interval(error, rows, by_fold), per_task, confusion, rows)
 
@@ -64,10 +68,16 @@ def _interval(error: float, rows: int, by_fold: np.ndarray) -> tuple[float, floa
     """Clopper and Pearson's interval, joined with the doubt about the rows' tails."""
     if len(by_fold) > 1 and by_fold.var() > 0:
         # Folds that disagree more than independent rows would, as groups do, count as fewer rows.
-        rows = max(min(rows, int(error * (1 - error) * len(by_fold) / by_fold.var(ddof=1))), len(by_fold))
+        rows = max(
+            min(rows, int(error * (1 - error) * len(by_fold) / by_fold.var(ddof=1))), len(by_fold)
+        )
     wrong = error * rows
-    low = scipy.stats.beta.ppf(TAIL, wrong, rows - wrong + 1) if error > 0 else 0.0
-    high = scipy.stats.beta.ppf(1 - TAIL, wrong + 1, rows - wrong) if error < 1 else 1.0
+    low = scipy.stats.beta.ppf(OUTSIDE, wrong, rows - wrong + 1) if error > 0 else 0.0
+    high = scipy.stats.beta.ppf(1 - OUTSIDE, wrong + 1, rows - wrong) if error < 1 else 1.0
     score = scipy.stats.norm.isf(np.clip(error, 1e-6, 0.5))
-    below, above = np.abs(scipy.stats.norm.sf(score * np.array([1 + DOUBT_BELOW, 1 - DOUBT_ABOVE])) - min(error, 0.5))
-    return max(error - float(np.hypot(error - low, below)), 0.0), min(error + float(np.hypot(high - error, above)), 1.0)
+    below, above = np.abs(
+        scipy.stats.norm.sf(score * TAILS / np.array([1, HEAVIEST_TAILS])) - min(error, 0.5)
+    )
+    return max(error - float(np.hypot(error - low, below)), 0.0), min(
+        error + float(np.hypot(high - error, above)), 1.0
+    )

@@ -8,27 +8,22 @@ import numpy as np
 
 from jaxcl._core import matmul
 from jaxcl.estimators._padding import bucket, by_chunks, padded
-from jaxcl.estimators.continual._held_out import StandIns
-from jaxcl.estimators.continual._rule import (
-    Rule,
-    Scorer,
-    Trial,
-    choosing_folds,
-    of_some_tasks,
-    score_stand_ins,
-)
+from jaxcl.estimators.continual._rule import Rule, Scorer
+from jaxcl.estimators.continual._stand_ins import exact_size, held_out_folds
 from jaxcl.estimators.continual._store import FORMS
-from jaxcl.estimators.continual._view import Pooling, Training, View
+from jaxcl.estimators.continual._trial import Trial, Verdict
+from jaxcl.estimators.continual._view import Pooling, Training, View, component_slots
 from jaxcl.rules import gaussians, transfer
 
 # Both targets follow the columns' units, so no choice depends on those.
 TARGETS = ("range", "variance")
 SHRINKAGES = (0.3, 1.0, 0.9, 0.6, 0.1, 0.03, 0.01, 1e-3, 1e-4)
-MIXTURE_SHRINKAGES = (0.3, 0.9, 0.03, 1e-3)
-BLENDS = (0.0, 0.2, 0.5, 0.75, 0.9, 0.97, 0.995)
-MOST_RANK, LEAST_RANK = 128, 8
+MIXTURE_SHRINKAGES = (0.9, 0.5, 0.1, 0.01)
+BLENDS = (0.0, 0.05, 0.1, 0.2, 0.5, 0.75, 0.9, 0.99)
+MOST_RANK, LEAST_RANK = 64, 8
 MOST_COMPONENTS = 512
-MIXTURE_NUMBERS = 2**24  # components * rank * features
+MIXTURE_NUMBERS = 2**23  # components * rank * features
+MOST_STAND_IN_NUMBERS = 2**26
 SMALL_TASK = 20  # rows for each class
 TASKS_DIFFER = 1.5  # times the scatter between tasks that sampling alone would give
 
@@ -62,13 +57,20 @@ class _Fit:
         own = self.training.components(self.pooling(components), _rank(self.view, components))
         return gaussians.transform(own, self.axes(target).basis)
 
-    def linear(self, setting: Setting) -> Callable[[np.ndarray], np.ndarray]:
-        """The discriminant, as one matrix product."""
-        axes, classes, table = self.axes(setting.target), self.training.by_class, self.training.class_table
-        means = matmul(table(classes.means), axes.basis)
-        directions, offsets = gaussians.discriminant(means, table(classes.counts), axes.stretch(setting.shrinkage))
-        directions = matmul(axes.basis, directions)
-        return functools.partial(by_chunks, lambda X: gaussians.linear_scores(X, directions, offsets))
+    def linear(self, *settings: Setting) -> Callable[[np.ndarray], list[np.ndarray]]:
+        """Discriminants with one target, all in one matrix product."""
+        axes, classes, table = (
+            self.axes(settings[0].target),
+            self.training.by_class,
+            self.training.class_table,
+        )
+        shrinkages = np.float32([setting.shrinkage for setting in settings])
+        rule = gaussians.discriminants(
+            axes, table(classes.means), table(classes.counts), shrinkages
+        )
+        return lambda X: np.split(
+            by_chunks(lambda X: gaussians.linear_scores(X, *rule), X), len(settings), 1
+        )
 
     def quadratic(self, setting: Setting) -> Callable[..., np.ndarray]:
         """The mixture's scores (blends, rows, classes), for rows in the axes' coordinates."""
@@ -76,10 +78,17 @@ class _Fit:
         mixture = gaussians.mixture(self.rotated(setting.target, setting.components), stretch)
         slots, stretch = self.view.slots, np.asarray(stretch)
 
-        def scores(X: np.ndarray, blends: tuple[float, ...], allowed: np.ndarray | None = None) -> np.ndarray:
+        def scores(
+            X: np.ndarray, blends: tuple[float, ...], allowed: np.ndarray | None = None
+        ) -> np.ndarray:
             count = len(mixture.variances)
-            options = np.float32(blends), np.ones(count, bool) if allowed is None else padded(allowed, count)
-            return by_chunks(lambda X: gaussians.mixture_scores(X * stretch, mixture, *options, slots), X, axis=1)
+            options = (
+                np.float32(blends),
+                np.ones(count, bool) if allowed is None else padded(allowed, count),
+            )
+            return by_chunks(
+                lambda X: gaussians.mixture_scores(X * stretch, mixture, *options, slots), X, axis=1
+            )
 
         return scores
 
@@ -90,7 +99,7 @@ class _Fit:
         """The rule for all tasks. Told the task, a mixture of cells keeps to that task's cells."""
         if setting.components is None:
             linear = self.linear(setting)
-            return lambda X, _: linear(X)
+            return lambda X, _: linear(X)[0]
         quadratic = self.quadratic(setting)
         tasks, classes = divmod(self.pooling(setting.components).codes, len(self.view.classes))
 
@@ -110,7 +119,10 @@ class _Fit:
         freedom = len(cells.codes) - len(classes.codes)
         if freedom == 0:
             return None
-        observed, noise = training.within(classes) - training.within(cells), freedom * training.covariance(cells)
+        observed, noise = (
+            training.within(classes) - training.within(cells),
+            freedom * training.covariance(cells),
+        )
         weights = 1 / np.maximum(training.variances(), 1e-30)
         if weights @ observed.diagonal() <= TASKS_DIFFER * (weights @ noise.diagonal()):
             return None
@@ -119,9 +131,15 @@ class _Fit:
     def transferred(self, setting: Setting) -> Scorer:
         """The transfer rule, which needs the task."""
         training, features = self.training, self.view.store.features
-        between = np.zeros((features, features), np.float32) if self.between_tasks is None else self.between_tasks
+        between = (
+            np.zeros((features, features), np.float32)
+            if self.between_tasks is None
+            else self.between_tasks
+        )
         cells, class_means = training.by_cell, training.class_table(training.by_class.means)
-        fitted = transfer.fit(self.axes(setting.target, "cell"), setting.shrinkage, between, class_means)
+        fitted = transfer.fit(
+            self.axes(setting.target, "cell"), setting.shrinkage, between, class_means
+        )
         overall = training.class_table(training.by_class.counts)
         tasks, classes = divmod(cells.codes, len(self.view.classes))
 
@@ -139,11 +157,15 @@ class _Fit:
 def _rank(view: View, components: str) -> int:
     """How many directions each component may keep; 0 if a mixture is out of reach."""
     counts = np.bincount(view.cell if components == "cell" else view.label, view.counts)
-    count, features = bucket(np.count_nonzero(counts), 16), view.store.features
-    if FORMS[view.store.form] < 2 or count > MOST_COMPONENTS:
+    count, features = component_slots(np.count_nonzero(counts)), view.store.features
+    if (
+        FORMS[view.store.form] < 2
+        or count > MOST_COMPONENTS
+        or exact_size(view) > MOST_STAND_IN_NUMBERS
+    ):
         return 0
     affordable = bucket(MIXTURE_NUMBERS // (count * features) + 1) // 2
-    rank = min(MOST_RANK, affordable, bucket(int(counts.max()), 32, 4))
+    rank = min(MOST_RANK, affordable, bucket(int(counts.max()), 32))
     return min(rank, features) if rank >= min(LEAST_RANK, features) else 0
 
 
@@ -153,54 +175,92 @@ class GaussianRule(Rule):
     def __init__(self, view: View, all_classes: bool, name: str, shrinkage: float | None) -> None:
         super().__init__(view, all_classes)
         self.name = name
-        self.kinds = [kind for kind in ("class", "cell") if name in ("auto", "mixture") and _rank(view, kind)]
+        self.kinds = [
+            kind for kind in ("class", "cell") if name in ("auto", "mixture") and _rank(view, kind)
+        ]
         if len(set(view.cell)) == len(set(view.label)):
             self.kinds = self.kinds[:1]
         if name == "mixture" and not self.kinds:
             raise ValueError(
                 "rule='mixture' needs a covariance for each cell (covariance='cell' or 'low_rank') "
-                f"and at most {MOST_COMPONENTS} classes; the model has the {view.store.form!r} form "
-                f"and {len(view.classes)} classes"
+                f"and a moderate size; the model has the {view.store.form!r} form, "
+                f"{len(view.classes)} classes and {view.store.features} features"
             )
-        self.linear_setting, self.setting, self._temperature = self._choose(shrinkage)
+        self.linear_setting, self.setting, self._verdict = self._choose(shrinkage)
 
-    def _choose(self, shrinkage: float | None) -> tuple[Setting, Setting, float]:
+    def _choose(self, shrinkage: float | None) -> tuple[Setting, Setting, Verdict | None]:
         """The best discriminant, then the best of that and the mixtures on its axes."""
-        folds = [(_Fit(training), stand_ins) for training, stand_ins in choosing_folds(self.view)]
         shrinkages = SHRINKAGES if shrinkage is None else (shrinkage,)
-        trial: Trial[Setting] = Trial()
-        for fit, stand_ins in folds:
-            for setting in (Setting(target, each) for target in TARGETS for each in shrinkages):
-                trial.add(setting, fit.linear(setting)(stand_ins.X), stand_ins)
-        linear = default = trial.best(Setting(shrinkage=shrinkages[0]))
-        if self.name == "mixture":
-            trial, default = Trial(), replace(linear, components=self.kinds[-1], blend=0.5)
-        while folds and self.kinds:
-            self._try_mixtures(*folds.pop(), linear, MIXTURE_SHRINKAGES if shrinkage is None else shrinkages, trial)
-        best = trial.best(default) if self.kinds else linear
-        return linear, best, trial.temperature(best)
+        trial: Trial[Setting] = Trial(self.view)
+        folds = []
+        for training, stand_ins in held_out_folds(self.view, exact=bool(self.kinds)):
+            fit = _Fit(training)
+            trial.next_fold(stand_ins)
+            for target in TARGETS:
+                settings = [Setting(target, each) for each in shrinkages]
+                for setting, scores in zip(
+                    settings, fit.linear(*settings)(stand_ins.X), strict=True
+                ):
+                    trial.add(setting, scores)
+            folds += [(fit, stand_ins)] * bool(self.kinds)
+        best = linear = trial.best(Setting(shrinkage=shrinkages[0]))
+        if self.kinds:
+            trial.keep(*[linear] * (self.name == "auto"))
+            if shrinkage is None:
+                shrinkages = (
+                    *MIXTURE_SHRINKAGES[:-1],
+                    min(MIXTURE_SHRINKAGES[-1], linear.shrinkage),
+                )
+            while folds:
+                fit, stand_ins = folds.pop(0)
+                self._try_mixtures(
+                    fit, fit.rotate(stand_ins.X, linear.target), linear.target, shrinkages, trial
+                )
+            best = trial.best(
+                linear
+                if self.name == "auto"
+                else replace(linear, components=self.kinds[-1], blend=0.5)
+            )
+        return linear, best, trial.verdict(best)
 
     def _try_mixtures(
-        self, fit: _Fit, stand_ins: StandIns, linear: Setting, shrinkages: tuple[float, ...], trial: Trial[Setting]
+        self,
+        fit: _Fit,
+        X: np.ndarray,
+        target: str,
+        shrinkages: tuple[float, ...],
+        trial: Trial[Setting],
     ) -> None:
-        X = fit.rotate(stand_ins.X, linear.target)
         for kind in self.kinds:
             for shrinkage in shrinkages:
-                setting = Setting(linear.target, shrinkage, kind)
+                setting = Setting(target, shrinkage, kind)
                 for blend, scores in zip(BLENDS, fit.quadratic(setting)(X, BLENDS), strict=True):
-                    trial.add(replace(setting, blend=blend), scores, stand_ins)
+                    trial.add(replace(setting, blend=blend), scores, control=setting)
 
     @functools.cached_property
-    def _known_trial(self) -> Trial[str]:
-        trial: Trial[str] = Trial()
-        for training, stand_ins in choosing_folds(self.view):
-            fit, stand_ins = _Fit(training), of_some_tasks(stand_ins)
-            scorers = {"shared": fit.shared(self.setting)}
+    def _known(self) -> tuple[str, dict[str, Verdict | None]]:
+        """Which rule is better for a task that is known, and how each fares."""
+        trial: Trial[str] = Trial(self.view)
+        quadratic = self.setting.components is not None
+        for training, stand_ins in held_out_folds(self.view, exact=quadratic):
+            fit, stand_ins = _Fit(training), self.of_some_tasks(stand_ins)
+            trial.next_fold(stand_ins)
+            if self.name != "transfer":
+                shared = self._restricted(fit.shared(self.setting))
+                trial.add(
+                    "shared",
+                    self.score_by_task(shared, stand_ins),
+                    control="control" if quadratic else None,
+                )
+            if self.name != "transfer" and quadratic:
+                control = self._restricted(fit.shared(replace(self.setting, blend=0.0)))
+                trial.add("control", self.score_by_task(control, stand_ins))
             if self._may_transfer:
-                scorers["transfer"] = fit.transferred(self.linear_setting)
-            for name, scorer in scorers.items():
-                trial.add(name, score_stand_ins(self._restricted(scorer), stand_ins, True), stand_ins)
-        return trial
+                transferred = self._restricted(fit.transferred(self.linear_setting))
+                trial.add("transfer", self.score_by_task(transferred, stand_ins))
+        rules = "shared", "transfer"
+        best = trial.best("transfer" if self._may_transfer else "shared", among=rules)
+        return best, {name: trial.verdict(name) for name in rules}
 
     @functools.cached_property
     def _may_transfer(self) -> bool:
@@ -208,15 +268,15 @@ class GaussianRule(Rule):
             return self.name == "transfer"
         return _Fit(Training(self.view)).between_tasks is not None
 
-    @functools.cached_property
-    def _large_tasks_transfer(self) -> bool:
-        return self.name == "transfer" or self._known_trial.best("transfer") == "transfer"
-
     def _transfers(self, task: int | None) -> bool:
         if task is None or not self._may_transfer:
             return False
         counts = self.view.task_counts(task)
-        return counts[counts > 0].mean() < SMALL_TASK or self._large_tasks_transfer
+        return (
+            self.name == "transfer"
+            or counts[counts > 0].mean() < SMALL_TASK
+            or self._known[0] == "transfer"
+        )
 
     def _restricted(self, scorer: Scorer) -> Scorer:
         def scores(X: np.ndarray, task: int | None) -> np.ndarray:
@@ -230,13 +290,27 @@ class GaussianRule(Rule):
         fit = _Fit(training)
         shared = functools.cache(lambda: fit.shared(self.setting))
         transferred = functools.cache(lambda: fit.transferred(self.linear_setting))
-        return self._restricted(lambda X, task: (transferred if self._transfers(task) else shared)()(X, task))
+        return self._restricted(
+            lambda X, task: (transferred if self._transfers(task) else shared)()(X, task)
+        )
+
+    def verdict(self, known_task: bool) -> Verdict | None:
+        """For a known task, that of the rule which the task of a middling row gets."""
+        if not known_task:
+            return self._verdict
+        sizes = np.bincount(self.view.task, self.view.counts)
+        order = sizes.argsort()
+        return self._known_verdict(
+            int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
+        )
+
+    def _known_verdict(self, task: int) -> Verdict | None:
+        return self._known[1]["transfer" if self._transfers(task) else "shared"]
 
     def temperature(self, task: int | None) -> float:
         """That of the rule which this task gets."""
-        if task is None:
-            return self._temperature
-        return self._known_trial.temperature("transfer" if self._transfers(task) else "shared")
+        verdict = self._verdict if task is None else self._known_verdict(task)
+        return verdict.temperature if verdict else 1.0
 
     def describe(self) -> str:
         """The rule for an unknown task."""
@@ -244,4 +318,6 @@ class GaussianRule(Rule):
         shrunk = f"shrinkage {setting.shrinkage:g} toward each column's {setting.target}"
         if setting.components is None:
             return f"discriminant, {shrunk}"
-        return f"mixture, a Gaussian for each {setting.components}, blend {setting.blend:g}, {shrunk}"
+        return (
+            f"mixture, a Gaussian for each {setting.components}, blend {setting.blend:g}, {shrunk}"
+        )

@@ -17,7 +17,9 @@ from jaxcl import oscl, stats
 from jaxcl.estimators._ids import rows_by_code
 from jaxcl.estimators._padding import bucket, by_chunks
 from jaxcl.estimators.continual._rule import Rule, Scorer
+from jaxcl.estimators.continual._stand_ins import held_out_folds
 from jaxcl.estimators.continual._store import FORMS
+from jaxcl.estimators.continual._trial import TAILS, Trial, Verdict
 from jaxcl.estimators.continual._view import Training, View
 from jaxcl.oscl._classifier import tally
 from jaxcl.runners._memory import format_bytes
@@ -58,18 +60,32 @@ class Grid:
         self.owner = np.pad(np.maximum(taken, 0), ((0, 0), (0, padding))).astype(np.int32)
         self.weight_slots = bucket(len(view.tasks), 16)
 
-    def cells(self, training: Training, budget: int, labels: np.ndarray | None = None, layers: np.ndarray | None = None) -> stats.Cells:
+    def cells(
+        self,
+        training: Training,
+        budget: int,
+        labels: np.ndarray | None = None,
+        layers: np.ndarray | None = None,
+    ) -> stats.Cells:
         """Some folds as dense cells, with one covariance for all if one each would not fit."""
         view, pooling = training.view, training.by_cell
         features = view.store.features
         task, label = divmod(pooling.codes, len(view.classes))
-        place = (self.layer if layers is None else layers)[task], label if labels is None else labels[label]
-        counts, means = np.zeros(self.owner.shape, np.int32), np.zeros((*self.owner.shape, features), np.float32)
+        place = (
+            (self.layer if layers is None else layers)[task],
+            label if labels is None else labels[label],
+        )
+        counts, means = (
+            np.zeros(self.owner.shape, np.int32),
+            np.zeros((*self.owner.shape, features), np.float32),
+        )
         counts[place], means[place] = pooling.counts, pooling.means * view.scale + view.centre
         if FORMS[view.store.form] == 2 and 12 * counts.size * features**2 <= budget:
             scatter = np.zeros((*counts.shape, features, features), np.float32)
             for index, members in rows_by_code(pooling.member):
-                scatter[place[0][index], place[1][index]] = training.own_scatter(pooling, members).matrix()
+                scatter[place[0][index], place[1][index]] = training.own_scatter(
+                    pooling, members
+                ).matrix()
         else:
             scatter = (training.within(pooling) * view.scale[:, None] * view.scale)[None, None]
         return stats.Cells(*map(jnp.asarray, (counts, means, scatter, np.int32(0))))
@@ -78,14 +94,21 @@ class Grid:
 class OsclRule(Rule):
     """`rule="oscl"` and `rule="spca"`."""
 
-    def __init__(self, view: View, all_classes: bool, options: OsclOptions, task_weights: np.ndarray | None) -> None:
+    def __init__(
+        self, view: View, all_classes: bool, options: OsclOptions, task_weights: np.ndarray | None
+    ) -> None:
         super().__init__(view, all_classes)
         self.options, self.task_weights, self.grid = options, task_weights, Grid(view)
+        self._verdicts: dict[bool, Verdict | None] = {}
         layers, classes = self.grid.owner.shape
         cells, pairs = layers * classes, classes * (classes - 1) // 2
         own_span = options.span == "pair" and options.contrasts == "one-vs-one"
         contrasts = pairs if options.contrasts == "one-vs-one" else classes
-        needed = 4 * (contrasts * (view.store.features + cells) + 3 * cells**2 + own_span * pairs * (2 * layers) ** 2)
+        needed = 4 * (
+            contrasts * (view.store.features + cells)
+            + 3 * cells**2
+            + own_span * pairs * (2 * layers) ** 2
+        )
         if needed > options.budget:
             raise MemoryError(
                 f"{contrasts:,} contrasts over {cells:,} cells need {format_bytes(needed)}, more than memory="
@@ -98,14 +121,27 @@ class OsclRule(Rule):
         if options.correction == "halves":
             some = training.only(self.view.fold % 2 == 0)
             half = self.grid.cells(some, budget=0) if some.rows else None
-        correction = "trace" if half is None and options.correction == "halves" else options.correction
+        correction = (
+            "trace" if half is None and options.correction == "halves" else options.correction
+        )
         cells = self.grid.cells(training, options.budget)
-        problem = oscl.problem(cells, options.span, contrasts=options.contrasts, priors=options.priors, correction=correction, half=half)
+        problem = oscl.problem(
+            cells,
+            options.span,
+            contrasts=options.contrasts,
+            priors=options.priors,
+            correction=correction,
+            half=half,
+        )
         return replace(problem, owner=jnp.asarray(self.grid.owner), tasks=self.grid.weight_slots)
 
     def padded_weights(self, weights: np.ndarray, filler: float = 0.0) -> np.ndarray:
         """One number for each task, lengthened to the problem's weight slots."""
-        return np.pad(weights.astype(np.float32), (0, self.grid.weight_slots - len(weights)), constant_values=filler)
+        return np.pad(
+            weights.astype(np.float32),
+            (0, self.grid.weight_slots - len(weights)),
+            constant_values=filler,
+        )
 
     def labels(self, problem: oscl.Problem, task: int | None) -> oscl.Fit:
         """A known task has labels of its own, unless task weights ask for shared ones."""
@@ -131,16 +167,44 @@ class OsclRule(Rule):
 
         @functools.lru_cache(16)
         def classifier(task: int | None) -> oscl.Classifier:
-            return oscl.classifier(problem, self.labels(problem, task), placement=self.options.placement)
+            return oscl.classifier(
+                problem, self.labels(problem, task), placement=self.options.placement
+            )
 
         def scores(X: np.ndarray, task: int | None) -> np.ndarray:
             rule = classifier(task if task is None or self.task_weights is None else 0)
             allowed = learned & np.pad(self.allowed(task), (0, len(learned) - len(view.classes)))
             layer = np.int32(-1 if task is None else self.grid.layer[task])
-            votes = by_chunks(lambda X: tally(rule, X, layer, allowed), X * view.scale + view.centre.astype(np.float32))
+            votes = by_chunks(
+                lambda X: tally(rule, X, layer, allowed),
+                X * view.scale + view.centre.astype(np.float32),
+            )
             return votes[:, : len(view.classes)]
 
         return scores
+
+    def verdict(self, known_task: bool) -> Verdict | None:
+        """Votes have no margins to widen, so the stand-ins themselves are spread."""
+        if known_task not in self._verdicts:
+            trial: Trial[None] = Trial(self.view, votes=True)
+            for training, stand_ins in held_out_folds(self.view):
+                centres = self.view.means[stand_ins.part]
+                stand_ins = replace(
+                    stand_ins, X=centres + np.float32(TAILS) * (stand_ins.X - centres)
+                )
+                stand_ins, scorer = (
+                    self.of_some_tasks(stand_ins) if known_task else stand_ins,
+                    self.fit(training),
+                )
+                trial.next_fold(stand_ins)
+                trial.add(
+                    None,
+                    self.score_by_task(scorer, stand_ins)
+                    if known_task
+                    else scorer(stand_ins.X, None),
+                )
+            self._verdicts[known_task] = trial.verdict(None)
+        return self._verdicts[known_task]
 
     def describe(self) -> str:
         """The method and its layout."""

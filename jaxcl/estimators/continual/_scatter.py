@@ -46,13 +46,19 @@ class Scatter:
             return b if a is None else a if b is None else a + b
 
         both = len(self.factor) and len(other.factor)
-        factor = np.vstack([self.factor, other.factor]) if both else max(self.factor, other.factor, key=len)
+        factor = (
+            np.vstack([self.factor, other.factor])
+            if both
+            else max(self.factor, other.factor, key=len)
+        )
         return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
 
     def with_columns(self, order: np.ndarray) -> "Scatter":
         """The same sum with the columns rearranged."""
         full = None if self.full is None else self.full[np.ix_(order, order)]
-        return Scatter(self.factor[:, order], full, None if self.diagonal is None else self.diagonal[order])
+        return Scatter(
+            self.factor[:, order], full, None if self.diagonal is None else self.diagonal[order]
+        )
 
     def matrix(self) -> np.ndarray:
         """The whole sum, as a new array."""
@@ -117,4 +123,6 @@ def total(scatters: list[Scatter]) -> Scatter:
             result += Scatter(result.factor, gram(np.vstack(waiting)))
             waiting, rows = [], 0
     waiting = [factor for factor in waiting if len(factor)] or [result.factor]
-    return Scatter(waiting[0] if len(waiting) == 1 else np.vstack(waiting), result.full, result.diagonal)
+    return Scatter(
+        waiting[0] if len(waiting) == 1 else np.vstack(waiting), result.full, result.diagonal
+    )

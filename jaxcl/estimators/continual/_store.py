@@ -30,16 +30,22 @@ class Part(NamedTuple):
     mean: np.ndarray  # float64, so that a large offset costs no precision
 
 
-def assign_folds(X: np.ndarray, groups: tuple[list[Id], np.ndarray] | None, folds: int) -> np.ndarray:
+def assign_folds(
+    X: np.ndarray, groups: tuple[list[Id], np.ndarray] | None, folds: int
+) -> np.ndarray:
     """Hash each row, or its group, so that order, batching and merging never change its fold."""
     if groups is None:
-        multipliers = np.random.RandomState(0).randint(2**31, size=X.shape[1]).astype(np.uint32) * 2 + 1
+        multipliers = (
+            np.random.RandomState(0).randint(2**31, size=X.shape[1]).astype(np.uint32) * 2 + 1
+        )
         bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
         # Whole numbers have only high bits, and a product moves nothing down.
         chunks = (bits[start : start + 256] for start in range(0, len(X), 256))
         hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), multipliers) for c in chunks])
     else:
-        hashes = np.array([zlib.crc32(str(group).encode()) for group in groups[0]], np.uint32)[groups[1]]
+        hashes = np.array([zlib.crc32(str(group).encode()) for group in groups[0]], np.uint32)[
+            groups[1]
+        ]
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
     return ((hashes >> 8) % folds).astype(np.intp)
@@ -52,7 +58,11 @@ def widths(limits: np.ndarray) -> np.ndarray:
 
 
 def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
-    return more if limits is None else np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
+    return (
+        more
+        if limits is None
+        else np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
+    )
 
 
 @dataclass(frozen=True)
@@ -90,7 +100,9 @@ class Store:
 
     def _compact(self, scatter: Scatter, group: Group) -> Scatter:
         if self.form in ("low_rank", "diagonal"):
-            return scatter.truncated(self.rank * (self.form == "low_rank"), widths(self.limits[group[1]]))
+            return scatter.truncated(
+                self.rank * (self.form == "low_rank"), widths(self.limits[group[1]])
+            )
         return scatter.exact()
 
     def in_form(self, form: str) -> "Store":
@@ -100,7 +112,9 @@ class Store:
         store, members = replace(self, form=form), defaultdict(list)
         for group, scatter in self.scatters.items():
             members[store.group(group)].append(scatter)
-        return replace(store, scatters={g: store._compact(total(each), g) for g, each in members.items()})
+        return replace(
+            store, scatters={g: store._compact(total(each), g) for g, each in members.items()}
+        )
 
     def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> np.ndarray:
         """Chan's update of a part, in place. Returns the factor that it adds to the scatter."""
@@ -112,7 +126,12 @@ class Store:
         parts[key] = Part(rows, old.mean + shift * (new.rows / rows))
         return (np.sqrt(old.rows * new.rows / rows) * shift).astype(np.float32)[None]
 
-    def learn(self, X: np.ndarray, rows_of: Mapping[Key, np.ndarray], expand: Callable[[np.ndarray], np.ndarray]) -> "Store":
+    def learn(
+        self,
+        X: np.ndarray,
+        rows_of: Mapping[Key, np.ndarray],
+        expand: Callable[[np.ndarray], np.ndarray],
+    ) -> "Store":
         """Add the rows of `X` that are listed for each part, as `expand` makes features of them."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
         store = replace(self, parts=parts, scatters=scatters, limits=limits)
@@ -123,9 +142,14 @@ class Store:
             pieces = [scatters[group]] if group in scatters else []
             for key in keys:
                 rows = expand(X[rows_of[key]])
-                limits[key[1]] = _joined(limits.get(key[1]), np.array([rows.min(0), rows.max(0)], float))
+                limits[key[1]] = _joined(
+                    limits.get(key[1]), np.array([rows.min(0), rows.max(0)], float)
+                )
                 centred, mean = _centre(rows)
-                pieces += [Scatter(centred), Scatter(self._absorb(parts, key, Part(len(rows), mean)))]
+                pieces += [
+                    Scatter(centred),
+                    Scatter(self._absorb(parts, key, Part(len(rows), mean))),
+                ]
             scatters[group] = store._compact(total(pieces), group)
         return store
 
@@ -133,7 +157,9 @@ class Store:
         """The statistics of both stores' rows. They must be in one form."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
         store = replace(self, parts=parts, scatters=scatters, limits=limits)
-        limits.update({task: _joined(limits.get(task), more) for task, more in other.limits.items()})
+        limits.update(
+            {task: _joined(limits.get(task), more) for task, more in other.limits.items()}
+        )
         pieces = {group: [scatter] for group, scatter in other.scatters.items()}
         for key, part in other.parts.items():
             pieces[self.group(key)].append(Scatter(self._absorb(parts, key, part)))
@@ -156,7 +182,9 @@ class Store:
         return replace(
             self,
             parts={key: part for key, part in self.parts.items() if key[1] not in tasks},
-            scatters={group: each for group, each in self.scatters.items() if group[1] not in tasks},
+            scatters={
+                group: each for group, each in self.scatters.items() if group[1] not in tasks
+            },
             limits={task: each for task, each in self.limits.items() if task not in tasks},
         )
 
@@ -168,7 +196,9 @@ def _centre(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows -= rough
     rest = ones @ rows
     rows -= rest
-    return rows[: len(rows) * (len(rows) > 1)].astype(np.float32, copy=False), rough + rest.astype(float)
+    return rows[: len(rows) * (len(rows) > 1)].astype(np.float32, copy=False), rough + rest.astype(
+        float
+    )
 
 
 def cells_of(keys: Iterable[Key]) -> set[tuple[Id, Id]]:

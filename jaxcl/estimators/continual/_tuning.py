@@ -18,7 +18,9 @@ def check_by_task(name: str, values: Any) -> None:
         raise ValueError(f"{name} must map task ids to numbers, not be a {type(values).__name__}")
     for task, value in values.items():
         if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
-            raise ValueError(f"{name} must be finite and not negative, but task {task!r} has {value!r}")
+            raise ValueError(
+                f"{name} must be finite and not negative, but task {task!r} has {value!r}"
+            )
 
 
 def weights_in_order(view: View, weights: Mapping[Id, float] | None) -> np.ndarray | None:
@@ -43,7 +45,9 @@ def _split(rule: OsclRule, held_out: View | None) -> tuple[oscl.Problem, stats.C
         return rule.problem(whole.only(~last)), rule.grid.cells(whole.only(last), budget)
     known = {key[1:] for key in view.keys}
     check_known("(task, class) in held_out:", {key[1:] for key in held_out.keys}, known)
-    labels = np.array([view.classes.index(label) if label in view.classes else 0 for label in held_out.classes])
+    labels = np.array(
+        [view.classes.index(label) if label in view.classes else 0 for label in held_out.classes]
+    )
     layers = rule.grid.layer[[view.task_number[task] for task in held_out.tasks]]
     return rule.problem(Training(view)), rule.grid.cells(Training(held_out), budget, labels, layers)
 
@@ -57,19 +61,27 @@ def tune(
     check_known("task in caps:", caps, rule.view.task_number)
     limits = rule.padded_weights(np.array([caps.get(task, np.inf) for task in tasks]), np.inf)
     problem, cells = _split(rule, held_out)
-    result = oscl.tune_weights(problem, goal, caps=limits, held_out=cells, threshold="task" if known_task else "shared")
+    result = oscl.tune_weights(
+        problem, goal, caps=limits, held_out=cells, threshold="task" if known_task else "shared"
+    )
     errors = dict(zip(tasks, result.errors.tolist(), strict=False))
     status = oscl.Status(int(result.status))
     if oscl.Status.NOT_FINITE in status:
         raise ValueError(status.message)
     if oscl.Status.CAPS_UNMET in status:
-        missed = ", ".join(f"task {task!r} reaches {errors[task]:.4g} against {cap:g}" for task, cap in caps.items() if errors[task] > cap)
+        missed = ", ".join(
+            f"task {task!r} reaches {errors[task]:.4g} against {cap:g}"
+            for task, cap in caps.items()
+            if errors[task] > cap
+        )
         raise ValueError(f"the caps cannot be met: at best {missed}")
     weights = np.asarray(result.task_weights, float)[: len(tasks)]
     return dict(zip(tasks, (weights / weights.mean()).tolist(), strict=True)), errors
 
 
-def trade_off(rule: OsclRule, first: Id, second: Id, shares: Any, held_out: View | None, known_task: bool) -> np.ndarray:
+def trade_off(
+    rule: OsclRule, first: Id, second: Id, shares: Any, held_out: View | None, known_task: bool
+) -> np.ndarray:
     """Two tasks' errors along the line between their weights."""
     check_known("task", (first, second), rule.view.task_number)
     shares = np.asarray(shares, float)
@@ -77,5 +89,7 @@ def trade_off(rule: OsclRule, first: Id, second: Id, shares: Any, held_out: View
         raise ValueError("shares must lie in [0, 1]")
     both = [rule.view.task_number[task] for task in (first, second)]
     problem, cells = _split(rule, held_out)
-    curve = oscl.trade_off(problem, shares, *both, held_out=cells, threshold="task" if known_task else "shared")
+    curve = oscl.trade_off(
+        problem, shares, *both, held_out=cells, threshold="task" if known_task else "shared"
+    )
     return np.asarray(curve.errors)[:, both]

@@ -17,6 +17,12 @@ from jaxcl.rules.gaussians import Components
 ROWS_PER_PRODUCT = 8192
 
 
+def component_slots(count: int) -> int:
+    """A mixture's padded size. Its cost is in proportion, so the steps are small."""
+    step = max(16, bucket(count) // 4)
+    return -(-count // step) * step
+
+
 class View:
     """One entry for each part, in an order that does not depend on how the rows arrived."""
 
@@ -24,7 +30,9 @@ class View:
         self.store, self.classes, self.tasks = store, list(classes), ordered(store.limits)
         self.task_number = {task: number for number, task in enumerate(self.tasks)}
         class_number = {label: number for number, label in enumerate(classes)}
-        numbered = {(self.task_number[key[1]], class_number[key[2]], key[0]): key for key in store.parts}
+        numbered = {
+            (self.task_number[key[1]], class_number[key[2]], key[0]): key for key in store.parts
+        }
         self.keys = [numbered[numbers] for numbers in sorted(numbered)]
         self.task, self.label, self.fold = np.array(sorted(numbered)).T
         self.cell = self.task * len(classes) + self.label
@@ -34,7 +42,10 @@ class View:
         least = functools.reduce(np.minimum, (each[0] for each in limits))
         greatest = functools.reduce(np.maximum, (each[1] for each in limits))
         self.scale = widths(np.stack([least, greatest]))
-        self.centre = sum(part.rows * part.mean for part in map(store.parts.__getitem__, self.keys)) / self.counts.sum()
+        self.centre = (
+            sum(part.rows * part.mean for part in map(store.parts.__getitem__, self.keys))
+            / self.counts.sum()
+        )
         # A column that never varied says nothing, whatever it holds later.
         self.gain = np.where(greatest > least, 1 / self.scale, 0).astype(np.float32)
         self.means = np.empty((len(self.keys), store.features), np.float32)
@@ -44,7 +55,7 @@ class View:
     @property
     def slots(self) -> int:
         """The number of classes, padded."""
-        return bucket(len(self.classes), 16)
+        return component_slots(len(self.classes))
 
     def standardise(self, X: np.ndarray) -> np.ndarray:
         """Rows in this view's units."""
@@ -87,7 +98,9 @@ class Training:
         codes, member = np.unique(codes[self.parts], return_inverse=True)
         counts = np.bincount(member, self.counts)
         shares = (self.counts / counts[member]).astype(np.float32)
-        average = scipy.sparse.csr_array((shares, (member, self.parts)), (len(codes), len(self.view.keys)))
+        average = scipy.sparse.csr_array(
+            (shares, (member, self.parts)), (len(codes), len(self.view.keys))
+        )
         return Pooling(codes, counts.astype(np.float32), average @ self.view.means, member)
 
     @functools.cached_property
@@ -115,7 +128,11 @@ class Training:
     def _within_parts(self) -> np.ndarray:
         store = self.view.store
         groups = dict.fromkeys(store.group(self.view.keys[part]) for part in self.parts)
-        return total([store.scatters[group] for group in groups]).matrix() * self.view.gain[:, None] * self.view.gain
+        return (
+            total([store.scatters[group] for group in groups]).matrix()
+            * self.view.gain[:, None]
+            * self.view.gain
+        )
 
     def within(self, pooling: Pooling) -> np.ndarray:
         """The scatter of all rows about their class's or their cell's mean."""
@@ -128,7 +145,9 @@ class Training:
 
     def variances(self) -> np.ndarray:
         """Each column's variance over all rows."""
-        return (self._within_parts.diagonal() + self.counts @ self.view.means[self.parts] ** 2).astype(np.float32) / self.rows
+        return (
+            self._within_parts.diagonal() + self.counts @ self.view.means[self.parts] ** 2
+        ).astype(np.float32) / self.rows
 
     def own_scatter(self, pooling: Pooling, members: np.ndarray) -> Scatter:
         """The scatter of one class or cell, in the columns' own units, where the form keeps it."""
@@ -138,11 +157,15 @@ class Training:
 
     def components(self, pooling: Pooling, rank: int) -> Components:
         """Each class or cell as a Gaussian with its leading directions, padded."""
-        view, slots = self.view, bucket(len(pooling.codes), 16)
+        view, slots = self.view, component_slots(len(pooling.codes))
         factors = np.zeros((slots, rank, view.store.features), np.float32)
         for index, members in rows_by_code(pooling.member):
             factor = self.own_scatter(pooling, members).truncated(rank, view.scale).factor
-            factors[index, : len(factor)] = factor * view.gain / np.sqrt(max(pooling.counts[index] - 1, 1))
+            factors[index, : len(factor)] = (
+                factor * view.gain / np.sqrt(max(pooling.counts[index] - 1, 1))
+            )
         classes = (pooling.codes % len(view.classes)).astype(np.int32)
-        counts, classes, means = (padded(each, slots) for each in (pooling.counts, classes, pooling.means))
+        counts, classes, means = (
+            padded(each, slots) for each in (pooling.counts, classes, pooling.means)
+        )
         return Components(*map(jnp.asarray, (counts, classes, means, factors)))

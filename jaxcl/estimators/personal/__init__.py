@@ -1,0 +1,1 @@
+"""`PersonalizedEnsemble`: votes, contrasts, and each user's resting state."""

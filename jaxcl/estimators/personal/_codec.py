@@ -1,0 +1,92 @@
+"""An ensemble's state as JSON and tensors, and back."""
+
+import copy
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._ids import ordered
+from jaxcl.estimators.personal import _lanes
+from jaxcl.estimators.personal._contrasts import Contrasts
+from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._population import Population, User
+from jaxcl.ist.resting import Recipe
+
+OFFLINE = -1  # the owner of the lanes that users start from
+
+
+def encode(population: Population) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Users, classes and contrasts are numbered by their positions."""
+    population = copy.copy(population)  # Another thread may be learning.
+    recipe, users, classes = population.recipe, population.users, population.classes
+    user_number = {name: number for number, name in enumerate(users)}
+    contrast_number = {contrast: number for number, contrast in enumerate(population.contrasts.all)}
+    owned = [(OFFLINE, population.starts), *enumerate(user.lanes for user in users.values())]
+    lanes = [lane for _, each in owned for lane in each.values()]
+    owners = [
+        (owner, contrast_number[contrast], lane.window.dtype != np.int8)
+        for owner, each in owned
+        for contrast, lane in each.items()
+    ]
+    records = _lanes.records(recipe, lanes)
+
+    def windows(dtype: type) -> np.ndarray:
+        chosen = [lane.window for lane in lanes if lane.window.dtype == dtype]
+        return np.array(chosen, dtype).reshape(-1, recipe.window, recipe.experts)
+
+    state = {
+        "recipe": dataclasses.asdict(recipe),
+        "tree": population.tree,
+        "classes": classes,
+        "declared": ordered(population.declared),
+        "users": list(users),
+        "batches": [
+            [batch, sorted(map(user_number.__getitem__, taught))]
+            for batch, taught in population.batches.items()
+        ],
+    }
+    return state, {
+        "tallies": np.array([user[2:] for user in users.values()], np.int64).reshape(-1, 3),
+        "met": np.array(
+            [[label in user.met for label in classes] for user in users.values()], bool
+        ).reshape(-1, len(classes)),
+        "lanes": np.array(owners, np.int64).reshape(-1, 3),
+        "hard_windows": windows(np.int8),
+        "soft_windows": windows(np.float32),
+        **{f"record.{name}": records[name] for name in recipe.fields.names or ()},
+    }
+
+
+def decode(state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns) -> Population:
+    """Every window is copied out, so that forgetting or replacing it frees its memory."""
+    recipe = Recipe(
+        **{
+            name: tuple(value) if isinstance(value, list) else value
+            for name, value in state["recipe"].items()
+        }
+    )
+    names, classes = state["users"], state["classes"]
+    contrasts = Contrasts(classes, state["tree"]).all
+    records = np.zeros(len(tensors["lanes"]), recipe.fields)
+    for name in recipe.fields.names or ():
+        records[name] = tensors[f"record.{name}"]
+
+    windows = iter(tensors["hard_windows"]), iter(tensors["soft_windows"])
+    lanes: list[dict[Any, Lane]] = [{} for _ in range(len(names) + 1)]
+    for record, (owner, contrast, soft) in zip(records, tensors["lanes"].tolist(), strict=True):
+        lanes[owner][contrasts[contrast]] = Lane(record.tobytes(), next(windows[soft]).copy())
+    users = {
+        name: User(own, frozenset(itertools.compress(classes, met)), *tallies)
+        for name, own, met, tallies in zip(
+            names, lanes[:OFFLINE], tensors["met"], tensors["tallies"].tolist(), strict=True
+        )
+    }
+    batches = {
+        batch: frozenset(names[number] for number in taught) for batch, taught in state["batches"]
+    }
+    return Population(
+        recipe, state["tree"], columns, frozenset(state["declared"]), lanes[OFFLINE], users, batches
+    )

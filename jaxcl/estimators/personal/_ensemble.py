@@ -1,0 +1,296 @@
+"""The estimator for each user's own weights."""
+
+import functools
+import operator
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._core import check_choice, check_count
+from jaxcl.estimators import _ids
+from jaxcl.estimators._base import Estimator, batches_without, is_repeat
+from jaxcl.estimators._ids import Id
+from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.personal import _lanes
+from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
+from jaxcl.estimators.personal._population import Population, User
+from jaxcl.estimators.personal._votes import Votes, read_votes
+from jaxcl.ist._methods import METHODS
+from jaxcl.ist.resting import Recipe
+
+
+class PersonalizedEnsemble(Estimator):
+    """Keeps each user's own weights over a fixed set of experts, and adapts them row by row.
+
+    >>> users = PersonalizedEnsemble()
+    >>> votes = [["cat", "dog"], ["dog", "cat"]]
+    >>> users = users.partial_fit(votes * 2, ["cat", "dog", "dog", "cat"], user=["ann", "ann", "bo", "bo"])
+    >>> users.predict([["cat", "dog"]] * 2, user=["ann", "bo"]).tolist()
+    ['cat', 'dog']
+
+    Only `fit` can change the options of a model that has learned. One thread may learn while any
+    number predict.
+
+    Args:
+        margin: `"auto"` mixes tableaus of several margins and prior shares with smoother learners,
+            by how well each has predicted that user. A number gives one tableau with that margin,
+            which at 0 is the published program.
+        prior_share: With a number as `margin`: the share in [0, 1) that stays on the weights from
+            `fit`. At 0, users start from the tableau of the last rows given to `fit`.
+        window: The number of each user's latest rows that a tableau is fitted to.
+        contrasts: A learner for all `"pairs"` of classes, or for each node of a `"tree"` over the
+            sorted classes, which must then all be known from the start.
+        method: As in `ist.init`.
+        max_pivots: As in `ist.simulate`.
+        gate_threshold: With a number as `margin`, turns on Fast-IST's gate; see `ist.Gate`.
+        gate_batch: That gate's batch length.
+        vote_classes: For votes that are probabilities: the labels of their last axis.
+    """
+
+    __metadata_request__partial_fit = __metadata_request__score = {"user": True}  # noqa: RUF012
+    __metadata_request__predict = __metadata_request__predict_proba = {"user": True}  # noqa: RUF012
+
+    def __init__(
+        self,
+        *,
+        margin: float | str = "auto",
+        prior_share: float = 0.0,
+        window: int = 100,
+        contrasts: str = "pairs",
+        method: str = "primal",
+        max_pivots: int | None = None,
+        gate_threshold: int | None = None,
+        gate_batch: int = 10,
+        vote_classes: Any = None,
+    ) -> None:
+        self.margin = margin
+        self.prior_share = prior_share
+        self.window = window
+        self.contrasts = contrasts
+        self.method = method
+        self.max_pivots = max_pivots
+        self.gate_threshold = gate_threshold
+        self.gate_batch = gate_batch
+        self.vote_classes = vote_classes
+
+    def fit(self, votes: Any, y: Any, *, vote_classes: Any = None) -> Self:
+        """Start afresh, with the offline model that every new user starts from."""
+        read = self._read(votes, vote_classes, None)
+        labels, codes = _ids.encode_labels(y, len(read.values), self)
+        if len(codes) == 0:
+            raise ValueError("votes has 0 rows, and fit needs at least one")
+        _ids.check_kinds("y and votes", labels + read.labels)
+        population = self._blank(read, frozenset(labels + read.labels))
+        population.learn_offline(read, _positions(labels, codes, population.contrasts))
+        self._learned = population
+        return self
+
+    def partial_fit(
+        self,
+        votes: Any,
+        y: Any,
+        classes: Any = None,
+        user: Any = None,
+        *,
+        vote_classes: Any = None,
+        batch_id: Any = None,
+    ) -> Self:
+        """Learn rows of any users, each user's in the order given.
+
+        Args:
+            votes: (rows, experts) labels, with None or NaN for an abstention; or (rows, experts,
+                classes) probabilities. A data frame's columns are matched by name.
+            y: The true labels.
+            classes: Labels to make known before their rows come.
+            user: One id, or one for each row.
+            vote_classes: In place of the option of that name.
+            batch_id: A batch with an id that was learned before is skipped, with a warning.
+        """
+        population = self._learned
+        if is_repeat(batch_id, population.batches if population else {}):
+            return self
+        read = self._read(votes, vote_classes, population)
+        labels, codes = _ids.encode_labels(y, len(read.values), self)
+        names, user = _ids.encode(user, "user", len(codes))
+        declared = frozenset(
+            [] if classes is None else _ids.encode_labels(classes, len(classes), self)[0]
+        )
+        if len(codes) == 0:
+            return self
+        named = [*labels, *declared, *read.labels]
+        _ids.check_kinds("y and votes", named, population.classes if population else ())
+        population = population or self._blank(
+            read, frozenset(named) if self.contrasts == "tree" else frozenset()
+        )
+        if population.tree:
+            _ids.check_known(
+                "class", named, population.classes, ". A tree cannot grow: use contrasts='pairs'."
+            )
+        _ids.check_kinds("user", names, population.some_users())
+        check_limit(
+            "users",
+            len(population.users) + sum(name not in population.users for name in names),
+            "Share them among several models.",
+        )
+
+        contrasts = population.contrasts_of([*population.classes, *named])
+        taught = population.taught(
+            read,
+            _positions(labels, codes, contrasts),
+            names,
+            user,
+            contrasts,
+            declared | population.declared,
+        )
+        with population.lock:
+            population.commit(taught, declared)
+            if batch_id is not None:
+                population.batches[_ids.plain(batch_id, "batch_id")] = frozenset(names)
+        self._learned = population
+        return self
+
+    def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
+        """The label of each row. A user never seen gets the offline model, and no state."""
+        classes, probabilities = self._probabilities(votes, user, vote_classes)
+        return _ids.as_array(classes)[probabilities.argmax(1)]
+
+    def predict_proba(
+        self, votes: Any, user: Any = None, *, vote_classes: Any = None
+    ) -> np.ndarray:
+        """Probabilities (rows, `classes_`), whose largest is `predict`'s answer. They are not calibrated."""
+        return self._probabilities(votes, user, vote_classes)[1]
+
+    def score(self, votes: Any, y: Any, user: Any = None, sample_weight: Any = None) -> float:
+        """The accuracy on these rows, which are not learned."""
+        return self._accuracy(self.predict(votes, user), y, sample_weight)
+
+    def weights(self, user: Any = None) -> np.ndarray:
+        """A user's weights (`contrasts_`, experts); the offline ones for a user never seen."""
+        population = self._fitted()
+        name = _ids.plain(user, "user")
+        _ids.check_kinds("user", [name], population.some_users())
+        with population.lock:
+            return population.weights([population.users.get(name, User())], population.contrasts)[0]
+
+    def forget(self, *users: Any) -> Self:
+        """Drop all that these users taught."""
+        population = self._fitted()
+        gone = {_ids.plain(user, "user"): None for user in users}
+        _ids.check_known("user", gone, population.users)
+        with population.lock:
+            population.commit(gone)
+            population.batches = batches_without(population.batches, gone)
+        if not population.classes:
+            self._learned = None
+        return self
+
+    def reset_experts(self, *experts: Any) -> Self:
+        """Turn the stored votes of retrained experts, given by name or position, into abstentions."""
+        population = self._fitted()
+        columns = population.columns
+        position = {
+            name: index
+            for names in (range(columns.count), columns.names or ())
+            for index, name in enumerate(names)
+        }
+        if unknown := [expert for expert in experts if expert not in position]:
+            _ids.check_known("expert", unknown, columns.names or range(columns.count))
+        if experts:
+            population.reset_experts([position[expert] for expert in experts])
+        return self
+
+    def summary(self) -> pd.DataFrame:
+        """For each user: `rows`, predict-then-learn `error`, the `offline_error` on them, and `status`.
+
+        The status holds `ist.Status` flags.
+        """
+        population = self._fitted()
+        with population.lock:
+            users = dict(population.users)
+
+        def status(user: User) -> int:
+            flags = _lanes.records(population.recipe, list(user.lanes.values()))["status"]
+            return functools.reduce(operator.or_, flags.tolist(), 0)
+
+        rows = [
+            (user.rows, user.mistakes / user.rows, user.offline_mistakes / user.rows, status(user))
+            for user in users.values()
+        ]
+        index = pd.Index(list(users), dtype=object, name="user")
+        return pd.DataFrame(rows, index, ["rows", "error", "offline_error", "status"])
+
+    @property
+    def users_(self) -> list[Id]:
+        """The users that have been learned from, in order of arrival."""
+        return list(self._fitted().users)
+
+    @property
+    def contrasts_(self) -> list[Contrast]:
+        """For each row of `weights`: the classes on its first side, and those on its second."""
+        return list(self._fitted().contrasts.all)
+
+    def _recipe(self, experts: int) -> Recipe:
+        check_count("window", self.window)
+        check_limit("window", self.window, "A pivot's cost grows with it.")
+        check_limit("experts", experts, "Are the columns all votes?")
+        check_choice("contrasts", self.contrasts, ("pairs", "tree"))
+        check_choice("method", self.method, METHODS)
+        check_count("gate_batch", self.gate_batch)
+        for name in ("max_pivots", "gate_threshold"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), least=0)
+        if not (isinstance(self.prior_share, Real) and 0 <= float(self.prior_share) < 1):
+            raise ValueError(f"prior_share must be in [0, 1), not {self.prior_share!r}")
+        if self.margin == "auto":
+            if self.prior_share or self.gate_threshold is not None:
+                raise ValueError(
+                    "prior_share and gate_threshold need a number as margin, not 'auto'"
+                )
+            single = None
+        elif isinstance(self.margin, Real) and 0 <= float(self.margin) <= 1:
+            single = float(self.margin), float(self.prior_share)
+        else:
+            raise ValueError(f"margin must be 'auto' or in [0, 1], not {self.margin!r}")
+        gate = (
+            None
+            if self.gate_threshold is None
+            else (int(self.gate_batch), float(self.gate_threshold))
+        )
+        return Recipe(experts, int(self.window), single, self.method, self.max_pivots, gate)
+
+    def _blank(self, votes: Votes, declared: frozenset[Id]) -> Population:
+        return Population(
+            self._recipe(votes.columns.count), self.contrasts == "tree", votes.columns, declared
+        )
+
+    def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
+        read = read_votes(
+            votes,
+            self.vote_classes if vote_classes is None else vote_classes,
+            population.columns if population else None,
+        )
+        recipe = self._recipe(read.columns.count)
+        if population and (recipe, self.contrasts == "tree") != (
+            population.recipe,
+            population.tree,
+        ):
+            raise ValueError(
+                "the options have changed since learning began; only fit can change them"
+            )
+        return read
+
+    def _probabilities(
+        self, votes: Any, user: Any, vote_classes: Any
+    ) -> tuple[list[Id], np.ndarray]:
+        population = self._fitted()
+        read = self._read(votes, vote_classes, population)
+        names, codes = _ids.encode(user, "user", len(read.values))
+        _ids.check_kinds("votes", read.labels, population.classes)
+        _ids.check_kinds("user", names, population.some_users())
+        return population.probabilities(read, names, codes)
+
+
+def _positions(labels: list[Id], codes: np.ndarray, contrasts: Contrasts) -> np.ndarray:
+    return np.array([contrasts.position[label] for label in labels])[codes]

@@ -1,0 +1,243 @@
+"""All that a `PersonalizedEnsemble` knows: the offline model, and every user."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcl.estimators import _ids
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._ids import Id
+from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.personal import _lanes
+from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
+from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._votes import Votes
+from jaxcl.ist.resting import Recipe
+
+NUMBERS_PER_PASS = 2**22  # Bounds rows * experts * contrasts at any one time.
+
+
+class User(NamedTuple):
+    """One user. Learning replaces the whole of it."""
+
+    lanes: Mapping[Contrast, Lane] = {}
+    # A row teaches a pair only once this user has met both classes, or the model was told of them.
+    # Otherwise one user's new class would change what another's rows do.
+    met: frozenset[Id] = frozenset()
+    rows: int = 0
+    mistakes: int = 0  # made before each row was learned
+    offline_mistakes: int = 0
+
+
+@dataclass
+class Population:
+    """Users change in place, since a copy of them all for each row would be slow.
+
+    Work is done on new objects, and `commit` makes it visible all at once.
+    """
+
+    recipe: Recipe
+    tree: bool
+    columns: Columns
+    declared: frozenset[Id] = frozenset()
+    starts: dict[Contrast, Lane] = field(default_factory=dict)
+    users: dict[Id, User] = field(default_factory=dict)
+    batches: dict[Id, frozenset[Id]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.lock = threading.RLock()
+        self.blank = _lanes.blank(self.recipe, np.float32(1 / self.recipe.experts))
+        self.users_by_class = Counter(label for user in self.users.values() for label in user.met)
+        self.contrasts = Contrasts([], self.tree)
+        self.contrasts = self.contrasts_of(self.declared.union(self.users_by_class))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self.lock:
+            changing = dict(self.starts), dict(self.users), dict(self.batches)
+            return Population, (self.recipe, self.tree, self.columns, self.declared, *changing)
+
+    @property
+    def classes(self) -> list[Id]:
+        """All labels, sorted."""
+        return self.contrasts.classes
+
+    def some_users(self) -> list[Id]:
+        """Enough ids to show their kind: one of any two is not None."""
+        with self.lock:
+            return list(itertools.islice(self.users, 2))
+
+    def contrasts_of(self, classes: Iterable[Id]) -> Contrasts:
+        """The contrasts that these classes would have."""
+        classes = _ids.ordered(set(classes))
+        check_limit(
+            "ensemble classes", len(classes), "Are the label column and the votes the right ones?"
+        )
+        return self.contrasts if classes == self.classes else Contrasts(classes, self.tree)
+
+    def commit(
+        self, changed: Mapping[Id, User | None], declared: frozenset[Id] = frozenset()
+    ) -> None:
+        """Replace or remove some users."""
+        with self.lock:
+            for name, user in changed.items():
+                self.users_by_class.subtract(self.users.get(name, User()).met)
+                if user is None:
+                    del self.users[name]
+                else:
+                    self.users[name] = user
+                    self.users_by_class.update(user.met)
+            self.declared |= declared
+            self.contrasts = self.contrasts_of(self.declared.union(+self.users_by_class))
+
+    def lane(self, user: User, contrast: Contrast) -> Lane:
+        """A user's lane, which is the offline one until a row has taught it."""
+        return user.lanes.get(contrast) or self.starts.get(contrast, self.blank)
+
+    def weights(self, users: Sequence[User], contrasts: Contrasts) -> np.ndarray:
+        """(users, contrasts, experts)."""
+        weights = [
+            self.lane(user, contrast).weights for user in users for contrast in contrasts.all
+        ]
+        return np.array(weights, np.float32).reshape(
+            len(users), len(contrasts.all), self.recipe.experts
+        )
+
+    def passes(self, rows: np.ndarray, contrasts: Contrasts) -> list[np.ndarray]:
+        """Rows, in pieces that are small enough to expand."""
+        length = max(NUMBERS_PER_PASS // (self.recipe.experts * max(len(contrasts.all), 2)), 1)
+        return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+    def probabilities(
+        self, votes: Votes, names: list[Id], codes: np.ndarray
+    ) -> tuple[list[Id], np.ndarray]:
+        """The classes, and each row's probabilities of them."""
+        with self.lock:
+            contrasts, users = self.contrasts, [self.users.get(name, User()) for name in names]
+        result = np.zeros((len(codes), len(contrasts.classes)))
+        for rows in self.passes(np.argsort(codes, kind="stable"), contrasts):
+            distinct, position = np.unique(codes[rows], return_inverse=True)
+            weights = self.weights([users[code] for code in distinct], contrasts)[position]
+            result[rows] = contrasts.probabilities(
+                contrasts.outputs(votes.shares(rows, contrasts.position)), weights
+            )
+        return contrasts.classes, result
+
+    def learn_offline(self, votes: Votes, label: np.ndarray) -> None:
+        """Make the lanes that users start from. `label` holds positions among the classes."""
+        contrasts = self.contrasts
+        for signs, contrast in zip(contrasts.signs.T, contrasts.all, strict=True):
+            passes = self.passes(np.flatnonzero(signs[label]), contrasts)
+            agreement = [
+                votes.shares(rows, contrasts.position) @ signs * signs[label[rows], None]
+                for rows in passes
+            ]
+            if agreement:
+                self.starts[contrast] = _lanes.offline(self.recipe, np.concatenate(agreement))
+
+    def taught(
+        self,
+        votes: Votes,
+        label: np.ndarray,
+        names: list[Id],
+        codes: np.ndarray,
+        contrasts: Contrasts,
+        declared: frozenset[Id],
+    ) -> dict[Id, User]:
+        """The users as these rows would leave them. Each round takes the next row of each."""
+        users = [self.users.get(name, User()) for name in names]
+        order = np.argsort(codes, kind="stable")
+        rank = np.empty(len(codes), int)
+        rank[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+        for _, rows in _ids.rows_by_code(rank):
+            for some in self.passes(rows, contrasts):
+                taught = self._round(
+                    [users[code] for code in codes[some]],
+                    votes,
+                    some,
+                    label[some],
+                    contrasts,
+                    declared,
+                )
+                for code, user in zip(codes[some], taught, strict=True):
+                    users[code] = user
+        return dict(zip(names, users, strict=True))
+
+    def _round(
+        self,
+        users: list[User],
+        votes: Votes,
+        rows: np.ndarray,
+        label: np.ndarray,
+        contrasts: Contrasts,
+        declared: frozenset[Id],
+    ) -> list[User]:
+        outputs = contrasts.outputs(votes.shares(rows, contrasts.position))
+        own, offline = (
+            (
+                contrasts.probabilities(outputs, self.weights(whose, contrasts)).argmax(1) != label
+            ).tolist()
+            for whose in (users, [User()])
+        )
+        after, work = [], []
+        for index, (user, row, true) in enumerate(zip(users, rows, label, strict=True)):
+            met = user.met.union([contrasts.classes[true]], votes.named_in(row))
+            after.append(
+                User(
+                    dict(user.lanes),
+                    met,
+                    user.rows + 1,
+                    user.mistakes + own[index],
+                    user.offline_mistakes + offline[index],
+                )
+            )
+            for column in np.flatnonzero(contrasts.signs[true]):
+                if all(
+                    each in met or each in declared
+                    for side in contrasts.all[column]
+                    for each in side
+                ):
+                    work.append((index, column))
+        if work:
+            who, which = np.array(work).T
+            agreement = outputs[who, :, which] * contrasts.signs[label[who], which, None]
+            self.advance(
+                [(after[index], contrasts.all[column]) for index, column in work], agreement
+            )
+        return after
+
+    def advance(self, work: list[tuple[Any, Contrast]], agreement: np.ndarray | None) -> None:
+        """Replace some lanes of users who are not yet committed, by `_lanes.advance`."""
+        lanes, starts = (
+            [self.lane(*each) for each in work],
+            [self.lane(User(), contrast) for _, contrast in work],
+        )
+        for (user, contrast), lane in zip(
+            work, _lanes.advance(self.recipe, lanes, starts, agreement), strict=True
+        ):
+            user.lanes[contrast] = lane
+
+    def reset_experts(self, experts: list[int]) -> None:
+        """Turn some experts' stored votes into abstentions, for every user and in the offline windows."""
+
+        def without_them(lanes: Mapping[Contrast, Lane]) -> dict[Contrast, Lane]:
+            return {
+                contrast: _lanes.abstaining(self.recipe, lane, experts)
+                for contrast, lane in lanes.items()
+            }
+
+        users = {
+            name: user._replace(lanes=without_them(user.lanes)) for name, user in self.users.items()
+        }
+        offline = User(without_them(self.starts))
+        self.advance(
+            [(user, contrast) for user in (offline, *users.values()) for contrast in user.lanes],
+            None,
+        )
+        with self.lock:
+            self.starts = dict(offline.lanes)
+            self.commit(users)

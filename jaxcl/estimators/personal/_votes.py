@@ -1,0 +1,130 @@
+"""Experts' votes: labels, or probabilities over classes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl.estimators import _ids
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._ids import Id
+
+ROUNDING = 1e-3  # by which probabilities may sum to more than one
+
+
+@dataclass(frozen=True)
+class Votes:
+    """Votes for some `labels`: positions (rows, experts) with -1 for none, or shares of each."""
+
+    labels: list[Id]
+    values: np.ndarray
+    columns: Columns
+
+    def shares(self, rows: np.ndarray, position: Mapping[Id, int]) -> np.ndarray:
+        """(rows, experts, classes) for classes at these positions. Other labels are abstentions."""
+        table = np.zeros((len(self.labels) + 1, len(position)), np.float32)
+        for index, label in enumerate(self.labels):
+            if label in position:
+                table[index, position[label]] = 1
+        return table[self.values[rows]] if self.values.ndim == 2 else self.values[rows] @ table[:-1]
+
+    def named_in(self, row: int) -> list[Id]:
+        """The labels that one row's votes mention."""
+        if self.values.ndim == 3:
+            return self.labels
+        return [self.labels[code] for code in set(self.values[row].tolist()) if code >= 0]
+
+
+def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
+    """Check votes, and put the experts in the known order."""
+    votes = known.arrange(votes) if known else votes
+    mixed = isinstance(votes, list | tuple) or (
+        isinstance(votes, pd.DataFrame) and votes.dtypes.nunique() > 1
+    )
+    array = np.asarray(votes, object if mixed else None)
+    if array.ndim not in (2, 3) or array.shape[1] == 0:
+        raise ValueError(
+            f"votes must have shape (rows, experts) or (rows, experts, classes), not {array.shape}"
+        )
+    columns = known or Columns.of(votes, array.shape[1])
+    if array.shape[1] != columns.count:
+        raise ValueError(f"votes has {array.shape[1]} experts, but the model has {columns.count}")
+    if array.ndim == 3:
+        return _probabilities(array, vote_classes, columns)
+
+    codes, distinct = pd.factorize(array.ravel())
+    labels = []
+    for code, label in enumerate(distinct):
+        if isinstance(
+            label, float | np.floating
+        ):  # A missing vote turns whole numbers into floats.
+            if not label.is_integer():
+                row, expert = divmod(int(np.argmax(codes == code)), columns.count)
+                raise ValueError(
+                    f"votes holds {label} in row {row}, column {columns.describe(expert)}, which is no label. "
+                    "Give probabilities the shape (rows, experts, classes), with vote_classes."
+                )
+            label = int(label)
+        labels.append(_ids.plain(label, "votes"))
+    return Votes(labels, codes.reshape(array.shape), columns)
+
+
+def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Votes:
+    if vote_classes is None:
+        raise ValueError(
+            "votes that are probabilities need vote_classes, the labels of their last axis"
+        )
+    labels, _ = _ids.encode(vote_classes, "vote_classes", len(vote_classes))
+    if len(labels) != len(vote_classes) or len(labels) != array.shape[2]:
+        raise ValueError(
+            f"vote_classes must hold {array.shape[2]} different labels, not {_ids.listing(vote_classes)}"
+        )
+    shares = array.astype(np.float32)
+    shares[np.isnan(shares).all(2)] = 0  # an abstention
+    totals = shares.sum(2)
+    bad = ~((shares >= 0).all(2) & (totals <= 1 + ROUNDING))
+    if bad.any():
+        row, expert = np.argwhere(bad)[0]
+        raise ValueError(
+            f"votes holds {array[row, expert].tolist()} in row {row}, column {columns.describe(expert)}. "
+            "Probabilities must be >= 0 and sum to at most 1, or all be NaN for a missing vote."
+        )
+    return Votes(labels, shares / np.maximum(totals, 1)[..., None], columns)
+
+
+def votes_of(
+    experts: Mapping[str, Any] | Sequence[Any], X: Any, *, vote_classes: Any = None
+) -> Any:
+    """The votes of fitted scikit-learn classifiers on some rows, for `PersonalizedEnsemble`.
+
+    Args:
+        experts: The classifiers; as a mapping, their names become column names.
+        X: The rows, as the classifiers take them.
+        vote_classes: Ask for probabilities (rows, experts, classes) over these labels. An expert
+            without `predict_proba` gives all to its prediction.
+
+    Returns:
+        Labels (rows, experts), in a data frame if the experts have names; or those probabilities.
+    """
+    named = dict(experts) if isinstance(experts, Mapping) else dict(enumerate(experts))
+    if not named:
+        raise ValueError("experts is empty")
+    if vote_classes is None:
+        table = pd.DataFrame({name: expert.predict(X) for name, expert in named.items()})
+        return table if isinstance(experts, Mapping) else table.to_numpy()
+
+    position = {label: index for index, label in enumerate(vote_classes)}
+    columns = []
+    for name, expert in named.items():
+        own = np.asarray(expert.classes_)
+        _ids.check_known(f"class of expert {name!r}:", own.tolist(), position)
+        given = (
+            expert.predict_proba(X)
+            if hasattr(expert, "predict_proba")
+            else expert.predict(X)[:, None] == own
+        )
+        columns.append(np.zeros((len(given), len(position)), np.float32))
+        columns[-1][:, [position[label] for label in own]] = given
+    return np.stack(columns, 1)

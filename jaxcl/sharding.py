@@ -67,3 +67,12 @@ def to_host(tree: T) -> T:
     if jax.process_count() == 1:
         return jax.device_get(tree)
     return multihost_utils.process_allgather(tree, tiled=True)
+
+
+def everywhere(condition: bool) -> bool:
+    """Whether a condition holds in every process, so that all of them take the same branch."""
+    return (
+        condition
+        if jax.process_count() == 1
+        else bool(multihost_utils.process_allgather(condition).all())
+    )

@@ -19,6 +19,7 @@ from jaxcl.estimators.continual import _codec as continual_codec
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal import _codec as personal_codec
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+from jaxcl.runners._disk import replacing
 
 Model = ContinualClassifier | PersonalizedEnsemble
 
@@ -41,28 +42,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic) or hasattr(value, "tolist"):
         return value.tolist()
     raise ValueError(f"an option or id of type {type(value).__name__} cannot be saved")
-
-
-@contextlib.contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, then put that file in the path's place, whole or not at all."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        mode = (path if path.exists() else temporary).stat().st_mode
-        yield temporary
-        temporary.chmod(mode)
-        with temporary.open("rb") as file:
-            os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # The new name must reach the disk too.
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def save(model: Model, path: str | os.PathLike[str]) -> None:
@@ -88,7 +67,7 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
         "sha256": _checksum(description, tensors),
     }
     try:
-        with _replacing(Path(path).resolve()) as temporary:
+        with replacing(Path(path).resolve()) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error

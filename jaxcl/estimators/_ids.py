@@ -103,3 +103,10 @@ def rows_by_code(codes: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
     order = np.argsort(codes, kind="stable")
     distinct, starts = np.unique(codes[order], return_index=True)
     return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def ranks(codes: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have the same code."""
+    order, rank = np.argsort(codes, kind="stable"), np.empty(len(codes), int)
+    rank[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    return rank

@@ -24,8 +24,13 @@ from jaxcl.estimators.continual._view import Training, View
 from jaxcl.oscl._classifier import tally
 from jaxcl.runners._memory import format_bytes
 
-PADDED_CLASSES = 10  # Up to this many classes share one compiled program,
-CHEAP_PADDING = 2**25  # while their covariances hold no more numbers than this.
+# Small grids are padded to a few shapes, which share compiled programs as a stream goes on.
+PADDED_CLASSES, PADDED_LAYERS = 10, (1, 2, 5, 10)
+
+
+def dense_bytes(cells: int, features: int) -> int:
+    """What posing a problem takes with a covariance for each cell: three copies of them."""
+    return 12 * cells * features**2
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class OsclOptions:
 class Grid:
     """Where each task's cells lie."""
 
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, budget: int) -> None:
         classes, features = len(view.classes), view.store.features
         taken: list[np.ndarray] = []
         self.layer = np.zeros(len(view.tasks), int)
@@ -55,9 +60,17 @@ class Grid:
             self.layer[task] = next(free, len(taken))
             taken += [np.full(classes, -1)] * int(self.layer[task] == len(taken))
             taken[self.layer[task]][labels] = task
-        cheap = len(taken) * PADDED_CLASSES * features**2 <= CHEAP_PADDING
-        padding = max((PADDED_CLASSES if cheap else 2) - classes, 0)
-        self.owner = np.pad(np.maximum(taken, 0), ((0, 0), (0, padding))).astype(np.int32)
+        shapes = [(layers, PADDED_CLASSES) for layers in PADDED_LAYERS]
+        roomy = (
+            s
+            for s in shapes
+            if s[0] >= len(taken)
+            and s[1] >= classes
+            and dense_bytes(s[0] * s[1], features) <= budget
+        )
+        shape = next(roomy, (len(taken), max(classes, 2)))
+        self.owner = np.zeros(shape, np.int32)
+        self.owner[: len(taken), :classes] = np.maximum(taken, 0)
         self.weight_slots = bucket(len(view.tasks), 16)
 
     def cells(
@@ -80,7 +93,7 @@ class Grid:
             np.zeros((*self.owner.shape, features), np.float32),
         )
         counts[place], means[place] = pooling.counts, pooling.means * view.scale + view.centre
-        if FORMS[view.store.form] == 2 and 12 * counts.size * features**2 <= budget:
+        if FORMS[view.store.form] == 2 and dense_bytes(counts.size, features) <= budget:
             scatter = np.zeros((*counts.shape, features, features), np.float32)
             for index, members in rows_by_code(pooling.member):
                 scatter[place[0][index], place[1][index]] = training.own_scatter(
@@ -98,7 +111,11 @@ class OsclRule(Rule):
         self, view: View, all_classes: bool, options: OsclOptions, task_weights: np.ndarray | None
     ) -> None:
         super().__init__(view, all_classes)
-        self.options, self.task_weights, self.grid = options, task_weights, Grid(view)
+        self.options, self.task_weights, self.grid = (
+            options,
+            task_weights,
+            Grid(view, options.budget),
+        )
         self._verdicts: dict[bool, Verdict | None] = {}
         layers, classes = self.grid.owner.shape
         cells, pairs = layers * classes, classes * (classes - 1) // 2

@@ -150,10 +150,7 @@ class Population:
     ) -> dict[Id, User]:
         """The users as these rows would leave them. Each round takes the next row of each."""
         users = [self.users.get(name, User()) for name in names]
-        order = np.argsort(codes, kind="stable")
-        rank = np.empty(len(codes), int)
-        rank[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-        for _, rows in _ids.rows_by_code(rank):
+        for _, rows in _ids.rows_by_code(_ids.ranks(codes)):
             for some in self.passes(rows, contrasts):
                 taught = self._round(
                     [users[code] for code in codes[some]],

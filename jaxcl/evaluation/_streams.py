@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 
-__all__ = ["Accuracies", "Task", "accuracy_matrix"]
-
 
 @dataclass(frozen=True)
 class Task:

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.ndimage
 
 from jaxcl import datasets, features
-from jaxcl.evaluation.streams import Task
+from jaxcl.evaluation import Task
 
 ROWS_PER_TASK = 1000
 
@@ -38,26 +38,28 @@ def split(folder, seed, describe=hog, name="mnist"):
     return tasks
 
 
-def _domains(folder, seed, distortion, sizes):
+def _domains(folder, seed, distortion, sizes, stride):
+    """With a `stride`, each task is tested on every so many test rows, from its own start."""
     X, y, X_test, y_test = images("mnist", folder)
     random, tasks = np.random.default_rng(seed), []
-    for size in sizes:
+    for task, size in enumerate(sizes):
         rows, distort = random.choice(len(X), size, replace=False), distortion(random)
-        tasks.append(Task(distort(X[rows]), y[rows], distort(X_test), y_test))
+        tested = slice(task % stride, None, stride)
+        tasks.append(Task(distort(X[rows]), y[rows], distort(X_test[tested]), y_test[tested]))
     return tasks
 
 
-def permuted(folder, seed, sizes=(ROWS_PER_TASK,) * 10):
+def permuted(folder, seed, sizes=(ROWS_PER_TASK,) * 10, stride=1):
     """Tasks that each shuffle the raw pixels in their own way."""
 
     def distortion(random):
         order = random.permutation(28 * 28)
         return lambda images: pixels(images)[:, order]
 
-    return _domains(folder, seed, distortion, sizes)
+    return _domains(folder, seed, distortion, sizes, stride)
 
 
-def rotated(folder, seed, describe=hog):
+def rotated(folder, seed, describe=hog, stride=1):
     """Ten tasks that each turn the images by one angle from U(0, 180) degrees."""
 
     def distortion(random):
@@ -68,7 +70,7 @@ def rotated(folder, seed, describe=hog):
         )
         return lambda images: describe((pixels(images) @ turn).reshape(images.shape))
 
-    return _domains(folder, seed, distortion, (ROWS_PER_TASK,) * 10)
+    return _domains(folder, seed, distortion, (ROWS_PER_TASK,) * 10, stride)
 
 
 STREAMS = {

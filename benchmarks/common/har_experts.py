@@ -8,6 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 from sklearn.neighbors import KNeighborsClassifier
+from sklearn.preprocessing import scale
+
+from jaxcl import datasets
 
 PAIRS = {"upstairs/downstairs": (2, 3), "laying/standing": (6, 5), "sitting/standing": (4, 5)}
 TRAINERS, OFFLINE = range(1, 9), range(9, 13)
@@ -37,20 +40,27 @@ class Votes:
     def agreement(self):
         return np.where(self.votes == self.y[:, None], 1, -1).astype(np.int8)
 
-    def streams(self):
+    def streams(self, steps=None):
         """Agreements (users, steps, experts), padded with zeros."""
         users = [self.where(self.subject == s).agreement() for s in np.unique(self.subject)]
-        steps = max(map(len, users))
+        steps = steps or max(map(len, users))
         return np.stack([np.pad(rows, ((0, steps - len(rows)), (0, 0))) for rows in users])
 
 
 def expert_votes(data, classes, experts=187):
-    """Train experts on consecutive triples of features, evenly spaced if fewer than 187."""
+    """Train experts on consecutive triples of features, evenly spaced if there are more triples."""
     wanted, trains = np.isin(data.y, classes), np.isin(data.subject, TRAINERS)
     train, rest = wanted & trains, wanted & ~trains
     votes = [
         KNeighborsClassifier(NEIGHBOURS).fit(columns[train], data.y[train]).predict(columns[rest])
-        for first in 3 * np.linspace(0, 186, experts).round().astype(int)
+        for first in 3 * np.linspace(0, data.X.shape[1] // 3 - 1, experts).round().astype(int)
         for columns in [data.X[:, first : first + 3]]
     ]
     return Votes(np.stack(votes, 1), data.y[rest], data.subject[rest])
+
+
+def wisdm_votes(folder):
+    """The same for WISDM's 36 subjects and 14 triples, from `wisdm/wisdm.npz`."""
+    with np.load(datasets.locate(folder, "wisdm") / "wisdm.npz") as saved:
+        data = datasets.Dataset(scale(saved["X"].astype(float)), saved["y"], None, saved["subject"])
+    return expert_votes(data, range(6), 14)

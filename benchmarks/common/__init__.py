@@ -1,0 +1,1 @@
+"""What the benchmarks share: the harness, the workloads and the peers."""

@@ -1,0 +1,101 @@
+"""Arguments, timing, memory and tables."""
+
+import argparse
+import os
+import platform
+import resource
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+from jaxcl import sharding
+
+
+def run(main, *, one_core=False, **defaults):
+    """Call `main(arguments)`, with an option for each default. It gets all cores unless `one_core`."""
+    parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
+    parser.add_argument("--data", help="the data folder; by default JAXCL_DATA")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="where figures go")
+    for name, value in defaults.items():
+        kind = (
+            {"nargs": "+", "choices": value} if isinstance(value, list) else {"type": type(value)}
+        )
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", default=value, help=f"default: {value}", **kind
+        )
+    arguments = parser.parse_args()
+    if one_core and len(cores := os.sched_getaffinity(0)) > 1:
+        # Libraries size their thread pools as they load, so start again on one core.
+        os.sched_setaffinity(0, {min(cores)})
+        os.execv(sys.executable, sys.orig_argv)
+    sharding.use_all_cores()
+    print(
+        f"jax {jax.__version__}, {jax.device_count()} x {jax.devices()[0].device_kind}, {platform.machine()}"
+    )
+    try:
+        main(arguments)
+    except FileNotFoundError as error:
+        parser.exit(1, f"{error}\n")
+
+
+def seconds(function, *arguments):
+    """The time of one call, to the end of its computation, and its result."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - start, result
+
+
+def compiled(function, *arguments):
+    """A call of the compiled function on these arguments, and the seconds that compiling took."""
+    took, program = seconds(lambda: jax.jit(function).lower(*arguments).compile())
+    return lambda: program(*arguments), took
+
+
+def race(contenders, rounds=3):
+    """Each contender's least time. They take turns, so that a noisy spell hits all alike."""
+    times = [{name: seconds(call)[0] for name, call in contenders.items()} for _ in range(rounds)]
+    return {name: min(each[name] for each in times) for name in contenders}
+
+
+def peak_gib():
+    """The most memory that this process has held."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
+        30 if sys.platform == "darwin" else 20
+    )
+
+
+def percent(values, digits=1):
+    """The mean of some fractions in percent, and their standard deviation if there are several."""
+    values = 100 * np.atleast_1d(values)
+    return f"{values.mean():.{digits}f}" + (
+        f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
+    )
+
+
+def table(title, *columns):
+    """Start a Markdown table, and return the function that prints a row of it."""
+
+    def row(*cells):
+        print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))
+    return row
+
+
+def panels(count, **options):
+    """A row of axes."""
+    return Figure(figsize=(4.4 * count, 3.5), layout="constrained").subplots(
+        1, count, squeeze=False, **options
+    )[0]
+
+
+def save(ax, folder, name):
+    folder.mkdir(parents=True, exist_ok=True)
+    ax.figure.savefig(folder / f"{name}.png", dpi=100)
+    print(f"\nwrote {folder / name}.png")

@@ -1,0 +1,100 @@
+"""`ContinualClassifier()` beside peers tuned in hindsight, on four image streams and two checks.
+
+On permuted and rotated MNIST each task is tested on every fifth test row, from its own start.
+Each run's forecast is kept in the output folder, for `benchmarks.forecast`.
+"""
+
+import functools
+import json
+
+import numpy as np
+
+from benchmarks.common import gaussian_peers, harness
+from benchmarks.common.image_streams import STREAMS
+from jaxcl import ContinualClassifier, datasets
+from jaxcl.evaluation import Accuracies, Task
+
+
+def table_stream(name, folder, seed):
+    """Two classes at a time, from `name/name.npz` with X, y, and `is_test` or else a random third."""
+    with np.load(datasets.locate(folder, name) / f"{name}.npz") as data:
+        X, y, random = data["X"].astype(np.float32), data["y"], np.random.default_rng(seed)
+        is_test = data["is_test"] if "is_test" in data else random.random(len(y)) < 1 / 3
+    tasks = []
+    for task in np.unique(y // 2):
+        train, test = (
+            random.permutation(np.flatnonzero((y // 2 == task) & ~is_test))[:1000],
+            (y // 2 == task) & is_test,
+        )
+        tasks.append(Task(X[train], y[train], X[test], y[test]))
+    return tasks
+
+
+ALL = {
+    **{
+        name: functools.partial(make, stride=5) if "split" not in name else make
+        for name, make in STREAMS.items()
+    },
+    "USPS": functools.partial(table_stream, "usps"),
+    "WISDM": functools.partial(table_stream, "wisdm"),
+}
+
+
+def follow(tasks):
+    """Each method's accuracies, one for each of its settings; and the default's last forecast."""
+    model, rows = ContinualClassifier(), {}
+    for stage, task in enumerate(tasks):
+        model.partial_fit(task.X, task.y, task=stage)
+        X, y, X_test, y_test = (
+            np.concatenate([getattr(t, part) for t in tasks[: stage + 1]])
+            for part in ("X", "y", "X_test", "y_test")
+        )
+        cuts = np.cumsum([len(each.y_test) for each in tasks[:stage]], dtype=int)
+        predictions = {
+            "default": model.predict(X_test)[None],
+            **gaussian_peers.predictions(X, y, X_test),
+        }
+        for name, predicted in predictions.items():
+            rows.setdefault(name, []).append(
+                [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
+            )
+    forecast = model.forecast()
+    outcome = (
+        forecast.error,
+        forecast.low,
+        forecast.high,
+        float((predictions["default"] != y_test).mean()),
+    )
+    return {
+        name: [
+            Accuracies([[task[setting] for task in stage] for stage in stages])
+            for setting in range(len(stages[0][0]))
+        ]
+        for name, stages in rows.items()
+    }, outcome
+
+
+def main(arguments):
+    row = harness.table("Mean / final accuracy, %", "stream", "default", *gaussian_peers.PEERS)
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    for name in arguments.streams:
+        runs, forecasts = zip(
+            *[follow(ALL[name](arguments.data, seed)) for seed in range(arguments.seeds)],
+            strict=True,
+        )
+        cells = []
+        for method in runs[0]:
+            figures = np.array([[(each.mean, each.final) for each in run[method]] for run in runs])
+            best = figures[:, figures.mean(0).argmax(0), [0, 1]]  # in hindsight, for each figure
+            cells.append(
+                " / ".join(
+                    harness.percent(each if method == "default" else each.mean(), 2)
+                    for each in best.T
+                )
+            )
+        row(name, *cells)
+        (arguments.out / f"forecasts-{name}.json").write_text(json.dumps(forecasts))
+
+
+if __name__ == "__main__":
+    harness.run(main, seeds=5, streams=list(ALL))

@@ -1,0 +1,119 @@
+"""Any number of simulated users, in chunks, with a run that can be stopped and taken up again."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike
+from rich.console import Console
+from rich.progress import track
+
+from jaxcl import ist, sharding
+from jaxcl._core import check_count
+from jaxcl.runners._disk import replacing
+
+TIE = 1e-6  # A score this small is zero but for rounding.
+
+
+def mistakes_of(scores: ArrayLike) -> Array:
+    """1 for a wrong sign, and a half for a tie."""
+    scores = jnp.asarray(scores)
+    return jnp.where(jnp.abs(scores) <= TIE, 0.5, scores < 0).astype(jnp.float32)
+
+
+class UserResults(NamedTuple):
+    """What is kept of each user's run."""
+
+    weights: np.ndarray  # (users, experts), after the last step
+    errors: np.ndarray  # (users,) predict-then-learn, a tie counting half
+    pivots: np.ndarray  # (users,) the mean for a step
+    status: np.ndarray  # (users,) `ist.Status` flags
+
+
+def simulate_users(
+    stream: Callable[[Array], Array],
+    users: int,
+    *,
+    seed: int = 0,
+    chunk: int = 4096,
+    folder: str | os.PathLike[str] | None = None,
+    mesh: Mesh | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> UserResults:
+    """Run `ist.simulate` for more users than fit in memory. The chunking changes no result.
+
+    Args:
+        stream: A pure JAX function from a random key to one user's agreements (steps, experts).
+        users: How many.
+        seed: With a user's number, this makes that user's key.
+        chunk: The number of users in memory at a time.
+        folder: Where to keep finished chunks, so that the same call goes on from where it stopped.
+        mesh: Devices to share each chunk among.
+        progress: Show a progress bar, if standard error is a terminal.
+        **options: For `ist.simulate`, the same for all users.
+    """
+    check_count("users", users)
+    check_count("chunk", chunk)
+    chunk = min(chunk, users)
+
+    def draw(number: ArrayLike) -> Array:
+        return stream(jax.random.fold_in(jax.random.key(seed), number))
+
+    def user(_: None, number: Array) -> tuple[Array, ...]:
+        run = ist.simulate(draw(number)[None], **options)
+        assert run.scores is not None
+        assert run.pivots is not None
+        return run.weights[0], mistakes_of(run.scores).mean(), run.pivots.mean(), run.status[0]
+
+    program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
+    if folder is not None:
+        folder = Path(folder)
+        _claim(
+            folder, (seed, chunk, sorted(options.items()), np.asarray(jax.vmap(draw)(np.arange(8))))
+        )
+
+    parts, console = [], Console(stderr=True)
+    for first in track(
+        range(0, users, chunk),
+        "Simulating",
+        console=console,
+        disable=not (progress and console.is_terminal),
+    ):
+        path = folder and folder / f"users-{first}.npz"
+        if path and sharding.everywhere(path.exists()):
+            with np.load(path) as saved:
+                parts.append([saved[name] for name in UserResults._fields])
+            continue
+        parts.append(
+            list(sharding.to_host(program(np.arange(first, first + chunk, dtype=np.int32))))
+        )
+        if path:
+            with replacing(path) as temporary, temporary.open("wb") as file:
+                np.savez(file, **dict(zip(UserResults._fields, parts[-1], strict=True)))
+    return UserResults(*(np.concatenate(field)[:users] for field in zip(*parts, strict=True)))
+
+
+def _claim(folder: Path, settings: Any) -> None:
+    """Refuse a folder that holds another experiment's chunks."""
+    leaves, structure = jax.tree.flatten(settings)
+    digest = hashlib.sha256(str(structure).encode())
+    for leaf in map(np.asarray, leaves):
+        digest.update(f"{leaf.dtype}{leaf.shape}".encode() + leaf.tobytes())
+    path = folder / "settings.sha256"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as temporary:
+            temporary.write_text(digest.hexdigest())
+    if path.read_text() != digest.hexdigest():
+        raise ValueError(
+            f"{folder} holds a run with another stream, seed, chunk or options. Use a new folder."
+        )

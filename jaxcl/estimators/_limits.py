@@ -2,7 +2,7 @@
 
 LIMITS = {
     "features": 16_384,
-    "classes": 20_000,
+    "classes": 5_000,
     "cells": 1_000_000,
     "experts": 2_000,
     "window": 10_000,

@@ -22,12 +22,14 @@ def choose_form(
     store: Store, counts: Mapping[Key, int], covariance: str, budget: int, forgettable: bool
 ) -> str:
     """The form in which to hold parts with these counts, or a refusal that names the options."""
-    advice = "Is the label column the right one?"
-    check_limit("classes", len({key[2] for key in counts}), advice)
-    check_limit("cells", len(cells_of(counts)), advice)
 
     def size(form: str, at_most: bool = False) -> int:
         return replace(store, form=form).size(counts, at_most=at_most)
+
+    needed = size(store.form)
+    advice = f"They would need {format_bytes(needed)} before any rule is built. Are the label and task columns (--label, --task) the right ones?"
+    check_limit("classes", len({key[2] for key in counts}), advice)
+    check_limit("cells", len(cells_of(counts)), advice)
 
     if covariance != "auto":
         if covariance not in CHEAPER[store.form]:
@@ -38,7 +40,7 @@ def choose_form(
     else:
         given_up = {"diagonal", "shared"} if forgettable else {"diagonal"}
         forms = [form for form in CHEAPER[store.form] if form == store.form or form not in given_up]
-    if size(forms[0]) <= budget:
+    if (needed if forms[0] == store.form else size(forms[0])) <= budget:
         return forms[0]
     fitting = [form for form in forms[1:] if size(form) <= budget]
     if "task" in fitting and ROOM_TO_GROW * size("low_rank", at_most=True) > budget:

@@ -18,7 +18,7 @@ from jaxcl.rules import gaussians, transfer
 # Both targets follow the columns' units, so no choice depends on those.
 TARGETS = ("range", "variance")
 SHRINKAGES = (0.3, 1.0, 0.9, 0.6, 0.1, 0.03, 0.01, 1e-3, 1e-4)
-MIXTURE_SHRINKAGES = (0.9, 0.5, 0.1, 0.01)
+MIXTURE_SHRINKAGES = (1.0, 0.9, 0.5, 0.1, 0.01)
 BLENDS = (0.0, 0.05, 0.1, 0.2, 0.5, 0.75, 0.9, 0.99)
 MOST_RANK, LEAST_RANK = 64, 8
 MOST_COMPONENTS = 512

@@ -4,6 +4,9 @@ Counting the stand-ins' mistakes would flatter a quadratic rule many times over,
 rows lack the look-alikes that real classes have. So each cell's score margins are instead taken to
 be Gaussian themselves, with the stand-ins' mean, which is exact. Their spread is scaled to what
 the variance between the parts' mean margins shows the real rows' to be, and then by `TAILS`.
+
+That gives the better forecast, but is unfair to rules whose margins really are skewed. Candidates
+are therefore ranked on margins that are scaled in the same way and keep their shape.
 """
 
 import functools
@@ -104,10 +107,11 @@ class _Panel:
             1e-6,
         )
 
-    def simulate(self, scores: np.ndarray, spread: float) -> np.ndarray:
-        """Scores (outcomes, classes) with Gaussian margins, `spread` times as wide."""
+    def simulate(self, scores: np.ndarray, spread: float, gaussian: bool) -> np.ndarray:
+        """Scores (outcomes, classes) whose margins are `spread` times as wide."""
         means, deviations = self._margins(scores)
-        simulated = means[self.cell[self.source]] + spread * (self.mixer @ deviations)
+        deviations = self.mixer @ deviations if gaussian else deviations[self.source]
+        simulated = means[self.cell[self.source]] + spread * deviations
         was_learned = np.isfinite(scores[self.source, self.label[self.source]])
         return np.where(was_learned[:, None], simulated, scores[self.source])
 
@@ -148,7 +152,7 @@ class Trial(Generic[Candidate]):
     def _panel(self) -> _Panel:
         return _Panel(self._view, *map(np.concatenate, zip(*self._folds, strict=True)))
 
-    def verdict(self, candidate: Candidate) -> Verdict | None:
+    def verdict(self, candidate: Candidate, *, gaussian: bool = True) -> Verdict | None:
         """How a candidate fared; None if there were too few rows to try it."""
         if candidate not in self._scores:
             return None
@@ -157,7 +161,11 @@ class Trial(Generic[Candidate]):
         if candidate in self._controls:
             control = np.concatenate(self._scores[self._controls[candidate]])
             ratio = max(panel.variance_ratio(scores) / panel.variance_ratio(control), 1)
-        scores = scores[panel.source] if self._votes else panel.simulate(scores, TAILS * ratio**0.5)
+        scores = (
+            scores[panel.source]
+            if self._votes
+            else panel.simulate(scores, TAILS * ratio**0.5, gaussian)
+        )
         table = np.full((OUTCOMES, self._view.slots), -np.inf, np.float32)
         table[:, : scores.shape[1]] = scores
         temperature, brier = calibration.judge(table, panel.label[panel.source], float(panel.rows))
@@ -168,7 +176,9 @@ class Trial(Generic[Candidate]):
     def best(self, default: Candidate, *, among: Iterable[Candidate] | None = None) -> Candidate:
         """The candidate with the least Brier score; the earliest of those that all but tie."""
         briers = {
-            each: verdict.brier for each in among or self._scores if (verdict := self.verdict(each))
+            each: verdict.brier
+            for each in among or self._scores
+            if (verdict := self.verdict(each, gaussian=False))
         }
         least = min(briers.values(), default=0)
         return next(

@@ -1,0 +1,210 @@
+"""The commands' arguments and help."""
+
+import os
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from jaxcl.cli._terminal import say
+
+app = typer.Typer(
+    help="Classifiers that keep learning after they ship.",
+    epilog="Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[Path, Argument(help="The model's file.")]
+Data = Annotated[str, Argument(help="A CSV, TSV, NPZ or Parquet table, or - for standard input.")]
+Label = Annotated[str, Option(metavar="COLUMN", help="The column of true labels.")]
+Task = Annotated[str | None, Option(metavar="COLUMN", help="The column of task ids.")]
+TaskName = Annotated[str | None, Option(metavar="NAME", help="One task id for all rows.")]
+Ignore = Annotated[
+    list[str] | None, Option(metavar="COLUMN", help="Leave a column out. Repeatable.")
+]
+Again = Annotated[bool, Option("--again", help="Learn a table even if it was learned before.")]
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="Set one of the estimator's options. Repeatable."),
+]
+Encoding = Annotated[str | None, Option(help="The text's encoding, if it is not recognised.")]
+Decimal = Annotated[
+    str | None, Option(metavar="MARK", help="The decimal mark, . or , if in doubt.")
+]
+
+
+@app.command(epilog="Example: jaxcl demo --figure demo.png")
+def demo(figure: Annotated[Path, Option(help="Where to draw.")] = Path("jaxcl-demo.png")) -> None:
+    """Learn digits two classes at a time, then adapt to 2,000 simulated users."""
+    _start_jax()
+    from jaxcl.cli import _demo
+
+    _demo.demo(figure)
+
+
+@app.command(epilog="Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday")
+def learn(
+    model: Model,
+    data: Data,
+    label: Label,
+    task: Task = None,
+    task_name: TaskName = None,
+    groups: Annotated[
+        str | None, Option(metavar="COLUMN", help="Ids of rows that depend on each other.")
+    ] = None,
+    ignore: Ignore = None,
+    again: Again = False,
+    settings: Settings = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+) -> None:
+    """Create or update a classifier from a table of features and labels."""
+    _at_most_one(task=task, task_name=task_name)
+    _start_jax()
+    from jaxcl.cli import _teach, tables
+
+    source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
+    _teach.learn(model, source, label, task, task_name, groups, again, settings or [])
+
+
+@app.command(epilog="Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person")
+def adapt(
+    model: Model,
+    votes: Data,
+    label: Label,
+    user: Annotated[str, Option(metavar="COLUMN", help="The column of user ids.")],
+    offline: Annotated[
+        str | None,
+        Option(metavar="VOTES", help="For a new model: votes that all users start from."),
+    ] = None,
+    ignore: Ignore = None,
+    again: Again = False,
+    settings: Settings = None,
+    encoding: Encoding = None,
+) -> None:
+    """Create or update each user's weights from a table with a column of votes for each expert."""
+    _start_jax()
+    from jaxcl.cli import _teach, tables
+
+    source = tables.Source(votes, tuple(ignore or ()), encoding)
+    _teach.adapt(model, source, label, user, offline, again, settings or [])
+
+
+@app.command(
+    epilog="Example: jaxcl predict model.jaxcl new.csv --keep id --probabilities > out.csv"
+)
+def predict(
+    model: Model,
+    data: Data,
+    task: Task = None,
+    task_name: TaskName = None,
+    user: Annotated[str | None, Option(metavar="COLUMN", help="The column of user ids.")] = None,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy a column to the output. Repeatable.")
+    ] = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Add one for each class.")
+    ] = False,
+    spreadsheet: Annotated[
+        bool,
+        Option("--spreadsheet", help="Escape text that a spreadsheet would take for a formula."),
+    ] = False,
+    ignore: Ignore = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+) -> None:
+    """Write CSV with a column "prediction" to standard output."""
+    _at_most_one(task=task, task_name=task_name, user=user)
+    _start_jax()
+    from jaxcl.cli import _predict, tables
+
+    source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
+    _predict.predict(model, source, task, task_name, user, keep or [], probabilities, spreadsheet)
+
+
+@app.command(epilog="Example: jaxcl report model.jaxcl --html report.html")
+def report(
+    model: Model,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a self-contained page.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Write JSON to standard output.")] = False,
+) -> None:
+    """Say what a model has learned and how good it is."""
+    _at_most_one(html=html, json=as_json or None)
+    _start_jax()
+    from jaxcl.cli import _report
+
+    _report.report(model, html, as_json)
+
+
+@app.command(epilog="Example: jaxcl forget model.jaxcl --task-name monday")
+def forget(
+    model: Model,
+    task_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A task. Repeatable.")
+    ] = None,
+    user_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A user. Repeatable.")
+    ] = None,
+) -> None:
+    """Remove all that some tasks or users taught."""
+    if bool(task_name) == bool(user_name):
+        raise ValueError("give --task-name for a classifier, or --user-name for an ensemble")
+    from jaxcl.cli import _models
+
+    _models.forget(model, task_name or [], user_name or [])
+
+
+@app.command(epilog="Example: jaxcl merge all.jaxcl north.jaxcl south.jaxcl")
+def merge(
+    out: Annotated[Path, Argument(help="A new file, or one of the models.")],
+    models: Annotated[list[Path], Argument(help="Two or more classifiers.")],
+) -> None:
+    """Make the classifier of all these classifiers' rows."""
+    from jaxcl.cli import _models
+
+    _models.merge(out, models)
+
+
+def _at_most_one(**options: object) -> None:
+    given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} cannot be used together")
+
+
+def _start_jax() -> None:
+    """Use every core, and keep compiled programs for the next command."""
+    import jax
+
+    from jaxcl import sharding
+
+    sharding.use_all_cores()
+    if not jax.config.jax_compilation_cache_dir:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+        jax.config.update("jax_compilation_cache_dir", str(home / "jaxcl"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        warnings.filterwarnings("ignore", ".*persistent compilation cache")  # It only saves time.
+
+
+def main() -> None:
+    """Run a command. A fault in its input is one plain message, and exit status 1."""
+    warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+    try:
+        app(prog_name="jaxcl")
+    except OSError as error:
+        say(
+            f"error: {error.filename}: {error.strerror}"
+            if error.filename
+            else f"error: {error.strerror or error}"
+        )
+        sys.exit(1)
+    except (ValueError, MemoryError) as error:
+        say(f"error: {error}")
+        sys.exit(1)

@@ -1,0 +1,107 @@
+"""Model files as the commands use them: locked while updated, and with ids typed as text."""
+
+import contextlib
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from jaxcl.cli._terminal import say
+from jaxcl.estimators import _ids
+from jaxcl.estimators._files import load, save
+from jaxcl.estimators._ids import Id
+from jaxcl.estimators.continual._classifier import ContinualClassifier
+from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other commands from updating a model meanwhile. Readers need no lock."""
+    path = path.resolve()
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder {path.parent} does not exist")
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        say(f"Waiting for another command to finish with {path.name}.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def load_as(path: Path, kind: type, use: str) -> Any:
+    """A model that must be of one kind for this use."""
+    model = load(path)
+    if not isinstance(model, kind):
+        raise ValueError(
+            f"{path} holds a {type(model).__name__}, but {use} needs a {kind.__name__}"
+        )
+    return model
+
+
+def configure(model: Any, settings: Iterable[str]) -> None:
+    """Apply `NAME=VALUE` settings. A value is JSON if it can be, and otherwise text."""
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or name not in model.get_params():
+            raise ValueError(
+                f"--set takes NAME=VALUE, not {setting!r}. The names are {', '.join(model.get_params())}."
+            )
+        try:
+            value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
+        except ValueError:
+            value = text
+        model.set_params(**{name: value})
+
+
+def like(value: Id, known: Iterable[Id]) -> Id:
+    """An id in the kind that a model already uses, if it is spelled just as that kind would be."""
+    example = next((each for each in known if each is not None), None)
+    if value is None or example is None:
+        return value
+    if isinstance(example, str):
+        return str(value)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            parsed = value == "True" if isinstance(example, bool) else json.loads(value)
+            if isinstance(parsed, int | float) and str(parsed) == value:
+                return parsed
+    return value
+
+
+def forget(path: Path, tasks: list[str], users: list[str]) -> None:
+    """`jaxcl forget`."""
+    with locked(path):
+        if tasks:
+            model = load_as(path, ContinualClassifier, "--task-name")
+        else:
+            model = load_as(path, PersonalizedEnsemble, "--user-name")
+        names = [like(name, model.tasks_ if tasks else model.users_) for name in tasks or users]
+        save(model.forget(*names), path)
+    say(f"Forgot {_ids.listing(names)}.")
+
+
+def merge(out: Path, paths: list[Path]) -> None:
+    """`jaxcl merge`."""
+    distinct = {path.resolve() for path in paths}
+    if len(distinct) < max(len(paths), 2):
+        raise ValueError("merge needs two or more different models after the output's name")
+    with locked(out):
+        if out.exists() and out.resolve() not in distinct:
+            raise ValueError(
+                f"{out} exists, and would be lost. Remove it, or list it among the models."
+            )
+        merged = load_as(paths[0], ContinualClassifier, "merge")
+        for path in paths[1:]:
+            other = load_as(path, ContinualClassifier, "merge")
+            try:
+                merged.merge(other)
+            except ValueError as error:
+                raise ValueError(f"{path}: {error}") from None
+        save(merged, out)
+    say(f"Merged {len(paths)} models into {out}.")

@@ -1,0 +1,178 @@
+"""`jaxcl report`: the facts about a model, and the same facts as tables."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcl import ist
+from jaxcl.cli._page import Section, page
+from jaxcl.cli._terminal import printable, say, show_table
+from jaxcl.estimators._files import load
+from jaxcl.estimators.continual._classifier import ContinualClassifier
+from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+from jaxcl.runners._disk import replacing
+
+TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
+LEADING_EXPERTS = 4
+
+
+def classifier_facts(model: ContinualClassifier) -> dict[str, Any]:
+    """What `--json` gives for a classifier."""
+    forecast, counts = model.forecast(), model.counts_
+    tasks = zip(model.tasks_, counts.tolist(), strict=True)
+    return {
+        "kind": "ContinualClassifier",
+        "rows": int(counts.sum()),
+        "features": model.n_features_in_,
+        "rule": model.describe_rule(),
+        "covariance": model.covariance_form_,
+        "classes": model.classes_.tolist(),
+        "tasks": [
+            {"task": task, "rows": sum(own), "rows_by_class": own, "error": forecast.per_task[task]}
+            for task, own in tasks
+        ],
+        "forecast": {name: getattr(forecast, name) for name in ("error", "low", "high", "rows")}
+        | {"text": str(forecast)},
+        "confusion": forecast.confusion.tolist(),
+    }
+
+
+def ensemble_facts(model: PersonalizedEnsemble) -> dict[str, Any]:
+    """What `--json` gives for an ensemble."""
+    users = model.summary().reset_index().to_dict("records")
+    for user, name in zip(users, model.users_, strict=True):
+        user |= {
+            "user": name,
+            "message": ist.Status(user["status"]).message,
+            "weights": model.weights(name).astype(float).round(6).tolist(),
+        }
+    return {
+        "kind": "PersonalizedEnsemble",
+        "rows": sum(user["rows"] for user in users),
+        "experts": list(getattr(model, "feature_names_in_", range(model.n_features_in_))),
+        "classes": model.classes_.tolist(),
+        "contrasts": model.contrasts_,
+        "users": users,
+    }
+
+
+def _name(value: Any) -> str:
+    return "(unnamed)" if value is None else str(value)
+
+
+def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]:
+    classes, tasks, told = facts["classes"], facts["tasks"], facts["forecast"]["rows"] > 0
+    lines = [
+        f"{facts['rows']:,} rows of {facts['features']:,} features, in {len(tasks):,} tasks and {len(classes):,} classes.",
+        f"Forecast for new rows: {facts['forecast']['text']}.",
+        "It assumes that rows are independent of each other, and that new ones are like the old.",
+        f"Rule: {facts['rule']}.",
+    ]
+
+    def error(value: float) -> str:
+        return f"{value:.1%}" if told else "?"
+
+    confusion, counts = (
+        np.array(facts["confusion"]),
+        np.sum([task["rows_by_class"] for task in tasks], 0),
+    )
+    by_task = [
+        (
+            _name(t["task"]),
+            f"{t['rows']:,}",
+            np.count_nonzero(t["rows_by_class"]),
+            error(t["error"]),
+        )
+        for t in tasks
+    ]
+    by_class = [
+        (label, f"{rows:,}", error(1 - right))
+        for label, rows, right in zip(classes, counts, confusion.diagonal(), strict=True)
+    ]
+    sections = [
+        Section("Tasks", ("task", "rows", "classes", "forecast error"), by_task),
+        Section("Classes", ("class", "rows", "forecast error"), by_class),
+    ]
+    if told:
+        rows = [
+            (label, *(f"{share:.0%}" if share >= 0.005 else "" for share in row))
+            for label, row in zip(classes, confusion, strict=True)
+        ]
+        sections.append(
+            Section(
+                "Confusion: each true class, by what it is taken for",
+                ("", *classes),
+                rows,
+                confusion,
+            )
+        )
+    return lines, sections
+
+
+def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]:
+    users, experts = facts["users"], facts["experts"]
+    bad = [(_name(user["user"]), user["message"]) for user in users if user["status"]]
+    lines = [
+        f"{facts['rows']:,} rows of {len(users):,} users, with {len(experts):,} experts and {len(facts['classes']):,} classes."
+    ]
+    if users:
+        own, offline = (
+            sum(user[key] * user["rows"] for user in users) / facts["rows"]
+            for key in ("error", "offline_error")
+        )
+        lines.append(
+            f"Predicting each row before learning it: {own:.1%} error, against {offline:.1%} for the offline model."
+        )
+    lines.append(f"Users whose status is bad: {len(bad):,}.")
+
+    def leaders(weights: list[list[float]]) -> str:
+        mean = np.mean(weights, 0) if weights else np.zeros(0)
+        return ", ".join(
+            f"{experts[index]} {mean[index]:.0%}"
+            for index in np.argsort(-mean, kind="stable")[:LEADING_EXPERTS]
+        )
+
+    rows = [
+        (
+            _name(user["user"]),
+            f"{user['rows']:,}",
+            f"{user['error']:.1%}",
+            f"{user['offline_error']:.1%}",
+            leaders(user["weights"]),
+        )
+        for user in users
+    ]
+    sections = [
+        Section("Users", ("user", "rows", "error", "offline error", "largest weights"), rows)
+    ]
+    return lines, [Section("Bad statuses", ("user", "what to do"), bad)] * bool(bad) + sections
+
+
+def report(path: Path, html: Path | None, as_json: bool) -> None:
+    """`jaxcl report`."""
+    model = load(path)
+    if not model.__sklearn_is_fitted__():
+        raise ValueError(f"{path} has learned nothing")
+    if html and html.resolve() == path.resolve():
+        raise ValueError("--html names the model's own file")
+    is_classifier = isinstance(model, ContinualClassifier)
+    facts = (
+        classifier_facts(model) if isinstance(model, ContinualClassifier) else ensemble_facts(model)
+    )
+    if as_json:
+        print(json.dumps(facts))
+        return
+    lines, sections = (_classifier_sections if is_classifier else _ensemble_sections)(facts)
+    if html:
+        with replacing(html) as temporary:
+            temporary.write_text(page(path.name, lines, sections), encoding="utf-8")
+        say(f"Wrote {html}.")
+        return
+    print(*map(printable, lines), "", sep="\n")
+    for section in sections:
+        if len(section.columns) <= TERMINAL_COLUMNS:
+            show_table(
+                section.heading(TERMINAL_ROWS), section.columns, section.rows[:TERMINAL_ROWS]
+            )

@@ -1,0 +1,149 @@
+"""`jaxcl learn` and `jaxcl adapt`. The model is saved once, after the whole table has been learned."""
+
+import hashlib
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl.cli import _inputs, _models, tables
+from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
+from jaxcl.cli._terminal import say
+from jaxcl.cli.tables import Chunk, Source, Table
+from jaxcl.estimators._base import RepeatedBatchWarning
+from jaxcl.estimators._files import save
+from jaxcl.estimators.continual._classifier import ContinualClassifier
+from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+
+MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
+
+
+def _open(path: Path, kind: type, command: str, settings: list[str]) -> Any:
+    model = _models.load_as(path, kind, command) if path.exists() else kind()
+    _models.configure(model, settings)
+    return model
+
+
+def _feed(
+    model: Any,
+    table: Table,
+    arguments: Callable[[Chunk], dict[str, Any]],
+    role: object,
+    again: bool,
+) -> int:
+    """Learn each chunk, unless the same bytes were learned in the same `role`. Returns the rows learned."""
+    identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
+    learned = repeated = 0
+    for number, chunk in enumerate(table.chunks()):
+        given = arguments(chunk)
+        try:
+            with blaming(table), warnings.catch_warnings():
+                warnings.simplefilter("error", RepeatedBatchWarning)
+                model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
+            learned += len(chunk)
+        except RepeatedBatchWarning:
+            repeated += len(chunk)
+    if repeated:
+        say(
+            f"Skipped {repeated:,} rows of {table.name}: they were already learned. --again learns them again."
+        )
+    elif not learned:
+        raise ValueError(f"{table.name} has no rows")
+    return learned
+
+
+def learn(
+    path: Path,
+    source: Source,
+    label: str,
+    task: str | None,
+    task_name: str | None,
+    groups: str | None,
+    again: bool,
+    settings: list[str],
+) -> None:
+    """`jaxcl learn`."""
+    with _models.locked(path), tables.read(source, [label]) as table:
+        model = _open(path, ContinualClassifier, "learn", settings)
+        label_at, task_at, groups_at = (
+            None if name is None else table.find(name) for name in (label, task, groups)
+        )
+        inputs = Inputs(table, model, (label_at, task_at, groups_at))
+
+        def arguments(chunk: Chunk) -> dict[str, Any]:
+            tasks = known(model, "tasks_")
+            return {
+                "X": inputs.features(chunk),
+                "y": _inputs.ids(chunk, table.find(label), known_classes(model)),
+                "task": _models.like(task_name, tasks)
+                if task_at is None
+                else _inputs.ids(chunk, task_at, tasks),
+                "groups": None if groups_at is None else _inputs.ids(chunk, groups_at, ()),
+            }
+
+        rows = _feed(model, table, arguments, (label_at, task_at, task_name), again)
+        if rows:
+            save(model, path)
+    if rows:
+        say(
+            f"Learned {rows:,} rows. {path} has {len(model.classes_):,} classes in {len(model.tasks_):,} tasks."
+        )
+
+
+def adapt(
+    path: Path,
+    source: Source,
+    label: str,
+    user: str,
+    offline: str | None,
+    again: bool,
+    settings: list[str],
+) -> None:
+    """`jaxcl adapt`."""
+    with _models.locked(path), tables.read(source, [label]) as table:
+        model = _open(path, PersonalizedEnsemble, "adapt", settings)
+        if offline is not None and known_classes(model):
+            say(f"{path} exists, so --offline is not used: it starts a new model.")
+        elif offline is not None:
+            _fit_offline(model, replace(source, name=offline), label, user)
+        label_at, user_at = table.find(label), table.find(user)
+        inputs = Inputs(table, model, (label_at, user_at))
+
+        def arguments(chunk: Chunk) -> dict[str, Any]:
+            return _labelled_votes(model, inputs, chunk, label_at) | {
+                "user": _inputs.ids(chunk, user_at, known(model, "users_")[:2])
+            }
+
+        if rows := _feed(model, table, arguments, (label_at, user_at), again):
+            save(model, path)
+            say(f"Learned {rows:,} rows. {path} has {len(model.users_):,} users.")
+
+
+def _labelled_votes(model: Any, inputs: Inputs, chunk: Chunk, label_at: int) -> dict[str, Any]:
+    y = _inputs.ids(chunk, label_at, known_classes(model))
+    return {"votes": inputs.votes(chunk, [*known_classes(model), *pd.unique(y)]), "y": y}
+
+
+def _fit_offline(model: Any, source: Source, label: str, user: str) -> None:
+    with tables.read(replace(source, ignore=()), [label]) as table:
+        label_at, parts = table.find(label), []
+        inputs = Inputs(
+            table, model, [label_at, *(table.position(name) for name in (user, *source.ignore))]
+        )
+        for chunk in table.chunks():
+            parts.append(_labelled_votes(model, inputs, chunk, label_at))
+            if sum(len(part["y"]) for part in parts) > MOST_OFFLINE_ROWS:
+                raise ValueError(
+                    f"{table.name} has more than {MOST_OFFLINE_ROWS:,} rows. Give --offline a sample."
+                )
+        if not parts:
+            raise ValueError(f"{table.name} has no rows")
+        with blaming(table):
+            model.fit(
+                pd.concat([part["votes"] for part in parts]),
+                np.concatenate([part["y"] for part in parts]),
+            )

@@ -1,0 +1,114 @@
+"""NumPy's NPZ, and Parquet."""
+
+import contextlib
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from jaxcl.cli.tables._table import Chunk, Table
+
+
+@contextlib.contextmanager
+def _readable(table: Table, kind: str, *errors: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except errors as error:
+        raise ValueError(f"{table.name} cannot be read as {kind}: {error}") from None
+
+
+def _layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(
+        file
+    )
+
+
+class NpzTable(Table):
+    """Each array as long as the largest one gives columns: `name`, or `name0`, `name1` and so on."""
+
+    _ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+
+    def _header(self, expected: Sequence[str]) -> list[str]:
+        with _readable(self, "NPZ", *self._ERRORS), zipfile.ZipFile(self.path) as archive:
+            layouts = {
+                name: _layout(archive.open(name))
+                for name in archive.namelist()
+                if name.endswith(".npy")
+            }
+            shapes = {name: layout[0] for name, layout in layouts.items() if layout[0]}
+            if not shapes:
+                raise ValueError("it holds no arrays. Save a workbook as CSV first")
+            self.length = max(shapes.values(), key=np.prod)[0]
+            self.members = [name for name, shape in shapes.items() if shape[0] == self.length]
+            for name in self.members:
+                if layouts[name][2].hasobject:
+                    raise ValueError(
+                        f"{name[:-4]} holds Python objects, which are never unpickled. Save it as str"
+                    )
+        return [
+            name[:-4] + ("" if len(shapes[name]) == 1 else str(index))
+            for name in self.members
+            for index in range(int(np.prod(shapes[name][1:])))
+        ]
+
+    def _blocks(self, file: IO[bytes]) -> Iterator[np.ndarray]:
+        shape, by_columns, dtype = _layout(file)
+        width = int(np.prod(shape[1:]))
+        whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F") if by_columns else None
+        for start in range(0, self.length, self.chunk_rows):
+            rows = min(self.chunk_rows, self.length - start)
+            block = (
+                np.frombuffer(file.read(rows * width * dtype.itemsize), dtype)
+                if whole is None
+                else whole[start : start + rows]
+            )
+            yield block.reshape(rows, width)
+
+    def _chunks(self) -> Iterator[tuple[Chunk, float]]:
+        with _readable(self, "NPZ", *self._ERRORS), zipfile.ZipFile(self.path) as archive:
+            done = 0
+            for blocks in zip(
+                *(self._blocks(archive.open(name)) for name in self.members), strict=True
+            ):
+                rows, done = range(done + 1, done + 1 + len(blocks[0])), done + len(blocks[0])
+                yield (
+                    Chunk(self, [column for block in blocks for column in block.T], rows),
+                    done / self.length,
+                )
+
+
+class ParquetTable(Table):
+    """It needs the `parquet` extra."""
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[Any]:
+        try:
+            import pyarrow.parquet
+        except ImportError:
+            raise ValueError(f"{self.name} is Parquet, which needs: pip install pyarrow") from None
+        with (
+            _readable(self, "Parquet", pyarrow.ArrowException),
+            pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file,
+        ):
+            yield file
+
+    def _header(self, expected: Sequence[str]) -> list[str]:
+        with self._open() as file:
+            return file.schema_arrow.names
+
+    def _chunks(self) -> Iterator[tuple[Chunk, float]]:
+        with self._open() as file:
+            done = 0
+            for batch in file.iter_batches(self.chunk_rows):
+                rows, done = range(done + 1, done + 1 + len(batch)), done + len(batch)
+                # NumPy would turn whole numbers beside a gap into floats.
+                columns = [
+                    np.array(c.to_pylist(), object)
+                    if c.null_count
+                    else c.to_numpy(zero_copy_only=False)
+                    for c in batch.columns
+                ]
+                yield Chunk(self, columns, rows), done / file.metadata.num_rows

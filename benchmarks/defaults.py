@@ -40,7 +40,7 @@ ALL = {
 }
 
 
-def follow(tasks):
+def follow(tasks, with_peers):
     """Each method's accuracies, one for each of its settings; and the default's last forecast."""
     model, rows = ContinualClassifier(), {}
     for stage, task in enumerate(tasks):
@@ -50,10 +50,9 @@ def follow(tasks):
             for part in ("X", "y", "X_test", "y_test")
         )
         cuts = np.cumsum([len(each.y_test) for each in tasks[:stage]], dtype=int)
-        predictions = {
-            "default": model.predict(X_test)[None],
-            **gaussian_peers.predictions(X, y, X_test),
-        }
+        predictions = {"default": model.predict(X_test)[None]}
+        if with_peers:
+            predictions |= gaussian_peers.predictions(X, y, X_test)
         for name, predicted in predictions.items():
             rows.setdefault(name, []).append(
                 [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
@@ -74,27 +73,27 @@ def follow(tasks):
     }, outcome
 
 
+def figures(runs, method):
+    """(runs, 2): the mean and the final accuracy, each at the setting that is best in hindsight."""
+    every = np.array([[(each.mean, each.final) for each in run[method]] for run in runs])
+    return every[:, every.mean(0).argmax(0), [0, 1]]
+
+
 def main(arguments):
-    row = harness.table("Mean / final accuracy, %", "stream", "default", *gaussian_peers.PEERS)
+    columns = "default", "on the peers' seeds", *gaussian_peers.PEERS
+    row = harness.table("Mean / final accuracy, %", "stream", *columns)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.streams:
+        streams = (ALL[name](arguments.data, seed) for seed in range(arguments.seeds))
         runs, forecasts = zip(
-            *[follow(ALL[name](arguments.data, seed)) for seed in range(arguments.seeds)],
+            *[follow(tasks, seed < arguments.peer_seeds) for seed, tasks in enumerate(streams)],
             strict=True,
         )
-        cells = []
-        for method in runs[0]:
-            figures = np.array([[(each.mean, each.final) for each in run[method]] for run in runs])
-            best = figures[:, figures.mean(0).argmax(0), [0, 1]]  # in hindsight, for each figure
-            cells.append(
-                " / ".join(
-                    harness.percent(each if method == "default" else each.mean(), 2)
-                    for each in best.T
-                )
-            )
-        row(name, *cells)
+        paired = [figures(runs[: arguments.peer_seeds], method).mean(0) for method in runs[0]]
+        cells = [figures(runs, "default").T, *paired]
+        row(name, *(" / ".join(harness.percent(each, 2) for each in cell) for cell in cells))
         (arguments.out / f"forecasts-{name}.json").write_text(json.dumps(forecasts))
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5, streams=list(ALL))
+    harness.run(main, seeds=5, peer_seeds=2, streams=list(ALL))

@@ -14,12 +14,13 @@ def main(arguments):
     data = datasets.har(arguments.data)
     known, random = data.subject <= KNOWN_SUBJECTS, np.random.default_rng(0)
     others = ContinualClassifier().fit(data.X[known], data.y[known], task=data.subject[known])
+    linear = ContinualClassifier("discriminant").merge(others)
     row = harness.table(
         "Accuracy on the subject's other rows, %",
         "rows a class",
         "others' model",
         "with those rows",
-        "gain",
+        "others' discriminant",
     )
     for shots in (1, 3):
         results = []
@@ -35,10 +36,12 @@ def main(arguments):
             rest = ~np.isin(np.arange(len(y)), [given - 1, given, given + 1])
             model = copy.copy(others).partial_fit(X[given], y[given], task=subject)
             results.append(
-                (others.score(X[rest], y[rest]), model.score(X[rest], y[rest], task=subject))
+                [
+                    each.score(X[rest], y[rest], task=task)
+                    for each, task in [(others, None), (model, subject), (linear, None)]
+                ]
             )
-        before, after = np.mean(results, 0)
-        row(shots, *map(harness.percent, (before, after, after - before)))
+        row(shots, *map(harness.percent, np.mean(results, 0)))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from jaxcl._core import container, matmul
 from jaxcl.rules.gaussians import Axes
 
 # A few tasks span a few directions, and a new task's offsets have others too.
-ISOTROPIC_SHARE = 0.5
+ISOTROPIC_SHARE = 0.9
+COMMON_SHARE = 0.5  # of B: the part of a task's offset that all its classes have in common
 
 
 @container
@@ -39,9 +40,13 @@ def fit(within: Axes, shrinkage: float, between: Array, class_means: Array) -> T
 @jax.jit
 def scores(X: Array, transfer: Transfer, task_means: Array, counts: Array) -> Array:
     """Log densities (rows, classes) for one task, from its means (classes, features) and counts."""
-    doubt = transfer.between / (1 + counts[:, None] * transfer.between)
+    common, own = COMMON_SHARE * transfer.between, (1 - COMMON_SHARE) * transfer.between
     offsets = matmul(task_means, transfer.basis) - transfer.class_means
-    means = transfer.class_means + counts[:, None] * doubt * offsets
+    evidence = counts[:, None] / (1 + counts[:, None] * own)
+    common_doubt = common / (1 + common * evidence.sum(0))
+    shift, trust = common_doubt * (evidence * offsets).sum(0), own * evidence
+    means = transfer.class_means + shift + trust * (offsets - shift)
+    doubt = (1 - trust) * own + (1 - trust) ** 2 * common_doubt
     precisions, Z = 1 / (1 + doubt), matmul(X, transfer.basis)
     constants = (precisions * means**2 + jnp.log1p(doubt)).sum(1)
     return matmul(Z, (precisions * means).T) - (matmul(Z**2, precisions.T) + constants) / 2

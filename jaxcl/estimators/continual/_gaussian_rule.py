@@ -21,9 +21,13 @@ SHRINKAGES = (0.3, 1.0, 0.9, 0.6, 0.1, 0.03, 0.01, 1e-3, 1e-4)
 MIXTURE_SHRINKAGES = (1.0, 0.9, 0.5, 0.1, 0.01)
 BLENDS = (0.0, 0.05, 0.1, 0.2, 0.5, 0.75, 0.9, 0.99)
 MOST_RANK, LEAST_RANK = 64, 8
+MOST_HANDICAP = 0.3
 MOST_COMPONENTS = 512
 MIXTURE_NUMBERS = 2**23  # components * rank * features
 MOST_STAND_IN_NUMBERS = 2**26
+TRANSFER_SHRINKAGE = (
+    0.1  # at least: a few rows' mean is noisy along the directions of least variance
+)
 SMALL_TASK = 20  # rows for each class
 TASKS_DIFFER = 1.5  # times the scatter between tasks that sampling alone would give
 
@@ -174,7 +178,7 @@ class GaussianRule(Rule):
 
     def __init__(self, view: View, all_classes: bool, name: str, shrinkage: float | None) -> None:
         super().__init__(view, all_classes)
-        self.name = name
+        self.name, self.shrinkage = name, shrinkage
         self.kinds = [
             kind for kind in ("class", "cell") if name in ("auto", "mixture") and _rank(view, kind)
         ]
@@ -186,14 +190,13 @@ class GaussianRule(Rule):
                 f"and a moderate size; the model has the {view.store.form!r} form, "
                 f"{len(view.classes)} classes and {view.store.features} features"
             )
-        self.linear_setting, self.setting, self._verdict = self._choose(shrinkage)
 
-    def _choose(self, shrinkage: float | None) -> tuple[Setting, Setting, Verdict | None]:
-        """The best discriminant, then the best of that and the mixtures on its axes."""
-        shrinkages = SHRINKAGES if shrinkage is None else (shrinkage,)
+    @functools.cached_property
+    def _linear(self) -> tuple[Setting, Verdict | None]:
+        """The best discriminant, and how it fares."""
+        shrinkages = SHRINKAGES if self.shrinkage is None else (self.shrinkage,)
         trial: Trial[Setting] = Trial(self.view)
-        folds = []
-        for training, stand_ins in held_out_folds(self.view, exact=bool(self.kinds)):
+        for training, stand_ins in held_out_folds(self.view):
             fit = _Fit(training)
             trial.next_fold(stand_ins)
             for target in TARGETS:
@@ -202,26 +205,39 @@ class GaussianRule(Rule):
                     settings, fit.linear(*settings)(stand_ins.X), strict=True
                 ):
                     trial.add(setting, scores)
-            folds += [(fit, stand_ins)] * bool(self.kinds)
-        best = linear = trial.best(Setting(shrinkage=shrinkages[0]))
-        if self.kinds:
-            trial.keep(*[linear] * (self.name == "auto"))
-            if shrinkage is None:
-                shrinkages = (
-                    *MIXTURE_SHRINKAGES[:-1],
-                    min(MIXTURE_SHRINKAGES[-1], linear.shrinkage),
-                )
-            while folds:
-                fit, stand_ins = folds.pop(0)
-                self._try_mixtures(
-                    fit, fit.rotate(stand_ins.X, linear.target), linear.target, shrinkages, trial
-                )
-            best = trial.best(
-                linear
-                if self.name == "auto"
-                else replace(linear, components=self.kinds[-1], blend=0.5)
+        best = trial.best(Setting(shrinkage=shrinkages[0]))
+        return best, trial.verdict(best)
+
+    @functools.cached_property
+    def _chosen(self) -> tuple[Setting, Verdict | None]:
+        """The best of that discriminant and the mixtures on its axes, and how it fares."""
+        linear = self._linear[0]
+        if not self.kinds:
+            return self._linear
+        shrinkages = (*MIXTURE_SHRINKAGES[:-1], min(MIXTURE_SHRINKAGES[-1], linear.shrinkage))
+        trial: Trial[Setting] = Trial(self.view)
+        for training, stand_ins in held_out_folds(self.view, exact=True):
+            fit = _Fit(training)
+            trial.next_fold(stand_ins)
+            if self.name == "auto":
+                trial.add(linear, fit.linear(linear)(stand_ins.X)[0])
+            X = fit.rotate(stand_ins.X, linear.target)
+            self._try_mixtures(
+                fit,
+                X,
+                linear.target,
+                shrinkages if self.shrinkage is None else (self.shrinkage,),
+                trial,
             )
-        return linear, best, trial.verdict(best)
+        best = trial.best(
+            linear if self.name == "auto" else replace(linear, components=self.kinds[-1], blend=0.5)
+        )
+        return best, trial.verdict(best)
+
+    @property
+    def setting(self) -> Setting:
+        """That of the rule for an unknown task."""
+        return self._chosen[0]
 
     def _try_mixtures(
         self,
@@ -234,8 +250,13 @@ class GaussianRule(Rule):
         for kind in self.kinds:
             for shrinkage in shrinkages:
                 setting = Setting(target, shrinkage, kind)
+                # Stand-ins flatter a mixture that whitens by a covariance of few rows a feature.
+                crowding = min(4 * self.view.store.features / self.view.counts.sum(), MOST_HANDICAP)
+                handicap = 1 + crowding * (1 - shrinkage)
                 for blend, scores in zip(BLENDS, fit.quadratic(setting)(X, BLENDS), strict=True):
-                    trial.add(replace(setting, blend=blend), scores, control=setting)
+                    trial.add(
+                        replace(setting, blend=blend), scores, control=setting, handicap=handicap
+                    )
 
     @functools.cached_property
     def _known(self) -> tuple[str, dict[str, Verdict | None]]:
@@ -256,11 +277,18 @@ class GaussianRule(Rule):
                 control = self._restricted(fit.shared(replace(self.setting, blend=0.0)))
                 trial.add("control", self.score_by_task(control, stand_ins))
             if self._may_transfer:
-                transferred = self._restricted(fit.transferred(self.linear_setting))
+                transferred = self._restricted(fit.transferred(self._transfer_setting))
                 trial.add("transfer", self.score_by_task(transferred, stand_ins))
         rules = "shared", "transfer"
         best = trial.best("transfer" if self._may_transfer else "shared", among=rules)
         return best, {name: trial.verdict(name) for name in rules}
+
+    @property
+    def _transfer_setting(self) -> Setting:
+        linear = self._linear[0]
+        return replace(
+            linear, shrinkage=self.shrinkage or max(linear.shrinkage, TRANSFER_SHRINKAGE)
+        )
 
     @functools.cached_property
     def _may_transfer(self) -> bool:
@@ -289,7 +317,7 @@ class GaussianRule(Rule):
         """The chosen settings, on these folds."""
         fit = _Fit(training)
         shared = functools.cache(lambda: fit.shared(self.setting))
-        transferred = functools.cache(lambda: fit.transferred(self.linear_setting))
+        transferred = functools.cache(lambda: fit.transferred(self._transfer_setting))
         return self._restricted(
             lambda X, task: (transferred if self._transfers(task) else shared)()(X, task)
         )
@@ -297,7 +325,7 @@ class GaussianRule(Rule):
     def verdict(self, known_task: bool) -> Verdict | None:
         """For a known task, that of the rule which the task of a middling row gets."""
         if not known_task:
-            return self._verdict
+            return self._chosen[1]
         sizes = np.bincount(self.view.task, self.view.counts)
         order = sizes.argsort()
         return self._known_verdict(
@@ -309,7 +337,7 @@ class GaussianRule(Rule):
 
     def temperature(self, task: int | None) -> float:
         """That of the rule which this task gets."""
-        verdict = self._verdict if task is None else self._known_verdict(task)
+        verdict = self._chosen[1] if task is None else self._known_verdict(task)
         return verdict.temperature if verdict else 1.0
 
     def describe(self) -> str:

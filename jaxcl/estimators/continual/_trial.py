@@ -124,6 +124,7 @@ class Trial(Generic[Candidate]):
         self._view, self._votes = view, votes
         self._folds: list[tuple[np.ndarray, np.ndarray]] = []
         self._scores: dict[Candidate, list[np.ndarray]] = {}
+        self._handicaps: dict[Candidate, float] = {}
         self._controls: dict[Candidate, Candidate] = {}
 
     def next_fold(self, stand_ins: StandIns) -> None:
@@ -131,22 +132,25 @@ class Trial(Generic[Candidate]):
         self._folds.append((stand_ins.part, stand_ins.weight))
 
     def add(
-        self, candidate: Candidate, scores: np.ndarray, *, control: Candidate | None = None
+        self,
+        candidate: Candidate,
+        scores: np.ndarray,
+        *,
+        control: Candidate | None = None,
+        handicap: float = 1,
     ) -> None:
         """Record scores (stand-ins, classes).
 
         A quadratic rule needs exact stand-ins, and a `control`: the candidate that is its linear
         part. What varies between that one's parts is noise, or the folds' differing classifiers.
+        A `handicap` multiplies the Brier score when candidates are ranked.
         """
         self._scores.setdefault(candidate, []).append(
             np.array(scores[:, : len(self._view.classes)])
         )
+        self._handicaps[candidate] = handicap
         if control is not None:
             self._controls[candidate] = control
-
-    def keep(self, *candidates: Candidate) -> None:
-        """Drop all other candidates."""
-        self._scores = {each: self._scores[each] for each in candidates if each in self._scores}
 
     @functools.cached_property
     def _panel(self) -> _Panel:
@@ -176,7 +180,7 @@ class Trial(Generic[Candidate]):
     def best(self, default: Candidate, *, among: Iterable[Candidate] | None = None) -> Candidate:
         """The candidate with the least Brier score; the earliest of those that all but tie."""
         briers = {
-            each: verdict.brier
+            each: verdict.brier * self._handicaps[each]
             for each in among or self._scores
             if (verdict := self.verdict(each, gaussian=False))
         }

@@ -1,0 +1,14 @@
+"""Settings for every test, the docstrings' and the docs' examples included."""
+
+import os
+import tempfile
+
+# Tests spend their time compiling, so they skip the machine-code optimiser, and the workers and
+# their subprocesses share one cache. Two devices let them test sharding.
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name

@@ -1,0 +1,37 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+@pytest.fixture
+def data_folder():
+    folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[2] / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("there is no data folder: set JAXCL_DATA")
+    return folder
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one each time a program is built."""
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)

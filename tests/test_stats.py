@@ -1,0 +1,64 @@
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxcl import sharding, stats
+
+random = np.random.default_rng(0)
+X = (1e4 + random.normal(size=(701, 4))).astype(np.float32)
+Y, TASK = random.choice(3, 701, p=[0.8, 0.2, 0]), random.integers(0, 2, 701)
+
+
+def check(cells, form):
+    rows = [[X[(TASK == task) & (Y == y)].astype(float) for y in range(2)] for task in range(2)]
+    assert cells.counts.tolist() == [[*map(len, each), 0] for each in rows]
+    assert_allclose(
+        cells.means[:, :2], [[cell.mean(0) for cell in each] for each in rows], atol=2e-3
+    )
+    scatter = np.array([[np.cov(cell.T) * (len(cell) - 1) for cell in each] for each in rows])
+    axes = {"cell": (), "task": (1,), "shared": (0, 1)}[form]
+    freedom = (np.asarray(cells.counts[:, :2]) - 1).sum(axes, keepdims=True)[..., None, None]
+    assert_allclose(
+        stats.covariances(cells)[:, :2], scatter.sum(axes, keepdims=True) / freedom, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("form", ["cell", "task", "shared"])
+def test_batches_merges_and_devices_all_equal_numpy(form):
+    empty = stats.init(2, 3, 4, covariance=form)
+    check(stats.update(empty, X, Y, TASK), form)
+    check(stats.update(empty, X, Y, TASK, mesh=sharding.mesh()), form)
+    cells = empty
+    for rows in np.split(random.permutation(701), [0, 1, 101]):
+        cells = stats.update(cells, X[rows], Y[rows], TASK[rows])
+    check(cells, form)
+    early = np.arange(701) < 300
+    check(stats.merge(*(stats.update(empty, X, Y, TASK, mask) for mask in (early, ~early))), form)
+
+
+def test_bad_rows_are_counted_and_padding_is_not():
+    before = stats.update(stats.init(2, 3, 4), X, Y, TASK)
+    bad = np.array([[np.nan] * 4, [np.inf] * 4, [0] * 4, [0] * 4, [np.nan] * 4])
+    after = stats.update(
+        before, bad, np.array([0, 0, 3, 0, 0]), np.array([0, 0, 0, -1, 0]), np.arange(5) < 4
+    )
+    assert after.rejected == 4
+    jax.tree.map(
+        assert_array_equal,
+        (after.counts, after.means, after.scatter),
+        (before.counts, before.means, before.scatter),
+    )
+
+
+def test_bad_arguments_are_named():
+    cells = stats.init(2, 3, 4)
+    for named, call in {
+        "features=4": lambda: stats.update(cells, X[:, :3], Y, TASK),
+        "y must hold integers": lambda: stats.update(cells, X, Y + 0.5, TASK),
+        "task must": lambda: stats.update(cells, X, Y, TASK[:5]),
+        "classes": lambda: stats.init(1, 0, 1),
+        "same tasks": lambda: stats.merge(cells, stats.init(1, 3, 4)),
+    }.items():
+        with pytest.raises(ValueError, match=named):
+            call()

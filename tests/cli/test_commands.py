@@ -1,0 +1,134 @@
+import io
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save
+from jaxcl.cli import _models
+from tests.estimators.samples import ballots, blobs
+
+X, Y, TASK = blobs()
+FEATURES = pd.DataFrame(X, columns=list("abcdef"))
+
+
+@pytest.fixture(autouse=True)
+def _tables(jaxcl):
+    FEATURES.assign(kind=Y, day=TASK).to_csv("data.csv", index=False)
+    votes, y, user = ballots()
+    pd.DataFrame(votes, columns=list("abcde")).assign(truth=y, who=user).to_csv(
+        "votes.csv", index=False
+    )
+
+
+def test_learn_predict_report_forget_and_merge(jaxcl):
+    jaxcl("learn model data.csv --label kind --task day")
+    assert "already learned" in jaxcl("learn model data.csv --label kind --task day").err
+    output = pd.read_csv(
+        io.StringIO(jaxcl("predict model data.csv --task day --keep kind --probabilities").out)
+    )
+    assert list(output) == ["kind", "prediction", "p(0)", "p(1)", "p(2)"]
+    assert_allclose(
+        output.iloc[:, 2:], ContinualClassifier().fit(X, Y, TASK).predict_proba(X, TASK), atol=1e-3
+    )
+
+    facts = json.loads(jaxcl("report model --json").out)
+    assert facts["rows"] == len(X)
+    assert facts["forecast"]["text"] in jaxcl("report model").out.replace("\n", " ")
+    jaxcl("learn other data.csv --label kind --task-name z --ignore day")
+    assert "would be lost" in jaxcl("merge data.csv model other", fails=True).err
+    jaxcl("merge both model other")
+    jaxcl("forget both --task-name 0 --task-name 1")
+    assert load("both").tasks_ == ["z"]
+
+
+def test_adapt_predict_report_and_forget(jaxcl):
+    jaxcl("adapt users votes.csv --label truth --user who --offline votes.csv")
+    votes, y, user = ballots()
+    expected = PersonalizedEnsemble().fit(votes, y).partial_fit(votes, y, user=user)
+    assert (
+        jaxcl("predict users votes.csv --user who").out.split()[1:]
+        == expected.predict(votes, user).astype(str).tolist()
+    )
+    facts = json.loads(jaxcl("report users --json").out)
+    assert [each["error"] for each in facts["users"]] == expected.summary()["error"].tolist()
+    assert "offline model" in jaxcl("report users").out
+    jaxcl("forget users --user-name 1")
+    assert sorted(load("users").users_) == ["0", "2"]
+    assert (
+        "not spelled like" in jaxcl("predict users -", b"a,b,c,d,e\n1,0,1.0,1,\n", fails=True).err
+    )
+    assert (
+        "needs a ContinualClassifier" in jaxcl("learn users data.csv --label kind", fails=True).err
+    )
+
+
+def test_ids_from_python_and_from_a_file_are_the_same_ids(jaxcl):
+    save(ContinualClassifier().fit(FEATURES, Y, TASK), "model")
+    jaxcl("learn model data.csv --label kind --task day")
+    assert (load("model").tasks_, load("model").classes_.tolist()) == ([0, 1], [0, 1, 2])
+    assert (
+        "would mix"
+        in jaxcl("learn model data.csv --label kind --task-name 01 --ignore day", fails=True).err
+    )
+
+
+def test_labels_stay_text_everywhere(jaxcl):
+    table = b"a,b,kind\n0,0,=1+1\n9,0,<b>[red]\n0,9,\x1b[2J\n9,9,-1\n"
+    jaxcl("learn model - --label kind", table)
+    plain, escaped = jaxcl("predict model -", table), jaxcl("predict model - --spreadsheet", table)
+    assert plain.out.split()[1::3] == ["=1+1", "-1"]
+    assert "--spreadsheet" in plain.err
+    assert (escaped.out.split()[1::3], escaped.err) == (["'=1+1", "-1"], "")
+    shown = jaxcl("report model").out
+    assert "<b>[red]" in shown
+    assert "\x1b" not in shown
+    jaxcl("report model --html page.html")
+    assert "&lt;b&gt;" in Path("page.html").read_text()
+    assert "<b>" not in Path("page.html").read_text()
+
+
+def test_a_second_command_waits_and_no_update_is_lost():
+    command = [
+        sys.executable,
+        "-m",
+        "jaxcl",
+        "learn",
+        "model",
+        "data.csv",
+        "--label",
+        "kind",
+        "--task",
+        "day",
+    ]
+    with _models.locked(Path("model")):
+        second = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        assert "Waiting" in second.stderr.readline()
+        save(ContinualClassifier().fit(FEATURES, Y, 7), "model")
+    second.communicate()
+    assert load("model").tasks_ == [0, 1, 7]
+
+
+@pytest.mark.parametrize(
+    "command", ["", "demo", "learn", "adapt", "predict", "report", "forget", "merge"]
+)
+def test_help_has_an_example(jaxcl, command):
+    assert "Example: jaxcl" in jaxcl(f"{command} --help").out
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("predict nothing data.csv", "nothing: No such file"),
+        ("learn model data.csv --label kind --task day --task-name x", "cannot be used together"),
+        ("learn model data.csv --label kind --set rule=best", "rule must be one of"),
+        ("learn model data.csv --label kind --set colour=red", "The names are"),
+        ("report data.csv", "not a jaxcl model"),
+    ],
+)
+def test_mistakes_get_one_plain_message(jaxcl, command, message):
+    assert message in jaxcl(command, fails=True).err

@@ -1,0 +1,30 @@
+"""One of two processes on the loopback address: `python cluster_worker.py ADDRESS RANK`."""
+
+import sys
+
+import jax
+import numpy as np
+from numpy.testing import assert_allclose
+
+from jaxcl import ist, runners, sharding, stats
+
+
+def main(address, rank):
+    jax.config.update("jax_platforms", "cpu")
+    jax.distributed.initialize(
+        address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
+    )
+    mesh, X = sharding.mesh(), np.random.default_rng(0).uniform(-1, 1, (5, 9, 3))
+    assert mesh.size == 2 * jax.local_device_count()
+
+    weights = sharding.to_host(ist.simulate(X, 4, mesh=mesh).weights)
+    assert_allclose(weights, ist.simulate(X, 4).weights, atol=1e-6)
+    cells = sharding.to_host(
+        stats.update(stats.init(1, 1, 3), X[0], np.zeros(9, int), 0, mesh=mesh)
+    )
+    assert_allclose(cells.scatter[0, 0] / 8, np.cov(X[0].T), atol=1e-6)
+    assert runners.sweep(lambda a: a * a, {"a": [1, 2, 3]}, mesh=mesh).tolist() == [1, 4, 9]
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,173 @@
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.exceptions import NotFittedError
+from sklearn.linear_model import RidgeClassifier
+from sklearn.naive_bayes import GaussianNB
+
+from benchmarks.common import awkward, highs
+from jaxcl import PersonalizedEnsemble, ist, votes_of
+from jaxcl.evaluation import predict_then_learn
+from tests.estimators.samples import EXPERTS, ballots, blobs
+
+VOTES, Y, USER = ballots()
+NAMED = pd.DataFrame(VOTES, columns=list("abcde"))
+
+
+@pytest.mark.parametrize("contrasts", ["pairs", "tree"])
+def test_each_user_finds_their_expert_among_many_classes(contrasts):
+    model, (votes, y, user) = PersonalizedEnsemble(contrasts=contrasts), ballots(900, classes=4)
+    model.fit(*ballots(100, 2, classes=4, users=5)[:2]).partial_fit(
+        votes[:600], y[:600], user=user[:600]
+    )
+    assert (
+        model.weights(1).shape
+        == (len(model.contrasts_), EXPERTS)
+        == (6 if contrasts == "pairs" else 3, EXPERTS)
+    )
+    assert (model.weights(1).argmax(1) == 1).all()
+    assert model.weights(1).min() >= 0
+    assert_allclose(model.weights(1).sum(1), 1, atol=1e-5)
+    assert (
+        model.score(votes[600:], y[600:], user[600:])
+        > 0.9
+        > 0.7
+        > model.score(votes[600:], y[600:], 99)
+    )
+    assert sorted(model.users_) == [0, 1, 2]
+
+
+def test_one_tableau_is_the_published_program_from_the_offline_start():
+    model = PersonalizedEnsemble(margin=0.3, window=20).fit(VOTES[:100], Y[:100])
+    agreement = np.where(Y[:, None] == VOTES, 1, -1)
+
+    def check(user, rows):
+        assert awkward.loss(rows, 0.3, model.weights(user)[0]) == pytest.approx(
+            highs.optimum(rows, 0.3), abs=1e-3
+        )
+
+    check("new", agreement[80:100])
+    model.partial_fit(VOTES[100:110], Y[100:110], user="ann")
+    check("ann", agreement[90:110])
+    model.reset_experts(0, 2)
+    check("ann", agreement[90:110] * [0, 1, 0, 1, 1])
+
+
+def test_the_gate_and_the_budget_are_those_of_ist():
+    shares = np.random.default_rng(0).dirichlet([2, 1], (57, EXPERTS))
+    options = {"window": 20, "max_pivots": 50, "method": "dual"}
+    model = PersonalizedEnsemble(
+        margin=0.5, gate_threshold=2, vote_classes=["yes", "no"], **options
+    ).partial_fit(shares, ["yes"] * 57)
+    run = ist.simulate((shares @ [1, -1])[None], margin=0.5, gate=ist.Gate(10, 2), **options)
+    assert_allclose(model.weights(), run.weights, atol=1e-4)
+
+
+def test_users_are_as_if_alone_however_rows_are_batched():
+    votes, y, user = ballots(300, classes=3)
+    votes, y = np.where(user[:, None] == 0, votes % 2, votes), np.where(user == 0, y % 2, y)
+    together, alone = (
+        PersonalizedEnsemble().partial_fit(votes, y, user=user),
+        PersonalizedEnsemble(),
+    )
+    for row in np.flatnonzero(user == 0):
+        alone.partial_fit(votes[[row]], y[[row]], user=0)
+    assert_array_equal(together.weights(0)[:1], alone.weights(0))
+    assert_allclose(together.weights(0)[1:], 1 / EXPERTS)
+    assert together.forget(1, 2).classes_.tolist() == [0, 1]
+    with pytest.raises(NotFittedError):
+        together.forget(0).predict(votes)
+
+
+def test_missing_votes_abstain_and_hard_votes_equal_certain_probabilities():
+    absent = np.random.default_rng(0).random(VOTES.shape) < 0.3
+    hard = PersonalizedEnsemble().partial_fit(np.where(absent, np.nan, VOTES), Y, [0, 1])
+    soft = PersonalizedEnsemble(vote_classes=[1, 0]).partial_fit(
+        np.where(absent[..., None], np.nan, np.eye(2)[1 - VOTES]), Y
+    )
+    assert_array_equal(hard.weights(), soft.weights())
+    assert hard.classes_.dtype.kind == "i"
+    assert_array_equal(hard.predict_proba([[None] * EXPERTS]), 0.5)
+
+
+def test_experts_are_matched_by_name():
+    model = PersonalizedEnsemble().partial_fit(NAMED, Y, user=USER)
+    assert_array_equal(
+        model.predict_proba(NAMED.iloc[:, ::-1], USER), model.predict_proba(NAMED, USER)
+    )
+    assert_array_equal(pickle.loads(pickle.dumps(model)).weights(0), model.weights(0))
+    assert not hasattr(clone(model), "classes_")
+    assert model.weights(0)[0, 0] > 0.5 > model.reset_experts("a").weights(0)[0, 0]
+
+
+def test_the_summary_is_predict_then_learn_and_late_labels_cost_more():
+    model = PersonalizedEnsemble().fit(VOTES[:9], Y[:9])
+    prompt, late = (predict_then_learn(model, VOTES, Y, USER, delay=delay) for delay in (0, 1000))
+    assert model.users_ == []
+    summary = model.partial_fit(VOTES, Y, user=USER).summary().sort_index()
+    assert_allclose(summary["error"], prompt.per_user)
+    assert_allclose(summary["offline_error"], late.per_user)
+    assert prompt.error < late.error
+
+
+def test_new_users_and_batch_sizes_compile_nothing(compilations):
+    model = PersonalizedEnsemble().partial_fit(VOTES, Y, user=USER)
+    compilations.clear()
+    for size in range(1, 40):
+        model.partial_fit(VOTES[:size], Y[:size], user=size + np.arange(size)).predict(
+            VOTES[:size], size
+        )
+    assert not compilations
+
+
+def test_a_reader_sees_the_old_model_or_the_new():
+    model, seen = PersonalizedEnsemble().partial_fit(VOTES[:9], Y[:9], user=USER[:9]), set()
+    old = model.predict_proba(VOTES, USER).tobytes()
+    with ThreadPoolExecutor() as pool:
+        learning = pool.submit(model.partial_fit, VOTES, Y, user=USER)
+        while not learning.done():
+            seen.add(model.predict_proba(VOTES, USER).tobytes())
+    assert {old} <= seen <= {old, learning.result().predict_proba(VOTES, USER).tobytes()}
+
+
+def test_votes_of_scikit_learn_classifiers():
+    X, y, _ = blobs()
+    experts = {"bayes": GaussianNB().fit(X[y > 0], y[y > 0]), "ridge": RidgeClassifier().fit(X, y)}
+    labels, shares = votes_of(experts, X), votes_of(experts, X, vote_classes=[2, 1, 0])
+    assert list(labels) == ["bayes", "ridge"]
+    assert_array_equal(2 - shares.argmax(2), labels)
+    assert_allclose(shares[:, 0, :2], experts["bayes"].predict_proba(X)[:, ::-1], atol=1e-6)
+
+
+REFUSALS = {
+    "has 2 experts": lambda m: m.partial_fit(VOTES[:, :2], Y),
+    "must have shape": lambda m: m.partial_fit(Y, Y),
+    "0.5 in row 0, column 'a'": lambda m: m.partial_fit(VOTES * 0 + 0.5, Y),
+    "need vote_classes": lambda m: m.partial_fit(np.eye(2)[VOTES], Y),
+    "sum to at most 1": lambda m: m.partial_fit(2 * np.eye(2)[VOTES], Y, vote_classes=[0, 1]),
+    "y is missing": lambda m: m.partial_fit(VOTES[:2], [0, np.nan]),
+    "votes would mix": lambda m: m.partial_fit(VOTES.astype(str), Y),
+    "user would mix": lambda m: m.partial_fit(VOTES, Y, user="1"),
+    "unknown user 7": lambda m: m.forget(0, 7),
+    "unknown expert 'z'": lambda m: m.reset_experts("z"),
+    "more than the limit": lambda m: m.partial_fit(np.tile(VOTES, (3, 1)), np.arange(360)),
+    "margin must": lambda m: clone(m).set_params(margin=2).fit(VOTES, Y),
+    "window must": lambda m: clone(m).set_params(window=0).fit(VOTES, Y),
+    "tree cannot grow": lambda m: (
+        clone(m).set_params(contrasts="tree").fit(VOTES, Y).partial_fit(VOTES, Y + 1)
+    ),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_refused_call_names_its_cause_and_changes_nothing(message):
+    model = PersonalizedEnsemble().partial_fit(NAMED, Y, user=USER)
+    before = pickle.dumps(model)
+    with pytest.raises(ValueError, match=message):
+        REFUSALS[message](model)
+    assert pickle.dumps(model) == before

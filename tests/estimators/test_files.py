@@ -1,0 +1,157 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxcl
+from jaxcl import ContinualClassifier, PersonalizedEnsemble
+from tests.estimators.samples import ballots, blobs
+
+X, Y, TASK = blobs()
+KEPT = Path(__file__).parents[1] / "data"
+
+
+@pytest.fixture
+def path(tmp_path):
+    jaxcl.save(ContinualClassifier().fit(X, Y), tmp_path / "model.jaxcl")
+    return tmp_path / "model.jaxcl"
+
+
+def reloaded(model, path):
+    jaxcl.save(model, path)
+    return jaxcl.load(path)
+
+
+@pytest.mark.parametrize("saved", sorted(KEPT.glob("*.jaxcl")), ids=lambda path: path.stem)
+def test_files_of_every_format_version_still_predict_the_same(saved):
+    """These files and their expectations must never be rewritten."""
+    expected, model = json.loads(saved.with_suffix(".json").read_text()), jaxcl.load(saved)
+    assert model.predict(*expected["arguments"]).tolist() == expected["labels"]
+    assert_allclose(
+        model.predict_proba(*expected["arguments"]), expected["probabilities"], atol=0.01
+    )
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["007", "NA", "é\0"],
+        [True, False, True],
+        [-1, 2**63 - 1, 2**63 - 2],
+        [1.0, 2.0, 3.0],
+        pd.Categorical(["z", "a", "m"]),
+    ],
+)
+def test_labels_and_ids_come_back_as_given(path, names):
+    given = pd.Series(names).take(Y)
+    model = reloaded(
+        ContinualClassifier("discriminant").fit(X + 20 * np.eye(3, 6)[Y], given, given), path
+    )
+    predicted = model.predict(20 * np.eye(3, 6)).tolist()
+    assert [(type(each), each) for each in predicted] == [
+        (type(each), each) for each in pd.Series(names).tolist()
+    ]
+    assert model.tasks_ == sorted(set(given.tolist()))
+
+
+@pytest.mark.parametrize("form", ["cell", "low_rank", "task", "shared", "diagonal"])
+def test_a_classifier_goes_on_as_if_never_saved(path, form):
+    model = ContinualClassifier(covariance=form, rank=np.int64(2)).partial_fit(
+        X[:90], Y[:90], [9], TASK[:90], batch_id=1
+    )
+    copy = reloaded(model, path)
+    assert copy.get_params() == model.get_params()
+    assert_array_equal(
+        *(each.partial_fit(X, Y, task=TASK).predict_proba(X) for each in (model, copy))
+    )
+    with pytest.warns(UserWarning, match="learned before"):
+        copy.partial_fit(X, Y, batch_id=1)
+
+
+def test_task_weights_keep_their_ids(path):
+    assert reloaded(ContinualClassifier("oscl", task_weights={7: 2.0}), path).task_weights == {
+        7: 2.0
+    }
+
+
+def test_an_ensemble_goes_on_in_a_new_process_as_if_never_stopped(path):
+    votes, y, user = ballots(classes=3)
+    model = (
+        PersonalizedEnsemble()
+        .fit(votes[:20], y[:20])
+        .partial_fit(votes[:57], y[:57], user=user[:57], batch_id="a")
+    )
+    jaxcl.save(
+        model.partial_fit(0.5 * np.eye(3)[votes[:2]], y[:2], user=1, vote_classes=range(3)), path
+    )
+    program = f"import jaxcl; p = {str(path)!r}; jaxcl.save(jaxcl.load(p).partial_fit({votes.tolist()}, {y.tolist()}, user={user.tolist()}), p)"
+    subprocess.run([sys.executable, "-c", program], check=True)
+    model, copy = model.partial_fit(votes, y, user=user), jaxcl.load(path)
+    assert_array_equal(copy.predict_proba(votes, user), model.predict_proba(votes, user))
+    assert copy.summary().equals(model.summary())
+
+
+def test_nothing_of_a_forgotten_task_or_user_is_saved(path):
+    votes, y, _ = ballots()
+    for model, inputs, role in [
+        (ContinualClassifier(), (X, Y), "task"),
+        (PersonalizedEnsemble(), (votes, y), "user"),
+    ]:
+        jaxcl.save(model.partial_fit(*inputs, **{role: "kept"}), path)
+        before = safetensors.numpy.load_file(path)
+        jaxcl.save(
+            model.partial_fit(
+                inputs[0], inputs[1] + 1, batch_id="secret", **{role: "secret"}
+            ).forget("secret"),
+            path,
+        )
+        assert b"secret" not in path.read_bytes()
+        np.testing.assert_equal(safetensors.numpy.load_file(path), before)
+
+
+@pytest.mark.parametrize(
+    ("message", "spoil"),
+    [
+        ("cut short", lambda data: data[:-1]),
+        ("cut short", lambda data: data[:100]),
+        ("cut short", lambda data: b""),
+        ("altered", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
+        ("altered", lambda data: data.replace(b"2GiB", b"3GiB")),
+        ("altered", lambda data: data + b"more"),
+        ("newer", lambda data: data.replace(b'"version":"1"', b'"version":"9"')),
+        ("not a jaxcl model", lambda data: b"a,b,c\n1,2,3\n" * 9),
+        ("not a jaxcl model", lambda data: safetensors.numpy.save({"w": np.ones(3)})),
+    ],
+)
+def test_a_bad_file_is_told_apart(path, message, spoil):
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        jaxcl.load(path)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's limit on a file's size")
+@pytest.mark.parametrize("killed", [True, False])
+def test_a_kill_or_a_full_disk_while_saving_leaves_the_old_model(path, killed):
+    """Past its size limit a write fails as on a full disk or, if the signal is let through, kills."""
+    before = path.read_bytes()
+    program = f"""
+import jaxcl, resource, signal
+model = jaxcl.load({str(path)!r}).set_params(rule="oscl")
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL if {killed} else signal.SIG_IGN)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
+jaxcl.save(model, {str(path)!r})"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert path.read_bytes() == before
+    if killed:
+        assert result.returncode == -signal.SIGXFSZ
+    else:
+        assert "was not written" in result.stderr
+        assert list(path.parent.iterdir()) == [path]

@@ -1,0 +1,132 @@
+"""What the classifier's rules achieve, against rules that know the truth or counted errors."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxcl import ContinualClassifier, oscl, stats
+from tests.estimators.samples import FEATURES, blobs
+
+
+@pytest.mark.parametrize("rule", ["auto", "discriminant", "mixture", "transfer", "oscl", "spca"])
+def test_forecasts_and_probabilities_match_the_test_rows(rule):
+    model, (X, y, task) = ContinualClassifier(rule).fit(*blobs(3000)), blobs(10_000, 1)
+    for known in (None, task):
+        forecast, shares = (
+            model.forecast(known_task=known is not None),
+            model.predict_proba(X, known),
+        )
+        assert_array_equal(shares.argmax(1), model.predict(X, known))
+        wrong = shares.argmax(1) != y
+        # These rows are Gaussian, and the forecast allows for heavier tails.
+        assert forecast.low <= wrong.mean() <= forecast.high < forecast.low + 0.1
+        assert shares.max(1).mean() == pytest.approx(1 - wrong.mean(), abs=0.05)
+        assert_allclose(
+            list(forecast.per_task.values()), [wrong[task == t].mean() for t in (0, 1)], atol=0.055
+        )
+        assert_allclose(
+            1 - forecast.confusion.diagonal(), [wrong[y == k].mean() for k in range(3)], atol=0.06
+        )
+
+
+def test_few_rows_give_a_wide_interval():
+    X, y, _ = blobs(20)
+    assert ContinualClassifier().fit(X + 30 * y[:, None], y).forecast().high > 0.1
+
+
+def test_auto_sees_classes_that_differ_only_in_spread_or_by_task():
+    random = np.random.default_rng(0)
+    y, task, noise = (
+        random.integers(0, 2, 4000),
+        random.integers(0, 2, 4000),
+        random.normal(size=(4000, FEATURES)),
+    )
+    crossed = noise + 6 * np.column_stack([task, task ^ y] * 3)
+    for X in (noise * (1 + 3 * y[:, None]), crossed):
+        model = ContinualClassifier().fit(X[:2000], y[:2000], task[:2000])
+        assert model.score(X[2000:], y[2000:]) > 0.95
+        assert model.set_params(rule="discriminant").score(X[2000:], y[2000:]) < 0.7
+
+
+def test_random_features_make_the_discriminant_non_linear():
+    X = np.random.default_rng(0).normal(size=(2000, 2))
+    y = X[:, 0] * X[:, 1] > 0
+    assert (
+        ContinualClassifier("discriminant", random_features=30)
+        .fit(X[:1000], y[:1000])
+        .score(X[1000:], y[1000:])
+        > 0.9
+    )
+
+
+def test_a_new_person_gains_from_a_few_rows():
+    X, y, person = blobs(20_000, tasks=30, shift=1.0)
+    model = ContinualClassifier(task_classes="all", unknown_task="shared").fit(
+        X[person < 20], y[person < 20], person[person < 20]
+    )
+    new, before = person >= 20, model.score(X[person >= 20], y[person >= 20], task=25)
+    few = np.concatenate(
+        [
+            np.flatnonzero((person == p) & (y == k))[:2]
+            for p in range(20, 30)
+            for k in range(2 + (p > 20))
+        ]
+    )
+    model.partial_fit(X[few], y[few], task=person[few])
+    assert model.score(X[new], y[new], task=person[new]) > before + 0.08
+    assert 2 in model.predict(X, task=20)
+    assert 2 not in model.set_params(task_classes="own").predict(X, task=20)
+
+
+@pytest.mark.parametrize("rule", ["oscl", "spca"])
+def test_the_estimator_equals_the_functions(rule):
+    X, y, task = blobs()
+    problem = oscl.problem(stats.update(stats.init(2, 3, FEATURES), X, y, task))
+    model = ContinualClassifier(rule).fit(X, y, task)
+    for known, options in [
+        (None, {"threshold": "shared"}),
+        (1, {"task_weights": np.array([0.0, 1.0])}),
+    ]:
+        fit = oscl.optimize(problem, **options) if rule == "oscl" else oscl.plain(problem)
+        classifier = oscl.classifier(
+            problem, fit, placement="optimal" if rule == "oscl" else "midpoint"
+        )
+        assert (model.predict(X, known) == oscl.predict(classifier, X, known)).mean() > 0.995
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"correction": "halves", "covariance": "shared"}, {"contrasts": "one-vs-all"}]
+)
+def test_oscl_in_a_mixture_of_scenarios(options):
+    X, y, _ = blobs(2000, classes=5, shift=0)
+    X, task = (
+        X + 3 * np.eye(5, FEATURES)[y],
+        np.where(X[:, 5] > 0, y // 2, np.where(np.isin(y, [1, 2]), 3, y // 2)),
+    )
+    model = ContinualClassifier("oscl", **options).fit(X, y, task)
+    assert model.score(X, y) > 0.9
+    assert model.score(X, y, task) > 0.97
+    assert set(model.predict(X, task=3)) == {1, 2}
+    assert set(model.predict(X, task=2)) == {4}
+
+
+def test_task_weights_trade_tasks_off_without_the_data():
+    model, test = (
+        ContinualClassifier("oscl").fit(*blobs(4000, shift=1.5)),
+        blobs(10_000, 1, shift=1.5),
+    )
+
+    def errors():
+        return np.array(
+            [1 - model.score(test[0][test[2] == t], test[1][test[2] == t]) for t in (0, 1)]
+        )
+
+    equal = errors()
+    model.task_weights = {0: 100}
+    assert (np.sign(errors() - equal) == [-1, 1]).all()
+    model.tune_task_weights("worst")
+    assert errors().max() < equal.max()
+    weights = model.task_weights
+    with pytest.raises(ValueError, match="caps cannot be met"):
+        model.tune_task_weights("worst", caps={0: 1e-9}, held_out=ContinualClassifier().fit(*test))
+    assert model.task_weights == weights

@@ -1,0 +1,100 @@
+"""What accelerators and clusters need, checked without them."""
+
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcl import features, ist, oscl, stats
+from jaxcl.rules import gaussians, transfer
+
+ROOT = Path(__file__).parents[1]
+ROWS, NUMBERS, STREAMS = (
+    np.ones((9, 4), np.float32),
+    np.zeros(9, np.int32),
+    np.ones((3, 5, 4), np.float32),
+)
+
+
+def continual(X, weights):
+    cells = stats.update(stats.init(2, 3, 4), X, NUMBERS, NUMBERS)
+    problem = oscl.problem(cells)
+    fit = oscl.optimize(problem, weights)
+    classifier = oscl.classifier(problem, fit)
+    return (
+        oscl.error(problem, fit.labels).sum()
+        + oscl.evaluate(classifier, cells).sum()
+        + oscl.scores(classifier, X).sum()
+    )
+
+
+def rules(X):
+    axes = gaussians.principal_axes(X[:4], X[0])
+    parts = gaussians.transform(gaussians.Components(X[:, 0], NUMBERS, X, X[:, None]), axes.basis)
+    mixture = gaussians.mixture_scores(X, gaussians.mixture(parts, X[0]), X[0], X[:, 0], 2)
+    linear = gaussians.linear_scores(X, *gaussians.discriminants(axes, X, X[:, 0], X[0]))
+    return mixture, linear, transfer.scores(X, transfer.fit(axes, 0.1, X[:4], X), X, X[:, 0])
+
+
+HOT_PATHS = {
+    "oscl and its gradient": (jax.value_and_grad(continual, (0, 1)), ROWS, np.ones(2, np.float32)),
+    "ist and its gradient": (
+        jax.value_and_grad(lambda rows: ist.simulate(rows, 3, history=False).objective.sum()),
+        STREAMS,
+    ),
+    "fast-ist": (
+        lambda rows: (
+            ist.simulate(rows, 3, max_pivots=4, method="published", gate=ist.Gate(2)).scores
+        ),
+        STREAMS,
+    ),
+    "rules": (rules, ROWS),
+    "features": (
+        lambda images: (features.hog(images), features.random_convolutions(images, 2)),
+        np.ones((2, 9, 9), np.float32),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", HOT_PATHS)
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_hot_paths_lower_in_full_precision(name, platform):
+    function, *arguments = HOT_PATHS[name]
+    text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+    assert not re.search(r"f64>|custom_call @\w*callback|xla_cpu_small_call", text)
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert products
+    assert [line for line in products if "HIGHEST" not in line] == []
+
+
+def test_the_lower_half_loads_nothing_of_the_upper_and_help_loads_no_jax():
+    program = """
+import sys, jaxcl.cli
+assert not {"jax", "numpy"} & set(sys.modules)
+import jax
+settings = dict(jax.config.values)
+import jaxcl.ist, jaxcl.oscl, jaxcl.features
+assert not {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"} & set(sys.modules)
+import jaxcl.plots
+jaxcl.save
+assert all(jax.config.values[name] == value for name, value in settings.items())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_two_processes_agree_with_one():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    command = [sys.executable, ROOT / "tests" / "cluster_worker.py", address]
+    workers = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
+    try:
+        assert [worker.wait(400) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()

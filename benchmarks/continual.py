@@ -1,4 +1,4 @@
-"""OSCL and plain SPCA on split MNIST (class-incremental) and permuted MNIST (domain-incremental)."""
+"""OSCL and SPCA on split MNIST (class-incremental) and permuted MNIST (domain-incremental)."""
 
 from benchmarks.common import harness
 from benchmarks.common.image_streams import STREAMS

@@ -16,7 +16,7 @@ from jaxcl.evaluation import Accuracies, Task
 
 
 def table_stream(name, folder, seed):
-    """Two classes at a time, from `name/name.npz` with X, y, and `is_test` or else a random third."""
+    """Two classes a task, from `name/name.npz`: X, y, and `is_test` or a random third."""
     with np.load(datasets.locate(folder, name) / f"{name}.npz") as data:
         X, y, random = data["X"].astype(np.float32), data["y"], np.random.default_rng(seed)
         is_test = data["is_test"] if "is_test" in data else random.random(len(y)) < 1 / 3

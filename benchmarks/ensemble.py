@@ -14,7 +14,7 @@ RIVALS = ("equal", "frozen", "best Hedge", "AdaHedge", "best logistic")
 
 
 def rival_mistakes(votes, y):
-    """One user's mistakes by equal weights, Hedge (betas), AdaHedge and logistic regression (rates).
+    """One user's mistakes by equal weights, Hedge, AdaHedge and logistic regression.
 
     Each is a weighted vote among any number of classes. A tie among k counts as (k - 1) / k.
     """

@@ -1,4 +1,4 @@
-"""The IST paper's five simulation figures, with equal weights and Hedge beside them; then its HAR comparison."""
+"""The IST paper's five simulation figures and HAR comparison, beside equal weights and Hedge."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""IST's speed on one core: against HiGHS and other solvers, by method, with the gate, and by size."""
+"""IST's speed on one core: against other solvers, by method, with the gate, and by size."""
 
 import functools
 
@@ -196,7 +196,8 @@ def gate():
         )
         added = np.asarray(calls[share]().state.entered) - 100
         print(
-            f"\n{share:.0%} of batches trigger: {added.mean() / (share * batches):.2f} rows added at each"
+            f"\n{share:.0%} of batches trigger: "
+            f"{added.mean() / (share * batches):.2f} rows added at each"
         )
     times = harness.race(calls, 5)
     print(f"The run costs {times[0.05] / times[1.0]:.2f} of the one in which all do.")

@@ -1,4 +1,4 @@
-"""A million simulated users in chunks. Stop it at any time: run again, it goes on from its last chunk."""
+"""A million simulated users in chunks. Stopped and run again, it goes on from its last chunk."""
 
 import hashlib
 
@@ -23,11 +23,13 @@ def main(arguments):
         )
     )
     print(
-        f"{arguments.users:,} users, {results.errors.mean():.2%} error, {(results.status != 0).sum()} bad statuses"
+        f"{arguments.users:,} users, {results.errors.mean():.2%} error, "
+        f"{(results.status != 0).sum()} bad statuses"
     )
     print(f"weights' SHA-256: {hashlib.sha256(results.weights).hexdigest()[:16]}")
     print(
-        f"This run took {took:.0f} s and {harness.peak_gib():.2f} GiB. Delete {folder} to start again."
+        f"This run took {took:.0f} s and {harness.peak_gib():.2f} GiB. "
+        f"Delete {folder} to start again."
     )
 
 

@@ -1,4 +1,4 @@
-"""Hyper-weighting on permuted MNIST with tasks of unequal sizes: the measured errors before and after."""
+"""Hyper-weighting on permuted MNIST with tasks of unequal sizes: test errors before and after."""
 
 import numpy as np
 

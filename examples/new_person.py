@@ -1,4 +1,4 @@
-"""A new person gives one labelled row of each class. Here each person's scanner has its own smudge."""
+"""A new person gives one labelled row a class. Each person's scanner has its own smudge."""
 
 import numpy as np
 from sklearn.datasets import load_digits

@@ -89,7 +89,7 @@ def one_vs_all(
     scaled: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each one-vs-all score on its own class (filled) and on the rest, raw or centred and scaled."""
+    """Each one-vs-all score on its own class (filled) and on the rest, raw or scaled."""
     if not classifier.layout.one_vs_all:
         raise ValueError("the classifier must be of a problem with contrasts='one-vs-all'")
     ax = _axes(ax, xlabel="centred and scaled score" if scaled else "score", ylabel="density")
@@ -133,7 +133,7 @@ def trade_off(curves: Mapping[str, Any], *, ax: Axes | None = None) -> Axes:
 
 
 def running_error(curves: Mapping[str, Any], *, smooth: int = 20, ax: Axes | None = None) -> Axes:
-    """For each name, the error over the last `smooth` rows: of `OnlineErrors`, or of mistakes (users, steps)."""
+    """The error over the last `smooth` rows, of `OnlineErrors` or mistakes (users, steps)."""
     ax = _axes(ax, xlabel="rows from each user", ylabel="error")
     for name, curve in curves.items():
         by_step = curve.by_step if isinstance(curve, OnlineErrors) else np.atleast_2d(curve).mean(0)

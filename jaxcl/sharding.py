@@ -20,7 +20,9 @@ def use_all_cores() -> None:
 
     Call it before any other use of JAX. Later, or once a count has been set, it does nothing.
     """
-    if jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", ""):
+    if jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    ):
         return
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     with contextlib.suppress(RuntimeError):

@@ -79,7 +79,8 @@ assert not {"jax", "numpy"} & set(sys.modules)
 import jax
 settings = dict(jax.config.values)
 import jaxcl.ist, jaxcl.oscl, jaxcl.features
-assert not {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"} & set(sys.modules)
+upper = {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"}
+assert not upper & set(sys.modules)
 import jaxcl.plots
 jaxcl.save
 assert all(jax.config.values[name] == value for name, value in settings.items())

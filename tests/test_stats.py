@@ -11,7 +11,7 @@ Y, TASK = random.choice(3, 701, p=[0.8, 0.2, 0]), random.integers(0, 2, 701)
 
 
 def check(cells, form):
-    rows = [[X[(TASK == task) & (Y == y)].astype(float) for y in range(2)] for task in range(2)]
+    rows = [[X[(task == TASK) & (y == Y)].astype(float) for y in range(2)] for task in range(2)]
     assert cells.counts.tolist() == [[*map(len, each), 0] for each in rows]
     assert_allclose(
         cells.means[:, :2], [[cell.mean(0) for cell in each] for each in rows], atol=2e-3

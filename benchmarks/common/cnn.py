@@ -1,4 +1,4 @@
-"""The OSCL paper's network, trained on Fashion-MNIST. Its features are the 800 values before the dense layers."""
+"""The OSCL paper's network, trained on Fashion-MNIST, for its 800 convolutional features."""
 
 import functools
 

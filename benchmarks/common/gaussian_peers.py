@@ -1,4 +1,4 @@
-"""Nearest class mean, streaming LDA and per-class shrunk Gaussians, in NumPy, over grids of settings."""
+"""Nearest class mean, streaming LDA and per-class Gaussians, in NumPy, at many shrinkages."""
 
 import numpy as np
 

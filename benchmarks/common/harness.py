@@ -16,7 +16,7 @@ from jaxcl import sharding
 
 
 def run(main, *, one_core=False, **defaults):
-    """Call `main(arguments)`, with an option for each default. It gets all cores unless `one_core`."""
+    """Call `main(arguments)` with an option for each default, on all cores or on one."""
     parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
     parser.add_argument("--data", help="the data folder; by default JAXCL_DATA")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where figures go")
@@ -34,7 +34,8 @@ def run(main, *, one_core=False, **defaults):
         os.execv(sys.executable, sys.orig_argv)
     sharding.use_all_cores()
     print(
-        f"jax {jax.__version__}, {jax.device_count()} x {jax.devices()[0].device_kind}, {platform.machine()}"
+        f"jax {jax.__version__}, {jax.device_count()} x {jax.devices()[0].device_kind}, "
+        f"{platform.machine()}"
     )
     try:
         main(arguments)

@@ -9,7 +9,7 @@ MARGIN = 0.3
 
 
 def streams(users, steps, experts=20, seed=0):
-    """Agreements as int8, of independent experts. Many experts are weaker, or the loss would be 0."""
+    """Independent experts' agreements. Many must be weaker, or the loss would be 0."""
     accuracies = np.random.default_rng(seed).uniform(
         *((0.45, 0.62) if experts > 100 else (0.5, 0.8)), (users, experts)
     )

@@ -186,7 +186,7 @@ def _start_jax() -> None:
     from jaxcl import sharding
 
     sharding.use_all_cores()
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         jax.config.update("jax_compilation_cache_dir", str(home / "jaxcl"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

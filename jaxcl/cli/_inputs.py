@@ -64,7 +64,8 @@ class Inputs:
             if spare:
                 names = listing(table.columns[column] for column in spare)
                 raise ValueError(
-                    f"{table.name}: the model has no column {names}. Leave it out with --ignore COLUMN."
+                    f"{table.name}: the model has no column {names}. "
+                    "Leave it out with --ignore COLUMN."
                 )
         elif not hasattr(model, "n_features_in_"):
             self.names = [table.columns[column] for column in self.columns]
@@ -73,7 +74,8 @@ class Inputs:
         for column in table.unnamed.intersection(spare):
             name = table.columns[column]
             raise ValueError(
-                f"{table.name}: column {column + 1} has no name, so is probably an index. Leave it out with --ignore {name!r}."
+                f"{table.name}: column {column + 1} has no name, so is probably an index. "
+                f"Leave it out with --ignore {name!r}."
             )
 
     def _framed(self, values: np.ndarray) -> Any:

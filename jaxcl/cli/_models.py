@@ -50,7 +50,8 @@ def configure(model: Any, settings: Iterable[str]) -> None:
         name, equals, text = setting.partition("=")
         if not equals or name not in model.get_params():
             raise ValueError(
-                f"--set takes NAME=VALUE, not {setting!r}. The names are {', '.join(model.get_params())}."
+                f"--set takes NAME=VALUE, not {setting!r}. "
+                f"The names are {', '.join(model.get_params())}."
             )
         try:
             value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))

@@ -25,7 +25,7 @@ th:first-child { text-align: left }
 
 @dataclass(frozen=True)
 class Section:
-    """A titled table whose first column names its rows. Its other cells may be shaded from 0 to 1."""
+    """A table whose first column names its rows. Other cells may be shaded from 0 to 1."""
 
     title: str
     columns: Sequence[Any]
@@ -48,7 +48,10 @@ def _picture(section: Section) -> str:
     image = io.BytesIO()
     figure: Any = plots.confusion(section.shades, section.columns[1:]).figure
     figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
-    return f'<img alt="{_text(section.title)}" src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
+    return (
+        f'<img alt="{_text(section.title)}" '
+        f'src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
+    )
 
 
 def _table(section: Section) -> str:
@@ -58,11 +61,11 @@ def _table(section: Section) -> str:
         return f"<td{style}>{_text(value)}</td>"
 
     head = "".join(f'<th scope="col">{_text(column)}</th>' for column in section.columns)
-    body = "\n".join(
-        f'<tr><th scope="row">{_text(name)}</th>{"".join(cell(row, *each) for each in enumerate(cells))}</tr>'
-        for row, (name, *cells) in enumerate(section.rows[:MOST_ROWS])
-    )
-    return f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+    lines = []
+    for row, (name, *values) in enumerate(section.rows[:MOST_ROWS]):
+        cells = "".join(cell(row, *each) for each in enumerate(values))
+        lines.append(f'<tr><th scope="row">{_text(name)}</th>{cells}</tr>\n')
+    return f"<table><thead><tr>{head}</tr></thead><tbody>\n{''.join(lines)}</tbody></table>"
 
 
 def page(title: str, lines: Sequence[str], sections: Sequence[Section]) -> str:

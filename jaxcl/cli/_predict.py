@@ -1,7 +1,6 @@
 """`jaxcl predict`. Nothing is written until the whole table has been read."""
 
 import csv
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -100,9 +99,10 @@ def predict(
                 row = [f"'{cell}" if _is_formula(cell) else cell for cell in row]
             writer.writerow([printable(cell) if on_terminal and cell else cell for cell in row])
         output.seek(0)
-        shutil.copyfileobj(output.buffer, sys.stdout.buffer)
+        sys.stdout.buffer.writelines(line.encode() for line in output)
         sys.stdout.flush()
     if formula and not spreadsheet:
         say(
-            f"warning: a spreadsheet would take {formula!r} for a formula. --spreadsheet escapes it."
+            f"warning: a spreadsheet would take {formula!r} for a formula. "
+            "--spreadsheet escapes it."
         )

@@ -65,7 +65,10 @@ def _name(value: Any) -> str:
 def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]:
     classes, tasks, told = facts["classes"], facts["tasks"], facts["forecast"]["rows"] > 0
     lines = [
-        f"{facts['rows']:,} rows of {facts['features']:,} features, in {len(tasks):,} tasks and {len(classes):,} classes.",
+        (
+            f"{facts['rows']:,} rows of {facts['features']:,} features, "
+            f"in {len(tasks):,} tasks and {len(classes):,} classes."
+        ),
         f"Forecast for new rows: {facts['forecast']['text']}.",
         "It assumes that rows are independent of each other, and that new ones are like the old.",
         f"Rule: {facts['rule']}.",
@@ -115,7 +118,8 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
     users, experts = facts["users"], facts["experts"]
     bad = [(_name(user["user"]), user["message"]) for user in users if user["status"]]
     lines = [
-        f"{facts['rows']:,} rows of {len(users):,} users, with {len(experts):,} experts and {len(facts['classes']):,} classes."
+        f"{facts['rows']:,} rows of {len(users):,} users, "
+        f"with {len(experts):,} experts and {len(facts['classes']):,} classes."
     ]
     if users:
         own, offline = (
@@ -123,7 +127,8 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
             for key in ("error", "offline_error")
         )
         lines.append(
-            f"Predicting each row before learning it: {own:.1%} error, against {offline:.1%} for the offline model."
+            f"Predicting each row before learning it: {own:.1%} error, "
+            f"against {offline:.1%} for the offline model."
         )
     lines.append(f"Users whose status is bad: {len(bad):,}.")
 

@@ -1,4 +1,4 @@
-"""`jaxcl learn` and `jaxcl adapt`. The model is saved once, after the whole table has been learned."""
+"""`jaxcl learn` and `jaxcl adapt`. The model is saved once the whole table has been learned."""
 
 import hashlib
 import warnings
@@ -35,7 +35,7 @@ def _feed(
     role: object,
     again: bool,
 ) -> int:
-    """Learn each chunk, unless the same bytes were learned in the same `role`. Returns the rows learned."""
+    """Learn each chunk, unless these bytes were learned in this `role`. Returns the rows."""
     identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
     learned = repeated = 0
     for number, chunk in enumerate(table.chunks()):
@@ -49,7 +49,8 @@ def _feed(
             repeated += len(chunk)
     if repeated:
         say(
-            f"Skipped {repeated:,} rows of {table.name}: they were already learned. --again learns them again."
+            f"Skipped {repeated:,} rows of {table.name}: they were already learned. "
+            "--again learns them again."
         )
     elif not learned:
         raise ValueError(f"{table.name} has no rows")
@@ -90,7 +91,8 @@ def learn(
             save(model, path)
     if rows:
         say(
-            f"Learned {rows:,} rows. {path} has {len(model.classes_):,} classes in {len(model.tasks_):,} tasks."
+            f"Learned {rows:,} rows. "
+            f"{path} has {len(model.classes_):,} classes in {len(model.tasks_):,} tasks."
         )
 
 
@@ -138,7 +140,8 @@ def _fit_offline(model: Any, source: Source, label: str, user: str) -> None:
             parts.append(_labelled_votes(model, inputs, chunk, label_at))
             if sum(len(part["y"]) for part in parts) > MOST_OFFLINE_ROWS:
                 raise ValueError(
-                    f"{table.name} has more than {MOST_OFFLINE_ROWS:,} rows. Give --offline a sample."
+                    f"{table.name} has more than {MOST_OFFLINE_ROWS:,} rows. "
+                    "Give --offline a sample."
                 )
         if not parts:
             raise ValueError(f"{table.name} has no rows")

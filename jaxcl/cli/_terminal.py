@@ -1,4 +1,4 @@
-"""Messages and progress on standard error. Users' text is never taken for markup or control codes."""
+"""Messages, progress and tables. Users' text is never taken for markup or control codes."""
 
 import sys
 from collections.abc import Iterable, Sequence

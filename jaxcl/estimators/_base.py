@@ -44,7 +44,8 @@ class Estimator(ClassifierMixin, BaseEstimator):
         learned = self._learned
         if learned is None:
             raise NotFittedError(
-                f"This {type(self).__name__} has learned nothing yet. Call fit or partial_fit first."
+                f"This {type(self).__name__} has learned nothing yet. "
+                "Call fit or partial_fit first."
             )
         return learned
 

@@ -1,12 +1,11 @@
-"""Saved models: one safetensors file with JSON metadata. docs/file-format.md is the specification."""
+"""Saved models: one safetensors file with JSON metadata, as docs/file-format.md specifies."""
 
 import contextlib
 import errno
 import hashlib
 import json
 import os
-import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -110,7 +109,8 @@ def load(path: str | os.PathLike[str]) -> Model:
             version = metadata.get("version", "")
             if version.isdecimal() and int(version) > VERSION:
                 raise ValueError(
-                    f"{path} has format {version}, newer than this jaxcl's {VERSION}. Upgrade jaxcl."
+                    f"{path} has format {version}, newer than this jaxcl's {VERSION}. "
+                    "Upgrade jaxcl."
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError):

@@ -1,4 +1,4 @@
-"""Measure a model on your own streams. Synthetic data is in `simulations`, rivals in `baselines`."""
+"""Measure a model on your own streams, or on `simulations`, beside `baselines`."""
 
 from jaxcl.evaluation import baselines, simulations
 from jaxcl.evaluation._online import OnlineErrors, mistakes, predict_then_learn

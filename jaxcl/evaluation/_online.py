@@ -14,13 +14,13 @@ from jaxcl.runners._users import mistakes_of
 
 
 def mistakes(scores: ArrayLike) -> np.ndarray:
-    """For scores as `ist.simulate` gives them: 1 where wrong, 0 where right, and a half for a tie."""
+    """For scores as `ist.simulate` gives them: 1 if wrong, 0 if right, and a half for a tie."""
     return np.asarray(mistakes_of(scores))
 
 
 @dataclass(frozen=True)
 class OnlineErrors:
-    """`rows` has, in the order given, each row's `user`, its `step` for that user, and if it was `wrong`."""
+    """`rows` has each row's `user`, its `step` for that user, and whether it was `wrong`."""
 
     rows: pd.DataFrame
 
@@ -36,7 +36,7 @@ class OnlineErrors:
 
     @property
     def by_step(self) -> np.ndarray:
-        """The error at each user's first row, second row and so on, over the users who got there."""
+        """The error at users' first rows, second rows and so on, over those who got there."""
         return self.rows.groupby("step")["wrong"].mean().to_numpy()
 
 

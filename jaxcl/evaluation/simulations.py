@@ -40,7 +40,7 @@ def shifted_users(
     broken: float = 0.0,
     offline_rows: int = 1000,
 ) -> Users:
-    """Experts with accuracies from U(0.55, 0.8) offline, drawn again from U(0.5, 0.8) for each user.
+    """Accuracies from U(0.55, 0.8) offline, drawn again from U(0.5, 0.8) for each user.
 
     For each user a share of them, `broken`, has accuracies from U(0.2, 0.5) instead.
     """

@@ -83,16 +83,14 @@ def follow(
 def _follow_by_steps(
     max_pivots: int | None, state: State, agreement: Array, margin: Array, valid: Array
 ) -> tuple[State, Info]:
-    """`follow`, keeping every step's basis, which the scores' derivatives need."""
+    """`follow`, keeping every step's basis for the scores' derivatives. It counts no pivots."""
 
     def step(state: State, offered: tuple[Array, ...]) -> tuple[State, Info]:
         row = offered[0]
         inputs = [part[None] for part in offered]
-        _, info = follow(max_pivots, True, *lax.stop_gradient((state, *inputs)))
         after, _ = follow(max_pivots, False, state, *inputs)
-        assert info is not None
         score = matmul(jnp.where(after.seen > state.seen, row, 0), state.weights)
-        return after, Info(score, info.pivots[0])
+        return after, Info(score, jnp.int32(0))
 
     offered = (agreement, margin, valid)
     return lax.scan(step, varying_like(state, state, offered), offered)
@@ -100,8 +98,10 @@ def _follow_by_steps(
 
 @follow.defjvp
 def _follow_jvp(max_pivots: int | None, history: bool, primals: Any, tangents: Any) -> Any:
+    # The result must come from `follow` itself: `vmap` expects its batch axes where they were.
+    after, info = follow(max_pivots, history, *primals)
     if history:
-        return jax.jvp(functools.partial(_follow_by_steps, max_pivots), primals, tangents)
-    after, _ = follow(max_pivots, False, *primals)
+        by_steps = functools.partial(_follow_by_steps, max_pivots)
+        return (after, info), jax.jvp(by_steps, primals, tangents)[1]
     _, tangent = jax.jvp(functools.partial(_linearised, after), primals[:3], tangents[:3])
     return (after, None), (tangent, None)

@@ -102,7 +102,7 @@ def optimize(tableau: Tableau, budget: Array | int, plan: Plan) -> tuple[Tableau
 
 
 def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array, Array]:
-    """Raise negative weights to zero, whatever the loss: the result, the pivots, and if more remain."""
+    """Raise negative weights to zero, whatever the loss. It returns what `optimize` does."""
 
     def look(tableau: Tableau, pivots: Array) -> _Walk:
         weights = jnp.where(tableau.basic < tableau.experts, tableau.values, 0)

@@ -1,6 +1,7 @@
 """Many users in one compiled program."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
@@ -109,7 +110,7 @@ def _check_state(
     experts: int,
     window: int | None,
     method: str | None,
-    options: dict[str, object],
+    options: Mapping[str, object],
 ) -> None:
     if state.weights.shape not in [(experts,), (users, experts)]:
         raise ValueError(
@@ -142,7 +143,9 @@ def _start_all(
     prior = broadcast("prior", prior, users=users, experts=experts)
     share = broadcast("prior_share", share, users=users)
     gate = jax.tree.map(lambda threshold: broadcast("gate.threshold", threshold, users=users), gate)
-    return jax.vmap(lambda *user: start(*user[:2], window, method, user[2]))(prior, share, gate)
+    return jax.vmap(lambda prior, share, gate: start(prior, share, window, method, gate))(
+        prior, share, gate
+    )
 
 
 @functools.partial(jax.jit, static_argnames=("max_pivots", "history", "mesh"))

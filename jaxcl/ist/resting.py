@@ -71,7 +71,7 @@ class Recipe:
             fields += [("squares", "<f4"), ("losses", "<f4", tableaus + len(RATES))]
         return np.dtype(fields)
 
-    def blank(self, prior: np.ndarray) -> np.ndarray:
+    def blank(self, prior: np.ndarray | float) -> np.ndarray:
         """The record of a user with no rows."""
         record = np.zeros((), self.fields)
         record["weights"] = prior
@@ -197,7 +197,7 @@ def advance(
 
 @jax.jit
 def offline_weights(agreement: Array) -> Array:
-    """Weights that fit all these rows at once, by the loss and the penalty of the faster logistic member.
+    """Weights that fit all these rows at once: the logistic loss, with a pull to equal ones.
 
     Rows of zeros are padding.
     """

@@ -1,6 +1,7 @@
 """Labels as a classifier: a direction for each contrast, thresholds, and a vote."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ SEARCH_POINTS = (
 
 @container
 class Classifier:
-    """Linear scores. In each array of shape (contrasts, tasks + 1), the last is for an unknown task."""
+    """Linear scores. Where an axis has tasks + 1 entries, the last is for an unknown task."""
 
     directions: Array  # (contrasts, features)
     thresholds: Array  # (contrasts, tasks + 1)
@@ -59,9 +60,9 @@ def _pooled(weights: Array, means: Array, variances: Array) -> tuple[Array, Arra
     )
 
 
-def _threshold_loss(x: Array, parameters: tuple[Array, ...]) -> Array:
-    *moments, scale = parameters
-    return scale * _error.log_loss(*moments, x[0], None, None)
+def _threshold_loss(x: Array, parameters: tuple[Any, ...]) -> Array:
+    means, variances, weights, scale = parameters
+    return scale * _error.log_loss(means, variances, weights, x[0], None, None)
 
 
 def _shared_threshold(weights: Array, means: Array, variances: Array) -> Array:
@@ -212,7 +213,7 @@ def side_errors(classifier: Classifier, means: Array, variances: Array, known_ta
 
 
 def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array, Array]:
-    """The raw scores' means and variances on other cells, and their priors: (contrasts, tasks, 2)."""
+    """Raw scores' means and variances on other cells, and the priors: (contrasts, tasks, 2)."""
     tasks, classes = len(classifier.present) - 1, classifier.present.shape[1]
     directions, layout = classifier.directions, classifier.layout
     check_shape("cells", cells.means, tasks=tasks, classes=classes, features=directions.shape[1])

@@ -77,7 +77,7 @@ def _half_product(matrices: Array, vector: Array) -> Array:
 
 @jax.custom_jvp
 def _quadratic(matrices: Array, vector: Array) -> Array:
-    """`vector' M vector` for symmetric matrices, whose gradient then needs no second long product."""
+    """`vector' M vector` for symmetric matrices, so the gradient needs no second long product."""
     return matmul(_half_product(matrices, vector), vector)
 
 

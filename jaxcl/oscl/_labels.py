@@ -97,7 +97,7 @@ def _separation(contrast: Contrast, weights: Array) -> Array:
 
 
 def _start(surface: _Surface) -> tuple[Array, Array]:
-    """The better of the closed form for all tasks pooled, and for tasks turned to agree; its loss."""
+    """The better closed form, for tasks pooled or for tasks turned to agree; and its loss."""
     contrast, weights = surface.contrast, surface.weights
     used = (contrast.shares > 0).astype(weights.dtype)
     pooled = _separation(contrast, weights)
@@ -226,7 +226,7 @@ def closed_form(problem: Problem) -> Array:
 
 @jax.jit
 def plain(problem: Problem) -> Fit:
-    """Plain supervised PCA, which forgets: +1 for the first side and -1 for the other, in every task."""
+    """Plain supervised PCA, which forgets: +1 for one side and -1 for the other in every task."""
     classes = problem.counts.shape[1]
     sides = problem.layout.sides(classes)
     signs = jnp.take_along_axis(

@@ -106,7 +106,7 @@ def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> t
 
 
 def damping(x: Array) -> float:
-    """Added to the Hessian, so that a flat direction gives a large gradient and not an endless one."""
+    """Added to the Hessian, so that a flat direction gives a large gradient, yet a finite one."""
     return 1e-10 if x.dtype == jnp.float64 else 1e-5
 
 
@@ -116,7 +116,7 @@ def _solve(curve: Callable[[Array], Array], target: Array) -> tuple[Array, Array
     target = target / jnp.where(scale > 0, scale, 1)
     enough = (tolerance(target) / 30) ** 2
 
-    def turn(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def turn(carry: Any) -> Any:
         solution, residual, direction, flattest, turns = carry
         curved, size = curve(direction) + damping(target) * direction, _dot(residual, residual)
         curvature = _dot(direction, curved)

@@ -45,7 +45,7 @@ def task_errors(
     rule, layout = classifier(problem, fit), problem.layout
     rows = side_counts(layout, problem.counts)
     if held_out is None:
-        means, variances, priors = *moments(problem, fit.labels), side_priors(layout, rows)
+        (means, variances), priors = moments(problem, fit.labels), side_priors(layout, rows)
     else:
         means, variances, priors = moments_on(rule, held_out)
     if layout.one_vs_all:

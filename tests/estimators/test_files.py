@@ -91,7 +91,11 @@ def test_an_ensemble_goes_on_in_a_new_process_as_if_never_stopped(path):
     jaxcl.save(
         model.partial_fit(0.5 * np.eye(3)[votes[:2]], y[:2], user=1, vote_classes=range(3)), path
     )
-    program = f"import jaxcl; p = {str(path)!r}; jaxcl.save(jaxcl.load(p).partial_fit({votes.tolist()}, {y.tolist()}, user={user.tolist()}), p)"
+    program = (
+        f"import jaxcl; p = {str(path)!r}; "
+        f"jaxcl.save(jaxcl.load(p).partial_fit({votes.tolist()}, {y.tolist()}, "
+        f"user={user.tolist()}), p)"
+    )
     subprocess.run([sys.executable, "-c", program], check=True)
     model, copy = model.partial_fit(votes, y, user=user), jaxcl.load(path)
     assert_array_equal(copy.predict_proba(votes, user), model.predict_proba(votes, user))
@@ -139,7 +143,7 @@ def test_a_bad_file_is_told_apart(path, message, spoil):
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's limit on a file's size")
 @pytest.mark.parametrize("killed", [True, False])
 def test_a_kill_or_a_full_disk_while_saving_leaves_the_old_model(path, killed):
-    """Past its size limit a write fails as on a full disk or, if the signal is let through, kills."""
+    """Past its size limit a write fails as on a full disk or, with the signal on, kills."""
     before = path.read_bytes()
     program = f"""
 import jaxcl, resource, signal

@@ -35,4 +35,4 @@ def test_gradients_match_finite_differences(x64, history):
             for sign in (1, -1)
         )
         assert abs((gradient * direction).sum()) > 1e-3
-        assert (gradient * direction).sum() == pytest.approx((up - down) / 2e-7, rel=1e-5)
+        assert (gradient * direction).sum() == pytest.approx(float(up - down) / 2e-7, rel=1e-5)

@@ -36,7 +36,9 @@ def test_gradients_from_rows_and_weights_match_finite_differences(x64):
         (0 * X, np.array([1.0, -2, 0.5])),
     ]:
         up, down = (evaluate(X + step * dX, weights + step * dw)[0] for step in (1e-4, -1e-4))
-        assert (by_rows * dX).sum() + by_weights @ dw == pytest.approx((up - down) / 2e-4, rel=1e-4)
+        assert (by_rows * dX).sum() + by_weights @ dw == pytest.approx(
+            float(up - down) / 2e-4, rel=1e-4
+        )
 
 
 @jax.jit

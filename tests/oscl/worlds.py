@@ -26,7 +26,7 @@ class World(NamedTuple):
         return self.means[task, y] + noise, y, task
 
     def pair(self, first, second):
-        """Theorem 1's matrices for a pair's own span: G (tasks, 2, slots) and V (tasks, 2, slots, slots)."""
+        """Theorem 1's G (tasks, 2, slots) and V (tasks, 2, slots, slots), in a pair's span."""
         means, covariances, counts = (
             each[:, [first, second]].reshape(-1, *each.shape[2:]) for each in self
         )

@@ -16,7 +16,7 @@ __all__ = ["Chunk", "Source", "Table", "read"]
 
 @contextlib.contextmanager
 def read(source: Source, expected: Sequence[str]) -> Iterator[Table]:
-    """Open a table, of whichever format its first bytes show. `expected` names help to find a header."""
+    """Open a table, in the format that its first bytes show. `expected` names find its header."""
     with contextlib.ExitStack() as stack:
         path = Path(source.name)
         if source.name == "-" or not path.is_file():  # A pipe can be read only once.

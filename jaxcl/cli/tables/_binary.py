@@ -27,7 +27,7 @@ def _layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 class NpzTable(Table):
-    """Each array as long as the largest one gives columns: `name`, or `name0`, `name1` and so on."""
+    """Each array as long as the largest gives columns: `name`, or `name0`, `name1` and so on."""
 
     _ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 
@@ -46,7 +46,8 @@ class NpzTable(Table):
             for name in self.members:
                 if layouts[name][2].hasobject:
                     raise ValueError(
-                        f"{name[:-4]} holds Python objects, which are never unpickled. Save it as str"
+                        f"{name[:-4]} holds Python objects, which are never unpickled. "
+                        "Save it as str"
                     )
         return [
             name[:-4] + ("" if len(shapes[name]) == 1 else str(index))

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-from typing import Any
 
 import numpy as np
 
@@ -51,7 +50,7 @@ class NumberReader:
         self.mark = mark
 
     def infer(self, columns: list[np.ndarray]) -> None:
-        """Take the mark from the first cells that have one, if those with only one reading agree."""
+        """Take the mark from the first cells with one, if those with a single reading agree."""
         cells = (
             cell
             for column in columns
@@ -85,7 +84,10 @@ class NumberReader:
             _reading(cell, OTHER[mark]) if "," in cell or "." in cell else None,
         )
         if other is not None and (value is None or (self.mark is None and "," in cell)):
-            message = f"the decimal mark of {cell!r} is in doubt. Say which with --decimal . or --decimal ,"
+            message = (
+                f"the decimal mark of {cell!r} is in doubt. Say which with --decimal . "
+                "or --decimal ,"
+            )
             raise NotANumberError(message, row, ignorable=False)
         if value is None:
             raise NotANumberError(f"{cell!r} is not a number", row, ignorable=True)

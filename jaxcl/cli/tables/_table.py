@@ -85,7 +85,8 @@ class Table(ABC):
         found = [self.position(name) for name in names]
         if missing := [name for name, index in zip(names, found, strict=True) if index is None]:
             raise ValueError(
-                f"{self.name} has no column {listing(missing)}. Its columns are {listing(self.columns)}."
+                f"{self.name} has no column {listing(missing)}. "
+                f"Its columns are {listing(self.columns)}."
             )
         return [index for index in found if index is not None]
 

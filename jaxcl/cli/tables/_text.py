@@ -85,7 +85,8 @@ class TextTable(Table):
                 line = self.header_line + reader.line_num
                 if len(row) < width or _filled(row[width:]):
                     raise ValueError(
-                        f"{self.name}, row {line}: it has {len(row)} cells, but the header has {width}"
+                        f"{self.name}, row {line}: it has {len(row)} cells, "
+                        f"but the header has {width}"
                     )
                 yield line, row[:width]
         except csv.Error as error:
@@ -94,15 +95,19 @@ class TextTable(Table):
             ) from None
         except UnicodeError:
             raise ValueError(
-                f"{self.name} is not all {self.encoding} after row {reader.line_num}. Give its --encoding."
+                f"{self.name} is not all {self.encoding} after row {reader.line_num}. "
+                "Give its --encoding."
             ) from None
 
     def _chunks(self) -> Iterator[tuple[Chunk, float]]:
-        with self.path.open(encoding=self.encoding, newline="") as file:
-            rows = self._rows(file)
+        with (
+            self.path.open("rb") as file,
+            io.TextIOWrapper(file, self.encoding, newline="") as text,
+        ):
+            rows = self._rows(text)
             while some := list(itertools.islice(rows, self.chunk_rows)):
                 lines, cells = zip(*some, strict=True)
                 yield (
                     Chunk(self, list(np.array(cells, object).T), lines),
-                    file.buffer.tell() / self.path.stat().st_size,
+                    file.tell() / self.path.stat().st_size,
                 )

@@ -27,7 +27,10 @@ def choose_form(
         return replace(store, form=form).size(counts, at_most=at_most)
 
     needed = size(store.form)
-    advice = f"They would need {format_bytes(needed)} before any rule is built. Are the label and task columns (--label, --task) the right ones?"
+    advice = (
+        f"They would need {format_bytes(needed)} before any rule is built. "
+        "Are the label and task columns (--label, --task) the right ones?"
+    )
     check_limit("classes", len({key[2] for key in counts}), advice)
     check_limit("cells", len(cells_of(counts)), advice)
 
@@ -51,5 +54,6 @@ def choose_form(
         f"the statistics would need {format_bytes(min(map(size, forms)))}, more than "
         f"memory={format_bytes(budget)!r}. Raise memory, or store less: forgettable=False "
         f"({format_bytes(size('shared'))}, one covariance for all tasks), covariance='diagonal' "
-        f"({format_bytes(size('diagonal'))}), covariance='low_rank' with a smaller rank, or fewer folds."
+        f"({format_bytes(size('diagonal'))}), covariance='low_rank' with a smaller rank, "
+        "or fewer folds."
     )

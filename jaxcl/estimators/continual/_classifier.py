@@ -220,8 +220,8 @@ class ContinualClassifier(Estimator):
         )
         if common is None or (common == "shared" != ours.store.form and self.forgettable):
             raise ValueError(
-                f"statistics in the {store.form!r} form cannot be merged into the {ours.store.form!r} form"
-                + (" unless forgettable=False" if common else "")
+                f"statistics in the {store.form!r} form cannot be merged into the "
+                f"{ours.store.form!r} form" + (" unless forgettable=False" if common else "")
             )
         form = self._form(replace(ours.store, form=common), ours.store.counts() + store.counts())
         merged = ours.store.in_form(form).merge(store.in_form(form))
@@ -241,7 +241,7 @@ class ContinualClassifier(Estimator):
         held_out: "ContinualClassifier | None" = None,
         known_task: bool = False,
     ) -> dict[Id, float]:
-        """Set `task_weights` by gradient, for `rule="oscl"`, and return each task's error with them.
+        """Set `task_weights` by gradient, for OSCL, and return each task's error with them.
 
         The errors are those of `oscl.task_errors`: with more than two classes, means over pairs.
 
@@ -266,7 +266,7 @@ class ContinualClassifier(Estimator):
         held_out: "ContinualClassifier | None" = None,
         known_task: bool = False,
     ) -> np.ndarray:
-        """Both tasks' errors (shares, 2) as `first` takes each share of the weight, and `second` the rest."""
+        """Both tasks' errors (shares, 2) as `first` takes each share, and `second` the rest."""
         return _tuning.trade_off(
             self._oscl_rule(), first, second, shares, self._view_of(held_out), known_task
         )
@@ -334,7 +334,7 @@ class ContinualClassifier(Estimator):
         batch_id: Any,
     ) -> Learned | None:
         self._check_options(learned)
-        X, columns = read_features(X, learned and learned.columns, self)
+        X, columns = read_features(X, learned.columns if learned else None, self)
         labels, label = _ids.encode_labels(y, len(X), self)
         tasks, task = _ids.encode(task, "task", len(X))
         declared = [] if classes is None else _ids.encode_labels(classes, len(classes), self)[0]
@@ -426,7 +426,8 @@ class ContinualClassifier(Estimator):
                 scores = rule.scorer(rule.view.standardise(learned.expand(X[some])), number)
                 if not np.isfinite(best := scores.max(1)).all():
                     raise ValueError(
-                        f"row {some[np.isfinite(best).argmin()]} of X is too far from all that was learned to be scored"
+                        f"row {some[np.isfinite(best).argmin()]} of X is too far from all that "
+                        "was learned to be scored"
                     )
                 if probabilities:
                     result[some] = scipy.special.softmax(

@@ -68,7 +68,7 @@ class _Fit:
             self.training.by_class,
             self.training.class_table,
         )
-        shrinkages = np.float32([setting.shrinkage for setting in settings])
+        shrinkages = np.array([setting.shrinkage for setting in settings], np.float32)
         rule = gaussians.discriminants(
             axes, table(classes.means), table(classes.counts), shrinkages
         )
@@ -80,18 +80,20 @@ class _Fit:
         """The mixture's scores (blends, rows, classes), for rows in the axes' coordinates."""
         stretch = self.axes(setting.target).stretch(setting.shrinkage)
         mixture = gaussians.mixture(self.rotated(setting.target, setting.components), stretch)
-        slots, stretch = self.view.slots, np.asarray(stretch)
+        slots, whitener = self.view.slots, np.asarray(stretch)
 
         def scores(
             X: np.ndarray, blends: tuple[float, ...], allowed: np.ndarray | None = None
         ) -> np.ndarray:
             count = len(mixture.variances)
             options = (
-                np.float32(blends),
+                np.array(blends, np.float32),
                 np.ones(count, bool) if allowed is None else padded(allowed, count),
             )
             return by_chunks(
-                lambda X: gaussians.mixture_scores(X * stretch, mixture, *options, slots), X, axis=1
+                lambda X: gaussians.mixture_scores(X * whitener, mixture, *options, slots),
+                X,
+                axis=1,
             )
 
         return scores
@@ -117,7 +119,7 @@ class _Fit:
 
     @functools.cached_property
     def between_tasks(self) -> np.ndarray | None:
-        """The covariance of tasks' offsets from the class means, unless that is all sampling noise."""
+        """The covariance of tasks' offsets from the class means, unless it is all noise."""
         training = self.training
         cells, classes = training.by_cell, training.by_class
         freedom = len(cells.codes) - len(classes.codes)
@@ -161,7 +163,7 @@ class _Fit:
 def _rank(view: View, components: str) -> int:
     """How many directions each component may keep; 0 if a mixture is out of reach."""
     counts = np.bincount(view.cell if components == "cell" else view.label, view.counts)
-    count, features = component_slots(np.count_nonzero(counts)), view.store.features
+    count, features = component_slots(int(np.count_nonzero(counts))), view.store.features
     if (
         FORMS[view.store.form] < 2
         or count > MOST_COMPONENTS

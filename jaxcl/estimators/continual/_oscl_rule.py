@@ -128,7 +128,8 @@ class OsclRule(Rule):
         )
         if needed > options.budget:
             raise MemoryError(
-                f"{contrasts:,} contrasts over {cells:,} cells need {format_bytes(needed)}, more than memory="
+                f"{contrasts:,} contrasts over {cells:,} cells need {format_bytes(needed)}, "
+                "more than memory="
                 f"{format_bytes(options.budget)!r}. Use contrasts='one-vs-all' or rule='auto'."
             )
 
@@ -180,7 +181,7 @@ class OsclRule(Rule):
     def fit(self, training: Training) -> Scorer:
         """Votes for each class."""
         view, problem = self.view, self.problem(training)
-        learned = np.asarray(problem.counts > 0).any(0)
+        learned = np.asarray(problem.counts).sum(0) > 0
 
         @functools.lru_cache(16)
         def classifier(task: int | None) -> oscl.Classifier:

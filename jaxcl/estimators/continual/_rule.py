@@ -52,7 +52,7 @@ class Rule(ABC):
         return self.view.task_counts(task) > 0
 
     def of_some_tasks(self, stand_ins: StandIns) -> StandIns:
-        """The stand-ins of evenly spaced tasks, for when each task needs a classifier of its own."""
+        """The stand-ins of evenly spaced tasks, since each task needs its own classifier."""
         task = self.view.task[stand_ins.part]
         tasks = np.unique(task)
         return stand_ins.where(np.isin(task, tasks[:: -(-len(tasks) // MOST_TASKS_JUDGED)]))

@@ -69,18 +69,21 @@ class Scatter:
             total[np.diag_indices_from(total)] += self.diagonal
         return total
 
+    def _triangular(self) -> "Scatter":
+        return Scatter(np.asarray(np.linalg.qr(self.factor, mode="r")), None, self.diagonal)
+
     def exact(self) -> "Scatter":
         """The same sum, as a triangular factor if that is much smaller than the matrix."""
         rows, features = self.factor.shape
         if self.full is not None or rows > thin_limit(features):
             return Scatter(np.zeros((0, features), np.float32), self.matrix())
-        return Scatter(np.linalg.qr(self.factor, mode="r"), None, self.diagonal)
+        return self._triangular()
 
     def truncated(self, rank: int, scale: np.ndarray) -> "Scatter":
         """The leading directions of the columns divided by `scale`; the rest go on the diagonal."""
         rows, features = self.factor.shape
         if self.full is None and rows <= rank:
-            return Scatter(np.linalg.qr(self.factor, mode="r"), None, self.diagonal)
+            return self._triangular()
         variances = np.einsum("ij,ij->j", self.factor, self.factor)
         variances += 0 if self.full is None else self.full.diagonal()
         if rank == 0:

@@ -36,7 +36,7 @@ def assign_folds(
     """Hash each row, or its group, so that order, batching and merging never change its fold."""
     if groups is None:
         multipliers = (
-            np.random.RandomState(0).randint(2**31, size=X.shape[1]).astype(np.uint32) * 2 + 1
+            np.random.RandomState(0).randint(2**31, size=(X.shape[1],)).astype(np.uint32) * 2 + 1
         )
         bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
         # Whole numbers have only high bits, and a product moves nothing down.

@@ -78,7 +78,7 @@ class _Panel:
         )
 
     def _margins(self, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each cell's mean lead of every class over its own, and each stand-in's deviation from it."""
+        """Each cell's mean lead of every class over its own, and each stand-in's deviation."""
         own = scores[np.arange(len(scores)), self.label, None]
         known = np.isfinite(scores) & np.isfinite(own)
         margins = np.subtract(scores, own, out=np.zeros(scores.shape), where=known)

@@ -59,7 +59,12 @@ class View:
 
     def standardise(self, X: np.ndarray) -> np.ndarray:
         """Rows in this view's units."""
-        return (X - self.centre).astype(np.float32) * self.gain
+        # In two parts, so that float32 rows need no float64 copy and lose nothing to an offset.
+        rough = self.centre.astype(X.dtype)
+        result = (X - rough).astype(np.float32, copy=False)
+        result -= (self.centre - rough).astype(np.float32)
+        result *= self.gain
+        return result
 
     def scatter(self, part: int) -> Scatter:
         """The scatter, in the columns' own units, that a part's rows went into."""

@@ -62,12 +62,11 @@ def encode(population: Population) -> tuple[dict[str, Any], dict[str, np.ndarray
 
 def decode(state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns) -> Population:
     """Every window is copied out, so that forgetting or replacing it frees its memory."""
-    recipe = Recipe(
-        **{
-            name: tuple(value) if isinstance(value, list) else value
-            for name, value in state["recipe"].items()
-        }
-    )
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in state["recipe"].items()
+    }
+    recipe = Recipe(**fields)
     names, classes = state["users"], state["classes"]
     contrasts = Contrasts(classes, state["tree"]).all
     records = np.zeros(len(tensors["lanes"]), recipe.fields)

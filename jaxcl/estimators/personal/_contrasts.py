@@ -34,7 +34,7 @@ class Contrasts:
                 self.signs[[self.position[label] for label in side], index] = sign
 
     def outputs(self, shares: np.ndarray) -> np.ndarray:
-        """(rows, experts, contrasts) in [-1, 1]: positive where an expert favours the first side."""
+        """(rows, experts, contrasts) in [-1, 1], positive for the first side."""
         return shares @ self.signs
 
     def probabilities(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:

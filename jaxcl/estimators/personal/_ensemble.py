@@ -26,7 +26,8 @@ class PersonalizedEnsemble(Estimator):
 
     >>> users = PersonalizedEnsemble()
     >>> votes = [["cat", "dog"], ["dog", "cat"]]
-    >>> users = users.partial_fit(votes * 2, ["cat", "dog", "dog", "cat"], user=["ann", "ann", "bo", "bo"])
+    >>> users = users.partial_fit(votes, ["cat", "dog"], user="ann")
+    >>> users = users.partial_fit(votes, ["dog", "cat"], user="bo")
     >>> users.predict([["cat", "dog"]] * 2, user=["ann", "bo"]).tolist()
     ['cat', 'dog']
 
@@ -159,7 +160,7 @@ class PersonalizedEnsemble(Estimator):
     def predict_proba(
         self, votes: Any, user: Any = None, *, vote_classes: Any = None
     ) -> np.ndarray:
-        """Probabilities (rows, `classes_`), whose largest is `predict`'s answer. They are not calibrated."""
+        """Uncalibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
         return self._probabilities(votes, user, vote_classes)[1]
 
     def score(self, votes: Any, y: Any, user: Any = None, sample_weight: Any = None) -> float:
@@ -187,7 +188,7 @@ class PersonalizedEnsemble(Estimator):
         return self
 
     def reset_experts(self, *experts: Any) -> Self:
-        """Turn the stored votes of retrained experts, given by name or position, into abstentions."""
+        """Turn retrained experts' stored votes into abstentions. Give names or positions."""
         population = self._fitted()
         columns = population.columns
         position = {
@@ -202,7 +203,7 @@ class PersonalizedEnsemble(Estimator):
         return self
 
     def summary(self) -> pd.DataFrame:
-        """For each user: `rows`, predict-then-learn `error`, the `offline_error` on them, and `status`.
+        """Each user's `rows`, predict-then-learn `error`, `offline_error` and `status`.
 
         The status holds `ist.Status` flags.
         """

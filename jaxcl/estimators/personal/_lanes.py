@@ -35,7 +35,7 @@ def _compact(window: np.ndarray) -> np.ndarray:
     return whole if (whole == window).all() else window.copy()
 
 
-def blank(recipe: Recipe, prior: np.ndarray) -> Lane:
+def blank(recipe: Recipe, prior: np.ndarray | float) -> Lane:
     """A lane with an empty window."""
     return Lane(recipe.blank(prior).tobytes(), np.zeros((recipe.window, recipe.experts), np.int8))
 
@@ -51,7 +51,7 @@ def offline(recipe: Recipe, agreement: np.ndarray) -> Lane:
             recipe,
             np.asarray(resting.offline_weights(padded(agreement, bucket(len(agreement), 1024, 4)))),
         )
-    rows, record = agreement[-recipe.window :], recipe.blank(np.float32(1 / recipe.experts))
+    rows, record = agreement[-recipe.window :], recipe.blank(1 / recipe.experts)
     record["entered"] = len(rows)
     lane = Lane(record.tobytes(), padded(rows, recipe.window))
     return advance(recipe, [lane], [lane], None)[0]

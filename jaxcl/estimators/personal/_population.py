@@ -51,7 +51,7 @@ class Population:
 
     def __post_init__(self) -> None:
         self.lock = threading.RLock()
-        self.blank = _lanes.blank(self.recipe, np.float32(1 / self.recipe.experts))
+        self.blank = _lanes.blank(self.recipe, 1 / self.recipe.experts)
         self.users_by_class = Counter(label for user in self.users.values() for label in user.met)
         self.contrasts = Contrasts([], self.tree)
         self.contrasts = self.contrasts_of(self.declared.union(self.users_by_class))
@@ -219,7 +219,7 @@ class Population:
             user.lanes[contrast] = lane
 
     def reset_experts(self, experts: list[int]) -> None:
-        """Turn some experts' stored votes into abstentions, for every user and in the offline windows."""
+        """Turn some experts' stored votes into abstentions, the offline ones included."""
 
         def without_them(lanes: Mapping[Contrast, Lane]) -> dict[Contrast, Lane]:
             return {

@@ -63,7 +63,8 @@ def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
             if not label.is_integer():
                 row, expert = divmod(int(np.argmax(codes == code)), columns.count)
                 raise ValueError(
-                    f"votes holds {label} in row {row}, column {columns.describe(expert)}, which is no label. "
+                    f"votes holds {label} in row {row}, column {columns.describe(expert)}, "
+                    "which is no label. "
                     "Give probabilities the shape (rows, experts, classes), with vote_classes."
                 )
             label = int(label)
@@ -79,7 +80,8 @@ def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Vo
     labels, _ = _ids.encode(vote_classes, "vote_classes", len(vote_classes))
     if len(labels) != len(vote_classes) or len(labels) != array.shape[2]:
         raise ValueError(
-            f"vote_classes must hold {array.shape[2]} different labels, not {_ids.listing(vote_classes)}"
+            f"vote_classes must hold {array.shape[2]} different labels, "
+            f"not {_ids.listing(vote_classes)}"
         )
     shares = array.astype(np.float32)
     shares[np.isnan(shares).all(2)] = 0  # an abstention
@@ -88,7 +90,8 @@ def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Vo
     if bad.any():
         row, expert = np.argwhere(bad)[0]
         raise ValueError(
-            f"votes holds {array[row, expert].tolist()} in row {row}, column {columns.describe(expert)}. "
+            f"votes holds {array[row, expert].tolist()} in row {row}, "
+            f"column {columns.describe(expert)}. "
             "Probabilities must be >= 0 and sum to at most 1, or all be NaN for a missing vote."
         )
     return Votes(labels, shares / np.maximum(totals, 1)[..., None], columns)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
-__all__ = ["mesh", "use_all_cores"]
+__all__ = ["mesh", "to_host", "use_all_cores"]
 
 T = TypeVar("T")
 

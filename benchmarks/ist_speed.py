@@ -174,33 +174,28 @@ def other_solvers():
 
 
 def gate():
-    """A batch triggers by holding three rows whose margin no weighting comes near."""
+    """The streams are built batch by batch, so that each trigger has just three unfitted rows."""
     users, batches, random = 64, 200, np.random.default_rng(0)
-    hard = np.asarray(streams(users, 10 * batches)).reshape(users, batches, 10, -1)
-    simulate = jax.jit(
-        lambda rows, margins, state: ist.simulate(rows, margin=margins, max_pivots=4, state=state)
-    )
-    start, calls = ist.init(20, gate=ist.Gate(10, 2), offline=hard[0, :10].reshape(100, -1)), {}
+    pool = np.asarray(streams(users, 2000))
+    start, calls = ist.init(20, gate=ist.Gate(10, 2), offline=pool[0]), {}
+    simulate = functools.partial(ist.simulate, margin=MARGIN, max_pivots=4)
     for share in (0.05, 1.0):
         triggers = random.random((users, batches)).argsort(1) < share * batches
-        unfitted = triggers[..., None] & (np.arange(10) < 3)
-        rows, margins = (
-            np.where(unfitted[..., None], hard, 1).astype(np.int8),
-            np.where(unfitted, 3, 0.3),
-        )
+        rows = np.ones((users, batches, 10, 20), np.int8)  # Any weights fit a row of ones.
+        run = simulate(rows[:, 0], state=start)
+        for batch in range(batches):
+            weights, mean_losses = np.asarray(run.weights), np.asarray(run.objective) / 100
+            for user in np.flatnonzero(triggers[:, batch]):
+                unfitted = MARGIN - pool[user] @ weights[user] > mean_losses[user] + 0.01
+                rows[user, batch, :3] = random.choice(pool[user, unfitted], 3)
+            run = simulate(rows[:, batch], state=run.state)
         calls[share] = functools.partial(
-            simulate,
-            jnp.array(rows).reshape(users, -1, 20),
-            jnp.array(margins).reshape(users, -1),
-            start,
+            simulate, jnp.array(rows).reshape(users, -1, 20), state=start
         )
-        added = np.asarray(calls[share]().state.entered) - 100
-        print(
-            f"\n{share:.0%} of batches trigger: "
-            f"{added.mean() / (share * batches):.2f} rows added at each"
-        )
+        added = (np.asarray(calls[share]().state.entered) - 100).mean() / (share * batches)
+        print(f"\n{share:.0%} of batches trigger, with {added:.2f} rows added at each.")
     times = harness.race(calls, 5)
-    print(f"The run costs {times[0.05] / times[1.0]:.2f} of the one in which all do.")
+    print(f"The first run costs {times[0.05] / times[1.0]:.2f} of the second.")
 
 
 def linearity():

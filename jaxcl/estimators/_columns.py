@@ -82,7 +82,10 @@ def read_features(X: Any, known: Columns | None, estimator: object) -> tuple[np.
             f"X has {array.shape[1]} features, but {type(estimator).__name__} is expecting "
             f"{columns.count} features as input."
         )
-    if array.size and not max(array.max(), -array.min()) <= LARGEST_VALUE:
+    flat = array.ravel("K")
+    with np.errstate(all="ignore"):  # One pass clears nearly every table.
+        suspect = not flat @ flat <= LARGEST_VALUE**2
+    if suspect and not np.abs(flat).max() <= LARGEST_VALUE:
         row, column = np.argwhere(~(np.abs(array) <= LARGEST_VALUE))[0]
         value = array[row, column]
         what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"

@@ -96,8 +96,11 @@ def _separation(contrast: Contrast, weights: Array) -> Array:
     return (signed[..., None] * contrast.side_grams()).sum((0, 1))
 
 
-def _start(surface: _Surface) -> tuple[Array, Array]:
-    """The better closed form, for tasks pooled or for tasks turned to agree; and its loss."""
+def _starts(surface: _Surface) -> Array:
+    """The closed form for all tasks pooled and, if they may turn, for tasks turned to agree.
+
+    Each choice of the tasks' orientations has a local minimum of its own.
+    """
     contrast, weights = surface.contrast, surface.weights
     used = (contrast.shares > 0).astype(weights.dtype)
     pooled = _separation(contrast, weights)
@@ -109,9 +112,7 @@ def _start(surface: _Surface) -> tuple[Array, Array]:
         for _ in range(2):
             turned = matmul(jnp.sign(matmul(gaps, turned)), gaps)
         starts.append(jnp.where(surface.own & (turned != 0).any(), turned, starts[0]))
-    points = jnp.stack([jnp.append(unit(start), 0) for start in starts])
-    losses = jax.vmap(surface.log_loss)(points)
-    return points[losses.argmin()], losses.min()
+    return jnp.stack([jnp.append(unit(start), 0) for start in starts])
 
 
 def _solve(
@@ -126,17 +127,24 @@ def _solve(
     whitened, weights = contrast.in_basis(basis), side_weights(contrast, task_weights)
     own = is_complete(contrast) if threshold == "task" else None
     frozen = lax.stop_gradient(_Surface(whitened, weights, own, jnp.ones((), basis.dtype)))
-    x, first = _start(frozen)
+    starts = _starts(frozen)
+    first = frozen.log_loss(starts[0])
     surface = _Surface(whitened, weights, own, 1 / (0.3 - 2 * first))
 
     frozen = lax.stop_gradient(surface)
     objective = functools.partial(_objective, surface=frozen)
-    if optimizer is not None:
-        x = _minimize.descend(objective, x, optimizer, steps)
     small = whitened.variance.size + 16 * whitened.gram.size <= SMALL_CONTRAST
-    x, converged = _minimize.finish(
-        functools.partial(_objective, first_order=True), x, frozen, small=small
-    )
+
+    def descend(x: Array) -> tuple[Array, Array, Array]:
+        x = x if optimizer is None else _minimize.descend(objective, x, optimizer, steps)
+        return _minimize.finish(
+            functools.partial(_objective, first_order=True), x, frozen, small=small
+        )
+
+    points, values, settled = jax.vmap(descend)(starts)
+    # Between minima that are equal but for rounding, keep to the first.
+    best = (values + 32 * jnp.finfo(values.dtype).eps * jnp.arange(len(values))).argmin()
+    x, converged = points[best], settled[best]
     # With a side that is empty, or has no weight, there is nothing to choose.
     moot = ~(weights.sum(0) > 0).all()
     status = jnp.where(converged | moot, 0, Status.NOT_CONVERGED)

@@ -59,8 +59,10 @@ class _Search:
     trials: Array
 
 
-def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> tuple[Array, Array]:
-    """L-BFGS with backtracking, until the gradient vanishes: the point, and whether it did.
+def finish(
+    objective: Objective, x: Array, parameters: Any, *, small: bool
+) -> tuple[Array, Array, Array]:
+    """L-BFGS with backtracking, until the gradient vanishes: the point, its value, and if it did.
 
     A `small` problem costs less to solve alone than to keep in step with a batch.
     """
@@ -70,7 +72,7 @@ def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> t
     def settled(search: _Search) -> Array:
         return _dot(search.gradient, search.gradient) < tolerance(x) ** 2
 
-    def program(x: Array, parameters: Any, *, lockstep: bool) -> tuple[Array, Array]:
+    def program(x: Array, parameters: Any, *, lockstep: bool) -> tuple[Array, Array, Array]:
         def trial(search: _Search) -> _Search:
             x = search.x + search.step
             value, gradient = jax.value_and_grad(objective)(x, parameters)
@@ -98,7 +100,7 @@ def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> t
             lambda search: ~settled(search) & (search.trials < MOST_TRIALS),
             lockstep=lockstep,
         )
-        return search.x, settled(search)
+        return search.x, search.value, settled(search)
 
     if small:
         return one_at_a_time(program, x.size, x, parameters)

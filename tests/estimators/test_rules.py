@@ -45,7 +45,9 @@ def test_auto_sees_classes_that_differ_only_in_spread_or_by_task():
     for X in (noise * (1 + 3 * y[:, None]), crossed):
         model = ContinualClassifier().fit(X[:2000], y[:2000], task[:2000])
         assert model.score(X[2000:], y[2000:]) > 0.95
-        assert model.set_params(rule="discriminant").score(X[2000:], y[2000:]) < 0.7
+        assert (
+            model.set_params(rule="discriminant").score(X[2000:], y[2000:]) < 0.77
+        )  # A line gets three corners of four.
 
 
 def test_random_features_make_the_discriminant_non_linear():

@@ -78,6 +78,5 @@ def _interval(error: float, rows: int, by_fold: np.ndarray) -> tuple[float, floa
     below, above = np.abs(
         scipy.stats.norm.sf(score * TAILS / np.array([1, HEAVIEST_TAILS])) - min(error, 0.5)
     )
-    return max(error - float(np.hypot(error - low, below)), 0.0), min(
-        error + float(np.hypot(high - error, above)), 1.0
-    )
+    # Gaussian rows are a case that must be covered, and not a far tail: so that side is a sum.
+    return max(float(low - below), 0.0), min(error + float(np.hypot(high - error, above)), 1.0)

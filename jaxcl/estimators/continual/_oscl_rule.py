@@ -1,7 +1,8 @@
 """OSCL and plain SPCA on a model's statistics, in whichever scenario those turn out to be.
 
 Tasks with no class in common share a *layer*: one row of the cell grid. A class-incremental
-stream is then a single layer, and a pair has two slots however many tasks there are.
+stream is then a single layer, and a pair has two slots however many tasks there are. One-vs-all
+merges a layer's classes, so there each task has a layer to itself.
 """
 
 import functools
@@ -50,12 +51,12 @@ class OsclOptions:
 class Grid:
     """Where each task's cells lie."""
 
-    def __init__(self, view: View, budget: int) -> None:
+    def __init__(self, view: View, budget: int, share_layers: bool) -> None:
         classes, features = len(view.classes), view.store.features
         taken: list[np.ndarray] = []
         self.layer = np.zeros(len(view.tasks), int)
         for task, parts in rows_by_code(view.task):
-            labels = view.label[parts]
+            labels = view.label[parts] if share_layers else np.arange(classes)
             free = (number for number, owners in enumerate(taken) if (owners[labels] < 0).all())
             self.layer[task] = next(free, len(taken))
             taken += [np.full(classes, -1)] * int(self.layer[task] == len(taken))
@@ -114,7 +115,7 @@ class OsclRule(Rule):
         self.options, self.task_weights, self.grid = (
             options,
             task_weights,
-            Grid(view, options.budget),
+            Grid(view, options.budget, options.contrasts == "one-vs-one"),
         )
         self._verdicts: dict[bool, Verdict | None] = {}
         layers, classes = self.grid.owner.shape

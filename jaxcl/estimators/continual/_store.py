@@ -40,7 +40,7 @@ def assign_folds(
         )
         bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
         # Whole numbers have only high bits, and a product moves nothing down.
-        chunks = (bits[start : start + 256] for start in range(0, len(X), 256))
+        chunks = (bits[start : start + 64] for start in range(0, len(X), 64))
         hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), multipliers) for c in chunks])
     else:
         hashes = np.array([zlib.crc32(str(group).encode()) for group in groups[0]], np.uint32)[

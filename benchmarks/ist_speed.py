@@ -131,7 +131,9 @@ def other_solvers():
     )
 
     def with_linrax(rows):
-        bounds = -jnp.hstack([rows, jnp.eye(window)]), jnp.full(window, -MARGIN)
+        # On the exact ties of these rows it does not end, so its margins are perturbed.
+        margins = MARGIN + np.random.default_rng(0).uniform(0, 1e-4, window)
+        bounds = -jnp.hstack([rows, jnp.eye(window)]), -jnp.array(margins)
         return linrax.linprog(jnp.array(cost), *bounds, jnp.array(total), jnp.ones(1))[0].x[
             :experts
         ]

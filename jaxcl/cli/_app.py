@@ -1,5 +1,6 @@
 """The commands' arguments and help."""
 
+import io
 import os
 import sys
 import warnings
@@ -196,6 +197,8 @@ def _start_jax() -> None:
 def main() -> None:
     """Run a command. A fault in its input is one plain message, and exit status 1."""
     warnings.showwarning = lambda message, *_: say(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="jaxcl")
     except OSError as error:

@@ -1,6 +1,8 @@
 """A table's columns as a model's inputs: features or votes, and ids."""
 
 import contextlib
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcl.cli._models import like
+from jaxcl.cli._terminal import say
 from jaxcl.cli.tables import Chunk, Table
 from jaxcl.estimators._ids import Id, listing
 
@@ -36,6 +39,17 @@ def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:
     codes, distinct = pd.factorize(values)
     example = [each for each in kind if each is not None][:1]
     return np.array([*(like(value, example) for value in distinct.tolist()), None], object)[codes]
+
+
+def warn_of_lookalikes(kind: str, before: Iterable[Id], after: Iterable[Id]) -> None:
+    """Ids are kept as typed, so say when a new one differs from another only as a slip would."""
+    alike, old = defaultdict(list), set(before)
+    for name in after:
+        if isinstance(name, str):
+            alike[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+    twins = [names for names in alike.values() if len(names) > 1 and not old.issuperset(names)]
+    if twins:
+        say(f"warning: {kind} that look alike are kept apart: {listing(twins)}")
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ from jaxcl.cli._terminal import say
 from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._base import RepeatedBatchWarning
 from jaxcl.estimators._files import save
+from jaxcl.estimators._ids import listing
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
@@ -38,8 +39,11 @@ def _feed(
     """Learn each chunk, unless these bytes were learned in this `role`. Returns the rows."""
     identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
     learned = repeated = 0
+    before = _names(model)
+    labels = set(before["classes"])
     for number, chunk in enumerate(table.chunks()):
         given = arguments(chunk)
+        labels.update(given["y"])
         try:
             with blaming(table), warnings.catch_warnings():
                 warnings.simplefilter("error", RepeatedBatchWarning)
@@ -54,7 +58,21 @@ def _feed(
         )
     elif not learned:
         raise ValueError(f"{table.name} has no rows")
+    for kind, names in _names(model).items():
+        _inputs.warn_of_lookalikes(kind, before[kind], names)
+    if strays := [label for label in known_classes(model) if label not in labels]:
+        say(
+            f"warning: votes named new classes that no label did: {listing(strays)}. If a column holds no votes, it needs --ignore."
+        )
     return learned
+
+
+def _names(model: Any) -> dict[str, list[Any]]:
+    return {
+        "classes": known_classes(model),
+        "tasks": known(model, "tasks_"),
+        "users": known(model, "users_"),
+    }
 
 
 def learn(

@@ -19,7 +19,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl._core import matmul
-from jaxcl._kernel import one_at_a_time, repeat, when
+from jaxcl._kernel import one_at_a_time, put, repeat, take
 from jaxcl.ist import _learn, _stream
 from jaxcl.ist._methods import METHODS, Plan
 from jaxcl.ist._rebuild import basis_of
@@ -182,17 +182,19 @@ def _advance(recipe: Recipe, record: Record, prior: Array, row: Array | None) ->
 
 @functools.partial(jax.jit, static_argnames="recipe")
 def advance(
-    recipe: Recipe, records: Record, priors: Array, rows: Array | None, used: Array
+    recipe: Recipe, records: Record, priors: Array, rows: Array | None, count: Array
 ) -> Record:
-    """Teach each `used` record its row; with no rows, bring each to its window's optimum."""
+    """Teach the first `count` records their rows; with no rows, bring each to its optimum."""
 
-    def program(
-        record: Record, prior: Array, row: Array | None, used: Array, *, lockstep: bool
-    ) -> Record:
-        return when(used, lambda record: _advance(recipe, record, prior, row), record)
+    def program(record: Record, prior: Array, row: Array | None, *, lockstep: bool) -> Record:
+        return _advance(recipe, record, prior, row)
 
-    size = recipe.experts + recipe.window
-    return jax.vmap(functools.partial(one_at_a_time, program, size))(records, priors, rows, used)
+    def turn(index: Array, done: Record) -> Record:
+        own = jax.tree.map(lambda leaf: take(leaf, index), (records, priors, rows))
+        after = one_at_a_time(program, recipe.experts + recipe.window, *own)
+        return jax.tree.map(lambda leaf, new: put(leaf, index, new), done, after)
+
+    return lax.fori_loop(0, count, turn, records)
 
 
 @jax.jit

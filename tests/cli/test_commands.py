@@ -132,3 +132,11 @@ def test_help_has_an_example(jaxcl, command):
 )
 def test_mistakes_get_one_plain_message(jaxcl, command, message):
     assert message in jaxcl(command, fails=True).err
+
+
+def test_likely_slips_get_a_warning(jaxcl):
+    table = b"a,b,kind\n0,0,cat\n1,1,Cat.\n"
+    assert "['Cat.', 'cat']" in jaxcl("learn model - --label kind", table).err
+    assert "warning" not in jaxcl("learn model - --label kind --again", table).err
+    votes = b"a,b,c,d,note,truth,who\n0,1,0,1,seen,0,ann\n0,1,0,1,seen,1,ann\n"
+    assert "no label did: 'seen'" in jaxcl("adapt users - --label truth --user who", votes).err

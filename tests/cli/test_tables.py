@@ -28,6 +28,7 @@ VARIANTS = {
     .replace("kind", "Kind")
     .encode(),
     "trailing separators": CLEAN.replace("\n", ",\n").encode(),
+    "spaced thousands": CLEAN.replace("1250", "1\xa0250").encode(),
     "thousands": CLEAN.replace("1250.25", '"1,250.25"').encode(),
 }
 

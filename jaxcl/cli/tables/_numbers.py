@@ -13,6 +13,7 @@ GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[-+]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
+SPACE_IN_THOUSANDS = re.compile(r"(?<=\d)[\xa0\u202f](?=\d{3}(?!\d))")
 OTHER = {".": ",", ",": "."}
 
 
@@ -26,6 +27,7 @@ class NotANumberError(ValueError):
 
 def _parse(text: str, mark: str) -> float:
     text = text.strip().replace("\N{MINUS SIGN}", "-")
+    text = SPACE_IN_THOUSANDS.sub("", text)
     if text.casefold() in WORDS:
         return WORDS[text.casefold()]
     if GROUPED[mark].fullmatch(text):

@@ -73,7 +73,7 @@ def advance(
         new = None if rows is None else padded(rows[chunk], LANES_PER_CALL)
         # A few small programs with many branches: an accelerator would only add latency.
         with jax.default_device(jax.local_devices(backend="cpu")[0]):
-            arrays = resting.advance(recipe, arrays, priors, new, np.arange(LANES_PER_CALL) < count)
+            arrays = resting.advance(recipe, arrays, priors, new, count)
         windows = np.asarray(arrays.pop("window"))
         for name, values in arrays.items():
             table[name] = values

@@ -62,10 +62,9 @@ HOT_PATHS = {
 
 
 @pytest.mark.parametrize("name", HOT_PATHS)
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_hot_paths_lower_in_full_precision(name, platform):
+def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
-    text = jax.export.export(jax.jit(function), platforms=[platform])(*arguments).mlir_module()
+    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments).mlir_module()
     assert not re.search(r"f64>|custom_call @\w*callback|xla_cpu_small_call", text)
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products

@@ -20,6 +20,7 @@ section { overflow-x: auto } img { max-width: 100% }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .25rem .7rem; text-align: right; border-bottom: 1px solid #d8dee4 }
 th:first-child { text-align: left }
+.shaded thead th { writing-mode: sideways-lr; text-align: left; vertical-align: bottom }
 """
 
 
@@ -65,7 +66,8 @@ def _table(section: Section) -> str:
     for row, (name, *values) in enumerate(section.rows[:MOST_ROWS]):
         cells = "".join(cell(row, *each) for each in enumerate(values))
         lines.append(f'<tr><th scope="row">{_text(name)}</th>{cells}</tr>\n')
-    return f"<table><thead><tr>{head}</tr></thead><tbody>\n{''.join(lines)}</tbody></table>"
+    opening = "<table>" if section.shades is None else '<table class="shaded">'
+    return f"{opening}<thead><tr>{head}</tr></thead><tbody>\n{''.join(lines)}</tbody></table>"
 
 
 def page(title: str, lines: Sequence[str], sections: Sequence[Section]) -> str:

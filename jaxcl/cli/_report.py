@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcl import ist
 from jaxcl.cli._page import Section, page
-from jaxcl.cli._terminal import printable, say, show_table
+from jaxcl.cli._terminal import counted, printable, say, show_table
 from jaxcl.estimators._files import load
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
@@ -66,8 +66,8 @@ def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section
     classes, tasks, told = facts["classes"], facts["tasks"], facts["forecast"]["rows"] > 0
     lines = [
         (
-            f"{facts['rows']:,} rows of {facts['features']:,} features, "
-            f"in {len(tasks):,} tasks and {len(classes):,} classes."
+            f"{counted(facts['rows'], 'row')} of {counted(facts['features'], 'feature')}, "
+            f"in {counted(len(tasks), 'task')} and {counted(len(classes), 'class')}."
         ),
         f"Forecast for new rows: {facts['forecast']['text']}.",
         "It assumes that rows are independent of each other, and that new ones are like the old.",
@@ -118,8 +118,8 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
     users, experts = facts["users"], facts["experts"]
     bad = [(_name(user["user"]), user["message"]) for user in users if user["status"]]
     lines = [
-        f"{facts['rows']:,} rows of {len(users):,} users, "
-        f"with {len(experts):,} experts and {len(facts['classes']):,} classes."
+        f"{counted(facts['rows'], 'row')} of {counted(len(users), 'user')}, "
+        f"with {counted(len(experts), 'expert')} and {counted(len(facts['classes']), 'class')}."
     ]
     if users:
         own, offline = (

@@ -12,7 +12,7 @@ import pandas as pd
 
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
-from jaxcl.cli._terminal import say
+from jaxcl.cli._terminal import counted, say
 from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._base import RepeatedBatchWarning
 from jaxcl.estimators._files import save
@@ -53,7 +53,7 @@ def _feed(
             repeated += len(chunk)
     if repeated:
         say(
-            f"Skipped {repeated:,} rows of {table.name}: they were already learned. "
+            f"Skipped {counted(repeated, 'row')} of {table.name}: they were already learned. "
             "--again learns them again."
         )
     elif not learned:
@@ -62,7 +62,8 @@ def _feed(
         _inputs.warn_of_lookalikes(kind, before[kind], names)
     if strays := [label for label in known_classes(model) if label not in labels]:
         say(
-            f"warning: votes named new classes that no label did: {listing(strays)}. If a column holds no votes, it needs --ignore."
+            f"warning: votes named new classes that no label did: {listing(strays)}. "
+            "If a column holds no votes, it needs --ignore."
         )
     return learned
 
@@ -109,8 +110,9 @@ def learn(
             save(model, path)
     if rows:
         say(
-            f"Learned {rows:,} rows. "
-            f"{path} has {len(model.classes_):,} classes in {len(model.tasks_):,} tasks."
+            f"Learned {counted(rows, 'row')}. "
+            f"{path} has {counted(len(model.classes_), 'class')} in "
+            f"{counted(len(model.tasks_), 'task')}."
         )
 
 
@@ -140,7 +142,7 @@ def adapt(
 
         if rows := _feed(model, table, arguments, (label_at, user_at), again):
             save(model, path)
-            say(f"Learned {rows:,} rows. {path} has {len(model.users_):,} users.")
+            say(f"Learned {counted(rows, 'row')}. {path} has {counted(len(model.users_), 'user')}.")
 
 
 def _labelled_votes(model: Any, inputs: Inputs, chunk: Chunk, label_at: int) -> dict[str, Any]:

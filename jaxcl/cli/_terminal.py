@@ -18,6 +18,11 @@ def printable(value: Any) -> str:
     )
 
 
+def counted(number: int, noun: str) -> str:
+    """Text such as "1 task" or "2,000 classes"."""
+    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+
+
 def say(message: Any) -> None:
     """Tell the user something, on one line."""
     print(printable(" ".join(str(message).splitlines())), file=sys.stderr)

@@ -77,7 +77,6 @@ def _weighting(
     return Weighting(fit.task_weights, errors, jnp.bitwise_or.reduce(fit.status))
 
 
-@functools.partial(jax.jit, static_argnames=("goal", "threshold", "optimizer", "steps"))
 def tune_weights(
     problem: Problem,
     goal: str = "worst",
@@ -105,7 +104,20 @@ def tune_weights(
     check_count("steps", steps)
     limits = jnp.full(problem.tasks, jnp.inf) if caps is None else jnp.asarray(caps)
     check_shape("caps", limits, tasks=problem.tasks)
-    limits = limits.astype(problem.gram.dtype)
+    limits = jnp.array(limits, problem.gram.dtype)
+    return _tune(problem, goal == "worst", limits, held_out, threshold, optimizer, steps)
+
+
+@functools.partial(jax.jit, static_argnames=("threshold", "optimizer", "steps"))
+def _tune(
+    problem: Problem,
+    worst: Array,
+    limits: Array,
+    held_out: stats.Cells | None,
+    threshold: str,
+    optimizer: Any,
+    steps: int,
+) -> Weighting:
     descent = optax.with_extra_args_support(
         optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
     )
@@ -114,10 +126,9 @@ def tune_weights(
         result = _weighting(problem, jax.nn.softmax(logits), threshold, held_out)
         logs = jnp.log(jnp.maximum(result.errors, LEAST_ERROR))
         excess = jax.nn.relu(logs - jnp.log(jnp.maximum(limits, LEAST_ERROR))).sum()
-        if goal == "worst":
-            smooth, exact = jax.nn.logsumexp(SHARPNESS * logs) / SHARPNESS, logs.max()
-        else:
-            smooth = exact = jax.nn.logsumexp(logs)
+        sharpness = jnp.where(worst, SHARPNESS, 1)
+        smooth = jax.nn.logsumexp(sharpness * logs) / sharpness
+        exact = jnp.where(worst, logs.max(), smooth)
         return smooth + PENALTY * excess, (result, excess, exact)
 
     def step(_: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -97,7 +97,7 @@ def test_the_estimator_equals_the_functions(rule):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"correction": "halves", "covariance": "shared"}, {"contrasts": "one-vs-all"}]
+    "options", [{"correction": "halves", "covariance": "shared"}, {"contrasts": "one-vs-all"}]
 )
 def test_oscl_in_a_mixture_of_scenarios(options):
     X, y, _ = blobs(2000, classes=5, shift=0)

@@ -41,7 +41,8 @@ def _literal(name: Any) -> str:
 def _percent_by_count(ax: Axes) -> Axes:
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.legend(frameon=False, fontsize="small", ncols=1 + len(ax.lines) // 7)
+    crowded = len(ax.lines) > 6
+    ax.legend(frameon=False, fontsize="x-small" if crowded else "small", ncols=1 + crowded)
     return ax
 
 

@@ -56,7 +56,8 @@ def _drift(state: State) -> Array:
     """How far the tableau's loss is from the window's, in units of the tolerance."""
     loss = state.loss()
     believed = (1 - state.prior.share) * jnp.maximum(-state.tableau.values, 0).sum()
-    return jnp.abs(loss - believed) / (tolerances(loss).drift * jnp.maximum(loss, 1))
+    allowed = tolerances(loss)
+    return jnp.abs(loss - believed) / jnp.maximum(allowed.drift, allowed.relative_drift * loss)
 
 
 def settle(state: State, spent: Array, stale: Array, plan: Plan) -> tuple[State, Array]:

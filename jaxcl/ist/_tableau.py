@@ -35,14 +35,15 @@ class Tolerances:
     zero: float  # A value this small is a tie.
     pivot: float  # A smaller entry may be rounding error, and is no pivot.
     gain: float  # A smaller slope of the loss is flat.
-    drift: float  # The loss in the tableau may be this far from the window's, relative to it.
+    drift: float  # The loss in the tableau may be this far from the window's,
+    relative_drift: float  # or this share of it.
 
 
 def tolerances(array: Array) -> Tolerances:
     """The tolerances for this array's precision."""
     if array.dtype == jnp.float64:
-        return Tolerances(zero=1e-13, pivot=1e-9, gain=1e-10, drift=1e-9)
-    return Tolerances(zero=1e-6, pivot=1e-4, gain=1e-4, drift=2e-4)
+        return Tolerances(zero=1e-13, pivot=1e-8, gain=1e-10, drift=1e-9, relative_drift=1e-12)
+    return Tolerances(zero=1e-6, pivot=1e-4, gain=1e-4, drift=2e-4, relative_drift=2e-4)
 
 
 @container

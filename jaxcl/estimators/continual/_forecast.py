@@ -11,7 +11,7 @@ from jaxcl.estimators.continual._trial import TAILS
 
 OUTSIDE = 0.05  # on each side of a 90% interval
 # The interval allows for margins from Gaussian ones to ones this much wider.
-HEAVIEST_TAILS = 1.25
+HEAVIEST_TAILS = 1.2
 
 
 @dataclass(frozen=True)
@@ -57,14 +57,14 @@ def forecast(rule: Rule, known_task: bool) -> Forecast:
     confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
     by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
     per_task = dict(zip(view.tasks, by_task.tolist(), strict=True))
-    return Forecast(error, *_interval(error, rows, by_fold), per_task, confusion, rows)
+    return Forecast(error, *_interval(error, rows, by_fold, classes), per_task, confusion, rows)
 
 
 def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarray:
     return np.where(totals > 0, parts / np.maximum(totals, 1), otherwise)
 
 
-def _interval(error: float, rows: int, by_fold: np.ndarray) -> tuple[float, float]:
+def _interval(error: float, rows: int, by_fold: np.ndarray, classes: int) -> tuple[float, float]:
     """Clopper and Pearson's interval, joined with the doubt about the rows' tails."""
     if len(by_fold) > 1 and by_fold.var() > 0:
         # Folds that disagree more than independent rows would, as groups do, count as fewer rows.
@@ -74,9 +74,11 @@ def _interval(error: float, rows: int, by_fold: np.ndarray) -> tuple[float, floa
     wrong = error * rows
     low = scipy.stats.beta.ppf(OUTSIDE, wrong, rows - wrong + 1) if error > 0 else 0.0
     high = scipy.stats.beta.ppf(1 - OUTSIDE, wrong + 1, rows - wrong) if error < 1 else 1.0
-    score = scipy.stats.norm.isf(np.clip(error, 1e-6, 0.5))
+    # Among many classes a row has about two close rivals, each with a tail of its own.
+    rivals, capped = min(max(classes - 1, 1), 2), np.clip(error, 1e-6, 0.5)
+    score = scipy.stats.norm.isf(capped / rivals) * TAILS
     below, above = np.abs(
-        scipy.stats.norm.sf(score * TAILS / np.array([1, HEAVIEST_TAILS])) - min(error, 0.5)
+        rivals * scipy.stats.norm.sf(score / np.array([1, HEAVIEST_TAILS])) - capped
     )
     # Gaussian rows are a case that must be covered, and not a far tail: so that side is a sum.
     return max(float(low - below), 0.0), min(error + float(np.hypot(high - error, above)), 1.0)

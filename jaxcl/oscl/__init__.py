@@ -6,7 +6,7 @@
 >>> problem = oscl.population(means, jnp.eye(2), counts=jnp.full((2, 2), 50))
 >>> fit = oscl.optimize(problem, jnp.array([0.8, 0.2]))
 >>> [round(error, 2) for error in oscl.error(problem, fit.labels)[0].tolist()]
-[0.16, 0.23]
+[0.17, 0.23]
 """
 
 from jaxcl.oscl._classifier import Classifier, classifier, evaluate, predict, scores

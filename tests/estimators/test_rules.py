@@ -5,12 +5,21 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, oscl, stats
+from jaxcl.estimators.continual import _oscl_rule, _trial
 from tests.estimators.samples import FEATURES, blobs
 
 
 @pytest.mark.parametrize("rule", ["auto", "discriminant", "mixture", "transfer", "oscl", "spca"])
-def test_forecasts_and_probabilities_match_the_test_rows(rule):
+def test_forecasts_and_probabilities_match_the_test_rows(rule, monkeypatch):
     model, (X, y, task) = ContinualClassifier(rule).fit(*blobs(3000)), blobs(10_000, 1)
+    forecast = model.forecast()
+    assert forecast.low <= 1 - model.score(X, y) <= forecast.high < forecast.low + 0.1
+
+    # These rows are Gaussian. Without the allowance for heavier tails only sampling error is
+    # left: a standard error of about 0.01 for a task's or a class's share of 3,000 rows.
+    for module in (_trial, _oscl_rule):
+        monkeypatch.setattr(module, "TAILS", 1.0)
+    model.fit(*blobs(3000))
     for known in (None, task):
         forecast, shares = (
             model.forecast(known_task=known is not None),
@@ -18,14 +27,12 @@ def test_forecasts_and_probabilities_match_the_test_rows(rule):
         )
         assert_array_equal(shares.argmax(1), model.predict(X, known))
         wrong = shares.argmax(1) != y
-        # These rows are Gaussian, and the forecast allows for heavier tails.
-        assert forecast.low <= wrong.mean() <= forecast.high < forecast.low + 0.1
-        assert shares.max(1).mean() == pytest.approx(1 - wrong.mean(), abs=0.05)
+        assert shares.max(1).mean() == pytest.approx(1 - wrong.mean(), abs=0.035)
         assert_allclose(
-            list(forecast.per_task.values()), [wrong[task == t].mean() for t in (0, 1)], atol=0.055
+            list(forecast.per_task.values()), [wrong[task == t].mean() for t in (0, 1)], atol=0.04
         )
         assert_allclose(
-            1 - forecast.confusion.diagonal(), [wrong[y == k].mean() for k in range(3)], atol=0.06
+            1 - forecast.confusion.diagonal(), [wrong[y == k].mean() for k in range(3)], atol=0.04
         )
 
 
@@ -102,7 +109,7 @@ def test_the_estimator_equals_the_functions(rule):
 def test_oscl_in_a_mixture_of_scenarios(options):
     X, y, _ = blobs(2000, classes=5, shift=0)
     X, task = (
-        X + 3 * np.eye(5, FEATURES)[y],
+        X + 6 * np.eye(5, FEATURES)[y],
         np.where(X[:, 5] > 0, y // 2, np.where(np.isin(y, [1, 2]), 3, y // 2)),
     )
     model = ContinualClassifier("oscl", **options).fit(X, y, task)

@@ -94,8 +94,8 @@ def tune_weights(
         goal: Minimise the `"worst"` or the `"mean"` of `task_errors`.
         caps: (tasks,): the most error allowed, and `inf` for no cap. If no weighting is found
             that meets them, the result is the nearest one, with `Status.CAPS_UNMET`.
-        held_out: Cells to measure the errors on. With few rows the problem's own predictions
-            are hopeful, most of all for the smallest tasks, so give these where you can.
+        held_out: Cells to measure the errors on, in place of the problem's own predictions.
+            They need a few hundred rows of every task, or the weights will chase their noise.
         threshold: As in `optimize`.
         optimizer: Any optax optimiser of the weights' logarithms; by default a decaying Adam.
         steps: Its number of steps.

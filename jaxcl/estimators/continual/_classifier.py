@@ -249,7 +249,7 @@ class ContinualClassifier(Estimator):
             goal: Minimise the `"worst"` task's error, or the `"mean"`.
             caps: The most error allowed for some tasks. If they cannot be met, this raises.
             held_out: A model fitted to other rows of the same tasks, to measure the errors on.
-                By default the last fold is held out.
+                By default they are predicted from the model's own statistics.
             known_task: Whether `predict` will be told the task.
         """
         self.task_weights, errors = _tuning.tune(

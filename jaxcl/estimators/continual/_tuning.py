@@ -34,15 +34,15 @@ def weights_in_order(view: View, weights: Mapping[Id, float] | None) -> np.ndarr
     return ordered / ordered.max()
 
 
-def _split(rule: OsclRule, held_out: View | None) -> tuple[oscl.Problem, stats.Cells]:
-    """A problem, and other rows' cells to measure it on."""
+def _split(rule: OsclRule, held_out: View | None) -> tuple[oscl.Problem, stats.Cells | None]:
+    """A problem, and other rows' cells to measure it on if there are any.
+
+    One of the model's own folds would not do: it has so few rows of a small task that the weights
+    would chase their noise.
+    """
     view, budget = rule.view, rule.options.budget
     if held_out is None:
-        last = view.fold == view.fold.max()
-        if last.all():
-            raise ValueError("all rows are in one fold, so none can be held out: pass held_out")
-        whole = Training(view)
-        return rule.problem(whole.only(~last)), rule.grid.cells(whole.only(last), budget)
+        return rule.problem(Training(view)), None
     known = {key[1:] for key in view.keys}
     check_known("(task, class) in held_out:", {key[1:] for key in held_out.keys}, known)
     labels = np.array(

@@ -19,7 +19,6 @@ BETAS = (0.5, 0.9, 0.95, 0.97, 0.99)
 MODELS = {
     "plain SPCA": ContinualClassifier("spca"),
     "OSCL": ContinualClassifier("oscl", span="all"),
-    "the default rule": ContinualClassifier(),
 }
 
 

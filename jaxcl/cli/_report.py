@@ -135,7 +135,7 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
     def leaders(weights: list[list[float]]) -> str:
         mean = np.mean(weights, 0) if weights else np.zeros(0)
         return ", ".join(
-            f"{experts[index]} {mean[index]:.0%}"
+            f"{experts[index]}: {mean[index]:.0%}"
             for index in np.argsort(-mean, kind="stable")[:LEADING_EXPERTS]
         )
 

@@ -6,6 +6,7 @@ Each run's forecast is kept in the output folder, for `benchmarks.forecast`.
 
 import functools
 import json
+from collections import defaultdict
 
 import numpy as np
 
@@ -22,10 +23,8 @@ def table_stream(name, folder, seed):
         is_test = data["is_test"] if "is_test" in data else random.random(len(y)) < 1 / 3
     tasks = []
     for task in np.unique(y // 2):
-        train, test = (
-            random.permutation(np.flatnonzero((y // 2 == task) & ~is_test))[:1000],
-            (y // 2 == task) & is_test,
-        )
+        own = y // 2 == task
+        train, test = random.permutation(np.flatnonzero(own & ~is_test))[:1000], own & is_test
         tasks.append(Task(X[train], y[train], X[test], y[test]))
     return tasks
 
@@ -40,60 +39,46 @@ ALL = {
 }
 
 
-def follow(tasks, with_peers):
+def follow(tasks):
     """Each method's accuracies, one for each of its settings; and the default's last forecast."""
-    model, rows = ContinualClassifier(), {}
+    model, stages = ContinualClassifier(), defaultdict(list)
     for stage, task in enumerate(tasks):
         model.partial_fit(task.X, task.y, task=stage)
         X, y, X_test, y_test = (
-            np.concatenate([getattr(t, part) for t in tasks[: stage + 1]])
+            np.concatenate([getattr(each, part) for each in tasks[: stage + 1]])
             for part in ("X", "y", "X_test", "y_test")
         )
         cuts = np.cumsum([len(each.y_test) for each in tasks[:stage]], dtype=int)
-        predictions = {"default": model.predict(X_test)[None]}
-        if with_peers:
-            predictions |= gaussian_peers.predictions(X, y, X_test)
-        for name, predicted in predictions.items():
-            rows.setdefault(name, []).append(
-                [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
-            )
-    forecast = model.forecast()
-    outcome = (
-        forecast.error,
-        forecast.low,
-        forecast.high,
-        float((predictions["default"] != y_test).mean()),
-    )
-    return {
-        name: [
-            Accuracies([[task[setting] for task in stage] for stage in stages])
-            for setting in range(len(stages[0][0]))
-        ]
-        for name, stages in rows.items()
-    }, outcome
+        default = model.predict(X_test)
+        predictions = {"default": default[None], **gaussian_peers.predictions(X, y, X_test)}
+        for method, predicted in predictions.items():
+            by_task = [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
+            stages[method].append(np.transpose(by_task).tolist())
+    accuracies = {
+        method: [Accuracies(list(setting)) for setting in zip(*each, strict=True)]
+        for method, each in stages.items()
+    }
+    forecast, error = model.forecast(), float((default != y_test).mean())
+    return accuracies, (forecast.error, forecast.low, forecast.high, error)
 
 
 def figures(runs, method):
-    """(runs, 2): the mean and the final accuracy, each at the setting that is best in hindsight."""
+    """The mean and the final accuracy, each at the setting that is best in hindsight."""
     every = np.array([[(each.mean, each.final) for each in run[method]] for run in runs])
-    return every[:, every.mean(0).argmax(0), [0, 1]]
+    best = every[:, every.mean(0).argmax(0), [0, 1]]
+    return " / ".join(harness.percent(each, 2) for each in best.T)
 
 
 def main(arguments):
-    columns = "default", "on the peers' seeds", *gaussian_peers.PEERS
-    row = harness.table("Mean / final accuracy, %", "stream", *columns)
+    methods = "default", *gaussian_peers.PEERS
+    row = harness.table("Mean / final accuracy, %", "stream", *methods)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.streams:
         streams = (ALL[name](arguments.data, seed) for seed in range(arguments.seeds))
-        runs, forecasts = zip(
-            *[follow(tasks, seed < arguments.peer_seeds) for seed, tasks in enumerate(streams)],
-            strict=True,
-        )
-        paired = [figures(runs[: arguments.peer_seeds], method).mean(0) for method in runs[0]]
-        cells = [figures(runs, "default").T, *paired]
-        row(name, *(" / ".join(harness.percent(each, 2) for each in cell) for cell in cells))
+        runs, forecasts = zip(*map(follow, streams), strict=True)
+        row(name, *(figures(runs, method) for method in methods))
         (arguments.out / f"forecasts-{name}.json").write_text(json.dumps(forecasts))
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5, peer_seeds=2, streams=list(ALL))
+    harness.run(main, seeds=5, streams=list(ALL))

@@ -25,10 +25,8 @@ def rival_mistakes(votes, y):
     hedged = scipy.special.softmax(np.log(BETAS)[:, None, None] * before, -1)
 
     adaptive, gap = np.empty(wrong.shape), 1e-9
-    logistic, current = (
-        np.empty((len(RATES), *wrong.shape)),
-        np.full((len(RATES), experts), 1 / experts),
-    )
+    logistic = np.empty((len(RATES), *wrong.shape))
+    current = np.full((len(RATES), experts), 1 / experts)
     for step, loss in enumerate(wrong):
         rate = np.log(experts) / gap
         adaptive[step] = scipy.special.softmax(-rate * before[step])
@@ -66,10 +64,8 @@ def errors(offline, online, **options):
 
 
 def simulated(broken, users):
-    draw, random = (
-        simulations.shifted_users(jax.random.key(0), users, 1000, broken=broken),
-        np.random.default_rng(0),
-    )
+    draw = simulations.shifted_users(jax.random.key(0), users, 1000, broken=broken)
+    random = np.random.default_rng(0)
 
     def as_votes(agreement):
         rows = np.reshape(agreement, (-1, agreement.shape[-1]))

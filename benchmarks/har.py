@@ -20,10 +20,8 @@ def methods(offline, agreement, valid):
     for beta in (0.25, 0.5, 0.7, 0.9):
         yield f"Hedge, β = {beta}", baselines.hedge(agreement, beta)
     for margin in (0.0, 0.3, 0.5):
-        exact, gated = (
-            start(margin, method="published"),
-            start(margin, method="published", gate=ist.Gate(10, 2)),
-        )
+        exact = start(margin, method="published")
+        gated = start(margin, method="published", gate=ist.Gate(10, 2))
         yield (
             f"IST, margin {margin:g}",
             ist.simulate(agreement, margin=margin, valid=valid, state=exact).scores,

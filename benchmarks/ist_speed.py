@@ -125,18 +125,15 @@ def other_solvers():
     experts, window, users = 20, 100, 8
     windows = np.asarray(streams(users, window), float)
     best = np.array([highs.optimum(rows, MARGIN) for rows in windows])
-    cost, total = (
-        np.r_[np.zeros(experts), np.ones(window)],
-        np.r_[np.ones(experts), np.zeros(window)][None],
-    )
+    cost = np.r_[np.zeros(experts), np.ones(window)]
+    total = np.r_[np.ones(experts), np.zeros(window)][None]
 
     def with_linrax(rows):
         # On the exact ties of these rows it does not end, so its margins are perturbed.
         margins = MARGIN + np.random.default_rng(0).uniform(0, 1e-4, window)
         bounds = -jnp.hstack([rows, jnp.eye(window)]), -jnp.array(margins)
-        return linrax.linprog(jnp.array(cost), *bounds, jnp.array(total), jnp.ones(1))[0].x[
-            :experts
-        ]
+        step, _ = linrax.linprog(jnp.array(cost), *bounds, jnp.array(total), jnp.ones(1))
+        return step.x[:experts]
 
     def with_mpax(rows):
         bounds = jnp.hstack([rows, jnp.eye(window)]), jnp.full(window, MARGIN)
@@ -149,11 +146,8 @@ def other_solvers():
             jnp.full(len(cost), jnp.inf),
             use_sparse_matrix=False,
         )
-        return (
-            mpax.r2HPDHG(eps_abs=1e-4, eps_rel=1e-4, iteration_limit=20_000)
-            .optimize(program)
-            .primal_solution[:experts]
-        )
+        solver = mpax.r2HPDHG(eps_abs=1e-4, eps_rel=1e-4, iteration_limit=20_000)
+        return solver.optimize(program).primal_solution[:experts]
 
     row = harness.table(
         "One window from nothing, 20 experts, window 100, float64",

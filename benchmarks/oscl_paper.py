@@ -174,16 +174,12 @@ def figures(arguments):
     }
     harness.save(plots.trade_off(curves, ax=harness.panels(1)[0]), arguments.out, "oscl-figure-3")
 
-    own, other = (
-        jnp.diag(jnp.array([2.0, 3.0, 4.0])) @ jnp.eye(3, FEATURES),
-        3 * jnp.eye(3, FEATURES, 3),
-    )
+    own = jnp.diag(jnp.array([2.0, 3.0, 4.0])) @ jnp.eye(3, FEATURES)
+    other = 3 * jnp.eye(3, FEATURES, 3)
     means = jnp.stack([0.5 * own + other, own])
     problem = sample(means, jnp.array([[500, 200, 300], [100, 300, 50]]), contrasts="one-vs-all")
-    plain, best = (
-        oscl.classifier(problem, fit)
-        for fit in (oscl.plain(problem), oscl.optimize(problem, jnp.array([0.0, 1.0])))
-    )
+    plain = oscl.classifier(problem, oscl.plain(problem))
+    best = oscl.classifier(problem, oscl.optimize(problem, jnp.array([0.0, 1.0])))
     X, y = fresh_rows(means[1])
     variants = {
         "plain": (plain, False),

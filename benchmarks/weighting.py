@@ -11,10 +11,8 @@ SIZES = (4000, 2000, 1000, 500, 250)
 def main(arguments):
     errors = {"equal": [], "tuned for the worst task": []}
     for seed in range(arguments.seeds):
-        tasks, model = (
-            image_streams.permuted(arguments.data, seed, SIZES),
-            ContinualClassifier("oscl"),
-        )
+        tasks = image_streams.permuted(arguments.data, seed, SIZES)
+        model = ContinualClassifier("oscl")
         for number, task in enumerate(tasks):
             model.partial_fit(task.X, task.y, task=number)
         for name, measured in errors.items():

@@ -73,8 +73,6 @@ def to_host(tree: T) -> T:
 
 def everywhere(condition: bool) -> bool:
     """Whether a condition holds in every process, so that all of them take the same branch."""
-    return (
-        condition
-        if jax.process_count() == 1
-        else bool(multihost_utils.process_allgather(condition).all())
-    )
+    if jax.process_count() == 1:
+        return condition
+    return bool(multihost_utils.process_allgather(condition).all())

@@ -26,12 +26,10 @@ def log_loss(u, gram, variance, weights):
     z = np.stack([(gap - second * offset) / first, offset], 1)
     logs = log_ndtr(-z)
     value = logs.max() + np.log(weights @ np.exp(logs - logs.max()).mean(1))
-    pull = (
-        weights[:, None] / 2 * np.exp(-(z**2) / 2 - value) / np.sqrt(2 * np.pi) / deviations
-    ).ravel()
-    gradient = (pull * (z / deviations).ravel()) @ half.reshape(-1, u.size) - (
-        pull * signs.ravel()
-    ) @ gram.reshape(-1, u.size)
+    density = np.exp(-(z**2) / 2 - value) / np.sqrt(2 * np.pi)
+    pull = (weights[:, None] / 2 * density / deviations).ravel()
+    from_spread = (pull * (z / deviations).ravel()) @ half.reshape(-1, u.size)
+    gradient = from_spread - (pull * signs.ravel()) @ gram.reshape(-1, u.size)
     return value, gradient
 
 

@@ -35,6 +35,11 @@ def ids(chunk: Chunk, column: int, kind: Iterable[Id]) -> np.ndarray:
     return values
 
 
+def owners(chunk: Chunk, column: int | None, name: str | None, kind: Iterable[Id]) -> Any:
+    """The ids in a column or, if there is none, one name for all rows."""
+    return like(name, kind) if column is None else ids(chunk, column, kind)
+
+
 def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:
     codes, distinct = pd.factorize(values)
     example = [each for each in kind if each is not None][:1]
@@ -93,11 +98,9 @@ class Inputs:
             )
 
     def _framed(self, values: np.ndarray) -> Any:
-        return (
-            pd.DataFrame(values, columns=self.names, dtype=values.dtype, copy=False)
-            if self.names
-            else values
-        )
+        if not self.names:
+            return values
+        return pd.DataFrame(values, columns=self.names, dtype=values.dtype, copy=False)
 
     def features(self, chunk: Chunk) -> Any:
         """Numbers (rows, features)."""
@@ -114,15 +117,12 @@ class Inputs:
             if len(given) and labels.isdisjoint(given):
                 row, twin = int(pd.isna(own).argmin()), _as_number(given[0])
                 if twin is not None and twin in spellings:
-                    raise chunk.fault(
-                        row,
-                        column,
-                        f"the vote {given[0]!r} is not spelled like the label {spellings[twin]!r}",
-                    )
+                    label = spellings[twin]
+                    what = f"the vote {given[0]!r} is not spelled like the label {label!r}"
+                    raise chunk.fault(row, column, what)
                 if len(given) >= ROWS_TO_SUSPECT and len(set(given)) > len(labels) > 1:
-                    raise chunk.fault(
-                        row, column, "no value in this column is a label", ignorable=True
-                    )
+                    what = "no value in this column is a label"
+                    raise chunk.fault(row, column, what, ignorable=True)
         return self._framed(votes)
 
 

@@ -74,12 +74,9 @@ def page(title: str, lines: Sequence[str], sections: Sequence[Section]) -> str:
     """The whole document."""
     parts = [f"<h1>{_text(title)}</h1>", *(f"<p>{_text(line)}</p>" for line in lines)]
     for section in sections:
-        draw = (
-            _picture if section.shades is not None and len(section.rows) > MOST_SHADED else _table
-        )
-        parts.append(
-            f"<section><h2>{_text(section.heading(MOST_ROWS))}</h2>{draw(section)}</section>"
-        )
+        is_large = section.shades is not None and len(section.rows) > MOST_SHADED
+        body = _picture(section) if is_large else _table(section)
+        parts.append(f"<section><h2>{_text(section.heading(MOST_ROWS))}</h2>{body}</section>")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>{_text(title)}</title><style>{STYLE}</style>"

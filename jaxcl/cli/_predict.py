@@ -7,8 +7,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._terminal import printable, say
@@ -52,19 +50,14 @@ def _rows(
 
     for chunk in table.chunks():
         X = inputs.features(chunk) if is_classifier else inputs.votes(chunk, classes)
-        whose = (
-            _models.like(task_name, known_ids)
-            if ids_at is None
-            else _inputs.ids(chunk, ids_at, known_ids)
-        )
+        whose = _inputs.owners(chunk, ids_at, task_name, known_ids)
         with blaming(table):
-            shares = model.predict_proba(X, whose) if probabilities else np.zeros((len(chunk), 0))
-            predicted = (
-                model.classes_[shares.argmax(1)] if probabilities else model.predict(X, whose)
-            )
-        yield from zip(
-            *map(chunk.text, kept), predicted.tolist(), *shares.T.round(6).tolist(), strict=True
-        )
+            if probabilities:
+                shares = model.predict_proba(X, whose)
+                answers = [model.classes_[shares.argmax(1)], *shares.T.round(6)]
+            else:
+                answers = [model.predict(X, whose)]
+        yield from zip(*map(chunk.text, kept), *(each.tolist() for each in answers), strict=True)
 
 
 def predict(

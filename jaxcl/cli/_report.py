@@ -77,22 +77,15 @@ def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section
     def error(value: float) -> str:
         return f"{value:.1%}" if told else "?"
 
-    confusion, counts = (
-        np.array(facts["confusion"]),
-        np.sum([task["rows_by_class"] for task in tasks], 0),
-    )
+    confusion = np.array(facts["confusion"])
+    counts = np.array([task["rows_by_class"] for task in tasks])
     by_task = [
-        (
-            _name(t["task"]),
-            f"{t['rows']:,}",
-            np.count_nonzero(t["rows_by_class"]),
-            error(t["error"]),
-        )
-        for t in tasks
+        (_name(task["task"]), f"{task['rows']:,}", np.count_nonzero(own), error(task["error"]))
+        for task, own in zip(tasks, counts, strict=True)
     ]
     by_class = [
         (label, f"{rows:,}", error(1 - right))
-        for label, rows, right in zip(classes, counts, confusion.diagonal(), strict=True)
+        for label, rows, right in zip(classes, counts.sum(0), confusion.diagonal(), strict=True)
     ]
     sections = [
         Section("Tasks", ("task", "rows", "classes", "forecast error"), by_task),
@@ -103,14 +96,8 @@ def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section
             (label, *(f"{share:.0%}" if share >= 0.005 else "" for share in row))
             for label, row in zip(classes, confusion, strict=True)
         ]
-        sections.append(
-            Section(
-                "Confusion: each true class, by what it is taken for",
-                ("", *classes),
-                rows,
-                confusion,
-            )
-        )
+        title = "Confusion: each true class, by what it is taken for"
+        sections.append(Section(title, ("", *classes), rows, confusion))
     return lines, sections
 
 
@@ -162,14 +149,14 @@ def report(path: Path, html: Path | None, as_json: bool) -> None:
         raise ValueError(f"{path} has learned nothing")
     if html and html.resolve() == path.resolve():
         raise ValueError("--html names the model's own file")
-    is_classifier = isinstance(model, ContinualClassifier)
-    facts = (
-        classifier_facts(model) if isinstance(model, ContinualClassifier) else ensemble_facts(model)
-    )
+    if isinstance(model, ContinualClassifier):
+        facts, arrange = classifier_facts(model), _classifier_sections
+    else:
+        facts, arrange = ensemble_facts(model), _ensemble_sections
     if as_json:
         print(json.dumps(facts))
         return
-    lines, sections = (_classifier_sections if is_classifier else _ensemble_sections)(facts)
+    lines, sections = arrange(facts)
     if html:
         with replacing(html) as temporary:
             temporary.write_text(page(path.name, lines, sections), encoding="utf-8")

@@ -40,10 +40,8 @@ def _feed(
     identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
     learned = repeated = 0
     before = _names(model)
-    labels = set(before["classes"])
     for number, chunk in enumerate(table.chunks()):
         given = arguments(chunk)
-        labels.update(given["y"])
         try:
             with blaming(table), warnings.catch_warnings():
                 warnings.simplefilter("error", RepeatedBatchWarning)
@@ -60,11 +58,6 @@ def _feed(
         raise ValueError(f"{table.name} has no rows")
     for kind, names in _names(model).items():
         _inputs.warn_of_lookalikes(kind, before[kind], names)
-    if strays := [label for label in known_classes(model) if label not in labels]:
-        say(
-            f"warning: votes named new classes that no label did: {listing(strays)}. "
-            "If a column holds no votes, it needs --ignore."
-        )
     return learned
 
 
@@ -89,20 +82,16 @@ def learn(
     """`jaxcl learn`."""
     with _models.locked(path), tables.read(source, [label]) as table:
         model = _open(path, ContinualClassifier, "learn", settings)
-        label_at, task_at, groups_at = (
-            None if name is None else table.find(name) for name in (label, task, groups)
-        )
+        label_at = table.find(label)
+        task_at, groups_at = (None if name is None else table.find(name) for name in (task, groups))
         inputs = Inputs(table, model, (label_at, task_at, groups_at))
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
-            tasks = known(model, "tasks_")
             return {
                 "X": inputs.features(chunk),
-                "y": _inputs.ids(chunk, table.find(label), known_classes(model)),
-                "task": _models.like(task_name, tasks)
-                if task_at is None
-                else _inputs.ids(chunk, task_at, tasks),
-                "groups": None if groups_at is None else _inputs.ids(chunk, groups_at, ()),
+                "y": _inputs.ids(chunk, label_at, known_classes(model)),
+                "task": _inputs.owners(chunk, task_at, task_name, known(model, "tasks_")),
+                "groups": _inputs.owners(chunk, groups_at, None, ()),
             }
 
         rows = _feed(model, table, arguments, (label_at, task_at, task_name), again)
@@ -134,13 +123,22 @@ def adapt(
             _fit_offline(model, replace(source, name=offline), label, user)
         label_at, user_at = table.find(label), table.find(user)
         inputs = Inputs(table, model, (label_at, user_at))
+        labels, users = set(known_classes(model)), known(model, "users_")[:2]
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
-            return _labelled_votes(model, inputs, chunk, label_at) | {
-                "user": _inputs.ids(chunk, user_at, known(model, "users_")[:2])
-            }
+            given = _labelled_votes(model, inputs, chunk, label_at)
+            given["user"] = _inputs.ids(chunk, user_at, users)
+            labels.update(given["y"])
+            users.extend(given["user"][:1])  # Later chunks must read ids as the same kind.
+            return given
 
-        if rows := _feed(model, table, arguments, (label_at, user_at), again):
+        rows = _feed(model, table, arguments, (label_at, user_at), again)
+        if strays := [each for each in known_classes(model) if each not in labels]:
+            say(
+                f"warning: votes named new classes that no label did: {listing(strays)}. "
+                "If a column holds no votes, it needs --ignore."
+            )
+        if rows:
             save(model, path)
             say(f"Learned {counted(rows, 'row')}. {path} has {counted(len(model.users_), 'user')}.")
 
@@ -153,9 +151,8 @@ def _labelled_votes(model: Any, inputs: Inputs, chunk: Chunk, label_at: int) -> 
 def _fit_offline(model: Any, source: Source, label: str, user: str) -> None:
     with tables.read(replace(source, ignore=()), [label]) as table:
         label_at, parts = table.find(label), []
-        inputs = Inputs(
-            table, model, [label_at, *(table.position(name) for name in (user, *source.ignore))]
-        )
+        others = [table.position(name) for name in (user, *source.ignore)]
+        inputs = Inputs(table, model, [label_at, *others])
         for chunk in table.chunks():
             parts.append(_labelled_votes(model, inputs, chunk, label_at))
             if sum(len(part["y"]) for part in parts) > MOST_OFFLINE_ROWS:
@@ -166,7 +163,5 @@ def _fit_offline(model: Any, source: Source, label: str, user: str) -> None:
         if not parts:
             raise ValueError(f"{table.name} has no rows")
         with blaming(table):
-            model.fit(
-                pd.concat([part["votes"] for part in parts]),
-                np.concatenate([part["y"] for part in parts]),
-            )
+            votes, y = ([part[name] for part in parts] for name in ("votes", "y"))
+            model.fit(pd.concat(votes), np.concatenate(y))

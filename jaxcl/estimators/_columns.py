@@ -48,11 +48,9 @@ class Columns:
     def arrange(self, table: Any) -> Any:
         """Put a data frame's columns in this order."""
         names = Columns.of(table, 0).names
-        return (
-            table
-            if names in (None, self.names)
-            else table.iloc[:, self.order_in(tuple(table.columns))]
-        )
+        if names in (None, self.names):
+            return table
+        return table.iloc[:, self.order_in(tuple(table.columns))]
 
     def describe(self, index: int) -> str:
         """How a message names a column."""

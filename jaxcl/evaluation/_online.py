@@ -53,10 +53,8 @@ def predict_then_learn(
         delay: A label arrives after this many more of the same user's rows have been predicted.
     """
     check_count("delay", delay, least=0)
-    model, votes = (
-        copy.deepcopy(model),
-        votes if isinstance(votes, pd.DataFrame | np.ndarray) else np.array(votes, object),
-    )
+    model = copy.deepcopy(model)
+    votes = votes if isinstance(votes, pd.DataFrame | np.ndarray) else np.array(votes, object)
     labels, label = _ids.encode_labels(y, len(votes), model)
     names, codes = _ids.encode(user, "user", len(votes))
     y, users, step = _ids.as_array(labels)[label], _ids.as_array(names)[codes], _ids.ranks(codes)

@@ -46,16 +46,14 @@ def start(
     share, total = jnp.asarray(share, dtype), prior.sum()
     sound = (prior >= 0).all() & (total > 0) & (total < jnp.inf) & (share >= 0) & (share < 1)
     weights = jnp.where(sound, prior, 1) / jnp.where(sound, total, experts)
-    queue = (
-        None
-        if gate is None
-        else Queue(
+    queue = None
+    if gate is not None:
+        queue = Queue(
             rows=Rows.empty(gate.batch, experts, dtype),
             length=jnp.int32(0),
             threshold=jnp.asarray(gate.threshold, dtype),
             mean_loss=jnp.zeros((), dtype),
         )
-    )
     return State(
         tableau=empty_tableau(experts, window, dtype),
         window=Rows.empty(window, experts, dtype),

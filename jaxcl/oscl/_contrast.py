@@ -50,19 +50,16 @@ class Contrast:
 
     def pooled_variance(self, weights: Array) -> Array:
         """(slots, slots): the sum of the sides' variance matrices, with `weights` (tasks, 2)."""
-        members = (
-            weights.ravel() if self.mix is None else einsum("ts,tsk->tk", weights, self.mix).ravel()
-        )
+        members = weights if self.mix is None else einsum("ts,tsk->tk", weights, self.mix)
+        members = members.ravel()
         if self.variance.shape[1] == 1:
             pooled = self.variance[:, 0] * members.sum()
         else:
             pooled = einsum("k,ikj->ij", members, self.variance)
         if self.mix is None:
             return pooled
-        offsets = (
-            self.gram.reshape(len(self.mix), 1, -1, self.shares.size)
-            - self.side_grams()[:, :, None]
-        )
+        grams = self.gram.reshape(len(self.mix), 1, -1, self.shares.size)
+        offsets = grams - self.side_grams()[:, :, None]
         return pooled + einsum("tsk,tski,tskj->ij", weights[..., None] * self.mix, offsets, offsets)
 
     def in_basis(self, basis: Array) -> "Contrast":

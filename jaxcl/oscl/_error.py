@@ -132,10 +132,8 @@ def log_loss(
     if priors is not None and own is not None:
         best, turned = own_thresholds(means, deviations, priors)
         best = lax.stop_gradient(best) if first_order else best
-        thresholds, orientation = (
-            jnp.where(own, best, thresholds),
-            jnp.where(own, turned, orientation),
-        )
+        thresholds = jnp.where(own, best, thresholds)
+        orientation = jnp.where(own, turned, orientation)
     log_errors = log_side_errors(means, deviations, thresholds, orientation)
     if priors is not None and own is not None:
         log_errors = capped(log_errors, priors, own)

@@ -165,10 +165,8 @@ def _estimate(
         counts, 1
     )
     if half is not None:
-        some, rest = (
-            half.counts.astype(counts.dtype),
-            (cells.counts - half.counts).astype(counts.dtype),
-        )
+        some = half.counts.astype(counts.dtype)
+        rest = (cells.counts - half.counts).astype(counts.dtype)
         offset = half.means - cells.means
         other = -offset * (some / jnp.maximum(rest, 1))[..., None]
         # |mean|^2 - (mean + offset) . (mean + other), expanded so that nothing large cancels

@@ -178,13 +178,8 @@ def trade_off(
         )
 
     def point(share: Array) -> Weighting:
-        weights = (
-            jnp.zeros(problem.tasks, problem.gram.dtype)
-            .at[first]
-            .set(share)
-            .at[second]
-            .set(1 - share)
-        )
+        weights = jnp.zeros(problem.tasks, problem.gram.dtype)
+        weights = weights.at[first].set(share).at[second].set(1 - share)
         return _weighting(problem, weights, threshold, held_out)
 
     return jax.vmap(point)(jnp.asarray(shares, problem.gram.dtype))

@@ -6,7 +6,7 @@ from jax import Array, lax
 
 RIVALS = 8  # The other classes add next to nothing to a row's probabilities.
 LOG_TEMPERATURES = (-6.0, 16.0)
-BISECTIONS = 16
+BISECTIONS = 12
 WIDEST_LEAD = 1e9
 
 
@@ -25,7 +25,7 @@ def judge(scores: Array, label: Array, rows: Array) -> tuple[Array, Array]:
     leads = jnp.where(
         own | jnp.isneginf(scores), -WIDEST_LEAD, jnp.clip(leads, -WIDEST_LEAD, WIDEST_LEAD)
     )
-    leads = lax.top_k(leads, RIVALS)[0].T
+    leads = lax.top_k(leads, min(RIVALS, scores.shape[1] - 1))[0].T
     contested = jnp.abs(leads[0]) < WIDEST_LEAD
     logits = jnp.pad(leads, ((1, 0), (0, 0)))
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
+import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, oscl, stats
-from jaxcl.estimators.continual import _oscl_rule, _trial
+from jaxcl.estimators.continual.judging import allowances
 from tests.estimators.samples import FEATURES, blobs
 
 
@@ -17,8 +18,7 @@ def test_forecasts_and_probabilities_match_the_test_rows(rule, monkeypatch):
 
     # These rows are Gaussian. Without the allowance for heavier tails only sampling error is
     # left: a standard error of about 0.01 for a task's or a class's share of 3,000 rows.
-    for module in (_trial, _oscl_rule):
-        monkeypatch.setattr(module, "TAILS", 1.0)
+    monkeypatch.setattr(allowances, "OUTLIER_SPREAD", 1.0)
     model.fit(*blobs(3000))
     for known in (None, task):
         forecast, shares = (
@@ -34,6 +34,47 @@ def test_forecasts_and_probabilities_match_the_test_rows(rule, monkeypatch):
         assert_allclose(
             1 - forecast.confusion.diagonal(), [wrong[y == k].mean() for k in range(3)], atol=0.04
         )
+
+
+def unlike_gaussians(rows, seed, features, classes, unlike):
+    """Gaussian classes whose covariances differ by `unlike`; with the truth's predictions."""
+    fixed, random = np.random.default_rng(1), np.random.default_rng(seed)
+    means = 0.8 * fixed.normal(size=(classes, features))
+    roots = np.eye(features) + unlike * fixed.normal(size=(classes, features, features))
+    y = random.integers(0, classes, rows)
+    X = means[y] + np.einsum("nd,nde->ne", random.normal(size=(rows, features)), roots[y])
+    densities = [
+        scipy.stats.multivariate_normal(mean, root.T @ root, allow_singular=True).logpdf(X)
+        for mean, root in zip(means, roots, strict=True)
+    ]
+    return X, y, np.argmax(densities, 0)
+
+
+def test_classes_with_their_own_covariances_get_nearly_the_best_rule_and_a_true_forecast():
+    X, y, _ = unlike_gaussians(6000, 0, FEATURES, 12, 0.3)
+    model = ContinualClassifier().fit(X, y)
+    X, y, best = unlike_gaussians(9000, 1, FEATURES, 12, 0.3)
+    error = 1 - model.score(X, y)
+    assert error < (best != y).mean() + 0.025
+    assert model.forecast().error == pytest.approx(error, abs=0.04)
+
+
+def test_a_shared_covariance_does_not_hide_two_wide_classes():
+    random = np.random.default_rng(0)
+    y = np.arange(24_000) % 12
+    X = random.normal(size=(len(y), FEATURES)) * np.where(y < 2, 1, 0.05)[:, None]
+    X[:, 0] += np.where(y < 2, y, 20 * y)
+    model = ContinualClassifier(covariance="shared").fit(X[:12_000], y[:12_000])
+    error = 1 - model.score(X[12_000:], y[12_000:])
+    assert error == pytest.approx(scipy.stats.norm.sf(0.5) / 6, abs=0.005)
+    # One covariance for all would put it at 2.2%.
+    assert 0.035 < model.forecast().error < 0.065
+
+
+def test_a_rule_for_strangers_has_no_gaussian_for_each_cell():
+    model = ContinualClassifier().fit(*blobs(3000, shift=3))
+    assert "each cell" in model.describe_rule()
+    assert "each cell" not in model.set_params(unknown_task="shared").describe_rule()
 
 
 def test_few_rows_give_a_wide_interval():

@@ -61,11 +61,10 @@ class NpzTable(Table):
         whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F") if by_columns else None
         for start in range(0, self.length, self.chunk_rows):
             rows = min(self.chunk_rows, self.length - start)
-            block = (
-                np.frombuffer(file.read(rows * width * dtype.itemsize), dtype)
-                if whole is None
-                else whole[start : start + rows]
-            )
+            if whole is None:
+                block = np.frombuffer(file.read(rows * width * dtype.itemsize), dtype)
+            else:
+                block = whole[start : start + rows]
             yield block.reshape(rows, width)
 
     def _chunks(self) -> Iterator[tuple[Chunk, float]]:

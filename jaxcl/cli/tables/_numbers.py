@@ -81,10 +81,8 @@ class NumberReader:
 
     def _cell(self, cell: str, row: int) -> float:
         mark = self.mark or "."
-        value, other = (
-            _reading(cell, mark),
-            _reading(cell, OTHER[mark]) if "," in cell or "." in cell else None,
-        )
+        value = _reading(cell, mark)
+        other = _reading(cell, OTHER[mark]) if "," in cell or "." in cell else None
         if other is not None and (value is None or (self.mark is None and "," in cell)):
             message = (
                 f"the decimal mark of {cell!r} is in doubt. Say which with --decimal . "

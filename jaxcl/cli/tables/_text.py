@@ -74,10 +74,8 @@ class TextTable(Table):
         return encoding
 
     def _rows(self, file: io.TextIOWrapper) -> Iterator[tuple[int, list[str]]]:
-        reader, width = (
-            csv.reader(file, delimiter=self.delimiter, skipinitialspace=True, strict=True),
-            len(self.columns),
-        )
+        reader = csv.reader(file, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+        width = len(self.columns)
         try:
             for _ in range(self.header_line):
                 file.readline()

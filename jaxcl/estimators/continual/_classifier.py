@@ -1,47 +1,26 @@
 """The estimator for new tasks and classes."""
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
-import optax
 import scipy.special
 
-from jaxcl._core import check_choice, check_count
 from jaxcl.estimators import _ids
-from jaxcl.estimators._base import Estimator, batches_without, is_repeat
+from jaxcl.estimators._base import Estimator, is_repeat
 from jaxcl.estimators._columns import Columns, read_features
 from jaxcl.estimators._ids import Id
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.continual import _tuning
-from jaxcl.estimators.continual._budget import CHEAPER, choose_form
-from jaxcl.estimators.continual._forecast import Forecast, forecast
-from jaxcl.estimators.continual._gaussian_rule import GaussianRule
-from jaxcl.estimators.continual._learned import Learned, aligned
-from jaxcl.estimators.continual._oscl_rule import OsclOptions, OsclRule
-from jaxcl.estimators.continual._rule import Rule
-from jaxcl.estimators.continual._store import FORMS, Store, assign_folds
-from jaxcl.estimators.continual._view import View
-from jaxcl.oscl._classifier import PLACEMENTS
-from jaxcl.oscl._problem import CONTRASTS, CORRECTIONS, PRIORS, SPANS
-from jaxcl.runners._memory import parse_bytes
+from jaxcl.estimators.continual import _options
+from jaxcl.estimators.continual._learned import Learned
+from jaxcl.estimators.continual.judging.forecast import Forecast, forecast
+from jaxcl.estimators.continual.rules import task_weights as weighting
+from jaxcl.estimators.continual.rules.base import Rule
+from jaxcl.estimators.continual.rules.oscl import OsclRule
+from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.estimators.continual.storage.view import View
 
-OPTIMIZERS = {"lbfgs": None, "adam": optax.adam(0.02), "sgd": optax.sgd(0.3, momentum=0.5)}
-CHOICES = {
-    "rule": ("auto", "discriminant", "mixture", "transfer", "oscl", "spca"),
-    "task_classes": ("own", "all"),
-    "unknown_task": ("error", "shared"),
-    "covariance": ("auto", *FORMS),
-    "span": SPANS,
-    "contrasts": CONTRASTS,
-    "priors": PRIORS,
-    "correction": CORRECTIONS,
-    "placement": PLACEMENTS,
-    "optimizer": tuple(OPTIMIZERS),
-}
 ROWS_PER_PASS = 8192  # Bounds the copies made of the rows to predict.
 
 
@@ -62,7 +41,8 @@ class ContinualClassifier(Estimator):
             `"transfer"`. `"oscl"` is the published method and `"spca"` its baseline.
         shrinkage: Of the pooled covariance, in (0, 1]; by default chosen from the statistics.
         task_classes: A known task chooses among its `"own"` classes, or `"all"`.
-        unknown_task: Predicting for a task never seen is an `"error"`, or uses the `"shared"` rule.
+        unknown_task: Predicting for a task never seen is an `"error"`, or uses the `"shared"` rule,
+            which then has no Gaussian for each cell, since those know only the tasks seen.
         memory: The most that the statistics may take, folds included.
         covariance: What is stored: one for each `"cell"`, a `"low_rank"` one for each cell, one
             for each `"task"`, one `"shared"` by all, or a `"diagonal"` for each task. `"auto"`
@@ -176,7 +156,8 @@ class ContinualClassifier(Estimator):
 
         It assumes that rows, or their groups, are independent, and that new rows are like the old.
         """
-        return forecast(self._rule(self._fitted()), known_task)
+        rule = self._rule()
+        return forecast(rule.view, rule.verdict(rule.view.middling_task() if known_task else None))
 
     def forget(self, *tasks: Any) -> Self:
         """Become the model that never saw these tasks."""
@@ -185,14 +166,8 @@ class ContinualClassifier(Estimator):
         _ids.check_known("task", gone, learned.store.limits)
         if gone == set(learned.store.limits):
             self._learned = None
-        elif gone and learned.store.form == "shared":
-            raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
         elif gone:
-            self._learned = replace(
-                learned,
-                store=learned.store.without(gone),
-                batches=batches_without(learned.batches, gone),
-            )
+            self._learned = learned.without(gone)
         if gone and self.task_weights:
             self.task_weights = {
                 task: weight for task, weight in self.task_weights.items() if task not in gone
@@ -202,35 +177,12 @@ class ContinualClassifier(Estimator):
     def merge(self, other: "ContinualClassifier") -> Self:
         """Become the model of both models' rows: exactly, or in the low-rank form approximately."""
         if not isinstance(other, ContinualClassifier):
-            raise TypeError(
-                f"only another ContinualClassifier can be merged, not {type(other).__name__}"
-            )
-        self._check_options(self._learned)
+            kind = type(other).__name__
+            raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
+        _options.check(self, self._learned)
         theirs = other._fitted()
         ours = self._learned or self._blank(theirs.columns)
-        store = aligned(ours, theirs)
-        if repeated := ours.batches.keys() & theirs.batches.keys():
-            raise ValueError(
-                f"both models have learned batch {_ids.listing(repeated)}, which would count twice"
-            )
-        _ids.check_kinds("the classes", theirs.classes, ours.classes)
-        _ids.check_kinds("the tasks", store.limits, ours.store.limits)
-        common = next(
-            (form for form in CHEAPER[ours.store.form] if form in CHEAPER[store.form]), None
-        )
-        if common is None or (common == "shared" != ours.store.form and self.forgettable):
-            raise ValueError(
-                f"statistics in the {store.form!r} form cannot be merged into the "
-                f"{ours.store.form!r} form" + (" unless forgettable=False" if common else "")
-            )
-        form = self._form(replace(ours.store, form=common), ours.store.counts() + store.counts())
-        merged = ours.store.in_form(form).merge(store.in_form(form))
-        self._learned = replace(
-            ours,
-            store=merged,
-            declared=ours.declared | theirs.declared,
-            batches={**ours.batches, **theirs.batches},
-        )
+        self._learned = ours.merged(theirs, _options.budget(self))
         return self
 
     def tune_task_weights(
@@ -252,7 +204,7 @@ class ContinualClassifier(Estimator):
                 By default they are predicted from the model's own statistics.
             known_task: Whether `predict` will be told the task.
         """
-        self.task_weights, errors = _tuning.tune(
+        self.task_weights, errors = weighting.tune(
             self._oscl_rule(), goal, caps or {}, self._view_of(held_out), known_task
         )
         return errors
@@ -267,7 +219,7 @@ class ContinualClassifier(Estimator):
         known_task: bool = False,
     ) -> np.ndarray:
         """Both tasks' errors (shares, 2) as `first` takes each share, and `second` the rest."""
-        return _tuning.trade_off(
+        return weighting.trade_off(
             self._oscl_rule(), first, second, shares, self._view_of(held_out), known_task
         )
 
@@ -279,7 +231,7 @@ class ContinualClassifier(Estimator):
     @property
     def counts_(self) -> np.ndarray:
         """The rows learned (`tasks_`, `classes_`)."""
-        view = self._view(self._fitted())
+        view = self._fitted().view
         shape = len(view.tasks), len(view.classes)
         return np.bincount(view.cell, view.counts, shape[0] * shape[1]).astype(int).reshape(shape)
 
@@ -290,38 +242,13 @@ class ContinualClassifier(Estimator):
 
     def describe_rule(self) -> str:
         """The rule that predicts when the task is unknown, and its settings, in words."""
-        return self._rule(self._fitted()).describe()
-
-    def _check_options(self, learned: Learned | None) -> None:
-        for name, choices in CHOICES.items():
-            check_choice(name, getattr(self, name), choices)
-        for name, least in {"folds": 1, "rank": 1, "random_features": 0, "seed": 0}.items():
-            check_count(name, getattr(self, name), least)
-        parse_bytes(self.memory)
-        if self.shrinkage is not None and not (
-            isinstance(self.shrinkage, Real) and 0 < float(self.shrinkage) <= 1
-        ):
-            raise ValueError(f"shrinkage must be in (0, 1] or None, not {self.shrinkage!r}")
-        if self.task_weights:
-            _tuning.check_by_task("task_weights", self.task_weights)
-            if self.rule != "oscl":
-                raise ValueError(f"task_weights need rule='oscl', not {self.rule!r}")
-        if learned is not None:
-            own = learned.store.folds, learned.store.rank, *learned.projection
-            for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
-                if getattr(self, name) != value:
-                    raise ValueError(f"{name} was {value} while learning; only fit can change it")
+        return self._rule().describe()
 
     def _blank(self, columns: Columns) -> Learned:
         width = columns.count + self.random_features
         check_limit("features", width, "Reduce them first, for instance by a random projection.")
         store = Store(width, int(self.folds), "cell", int(self.rank))
         return Learned(columns, store, (int(self.random_features), int(self.seed)))
-
-    def _form(self, store: Store, counts: Counter[Any]) -> str:
-        return choose_form(
-            store, counts, self.covariance, parse_bytes(self.memory), self.forgettable
-        )
 
     def _learn(
         self,
@@ -333,7 +260,7 @@ class ContinualClassifier(Estimator):
         groups: Any,
         batch_id: Any,
     ) -> Learned | None:
-        self._check_options(learned)
+        _options.check(self, learned)
         X, columns = read_features(X, learned.columns if learned else None, self)
         labels, label = _ids.encode_labels(y, len(X), self)
         tasks, task = _ids.encode(task, "task", len(X))
@@ -344,67 +271,27 @@ class ContinualClassifier(Estimator):
         _ids.check_kinds("y", labels + declared, learned.classes)
         _ids.check_kinds("task", tasks, learned.store.limits)
 
-        fold = assign_folds(
-            X, None if groups is None else _ids.encode(groups, "groups", len(X)), self.folds
-        )
-        rows_of = {
-            (int(fold[rows[0]]), tasks[task[rows[0]]], labels[label[rows[0]]]): rows
-            for _, rows in _ids.rows_by_code((task * len(labels) + label) * self.folds + fold)
-        }
-        counts = learned.store.counts() + Counter({key: len(rows) for key, rows in rows_of.items()})
-        store = learned.store.in_form(self._form(learned.store, counts)).learn(
-            X, rows_of, learned.expand
-        )
+        groups = None if groups is None else _ids.encode(groups, "groups", len(X))
+        budget = _options.budget(self)
+        learned = learned.with_rows(X, (labels, label), (tasks, task), groups, budget)
         batch = {} if batch_id is None else {_ids.plain(batch_id, "batch_id"): frozenset(tasks)}
         return replace(
-            learned,
-            store=store,
-            declared=learned.declared.union(declared),
-            batches={**learned.batches, **batch},
+            learned, declared=learned.declared.union(declared), batches={**learned.batches, **batch}
         )
-
-    def _view(self, learned: Learned) -> View:
-        if "view" not in learned.cache:
-            learned.cache["view"] = View(learned.store, learned.classes)
-        return learned.cache["view"]
 
     def _view_of(self, other: "ContinualClassifier | None") -> View | None:
         if other is None:
             return None
         theirs = other._fitted()
-        return View(aligned(self._fitted(), theirs, same_folds=False), theirs.classes)
+        return View(self._fitted().aligned(theirs, same_folds=False), theirs.classes)
 
-    def _rule(self, learned: Learned) -> Rule:
-        self._check_options(learned)
-        weights = self.task_weights and dict(self.task_weights)
-        options = [getattr(self, name) for name in CHOICES], self.shrinkage, self.memory, weights
-        cached = learned.cache.get("rule")
-        if cached is None or cached[0] != options:
-            cached = learned.cache["rule"] = options, self._build_rule(self._view(learned))
-        return cached[1]
-
-    def _build_rule(self, view: View) -> Rule:
-        all_classes = self.task_classes == "all"
-        if self.rule not in ("oscl", "spca"):
-            return GaussianRule(view, all_classes, self.rule, self.shrinkage)
-        options = OsclOptions(
-            optimised=self.rule == "oscl",
-            span=self.span,
-            contrasts=self.contrasts,
-            priors=self.priors,
-            correction=self.correction,
-            placement="optimal" if self.rule == "oscl" else self.placement,
-            optimizer=OPTIMIZERS[self.optimizer],
-            budget=parse_bytes(self.memory),
-        )
-        return OsclRule(
-            view, all_classes, options, _tuning.weights_in_order(view, self.task_weights)
-        )
+    def _rule(self) -> Rule:
+        return _options.rule(self, self._fitted())
 
     def _oscl_rule(self) -> OsclRule:
         if self.rule != "oscl":
             raise ValueError(f"task weights need rule='oscl', not {self.rule!r}")
-        rule = self._rule(self._fitted())
+        rule = self._rule()
         assert isinstance(rule, OsclRule)
         return rule
 
@@ -416,10 +303,9 @@ class ContinualClassifier(Estimator):
             _ids.check_known(
                 "task", tasks, learned.store.limits, ". unknown_task='shared' allows others."
             )
-        rule = self._rule(learned)
-        result = (
-            np.zeros((len(X), len(learned.classes))) if probabilities else np.zeros(len(X), int)
-        )
+        rule = _options.rule(self, learned)
+        classes = len(learned.classes)
+        result = np.zeros((len(X), classes)) if probabilities else np.zeros(len(X), int)
         for code, rows in _ids.rows_by_code(codes):
             number = None if task is None else rule.view.task_number.get(tasks[code])
             for some in np.array_split(rows, -(-len(rows) // ROWS_PER_PASS)):
@@ -430,9 +316,8 @@ class ContinualClassifier(Estimator):
                         "was learned to be scored"
                     )
                 if probabilities:
-                    result[some] = scipy.special.softmax(
-                        scores.astype(float) / rule.temperature(number), axis=1
-                    )
+                    logits = scores.astype(float) / rule.temperature(number)
+                    result[some] = scipy.special.softmax(logits, axis=1)
                 else:
                     result[some] = scores.argmax(1)
         return result

@@ -7,8 +7,8 @@ import numpy as np
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._ids import ordered
 from jaxcl.estimators.continual._learned import Learned
-from jaxcl.estimators.continual._scatter import Scatter
-from jaxcl.estimators.continual._store import Part, Store
+from jaxcl.estimators.continual.storage.scatter import Scatter
+from jaxcl.estimators.continual.storage.store import Part, Store
 
 
 def encode(learned: Learned) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -122,29 +122,19 @@ class PersonalizedEnsemble(Estimator):
             return self
         named = [*labels, *declared, *read.labels]
         _ids.check_kinds("y and votes", named, population.classes if population else ())
-        population = population or self._blank(
-            read, frozenset(named) if self.contrasts == "tree" else frozenset()
-        )
+        fixed = frozenset(named if self.contrasts == "tree" else ())
+        population = population or self._blank(read, fixed)
         if population.tree:
             _ids.check_known(
                 "class", named, population.classes, ". A tree cannot grow: use contrasts='pairs'."
             )
         _ids.check_kinds("user", names, population.some_users())
-        check_limit(
-            "users",
-            len(population.users) + sum(name not in population.users for name in names),
-            "Share them among several models.",
-        )
+        newcomers = sum(name not in population.users for name in names)
+        check_limit("users", len(population.users) + newcomers, "Share them among several models.")
 
         contrasts = population.contrasts_of([*population.classes, *named])
-        taught = population.taught(
-            read,
-            _positions(labels, codes, contrasts),
-            names,
-            user,
-            contrasts,
-            declared | population.declared,
-        )
+        label, told = _positions(labels, codes, contrasts), declared | population.declared
+        taught = population.taught(read, label, names, user, contrasts, told)
         with population.lock:
             population.commit(taught, declared)
             if batch_id is not None:
@@ -254,11 +244,8 @@ class PersonalizedEnsemble(Estimator):
             single = float(self.margin), float(self.prior_share)
         else:
             raise ValueError(f"margin must be 'auto' or in [0, 1], not {self.margin!r}")
-        gate = (
-            None
-            if self.gate_threshold is None
-            else (int(self.gate_batch), float(self.gate_threshold))
-        )
+        threshold = self.gate_threshold
+        gate = None if threshold is None else (int(self.gate_batch), float(threshold))
         return Recipe(experts, int(self.window), single, self.method, self.max_pivots, gate)
 
     def _blank(self, votes: Votes, declared: frozenset[Id]) -> Population:
@@ -267,19 +254,11 @@ class PersonalizedEnsemble(Estimator):
         )
 
     def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
-        read = read_votes(
-            votes,
-            self.vote_classes if vote_classes is None else vote_classes,
-            population.columns if population else None,
-        )
-        recipe = self._recipe(read.columns.count)
-        if population and (recipe, self.contrasts == "tree") != (
-            population.recipe,
-            population.tree,
-        ):
-            raise ValueError(
-                "the options have changed since learning began; only fit can change them"
-            )
+        vote_classes = self.vote_classes if vote_classes is None else vote_classes
+        read = read_votes(votes, vote_classes, population.columns if population else None)
+        options = self._recipe(read.columns.count), self.contrasts == "tree"
+        if population and options != (population.recipe, population.tree):
+            raise ValueError("the options changed after learning began; only fit can change them")
         return read
 
     def _probabilities(

@@ -47,10 +47,8 @@ def offline(recipe: Recipe, agreement: np.ndarray) -> Lane:
     Otherwise the rows give the prior, and the window is left for the user's own.
     """
     if not recipe.single or recipe.single[1] > 0:
-        return blank(
-            recipe,
-            np.asarray(resting.offline_weights(padded(agreement, bucket(len(agreement), 1024, 4)))),
-        )
+        rows = padded(agreement, bucket(len(agreement), 1024, 4))
+        return blank(recipe, np.asarray(resting.offline_weights(rows)))
     rows, record = agreement[-recipe.window :], recipe.blank(1 / recipe.experts)
     record["entered"] = len(rows)
     lane = Lane(record.tobytes(), padded(rows, recipe.window))

@@ -152,14 +152,8 @@ class Population:
         users = [self.users.get(name, User()) for name in names]
         for _, rows in _ids.rows_by_code(_ids.ranks(codes)):
             for some in self.passes(rows, contrasts):
-                taught = self._round(
-                    [users[code] for code in codes[some]],
-                    votes,
-                    some,
-                    label[some],
-                    contrasts,
-                    declared,
-                )
+                before = [users[code] for code in codes[some]]
+                taught = self._round(before, votes, some, label[some], contrasts, declared)
                 for code, user in zip(codes[some], taught, strict=True):
                     users[code] = user
         return dict(zip(names, users, strict=True))
@@ -174,30 +168,20 @@ class Population:
         declared: frozenset[Id],
     ) -> list[User]:
         outputs = contrasts.outputs(votes.shares(rows, contrasts.position))
-        own, offline = (
-            (
-                contrasts.probabilities(outputs, self.weights(whose, contrasts)).argmax(1) != label
-            ).tolist()
-            for whose in (users, [User()])
-        )
+
+        def wrong(whose: list[User]) -> list[bool]:
+            weights = self.weights(whose, contrasts)
+            return (contrasts.probabilities(outputs, weights).argmax(1) != label).tolist()
+
+        own, offline = wrong(users), wrong([User()])
         after, work = [], []
         for index, (user, row, true) in enumerate(zip(users, rows, label, strict=True)):
             met = user.met.union([contrasts.classes[true]], votes.named_in(row))
-            after.append(
-                User(
-                    dict(user.lanes),
-                    met,
-                    user.rows + 1,
-                    user.mistakes + own[index],
-                    user.offline_mistakes + offline[index],
-                )
-            )
+            mistakes = user.mistakes + own[index], user.offline_mistakes + offline[index]
+            after.append(User(dict(user.lanes), met, user.rows + 1, *mistakes))
             for column in np.flatnonzero(contrasts.signs[true]):
-                if all(
-                    each in met or each in declared
-                    for side in contrasts.all[column]
-                    for each in side
-                ):
+                involved = itertools.chain(*contrasts.all[column])
+                if all(each in met or each in declared for each in involved):
                     work.append((index, column))
         if work:
             who, which = np.array(work).T
@@ -209,13 +193,10 @@ class Population:
 
     def advance(self, work: list[tuple[Any, Contrast]], agreement: np.ndarray | None) -> None:
         """Replace some lanes of users who are not yet committed, by `_lanes.advance`."""
-        lanes, starts = (
-            [self.lane(*each) for each in work],
-            [self.lane(User(), contrast) for _, contrast in work],
-        )
-        for (user, contrast), lane in zip(
-            work, _lanes.advance(self.recipe, lanes, starts, agreement), strict=True
-        ):
+        lanes = [self.lane(*each) for each in work]
+        starts = [self.lane(User(), contrast) for _, contrast in work]
+        lanes = _lanes.advance(self.recipe, lanes, starts, agreement)
+        for (user, contrast), lane in zip(work, lanes, strict=True):
             user.lanes[contrast] = lane
 
     def reset_experts(self, experts: list[int]) -> None:
@@ -231,10 +212,8 @@ class Population:
             name: user._replace(lanes=without_them(user.lanes)) for name, user in self.users.items()
         }
         offline = User(without_them(self.starts))
-        self.advance(
-            [(user, contrast) for user in (offline, *users.values()) for contrast in user.lanes],
-            None,
-        )
+        everyone = offline, *users.values()
+        self.advance([(user, contrast) for user in everyone for contrast in user.lanes], None)
         with self.lock:
             self.starts = dict(offline.lanes)
             self.commit(users)

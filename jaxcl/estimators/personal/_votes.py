@@ -123,11 +123,10 @@ def votes_of(
     for name, expert in named.items():
         own = np.asarray(expert.classes_)
         _ids.check_known(f"class of expert {name!r}:", own.tolist(), position)
-        given = (
-            expert.predict_proba(X)
-            if hasattr(expert, "predict_proba")
-            else expert.predict(X)[:, None] == own
-        )
+        if hasattr(expert, "predict_proba"):
+            given = expert.predict_proba(X)
+        else:
+            given = expert.predict(X)[:, None] == own
         columns.append(np.zeros((len(given), len(position)), np.float32))
         columns[-1][:, [position[label] for label in own]] = given
     return np.stack(columns, 1)

@@ -12,13 +12,13 @@ import numpy as np
 import scipy.linalg
 
 from jaxcl.estimators._ids import rows_by_code
-from jaxcl.estimators.continual._scatter import MOST_FACTOR_ROWS, Scatter, principal_rows
-from jaxcl.estimators.continual._view import Training, View
+from jaxcl.estimators.continual.storage.scatter import MOST_FACTOR_ROWS, Scatter, principal_rows
+from jaxcl.estimators.continual.storage.view import Training, View
 
 FEWEST_ROWS = 10  # With fewer, nothing is chosen, calibrated or forecast.
 ENOUGH_ROWS = 4000  # Holding out more would hardly change a choice or a forecast.
 ENOUGH_FREEDOM = 100  # for the variance between parts, where that is wanted
-DRAWS = 4000
+DRAWS, FEW_DRAWS, FEW_ROWS = 4000, 1000, 200  # Few rows are noisier than few draws.
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,12 @@ def held_out_folds(view: View, *, exact: bool = False) -> Iterator[tuple[Trainin
     needed = int(np.searchsorted(sizes[usable].cumsum(), ENOUGH_ROWS)) + 1
     if exact:
         needed = max(needed, 1 + -(-ENOUGH_FREEDOM // len(np.unique(view.cell))))
-    usable = usable[:needed]
+    usable, draws = usable[:needed], DRAWS if sizes.sum() > FEW_ROWS else FEW_DRAWS
     for fold in usable.tolist():
         parts, random = np.flatnonzero(view.fold == fold), np.random.default_rng(fold)
         make = _matched if exact else _sampled
-        yield (
-            Training(view, view.fold != fold),
-            make(view, parts, DRAWS / sizes[usable].sum(), random),
-        )
+        stand_ins = make(view, parts, draws / sizes[usable].sum(), random)
+        yield Training(view, view.fold != fold), stand_ins
 
 
 def _root(scatter: Scatter, gain: np.ndarray, freedom: int) -> np.ndarray:
@@ -60,12 +58,10 @@ def _root(scatter: Scatter, gain: np.ndarray, freedom: int) -> np.ndarray:
     else:
         matrix = scatter.full * gain[:, None] * gain
         if freedom >= features > MOST_FACTOR_ROWS:  # Ten times as fast as the general way.
-            matrix[np.diag_indices(features)] += (
-                1e-5 * (matrix.diagonal() + matrix.trace() / features) + 1e-30
-            )
-            return scipy.linalg.cholesky(matrix.astype(float), check_finite=False).astype(
-                np.float32
-            )
+            jitter = 1e-5 * (matrix.diagonal() + matrix.trace() / features) + 1e-30
+            matrix[np.diag_indices(features)] += jitter
+            root = scipy.linalg.cholesky(matrix.astype(float), check_finite=False)
+            return root.astype(np.float32)
         values, vectors = np.linalg.eigh(matrix)
         root = (vectors * np.sqrt(np.maximum(values, 0))).T[::-1][:freedom]
     return root * np.sign(root @ np.cos(np.arange(features, dtype=np.float32) ** 2))[:, None]
@@ -82,9 +78,9 @@ def _diagonal_noise(
 def _sampled(
     view: View, parts: np.ndarray, per_row: float, random: np.random.Generator
 ) -> StandIns:
-    """Gaussian draws, spread over the parts in proportion to their rows."""
+    """Gaussian draws in mirrored pairs, spread over the parts in proportion to their rows."""
     counts = view.counts[parts]
-    draws = int(np.ceil(per_row * counts.sum()))
+    draws = int(np.ceil(per_row * counts.sum() / 2))
     chosen = np.searchsorted(counts.cumsum(), (np.arange(draws) + 0.5) * counts.sum() / draws)
     numbers: dict[object, int] = {}
     group = np.array(
@@ -92,15 +88,18 @@ def _sampled(
     )
     freedom = np.bincount(group, counts - 1).astype(int)
 
-    X = view.means[parts[chosen]]
+    offsets = np.zeros((draws, view.store.features), np.float32)
     for number, rows in rows_by_code(group[chosen]):
         if freedom[number] > 0:
             scatter = view.scatter(parts[chosen[rows[0]]])
             root = _root(scatter, view.gain, freedom[number])
             deviations = random.standard_normal((len(rows), len(root)), np.float32) @ root
             deviations += _diagonal_noise(scatter, view.gain, len(rows), random)
-            X[rows] += np.sqrt((1 - 1 / counts[chosen[rows], None]) / freedom[number]) * deviations
-    return StandIns(X, parts[chosen], np.full(draws, counts.sum() / draws))
+            share = (1 - 1 / counts[chosen[rows], None]) / freedom[number]
+            offsets[rows] = np.sqrt(share) * deviations
+    means = view.means[parts[chosen]]
+    X = np.vstack([means + offsets, means - offsets])
+    return StandIns(X, np.tile(parts[chosen], 2), np.full(2 * draws, counts.sum() / draws / 2))
 
 
 def _matched(

@@ -10,8 +10,8 @@ import scipy.sparse
 
 from jaxcl.estimators._ids import Id, ordered, rows_by_code
 from jaxcl.estimators._padding import bucket, padded
-from jaxcl.estimators.continual._scatter import Scatter, gram, total
-from jaxcl.estimators.continual._store import FORMS, Store, widths
+from jaxcl.estimators.continual.storage.scatter import Scatter, gram, total
+from jaxcl.estimators.continual.storage.store import FORMS, Store, widths
 from jaxcl.rules.gaussians import Components
 
 ROWS_PER_PRODUCT = 8192
@@ -42,15 +42,13 @@ class View:
         least = functools.reduce(np.minimum, (each[0] for each in limits))
         greatest = functools.reduce(np.maximum, (each[1] for each in limits))
         self.scale = widths(np.stack([least, greatest]))
-        self.centre = (
-            sum(part.rows * part.mean for part in map(store.parts.__getitem__, self.keys))
-            / self.counts.sum()
-        )
+        parts = [store.parts[key] for key in self.keys]
+        self.centre = sum(part.rows * part.mean for part in parts) / self.counts.sum()
         # A column that never varied says nothing, whatever it holds later.
         self.gain = np.where(greatest > least, 1 / self.scale, 0).astype(np.float32)
         self.means = np.empty((len(self.keys), store.features), np.float32)
-        for row, key in zip(self.means, self.keys, strict=True):
-            row[:] = self.standardise(store.parts[key].mean)
+        for row, part in zip(self.means, parts, strict=True):
+            row[:] = self.standardise(part.mean)
 
     @property
     def slots(self) -> int:
@@ -69,6 +67,12 @@ class View:
     def scatter(self, part: int) -> Scatter:
         """The scatter, in the columns' own units, that a part's rows went into."""
         return self.store.scatters[self.store.group(self.keys[part])]
+
+    def middling_task(self) -> int:
+        """The task of the median row, when rows are sorted by the size of their task."""
+        sizes = np.bincount(self.task, self.counts)
+        order = sizes.argsort(kind="stable")
+        return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
 
     def task_counts(self, task: int) -> np.ndarray:
         """One task's rows of each class."""
@@ -133,11 +137,8 @@ class Training:
     def _within_parts(self) -> np.ndarray:
         store = self.view.store
         groups = dict.fromkeys(store.group(self.view.keys[part]) for part in self.parts)
-        return (
-            total([store.scatters[group] for group in groups]).matrix()
-            * self.view.gain[:, None]
-            * self.view.gain
-        )
+        matrix = total([store.scatters[group] for group in groups]).matrix()
+        return matrix * self.view.gain[:, None] * self.view.gain
 
     def within(self, pooling: Pooling) -> np.ndarray:
         """The scatter of all rows about their class's or their cell's mean."""
@@ -150,9 +151,8 @@ class Training:
 
     def variances(self) -> np.ndarray:
         """Each column's variance over all rows."""
-        return (
-            self._within_parts.diagonal() + self.counts @ self.view.means[self.parts] ** 2
-        ).astype(np.float32) / self.rows
+        between = self.counts @ self.view.means[self.parts] ** 2
+        return (self._within_parts.diagonal() + between).astype(np.float32) / self.rows
 
     def own_scatter(self, pooling: Pooling, members: np.ndarray) -> Scatter:
         """The scatter of one class or cell, in the columns' own units, where the form keeps it."""
@@ -166,11 +166,8 @@ class Training:
         factors = np.zeros((slots, rank, view.store.features), np.float32)
         for index, members in rows_by_code(pooling.member):
             factor = self.own_scatter(pooling, members).truncated(rank, view.scale).factor
-            factors[index, : len(factor)] = (
-                factor * view.gain / np.sqrt(max(pooling.counts[index] - 1, 1))
-            )
+            freedom = max(pooling.counts[index] - 1, 1)
+            factors[index, : len(factor)] = factor * view.gain / np.sqrt(freedom)
         classes = (pooling.codes % len(view.classes)).astype(np.int32)
-        counts, classes, means = (
-            padded(each, slots) for each in (pooling.counts, classes, pooling.means)
-        )
-        return Components(*map(jnp.asarray, (counts, classes, means, factors)))
+        leading = (padded(each, slots) for each in (pooling.counts, classes, pooling.means))
+        return Components(*map(jnp.asarray, (*leading, factors)))

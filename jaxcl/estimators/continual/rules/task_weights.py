@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxcl import oscl, stats
 from jaxcl.estimators._ids import Id, check_known
-from jaxcl.estimators.continual._oscl_rule import OsclRule
-from jaxcl.estimators.continual._view import Training, View
+from jaxcl.estimators.continual.rules.oscl import OsclRule
+from jaxcl.estimators.continual.storage.view import Training, View
 
 
 def check_by_task(name: str, values: Any) -> None:
@@ -23,7 +23,7 @@ def check_by_task(name: str, values: Any) -> None:
             )
 
 
-def weights_in_order(view: View, weights: Mapping[Id, float] | None) -> np.ndarray | None:
+def in_order(view: View, weights: Mapping[Id, float] | None) -> np.ndarray | None:
     """A weight for each of the view's tasks."""
     if not weights:
         return None

@@ -1,15 +1,14 @@
 """What every rule offers."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
 import numpy as np
 
 from jaxcl.estimators._ids import rows_by_code
-from jaxcl.estimators.continual._stand_ins import StandIns
-from jaxcl.estimators.continual._trial import Verdict
-from jaxcl.estimators.continual._view import Training, View
+from jaxcl.estimators.continual.judging.stand_ins import StandIns
+from jaxcl.estimators.continual.judging.trial import Verdict
+from jaxcl.estimators.continual.storage.view import View
 
 # Scores (rows, classes) of rows in a view's units, for a task's number or for an unknown task.
 Scorer = Callable[[np.ndarray, int | None], np.ndarray]
@@ -23,26 +22,22 @@ class Rule(ABC):
     def __init__(self, view: View, all_classes: bool) -> None:
         self.view, self.all_classes = view, all_classes
 
+    @property
     @abstractmethod
-    def fit(self, training: Training) -> Scorer:
-        """The classifier that some of the folds give."""
+    def scorer(self) -> Scorer:
+        """The classifier that all folds give."""
 
     @abstractmethod
-    def verdict(self, known_task: bool) -> Verdict | None:
-        """How it fares on held-out folds; None if there are too few rows to tell."""
+    def verdict(self, task: int | None) -> Verdict | None:
+        """How this task's rule fares on all tasks' held-out folds; None with too few rows."""
 
     @abstractmethod
     def describe(self) -> str:
         """The rule and its settings, in words."""
 
-    @functools.cached_property
-    def scorer(self) -> Scorer:
-        """The classifier that all folds give."""
-        return self.fit(Training(self.view))
-
     def temperature(self, task: int | None) -> float:
         """What to divide scores by so that their softmax is calibrated."""
-        verdict = self.verdict(task is not None)
+        verdict = self.verdict(task)
         return verdict.temperature if verdict else 1.0
 
     def allowed(self, task: int | None) -> np.ndarray:

@@ -17,11 +17,12 @@ from sklearn.exceptions import ConvergenceWarning
 from jaxcl import oscl, stats
 from jaxcl.estimators._ids import rows_by_code
 from jaxcl.estimators._padding import bucket, by_chunks
-from jaxcl.estimators.continual._rule import Rule, Scorer
-from jaxcl.estimators.continual._stand_ins import held_out_folds
-from jaxcl.estimators.continual._store import FORMS
-from jaxcl.estimators.continual._trial import TAILS, Trial, Verdict
-from jaxcl.estimators.continual._view import Training, View
+from jaxcl.estimators.continual.judging.allowances import outlier_spreads
+from jaxcl.estimators.continual.judging.stand_ins import held_out_folds
+from jaxcl.estimators.continual.judging.trial import Trial, Verdict
+from jaxcl.estimators.continual.rules.base import Rule, Scorer
+from jaxcl.estimators.continual.storage.store import FORMS
+from jaxcl.estimators.continual.storage.view import Training, View
 from jaxcl.oscl._classifier import tally
 from jaxcl.runners._memory import format_bytes
 
@@ -61,15 +62,11 @@ class Grid:
             self.layer[task] = next(free, len(taken))
             taken += [np.full(classes, -1)] * int(self.layer[task] == len(taken))
             taken[self.layer[task]][labels] = task
-        shapes = [(layers, PADDED_CLASSES) for layers in PADDED_LAYERS]
-        roomy = (
-            s
-            for s in shapes
-            if s[0] >= len(taken)
-            and s[1] >= classes
-            and dense_bytes(s[0] * s[1], features) <= budget
-        )
-        shape = next(roomy, (len(taken), max(classes, 2)))
+        shape = len(taken), max(classes, 2)
+        for layers in PADDED_LAYERS if classes <= PADDED_CLASSES else ():
+            if layers >= len(taken) and dense_bytes(layers * PADDED_CLASSES, features) <= budget:
+                shape = layers, PADDED_CLASSES
+                break
         self.owner = np.zeros(shape, np.int32)
         self.owner[: len(taken), :classes] = np.maximum(taken, 0)
         self.weight_slots = bucket(len(view.tasks), 16)
@@ -89,17 +86,14 @@ class Grid:
             (self.layer if layers is None else layers)[task],
             label if labels is None else labels[label],
         )
-        counts, means = (
-            np.zeros(self.owner.shape, np.int32),
-            np.zeros((*self.owner.shape, features), np.float32),
-        )
+        counts = np.zeros(self.owner.shape, np.int32)
+        means = np.zeros((*self.owner.shape, features), np.float32)
         counts[place], means[place] = pooling.counts, pooling.means * view.scale + view.centre
         if FORMS[view.store.form] == 2 and dense_bytes(counts.size, features) <= budget:
             scatter = np.zeros((*counts.shape, features, features), np.float32)
             for index, members in rows_by_code(pooling.member):
-                scatter[place[0][index], place[1][index]] = training.own_scatter(
-                    pooling, members
-                ).matrix()
+                own = training.own_scatter(pooling, members)
+                scatter[place[0][index], place[1][index]] = own.matrix()
         else:
             scatter = (training.within(pooling) * view.scale[:, None] * view.scale)[None, None]
         return stats.Cells(*map(jnp.asarray, (counts, means, scatter, np.int32(0))))
@@ -112,11 +106,8 @@ class OsclRule(Rule):
         self, view: View, all_classes: bool, options: OsclOptions, task_weights: np.ndarray | None
     ) -> None:
         super().__init__(view, all_classes)
-        self.options, self.task_weights, self.grid = (
-            options,
-            task_weights,
-            Grid(view, options.budget, options.contrasts == "one-vs-one"),
-        )
+        self.options, self.task_weights = options, task_weights
+        self.grid = Grid(view, options.budget, options.contrasts == "one-vs-one")
         self._verdicts: dict[bool, Verdict | None] = {}
         layers, classes = self.grid.owner.shape
         cells, pairs = layers * classes, classes * (classes - 1) // 2
@@ -136,13 +127,13 @@ class OsclRule(Rule):
 
     def problem(self, training: Training) -> oscl.Problem:
         """The problem that these folds pose, with each cell weighted by its own task."""
-        options, half = self.options, None
-        if options.correction == "halves":
+        options, correction, half = self.options, self.options.correction, None
+        if correction == "halves":
             some = training.only(self.view.fold % 2 == 0)
-            half = self.grid.cells(some, budget=0) if some.rows else None
-        correction = (
-            "trace" if half is None and options.correction == "halves" else options.correction
-        )
+            if some.rows:
+                half = self.grid.cells(some, budget=0)
+            else:
+                correction = "trace"
         cells = self.grid.cells(training, options.budget)
         problem = oscl.problem(
             cells,
@@ -179,7 +170,7 @@ class OsclRule(Rule):
             warnings.warn(status.message, ConvergenceWarning, stacklevel=2)
         return fit
 
-    def fit(self, training: Training) -> Scorer:
+    def _fit(self, training: Training) -> Scorer:
         """Votes for each class."""
         view, problem = self.view, self.problem(training)
         learned = np.asarray(problem.counts).sum(0) > 0
@@ -202,28 +193,25 @@ class OsclRule(Rule):
 
         return scores
 
-    def verdict(self, known_task: bool) -> Verdict | None:
-        """Votes have no margins to widen, so the stand-ins themselves are spread."""
-        if known_task not in self._verdicts:
-            trial: Trial[None] = Trial(self.view, votes=True)
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        """The votes that all folds give."""
+        return self._fit(Training(self.view))
+
+    def verdict(self, task: int | None) -> Verdict | None:
+        """All known tasks share one."""
+        known = task is not None
+        if known not in self._verdicts:
+            trial: Trial[None] = Trial(self.view)
             for training, stand_ins in held_out_folds(self.view):
-                centres = self.view.means[stand_ins.part]
-                stand_ins = replace(
-                    stand_ins, X=centres + np.float32(TAILS) * (stand_ins.X - centres)
-                )
-                stand_ins, scorer = (
-                    self.of_some_tasks(stand_ins) if known_task else stand_ins,
-                    self.fit(training),
-                )
+                stand_ins = self.of_some_tasks(stand_ins) if known else stand_ins
+                centres, scorer = self.view.means[stand_ins.part], self._fit(training)
+                X = centres + outlier_spreads(self.view, len(centres)) * (stand_ins.X - centres)
+                stand_ins = replace(stand_ins, X=X)
                 trial.next_fold(stand_ins)
-                trial.add(
-                    None,
-                    self.score_by_task(scorer, stand_ins)
-                    if known_task
-                    else scorer(stand_ins.X, None),
-                )
-            self._verdicts[known_task] = trial.verdict(None)
-        return self._verdicts[known_task]
+                trial.add(None, self.score_by_task(scorer, stand_ins) if known else scorer(X, None))
+            self._verdicts[known] = trial.verdict_on_votes(None)
+        return self._verdicts[known]
 
     def describe(self) -> str:
         """The method and its layout."""

@@ -6,14 +6,14 @@ call loses nothing and a reader in another thread sees the old model or the new.
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxcl.estimators._ids import Id
-from jaxcl.estimators.continual._scatter import Scatter, thin_limit, total
+from jaxcl.estimators.continual.storage.scatter import Scatter, thin_limit, total
 
 # Each form keeps a scatter for each fold and this many of (task, class).
 FORMS = {"cell": 2, "low_rank": 2, "task": 1, "shared": 0, "diagonal": 1}
@@ -35,17 +35,14 @@ def assign_folds(
 ) -> np.ndarray:
     """Hash each row, or its group, so that order, batching and merging never change its fold."""
     if groups is None:
-        multipliers = (
-            np.random.RandomState(0).randint(2**31, size=(X.shape[1],)).astype(np.uint32) * 2 + 1
-        )
+        odd = np.random.RandomState(0).randint(2**31, size=X.shape[1:]).astype(np.uint32) * 2 + 1
         bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
         # Whole numbers have only high bits, and a product moves nothing down.
         chunks = (bits[start : start + 64] for start in range(0, len(X), 64))
-        hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), multipliers) for c in chunks])
+        hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), odd) for c in chunks])
     else:
-        hashes = np.array([zlib.crc32(str(group).encode()) for group in groups[0]], np.uint32)[
-            groups[1]
-        ]
+        ids, codes = groups
+        hashes = np.array([zlib.crc32(str(each).encode()) for each in ids], np.uint32)[codes]
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
     return ((hashes >> 8) % folds).astype(np.intp)
@@ -58,11 +55,9 @@ def widths(limits: np.ndarray) -> np.ndarray:
 
 
 def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
-    return (
-        more
-        if limits is None
-        else np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
-    )
+    if limits is None:
+        return more
+    return np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
 
 
 @dataclass(frozen=True)
@@ -100,9 +95,8 @@ class Store:
 
     def _compact(self, scatter: Scatter, group: Group) -> Scatter:
         if self.form in ("low_rank", "diagonal"):
-            return scatter.truncated(
-                self.rank * (self.form == "low_rank"), widths(self.limits[group[1]])
-            )
+            rank = self.rank if self.form == "low_rank" else 0
+            return scatter.truncated(rank, widths(self.limits[group[1]]))
         return scatter.exact()
 
     def in_form(self, form: str) -> "Store":
@@ -142,14 +136,11 @@ class Store:
             pieces = [scatters[group]] if group in scatters else []
             for key in keys:
                 rows = expand(X[rows_of[key]])
-                limits[key[1]] = _joined(
-                    limits.get(key[1]), np.array([rows.min(0), rows.max(0)], float)
-                )
+                extremes = np.array([rows.min(0), rows.max(0)], float)
+                limits[key[1]] = _joined(limits.get(key[1]), extremes)
                 centred, mean = _centre(rows)
-                pieces += [
-                    Scatter(centred),
-                    Scatter(self._absorb(parts, key, Part(len(rows), mean))),
-                ]
+                shift = self._absorb(parts, key, Part(len(rows), mean))
+                pieces += [Scatter(centred), Scatter(shift)]
             scatters[group] = store._compact(total(pieces), group)
         return store
 
@@ -157,9 +148,8 @@ class Store:
         """The statistics of both stores' rows. They must be in one form."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
         store = replace(self, parts=parts, scatters=scatters, limits=limits)
-        limits.update(
-            {task: _joined(limits.get(task), more) for task, more in other.limits.items()}
-        )
+        for task, more in other.limits.items():
+            limits[task] = _joined(limits.get(task), more)
         pieces = {group: [scatter] for group, scatter in other.scatters.items()}
         for key, part in other.parts.items():
             pieces[self.group(key)].append(Scatter(self._absorb(parts, key, part)))
@@ -196,11 +186,5 @@ def _centre(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     rows -= rough
     rest = ones @ rows
     rows -= rest
-    return rows[: len(rows) * (len(rows) > 1)].astype(np.float32, copy=False), rough + rest.astype(
-        float
-    )
-
-
-def cells_of(keys: Iterable[Key]) -> set[tuple[Id, Id]]:
-    """The (task, class) pairs among some parts."""
-    return {key[1:] for key in keys}
+    centred = rows if len(rows) > 1 else rows[:0]
+    return centred.astype(np.float32, copy=False), rough + rest.astype(float)

@@ -45,12 +45,8 @@ class Scatter:
         def add(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
             return b if a is None else a if b is None else a + b
 
-        both = len(self.factor) and len(other.factor)
-        factor = (
-            np.vstack([self.factor, other.factor])
-            if both
-            else max(self.factor, other.factor, key=len)
-        )
+        factors = self.factor, other.factor
+        factor = np.vstack(factors) if all(map(len, factors)) else max(factors, key=len)
         return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
 
     def with_columns(self, order: np.ndarray) -> "Scatter":

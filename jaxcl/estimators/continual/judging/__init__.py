@@ -1,0 +1,1 @@
+"""Choosing, calibrating and forecasting from held-out folds, with no rows."""

@@ -1,0 +1,77 @@
+"""Which form of storage fits the memory budget."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.continual.storage.store import Key, Store
+from jaxcl.runners._memory import format_bytes
+
+# What each form can still be turned into, the most informative first.
+CHEAPER = {
+    "cell": ("cell", "low_rank", "task", "shared", "diagonal"),
+    "low_rank": ("low_rank", "task", "shared", "diagonal"),
+    "task": ("task", "shared", "diagonal"),
+    "shared": ("shared",),
+    "diagonal": ("diagonal",),
+}
+ROOM_TO_GROW = 4  # Low rank is chosen only with this much room, as no later form is exact again.
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The options of the same names, with `memory` in bytes."""
+
+    memory: int
+    covariance: str
+    forgettable: bool
+
+    def form(self, store: Store, counts: Mapping[Key, int]) -> str:
+        """The form in which to hold parts with these counts, or a refusal with the options."""
+
+        def size(form: str, at_most: bool = False) -> int:
+            return replace(store, form=form).size(counts, at_most=at_most)
+
+        needed = size(store.form)
+        advice = (
+            f"They would need {format_bytes(needed)} before any rule is built. "
+            "Are the label and task columns (--label, --task) the right ones?"
+        )
+        check_limit("classes", len({key[2] for key in counts}), advice)
+        check_limit("cells", len({key[1:] for key in counts}), advice)
+
+        forms = self._allowed(store.form)
+        if (needed if forms[0] == store.form else size(forms[0])) <= self.memory:
+            return forms[0]
+        fitting = [form for form in forms[1:] if size(form) <= self.memory]
+        if "task" in fitting and ROOM_TO_GROW * size("low_rank", at_most=True) > self.memory:
+            return "task"
+        if fitting:
+            return fitting[0]
+        raise MemoryError(
+            f"the statistics would need {format_bytes(min(map(size, forms)))}, more than "
+            f"memory={format_bytes(self.memory)!r}. Raise memory, or store less: "
+            f"forgettable=False ({format_bytes(size('shared'))}, one covariance for all tasks), "
+            f"covariance='diagonal' ({format_bytes(size('diagonal'))}), covariance='low_rank' "
+            "with a smaller rank, or fewer folds."
+        )
+
+    def merged_form(self, ours: Store, theirs: Store) -> str:
+        """The form in which to hold both stores' rows."""
+        common = next((form for form in CHEAPER[ours.form] if form in CHEAPER[theirs.form]), None)
+        if common is None or (common == "shared" != ours.form and self.forgettable):
+            raise ValueError(
+                f"statistics in the {theirs.form!r} form cannot be merged into the "
+                f"{ours.form!r} form" + (" unless forgettable=False" if common else "")
+            )
+        return self.form(replace(ours, form=common), ours.counts() + theirs.counts())
+
+    def _allowed(self, current: str) -> list[str]:
+        if self.covariance == "auto":
+            barred = {"diagonal", "shared"} if self.forgettable else {"diagonal"}
+            return [form for form in CHEAPER[current] if form == current or form not in barred]
+        if self.covariance not in CHEAPER[current]:
+            raise ValueError(
+                f"covariance={self.covariance!r} needs more than the {current!r} form has kept"
+            )
+        return [self.covariance]

@@ -4,6 +4,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Only what is imported gets compiled to bytecode, once.
+unexport PYTHONDONTWRITEBYTECODE
+ifeq ($(shell command -v uv),)
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+else
+INSTALL := uv pip install --quiet --python $(BIN)/python
+endif
+
 .PHONY: demo test lint pytest wheel benchmarks
 
 demo: $(VENV)/installed
@@ -17,6 +25,7 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# TESTS holds more arguments for pytest.
 pytest: $(VENV)/installed-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
 
@@ -31,9 +40,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[$*]'
+	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -21,12 +21,9 @@ def run(main, *, one_core=False, **defaults):
     parser.add_argument("--data", help="the data folder; by default JAXCL_DATA")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where figures go")
     for name, value in defaults.items():
-        kind = (
-            {"nargs": "+", "choices": value} if isinstance(value, list) else {"type": type(value)}
-        )
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", default=value, help=f"default: {value}", **kind
-        )
+        is_list, flag = isinstance(value, list), f"--{name.replace('_', '-')}"
+        kind = {"nargs": "+", "choices": value} if is_list else {"type": type(value)}
+        parser.add_argument(flag, default=value, help=f"default: {value}", **kind)
     arguments = parser.parse_args()
     if one_core and len(cores := os.sched_getaffinity(0)) > 1:
         # Libraries size their thread pools as they load, so start again on one core.
@@ -64,17 +61,15 @@ def race(contenders, rounds=3):
 
 def peak_gib():
     """The most memory that this process has held."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (
-        30 if sys.platform == "darwin" else 20
-    )
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 2**30
 
 
 def percent(values, digits=1):
     """The mean of some fractions in percent, and their standard deviation if there are several."""
     values = 100 * np.atleast_1d(values)
-    return f"{values.mean():.{digits}f}" + (
-        f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
-    )
+    spread = f" ± {values.std(ddof=1):.{digits}f}" if len(values) > 1 else ""
+    return f"{values.mean():.{digits}f}{spread}"
 
 
 def table(title, *columns):
@@ -91,9 +86,8 @@ def table(title, *columns):
 
 def panels(count, **options):
     """A row of axes."""
-    return Figure(figsize=(4.4 * count, 3.5), layout="constrained").subplots(
-        1, count, squeeze=False, **options
-    )[0]
+    figure = Figure(figsize=(4.4 * count, 3.5), layout="constrained")
+    return figure.subplots(1, count, squeeze=False, **options)[0]
 
 
 def save(ax, folder, name):

@@ -40,9 +40,8 @@ def _users(progress: Progress) -> dict[str, np.ndarray]:
     draw = jax.jit(lambda key: simulations.shifted_users(key, USERS, STEPS, broken=BROKEN))
     offline, agreement, _ = draw(jax.random.key(0))
     accuracies = (offline > 0).mean(0)
-    frozen = np.maximum(
-        np.log(accuracies / (1 - accuracies)), 0
-    )  # the best vote for the offline rows
+    # The best vote for the offline rows.
+    frozen = np.maximum(np.log(accuracies / (1 - accuracies)), 0)
     hedged = {beta: mistakes(baselines.hedge(agreement, beta)) for beta in BETAS}
     best = min(hedged, key=lambda beta: hedged[beta].mean())
     scores = ist.simulate(agreement, mesh=sharding.mesh()).scores

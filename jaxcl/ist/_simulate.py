@@ -143,9 +143,8 @@ def _start_all(
     prior = broadcast("prior", prior, users=users, experts=experts)
     share = broadcast("prior_share", share, users=users)
     gate = jax.tree.map(lambda threshold: broadcast("gate.threshold", threshold, users=users), gate)
-    return jax.vmap(lambda prior, share, gate: start(prior, share, window, method, gate))(
-        prior, share, gate
-    )
+    start_each = jax.vmap(lambda prior, share, gate: start(prior, share, window, method, gate))
+    return start_each(prior, share, gate)
 
 
 @functools.partial(jax.jit, static_argnames=("max_pivots", "history", "mesh"))

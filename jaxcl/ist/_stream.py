@@ -54,9 +54,8 @@ def _gate(state: State, queue: Queue, row: Rows, sound: Array, plan: Plan) -> tu
 
     start = (state, jnp.int32(0), jnp.int32(0), queue.mean_loss)
     state, _, spent, loss = repeat(learn_next, start, lambda turn: turn[1] < due)
-    return replace(
-        state, queue=Queue(rows, jnp.where(ends, 0, length), queue.threshold, loss)
-    ), spent
+    queue = Queue(rows, jnp.where(ends, 0, length), queue.threshold, loss)
+    return replace(state, queue=queue), spent
 
 
 def mean_loss(state: State) -> Array:

@@ -77,25 +77,19 @@ def simulate_users(
     program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
     if folder is not None:
         folder = Path(folder)
-        _claim(
-            folder, (seed, chunk, sorted(options.items()), np.asarray(jax.vmap(draw)(np.arange(8))))
-        )
+        first_streams = np.asarray(jax.vmap(draw)(np.arange(8)))
+        _claim(folder, (seed, chunk, sorted(options.items()), first_streams))
 
     parts, console = [], Console(stderr=True)
-    for first in track(
-        range(0, users, chunk),
-        "Simulating",
-        console=console,
-        disable=not (progress and console.is_terminal),
-    ):
+    hidden = not (progress and console.is_terminal)
+    for first in track(range(0, users, chunk), "Simulating", console=console, disable=hidden):
         path = folder and folder / f"users-{first}.npz"
         if path and sharding.everywhere(path.exists()):
             with np.load(path) as saved:
                 parts.append([saved[name] for name in UserResults._fields])
             continue
-        parts.append(
-            list(sharding.to_host(program(np.arange(first, first + chunk, dtype=np.int32))))
-        )
+        numbers = np.arange(first, first + chunk, dtype=np.int32)
+        parts.append(list(sharding.to_host(program(numbers))))
         if path:
             with replacing(path) as temporary, temporary.open("wb") as file:
                 np.savez(file, **dict(zip(UserResults._fields, parts[-1], strict=True)))

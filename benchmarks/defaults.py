@@ -1,10 +1,9 @@
 """`ContinualClassifier()` beside peers tuned in hindsight, on four image streams and two checks.
 
-On permuted and rotated MNIST each task is tested on every fifth test row, from its own start.
+On permuted and rotated MNIST each task is tested on every `stride`th test row, from its own start.
 Each run's forecast is kept in the output folder, for `benchmarks.forecast`.
 """
 
-import functools
 import json
 from collections import defaultdict
 
@@ -29,17 +28,17 @@ def table_stream(name, folder, seed):
     return tasks
 
 
-ALL = {
-    **{
-        name: functools.partial(make, stride=5) if "split" not in name else make
-        for name, make in STREAMS.items()
-    },
-    "USPS": functools.partial(table_stream, "usps"),
-    "WISDM": functools.partial(table_stream, "wisdm"),
-}
+CHECKS = {"USPS": "usps", "WISDM": "wisdm"}
 
 
-def follow(tasks):
+def stream(name, arguments, seed):
+    if name in CHECKS:
+        return table_stream(CHECKS[name], arguments.data, seed)
+    options = {} if "split" in name else {"stride": arguments.stride}
+    return STREAMS[name](arguments.data, seed, **options)
+
+
+def follow(tasks, with_peers):
     """Each method's accuracies, one for each of its settings; and the default's last forecast."""
     model, stages = ContinualClassifier(), defaultdict(list)
     for stage, task in enumerate(tasks):
@@ -50,7 +49,9 @@ def follow(tasks):
         )
         cuts = np.cumsum([len(each.y_test) for each in tasks[:stage]], dtype=int)
         default = model.predict(X_test)
-        predictions = {"default": default[None], **gaussian_peers.predictions(X, y, X_test)}
+        predictions = {"default": default[None]}
+        if with_peers:
+            predictions |= gaussian_peers.predictions(X, y, X_test)
         for method, predicted in predictions.items():
             by_task = [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
             stages[method].append(np.transpose(by_task).tolist())
@@ -70,15 +71,15 @@ def figures(runs, method):
 
 
 def main(arguments):
-    methods = "default", *gaussian_peers.PEERS
+    methods = "default", *(gaussian_peers.PEERS if arguments.peers else ())
     row = harness.table("Mean / final accuracy, %", "stream", *methods)
     arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.streams:
-        streams = (ALL[name](arguments.data, seed) for seed in range(arguments.seeds))
-        runs, forecasts = zip(*map(follow, streams), strict=True)
+        streams = (stream(name, arguments, seed) for seed in range(arguments.seeds))
+        runs, forecasts = zip(*(follow(each, arguments.peers) for each in streams), strict=True)
         row(name, *(figures(runs, method) for method in methods))
         (arguments.out / f"forecasts-{name}.json").write_text(json.dumps(forecasts))
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5, streams=list(ALL))
+    harness.run(main, seeds=5, stride=5, peers=1, streams=[*STREAMS, *CHECKS])

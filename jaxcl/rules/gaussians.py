@@ -89,11 +89,17 @@ def mixture(components: Components, stretch: Array) -> Mixture:
     """Whiten components that are in the axes' coordinates."""
     factors = components.factors * stretch
     variances, vectors = jnp.linalg.eigh(einsum("jad,jbd->jab", factors, factors))
+    variances = jnp.maximum(variances, 0)
+    if factors.shape[1] < factors.shape[2]:
+        # As in probabilistic PCA: a direction counts only for what it has over those left out.
+        above = variances - variances[:, :1]
+        vectors *= jnp.sqrt(above / jnp.maximum(variances, 1e-30))[:, None]
+        variances = above
     factors = einsum("jab,jad->jbd", vectors, factors)
     whitened = Components(
         components.counts, components.classes, components.means * stretch, factors
     )
-    return Mixture(whitened, jnp.maximum(variances, 0))
+    return Mixture(whitened, variances)
 
 
 @functools.partial(jax.jit, static_argnames="classes")

@@ -45,11 +45,19 @@ def ranking_spread(view: View) -> float:
     return 1 + 0.15 * wideness(view)
 
 
-def lost_in_ranking(view: View, gain: float, excess: float, shrinkage: float) -> float:
+def optimism(view: View, shrinkage: float, blend: float) -> float:
+    """The share of its gain by which stand-ins flatter a mixture for its settings alone.
+
+    They favour whitening by a covariance of few rows for each feature, and with many features,
+    each component's own covariance.
+    """
+    crowding = min(9 * view.store.features / view.counts.sum(), 0.6)
+    return crowding * (1 - shrinkage) + 0.15 * wideness(view) * blend
+
+
+def lost_in_ranking(view: View, gain: float, excess: float, optimism: float) -> float:
     """How much of a gain in Brier score to take back. A small excess is mostly noise."""
-    # Stand-ins also flatter a rule that whitens by a covariance of few rows for each feature.
-    crowding = min(5 * view.store.features / view.counts.sum(), 0.35) * (1 - shrinkage)
-    share = 1.75 * (excess**2 / (1 + wideness(view)) + crowding)
+    share = 1.75 * excess**2 / (1 + wideness(view)) + optimism
     return share * gain / (1 + gain / LARGE_BRIER_GAIN)
 
 

@@ -51,16 +51,16 @@ class Trial(Generic[Candidate]):
         scores: np.ndarray,
         *,
         linear_part: Candidate | None = None,
-        shrinkage: float = 1.0,
+        optimism: float = 0.0,
     ) -> None:
         """Record scores (stand-ins, classes).
 
-        A quadratic rule needs exact stand-ins, the candidate that is its `linear_part`, and the
-        `shrinkage` of the covariance that it whitens by.
+        A quadratic rule needs exact stand-ins, the candidate that is its `linear_part`, and its
+        `allowances.optimism`.
         """
         self._scores.setdefault(candidate, []).append(scores[:, : len(self._view.classes)].copy())
         if linear_part is not None and linear_part != candidate:
-            self._quadratic[candidate] = linear_part, shrinkage
+            self._quadratic[candidate] = linear_part, optimism
 
     def best(self, default: Candidate, among: Mapping[Candidate, float]) -> Candidate:
         """The candidate with the least Brier score; the earliest of those that all but tie.
@@ -74,10 +74,10 @@ class Trial(Generic[Candidate]):
         def discounted(candidate: Candidate) -> float:
             if candidate not in self._quadratic:
                 return brier(candidate)
-            linear, shrinkage = self._quadratic[candidate]
+            linear, optimism = self._quadratic[candidate]
             gain = max(brier(linear) - brier(candidate), 0)
             excess = margins(candidate).excess(margins(linear))
-            return brier(candidate) + allowances.lost_in_ranking(view, gain, excess, shrinkage)
+            return brier(candidate) + allowances.lost_in_ranking(view, gain, excess, optimism)
 
         briers = {each: discounted(each) * among[each] for each in among if each in self._scores}
         good_enough = min(briers.values(), default=0) * NEAR_TIE + 1e-6

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl.estimators.continual.judging.allowances import VARIANCE_HANDICAP
+from jaxcl.estimators.continual.judging.allowances import VARIANCE_HANDICAP, optimism
 from jaxcl.estimators.continual.judging.stand_ins import StandIns, held_out_folds
 from jaxcl.estimators.continual.judging.trial import Trial, Verdict
 from jaxcl.estimators.continual.rules.base import Rule, Scorer
@@ -118,7 +118,8 @@ class GaussianRule(Rule):
             for setting in mixtures:
                 for blend, scores in zip(BLENDS, fit.quadratic(setting)(X, BLENDS), strict=True):
                     blended = replace(setting, blend=blend)
-                    trial.add(blended, scores, linear_part=setting, shrinkage=setting.shrinkage)
+                    flattery = optimism(self.view, setting.shrinkage, blend)
+                    trial.add(blended, scores, linear_part=setting, optimism=flattery)
         among = [replace(setting, blend=blend) for setting in mixtures for blend in BLENDS]
         if self.name == "auto":
             default, among = linear, [linear, *among]

@@ -2,6 +2,7 @@
 # make test PYTHON=python3.12 VENV=.venv-3.12
 PYTHON ?= python3
 VENV ?= .venv
+WORKERS ?= auto
 BIN := $(VENV)/bin
 
 # Only what is imported gets compiled to bytecode, once.
@@ -27,7 +28,7 @@ lint: $(VENV)/installed-test
 
 # TESTS holds more arguments for pytest.
 pytest: $(VENV)/installed-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(TESTS)
+	$(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist loadfile $(TESTS)
 
 # Installs the wheel where nothing else is, and runs the demo from outside the checkout.
 wheel:

@@ -166,9 +166,8 @@ def _combine(parts: Cells) -> Cells:
     shares = sizes / jnp.maximum(sizes.sum(0), 1)
     means = anchor + (shares[..., None] * (parts.means - anchor)).sum(0)
     shape = parts.scatter.shape[1:]
-    offsets = (jnp.sqrt(sizes)[..., None] * (parts.means - means)).reshape(
-        len(sizes), shape[0] * shape[1], -1, shape[-1]
-    )
+    offsets = jnp.sqrt(sizes)[..., None] * (parts.means - means)
+    offsets = offsets.reshape(len(sizes), shape[0] * shape[1], -1, shape[-1])
     between = einsum("pgci,pgcj->gij", offsets, offsets).reshape(shape)
     return Cells(counts, means, parts.scatter.sum(0) + between, parts.rejected.sum(dtype=jnp.int32))
 

@@ -70,9 +70,8 @@ def save(model: Model, path: str | os.PathLike[str]) -> None:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise OSError(
-            getattr(error, "errno", None) or errno.EIO, f"{path} was not written: {cause}"
-        ) from None
+        number = getattr(error, "errno", None) or errno.EIO
+        raise OSError(number, f"{path} was not written: {cause}") from None
 
 
 def _unreadable(path: Path) -> ValueError:
@@ -115,9 +114,8 @@ def load(path: str | os.PathLike[str]) -> Model:
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError):
         raise _unreadable(path) from None
-    if version != str(VERSION) or metadata.get("sha256") != _checksum(
-        metadata.get("model", ""), tensors
-    ):
+    checksum = _checksum(metadata.get("model", ""), tensors)
+    if version != str(VERSION) or metadata.get("sha256") != checksum:
         raise _altered(path)
 
     description = json.loads(metadata["model"])
@@ -128,7 +126,6 @@ def load(path: str | os.PathLike[str]) -> Model:
     model = cls(**options)
     if description["state"] is not None:
         count, names = description["columns"]
-        model._learned = codec.decode(
-            description["state"], tensors, Columns(count, names and tuple(names))
-        )
+        columns = Columns(count, names and tuple(names))
+        model._learned = codec.decode(description["state"], tensors, columns)
     return model

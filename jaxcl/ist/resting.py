@@ -140,15 +140,11 @@ def _wake(
     state = _learn.refresh(replace(state, window=window, **kept), basis, plan)
     if state.queue is None:
         return state
-    rows = replace(
-        state.queue.rows, agreement=record["queue"], margin=0 * state.queue.rows.margin + margin
-    )
-    return replace(
-        state,
-        queue=replace(
-            state.queue, rows=rows, length=record["queued"], mean_loss=_stream.mean_loss(state)
-        ),
-    )
+    margins = 0 * state.queue.rows.margin + margin
+    rows = replace(state.queue.rows, agreement=record["queue"], margin=margins)
+    loss = _stream.mean_loss(state)
+    queue = replace(state.queue, rows=rows, length=record["queued"], mean_loss=loss)
+    return replace(state, queue=queue)
 
 
 def _advance(recipe: Recipe, record: Record, prior: Array, row: Array | None) -> Record:
@@ -168,11 +164,8 @@ def _advance(recipe: Recipe, record: Record, prior: Array, row: Array | None) ->
 
     each = lax.map(tableau, (jnp.asarray(recipe.tableaus, prior.dtype), record["basis"]))
     status = functools.reduce(jnp.bitwise_or, each["status"])
-    after = (
-        record
-        | {name: values[0] for name, values in each.items()}
-        | {"basis": each["basis"], "status": status}
-    )
+    first = {name: values[0] for name, values in each.items()}
+    after = record | first | {"basis": each["basis"], "status": status}
     if recipe.single:
         return after
     if row is None:
@@ -209,8 +202,8 @@ def offline_weights(agreement: Array) -> Array:
     penalty = lax.rsqrt(rows) / (4 * RATES[0])
     curvature = SLOPE / 4 * jnp.linalg.eigvalsh(matmul(centred.T, centred))[-1] / rows + penalty
 
-    def step(turn: int, points: tuple[Array, Array]) -> tuple[Array, Array]:
-        ahead = points[0] + (turn / (turn + 3)).astype(agreement.dtype) * (points[0] - points[1])  # type: ignore[attr-defined]
+    def step(turn: Array, points: tuple[Array, Array]) -> tuple[Array, Array]:
+        ahead = points[0] + (turn / (turn + 3)).astype(agreement.dtype) * (points[0] - points[1])
         pull = matmul(jax.nn.sigmoid(-SLOPE * matmul(agreement, ahead)), centred) / rows
         return project(ahead + (pull - penalty * (ahead - equal)) / curvature), points[0]
 

@@ -32,9 +32,8 @@ from jaxcl.oscl._labels import Fit
 from jaxcl.oscl._problem import Layout, Problem, pairs, side_counts
 
 PLACEMENTS = ("optimal", "midpoint", "zero")
-SEARCH_POINTS = (
-    17  # A shared threshold can have several local minima: start from the best of these.
-)
+# A shared threshold can have several local minima: start from the best of these.
+SEARCH_POINTS = 17
 
 
 @container
@@ -55,9 +54,8 @@ def _pooled(weights: Array, means: Array, variances: Array) -> tuple[Array, Arra
     totals = weights.sum(0)
     parts = weights / jnp.where(totals > 0, totals, 1)
     mean = (parts * means).sum(0)
-    return mean, jnp.where(
-        totals > 0, floored((parts * (variances + (means - mean) ** 2)).sum(0)), 1
-    )
+    variance = (parts * (variances + (means - mean) ** 2)).sum(0)
+    return mean, jnp.where(totals > 0, floored(variance), 1)
 
 
 def _threshold_loss(x: Array, parameters: tuple[Any, ...]) -> Array:
@@ -92,26 +90,22 @@ def _place(
     means, variances = contrast.moments(coefficients)
     weights = _error.side_weights(contrast, task_weights)
     # A side whose tasks all have zero weight must still be told from the other.
-    weights = jnp.where(
-        (weights.sum(0) > 0).all(),
-        weights,
-        _error.side_weights(contrast, jnp.ones_like(task_weights)),
-    )
+    equal = _error.side_weights(contrast, jnp.ones_like(task_weights))
+    weights = jnp.where((weights.sum(0) > 0).all(), weights, equal)
     mean, variance = _pooled(weights, means, variances)
     deviations = jnp.sqrt(variances)
     own, orientation = _error.own_thresholds(means, deviations, contrast.priors)
     if placement == "optimal":
-        futile = _error.is_futile(
-            _error.log_side_errors(means, deviations, own, orientation), contrast.priors
-        )
+        log_errors = _error.log_side_errors(means, deviations, own, orientation)
+        futile = _error.is_futile(log_errors, contrast.priors)
         odds = jnp.sign(contrast.priors[:, 1] - contrast.priors[:, 0])
         own += jnp.where(futile, orientation * odds * _error.FAR * deviations.sum(1), 0)
         shared = _shared_threshold(weights, means, variances)
     else:
         orientation = jnp.ones_like(orientation)
-        own, shared = (
-            (means.mean(1), mean.mean()) if placement == "midpoint" else (0 * own, 0 * mean[0])
-        )
+        own, shared = means.mean(1), mean.mean()
+        if placement == "zero":
+            own, shared = 0 * own, 0 * shared
 
     def by_task(own: Array, shared: ArrayLike) -> Array:
         return jnp.append(jnp.where(_error.together(contrast), own, shared), shared)

@@ -57,9 +57,8 @@ def _inverse_root(matrix: Array, used: Array) -> Array:
     """The symmetric inverse square root over the `used` slots, and zero elsewhere."""
     both = used[:, None] & used
     diagonal = jnp.where(used, jnp.diag(matrix), 1) ** -0.5
-    scaled = jnp.where(
-        both, matrix * diagonal[:, None] * diagonal, jnp.eye(used.size, dtype=matrix.dtype)
-    )
+    identity = jnp.eye(used.size, dtype=matrix.dtype)
+    scaled = jnp.where(both, matrix * diagonal[:, None] * diagonal, identity)
     values, vectors = jnp.linalg.eigh(scaled)
     values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
     return jnp.where(both, diagonal[:, None] * matmul(vectors * values**-0.5, vectors.T), 0)
@@ -71,9 +70,8 @@ def _whitener(contrast: Contrast) -> Array:
         mean = contrast.variance[:, 0]
     else:
         present = (contrast.rows > 0).astype(contrast.gram.dtype)
-        mean = contrast.pooled_variance(
-            jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1)
-        )
+        shares = jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1)
+        mean = contrast.pooled_variance(shares)
     return _inverse_root(mean, contrast.shares > 0)
 
 
@@ -137,9 +135,8 @@ def _solve(
 
     def descend(x: Array) -> tuple[Array, Array, Array]:
         x = x if optimizer is None else _minimize.descend(objective, x, optimizer, steps)
-        return _minimize.finish(
-            functools.partial(_objective, first_order=True), x, frozen, small=small
-        )
+        quick = functools.partial(_objective, first_order=True)
+        return _minimize.finish(quick, x, frozen, small=small)
 
     points, values, settled = jax.vmap(descend)(starts)
     # Between minima that are equal but for rounding, keep to the first.
@@ -217,13 +214,10 @@ def closed_form(problem: Problem) -> Array:
         used, grams = contrast.shares > 0, contrast.side_grams()
 
         def for_task(task: Array) -> Array:
-            variance = contrast.pooled_variance(
-                (jnp.arange(len(grams)) == task)[:, None] * jnp.ones(2, grams.dtype)
-            )
-            both = (contrast.rows[task] > 0).all()
-            variance = jnp.where(
-                both & used[:, None] & used, variance, jnp.eye(used.size, dtype=grams.dtype)
-            )
+            only = (jnp.arange(len(grams)) == task)[:, None] * jnp.ones(2, grams.dtype)
+            both, identity = (contrast.rows[task] > 0).all(), jnp.eye(used.size, dtype=grams.dtype)
+            variance = contrast.pooled_variance(only)
+            variance = jnp.where(both & used[:, None] & used, variance, identity)
             gap = jnp.where(both & used, grams[task, 0] - grams[task, 1], 0)
             return _as_labels(contrast, jnp.linalg.solve(variance, gap))
 
@@ -237,8 +231,7 @@ def plain(problem: Problem) -> Fit:
     """Plain supervised PCA, which forgets: +1 for one side and -1 for the other in every task."""
     classes = problem.counts.shape[1]
     sides = problem.layout.sides(classes)
-    signs = jnp.take_along_axis(
-        jnp.asarray(sides[:, 0].astype(int) - sides[:, 1]), problem.slots % classes, 1
-    )
+    by_class = jnp.asarray(sides[:, 0].astype(int) - sides[:, 1])
+    signs = jnp.take_along_axis(by_class, problem.slots % classes, 1)
     labels = jax.vmap(unit)(jnp.where(problem.cell_index >= 0, signs, 0).astype(problem.gram.dtype))
     return Fit(labels, jnp.zeros(len(labels), jnp.int32), normalised(problem, None)[0])

@@ -87,9 +87,8 @@ class Problem:
         if self.layout.own_span:
             return pair_cells(tasks, classes)
         contrasts = classes if self.layout.one_vs_all else len(pairs(classes))
-        return np.broadcast_to(
-            np.arange(tasks * classes, dtype=np.int32), (contrasts, tasks * classes)
-        )
+        cells = np.arange(tasks * classes, dtype=np.int32)
+        return np.broadcast_to(cells, (contrasts, len(cells)))
 
     @property
     def cell_index(self) -> Array:
@@ -161,9 +160,8 @@ def _estimate(
     same = jnp.eye(len(n), dtype=bool) | (borrows[:, None] & borrows)
     products = jnp.where(same, squares, products)
 
-    bias = jnp.repeat(traces, counts.size // len(traces)).reshape(counts.shape) / jnp.maximum(
-        counts, 1
-    )
+    cell_traces = jnp.repeat(traces, counts.size // len(traces)).reshape(counts.shape)
+    bias = cell_traces / jnp.maximum(counts, 1)
     if half is not None:
         some = half.counts.astype(counts.dtype)
         rest = (cells.counts - half.counts).astype(counts.dtype)
@@ -214,9 +212,8 @@ def population(
 def _population(means: Array, covariances: Array, counts: Array, layout: Layout) -> Problem:
     used = (counts > 0).reshape(len(covariances), -1).any(1)
     covariances = jnp.where(used[:, None, None], covariances, 0)
-    return _assemble(
-        means, covariances, counts, _trace_products(covariances), 0 * counts, layout, False
-    )
+    products = _trace_products(covariances)
+    return _assemble(means, covariances, counts, products, 0 * counts, layout, False)
 
 
 def _trace_products(covariances: Array) -> Array:
@@ -245,9 +242,7 @@ def _assemble(
     if layout.own_span:
         spread = _pair_spreads(means, covariances, group)
     else:
-        spread = lax.map(lambda covariance: matmul(matmul(flat, covariance), flat.T), covariances)[
-            holder
-        ]
+        spread = lax.map(lambda each: matmul(matmul(flat, each), flat.T), covariances)[holder]
     per_row = jnp.where(present, 1 / jnp.where(present, counts, 1), 0).ravel()
     return Problem(
         counts=counts,

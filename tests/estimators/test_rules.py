@@ -82,6 +82,16 @@ def test_few_rows_give_a_wide_interval():
     assert ContinualClassifier().fit(X + 30 * y[:, None], y).forecast().high > 0.1
 
 
+def test_a_class_that_is_never_held_out_is_not_taken_to_be_wrong():
+    X, y, _ = blobs(120)
+    X += 30 * np.eye(3, FEATURES)[y]
+    assert "cannot tell" in str(ContinualClassifier().fit(X, y, groups=y).forecast())
+    groups = np.where(y == 0, -1, np.arange(len(y)))
+    forecast = ContinualClassifier().fit(X, y, groups=groups).forecast()
+    assert forecast.low == 0
+    assert forecast.high > (y == 0).mean()
+
+
 def test_auto_sees_classes_that_differ_only_in_spread_or_by_task():
     random = np.random.default_rng(0)
     y, task, noise = (

@@ -32,21 +32,24 @@ class Forecast:
 def forecast(view: View, verdict: Verdict | None) -> Forecast:
     """Summarise a rule's simulated outcomes on held-out folds."""
     classes = len(view.classes)
-    if verdict is None:
+    # A class whose rows are all in one fold is never both learned and held out.
+    folds_of = np.bincount(np.unique([view.label, view.fold], axis=1)[0], minlength=classes)
+    judged = folds_of[view.label[verdict.part]] > 1 if verdict else np.zeros(0, bool)
+    if verdict is None or not judged.any():
         guesses = np.full((classes, classes), 1 / classes)
         return Forecast(0.5, 0.0, 1.0, dict.fromkeys(view.tasks, 0.5), guesses, 0)
 
-    label, task, fold = (each[verdict.part] for each in (view.label, view.task, view.fold))
-    predicted, rows = verdict.predicted, verdict.rows
-    wrong = label != predicted
-    error = float(wrong.mean())
+    label, task, fold = (each[verdict.part[judged]] for each in (view.label, view.task, view.fold))
+    predicted, share = verdict.predicted[judged], float(judged.mean())
+    wrong, rows = label != predicted, max(round(share * verdict.rows), 1)
+    by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
+    figures = wrong.mean(), *_interval(float(wrong.mean()), rows, by_fold, verdict.doubt)
+    error, low, high = (share * np.array(figures) + (1 - share) * np.array([0.5, 0, 1])).tolist()
+
     totals, mistakes = (np.bincount(task, each, len(view.tasks)) for each in (None, wrong))
-    by_task = _shares(mistakes, totals, error)
+    per_task = dict(zip(view.tasks, _shares(mistakes, totals, error).tolist(), strict=True))
     table = np.bincount(label * classes + predicted, minlength=classes**2).reshape(classes, classes)
     confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
-    by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
-    per_task = dict(zip(view.tasks, by_task.tolist(), strict=True))
-    low, high = _interval(error, rows, by_fold, verdict.doubt)
     return Forecast(error, low, high, per_task, confusion, rows)
 
 

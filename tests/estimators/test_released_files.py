@@ -1,0 +1,99 @@
+"""Models that release 53b35d0 saved or pickled stay whole, and go on learning as they did there.
+
+The JSON beside each file holds what that release gave. Neither may ever be rewritten.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import jaxcl
+from jaxcl import stats
+
+KEPT = Path(__file__).parents[1] / "data"
+every_model = pytest.mark.parametrize(
+    "name",
+    [
+        "mixture-format-1.jaxcl",
+        "random-features-format-1.jaxcl",
+        "low-rank-format-1.jaxcl",
+        "committee-format-1.jaxcl",
+        "classifier-53b35d0.pickle",
+    ],
+)
+
+
+def released(name):
+    """What a file holds, and what the release recorded about it."""
+    path = KEPT / name
+    loaded = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else jaxcl.load(path)
+    return loaded, json.loads(path.with_suffix(".json").read_text())
+
+
+def check(model, arguments, expected):
+    for name, value in expected["attributes"].items():
+        assert np.asarray(getattr(model, name)).tolist() == value, name
+    assert model.predict(*arguments).tolist() == expected["labels"]
+
+    # Up to a temperature, and without classes that are declared but have no rows.
+    probabilities = model.predict_proba(*arguments)
+    logs = np.log(probabilities[:, probabilities.any(0)])
+    logs -= logs.mean(1, keepdims=True)
+    assert_allclose(logs / np.linalg.norm(logs), expected["scores"], atol=2e-3)
+
+    if isinstance(model, jaxcl.PersonalizedEnsemble):
+        for user, weights in expected["weights"].items():
+            assert_allclose(model.weights(user), weights, atol=2e-4, err_msg=user)
+        for column, values in expected["summary"].items():
+            assert_allclose(model.summary()[column], values, atol=1e-5, err_msg=column)
+
+
+@every_model
+def test_a_released_model_is_whole(name):
+    model, record = released(name)
+    assert {option: model.get_params()[option] for option in record["options"]} == record["options"]
+    for batch_id in record["batch_ids"]:
+        with pytest.warns(UserWarning, match="learned before"):
+            model.partial_fit(**record["further_rows"], batch_id=batch_id)
+    check(model, record["arguments"], record)
+
+
+@every_model
+def test_a_released_model_goes_on_learning_and_forgetting(name, tmp_path):
+    model, record = released(name)
+    model.partial_fit(**record["further_rows"])
+    check(model, record["arguments"], record["after_learning"])
+    jaxcl.save(model, tmp_path / "model.jaxcl")
+    model = jaxcl.load(tmp_path / "model.jaxcl").forget(record["forgotten"])
+    check(model, record["arguments"], record["after_forgetting"])
+
+
+def test_a_released_mixture_keeps_its_rule_its_columns_and_its_declared_class():
+    model, record = released("mixture-format-1.jaxcl")
+    assert model.describe_rule().startswith("mixture")
+    table = pd.DataFrame(*record["arguments"], columns=record["attributes"]["feature_names_in_"])
+    assert model.predict(table.iloc[:, ::-1]).tolist() == record["labels"]
+    # Only Wednesday has rows of elm, so after that it is listed only because it was declared.
+    assert model.forget("wednesday").classes_[-1] == "elm"
+    assert not model.counts_[:, -1].any()
+
+
+def test_released_cells_go_on_learning():
+    cells, record = released("cells-53b35d0.pickle")
+    X, y, task = (np.array(record[name]) for name in ("X", "y", "task"))
+    further = slice(record["learned"], None)
+    cells = stats.update(cells, X[further], y[further], task[further])
+    assert_array_equal(cells.rejected, record["rejected"])
+    counts, means, covariances = map(
+        np.asarray, (cells.counts, cells.means, stats.covariances(cells))
+    )
+    for cell in np.ndindex(2, 3):
+        rows = X[(task == cell[0]) & (y == cell[1])]
+        assert counts[cell] == len(rows)
+        assert_allclose(means[cell], rows.mean(0), atol=1e-5)
+        assert_allclose(covariances[cell], np.cov(rows.T), atol=1e-5)

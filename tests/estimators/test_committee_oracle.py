@@ -1,0 +1,94 @@
+"""The default committee, row by row, against its definition in float64 with HiGHS's tableaus."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq, linprog, minimize
+from scipy.special import expit, softmax
+
+from jaxcl import PersonalizedEnsemble
+from tests.estimators.samples import EXPERTS
+
+WINDOW = 100
+TABLEAUS = [(0.5, 0.5), (0.3, 0.0)]  # each one's margin and prior share
+RATES = [0.04, 0.01]  # of the logistic members
+SLOPE, SHARPNESS, TRUST, MEMORY, LEAST_AVERAGING_RATE = 4, 8, 0.3, 0.998, 0.01
+EQUAL = np.full(EXPERTS, 1 / EXPERTS)
+
+
+def soft_votes(random, skills, rows):
+    """Probabilities of classes 0 and 1, the labels, and the agreements that they come to."""
+    y = random.integers(0, 2, rows)
+    agreement = np.tanh(np.array(skills) + random.normal(size=(rows, EXPERTS)))
+    return (1 + agreement[..., None] * (2 * np.eye(2)[y] - 1)[:, None]) / 2, y, agreement
+
+
+def nearest_weights(point):
+    level = brentq(lambda level: (point - level).clip(0).sum() - 1, point.min() - 1, point.max())
+    return (point - level).clip(0)
+
+
+def offline_optimum(agreement):
+    """The least mean logistic loss, with a pull to equal weights that fades as rows come."""
+    penalty = 1 / (4 * RATES[0] * np.sqrt(len(agreement)))
+
+    def loss(weights):
+        logistic = np.logaddexp(0, -SLOPE * agreement @ weights).mean() / SLOPE
+        return logistic + penalty / 2 * ((weights - EQUAL) ** 2).sum()
+
+    total = {"type": "eq", "fun": lambda weights: weights.sum() - 1}
+    return minimize(loss, EQUAL, bounds=[(0, 1)] * EXPERTS, constraints=total, tol=1e-14).x
+
+
+def vertex(window, prior, margin, share):
+    """The weights, at least `share * prior`, with the least sum of shortfalls from the margin."""
+    rows = len(window)
+    solved = linprog(
+        np.r_[np.zeros(EXPERTS), np.ones(rows)],
+        A_ub=-np.c_[window, np.eye(rows)],
+        b_ub=np.full(rows, -margin),
+        A_eq=[np.r_[np.ones(EXPERTS), np.zeros(rows)]],
+        b_eq=1,
+        bounds=[(least, None) for least in np.r_[share * prior, np.zeros(rows)]],
+    )
+    # Soft votes make the optimum unique, unless a whole region of weights has no loss at all.
+    assert solved.fun > 1e-3
+    return solved.x[:EXPERTS]
+
+
+def committee(agreement, prior):
+    """The mixed weights after each row."""
+    averages, smooth = np.array([prior, prior]), np.array([prior, prior])
+    losses, pull, squares = np.zeros(4), np.zeros(EXPERTS), 0.0
+    for seen, row in enumerate(agreement, 1):
+        losses = MEMORY * losses - np.log(expit(SHARPNESS * np.r_[averages, smooth] @ row))
+
+        slope = expit(-SLOPE * smooth.mean(0) @ row)
+        pull, squares = MEMORY * pull + slope * row, MEMORY * squares + slope**2
+        step = pull / np.sqrt(1 + squares)
+        smooth = np.array([nearest_weights(prior + rate * step) for rate in RATES])
+
+        vertices = np.array([vertex(agreement[:seen][-WINDOW:], prior, *each) for each in TABLEAUS])
+        averages += max(2 / (seen + 2), LEAST_AVERAGING_RATE) * (vertices - averages)
+        yield softmax(-TRUST * losses) @ np.r_[averages, smooth]
+
+
+# The longer stream slides the window, and reaches the least averaging rate.
+@pytest.mark.parametrize(("offline_rows", "rows"), [(0, 40), (150, 260)])
+def test_the_weights_after_each_row(offline_rows, rows):
+    # About one window in a thousand has two vertices whose losses float32 cannot tell apart. These
+    # streams have none.
+    random, model, prior = np.random.default_rng(1), PersonalizedEnsemble(), EQUAL
+    if offline_rows:
+        votes, y, agreement = soft_votes(random, [0.2, 0.9, 0.4, 0.0, -0.5], offline_rows)
+        prior = offline_optimum(agreement)
+        assert_allclose(model.fit(votes, y, vote_classes=[0, 1]).weights()[0], prior, atol=1e-5)
+
+    votes, y, agreement = soft_votes(random, [0.9, 0.1, 0.6, 0.3, -0.6], rows)
+    # No expert reaches a margin on the first row, so even the earliest optima are unique.
+    agreement[0] = [0.1, -0.3, 0.2, -0.1, 0.0]
+    votes[0], y[0] = np.c_[1 + agreement[0], 1 - agreement[0]] / 2, 0
+    for row, expected in enumerate(committee(agreement, prior)):
+        model.partial_fit(votes[[row]], y[[row]], user="ann", vote_classes=[0, 1])
+        assert_allclose(model.weights("ann")[0], expected, atol=2e-5, err_msg=f"row {row}")
+    assert not model.summary()["status"].any()

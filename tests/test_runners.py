@@ -1,4 +1,6 @@
+import dataclasses
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -6,8 +8,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxcl import runners, sharding
+from jaxcl import ist, runners, sharding
 from jaxcl.evaluation import simulations
+from jaxcl.runners._programs import PROGRAMS_KEPT
 
 
 def costly(offset, scale, seed):
@@ -28,6 +31,164 @@ def test_a_sweep_in_chunks_over_devices_equals_a_loop():
     )
     with pytest.raises(MemoryError, match="one point needs"):
         runners.sweep(costly, axes, 4.0, memory=1000)
+
+
+@pytest.fixture
+def compiled():
+    """A list that grows each time XLA is asked for a program. Tracing and lowering do not count."""
+    events = []
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_static_and_traced_axes_keep_their_order():
+    def latest(rows, scale, method, shift, window):
+        reduce = getattr(jnp, method or "sum")
+        return {"pair": jnp.array([scale, shift]) * reduce(rows[-window:])}
+
+    rows = np.arange(6.0)
+    axes = {"scale": [1, 2, 3], "method": ["min", None], "shift": [5.0], "window": range(2, 4)}
+    expected = [latest(rows, *values)["pair"] for values in itertools.product(*axes.values())]
+    found = runners.sweep(latest, axes, rows, static=["window"], mesh=sharding.mesh())["pair"]
+    assert_array_equal(found, np.reshape(expected, (3, 2, 1, 2, 2)), strict=True)
+
+
+def test_a_sweep_of_windows_finds_each_optimum_and_compiles_once(compiled):
+    def objective(agreement, window, margin):
+        return ist.simulate(agreement, window, margin, history=False).objective[0]
+
+    # Every expert is always wrong, so each row in the window costs 1 + margin.
+    agreement = -np.ones((1, 4, 2), np.float32)
+    for margins in ([0.0, 0.5], [0.25, 1.0]):
+        compiled.clear()
+        axes = {"window": [3], "margin": margins}
+        found = runners.sweep(objective, axes, agreement, static="window")
+        assert_allclose(found, 3 * (1 + np.array([margins])), rtol=1e-6)
+    assert compiled == []
+
+
+@pytest.mark.parametrize(
+    ("axis", "expected"),
+    [
+        (np.array([1, 2]), [1, 2]),
+        (jnp.array([0.5]), [0.5]),
+        (np.array(["a"]), ["a"]),
+        ([np.True_, np.array(3), (4, 5), min], [True, 3, (4, 5), min]),
+    ],
+)
+def test_static_values_are_plain_python(axis, expected):
+    seen = []
+    found = runners.sweep(lambda value: seen.append(value) or 7, {"value": axis}, static="value")
+    assert [(type(each), each) for each in seen] == [(type(each), each) for each in expected]
+    assert found.tolist() == [7] * len(expected)
+
+
+@pytest.mark.parametrize(
+    ("message", "axes", "static"),
+    [
+        ("'sise', which is not among the axes", {"size": [1]}, "sise"),
+        ("must be hashable", {"size": [[1], [2]]}, "size"),
+        ("must be hashable", {"size": np.ones((2, 2))}, "size"),
+        (r"\(1,\) for {'size': 1} and \(2,\) for {'size': 2}", {"size": [1, 2]}, "size"),
+        ("same shapes", {"size": [1, None]}, ()),
+        ("at least one value", {"size": []}, "size"),
+        ("at least one value", {"size": 3}, ()),
+        ("sequence of values", {"size": 3}, "size"),
+        ("sequence of values", {"size": "abc"}, ()),
+        ("sequence of values", {"size": {1, 2}}, "size"),
+        ("at least one argument", {}, ()),
+    ],
+)
+def test_bad_axes_are_named(message, axes, static):
+    with pytest.raises(ValueError, match=message):
+        runners.sweep(lambda size: size and jnp.zeros(size), axes, static=static)
+
+
+@pytest.mark.parametrize(
+    ("function", "points_to_static"),
+    [
+        (lambda size: jnp.zeros(size), True),
+        (lambda size: jnp.ones(3)[:size], True),
+        (lambda size: 1 if size else 0, True),
+        (lambda size: {1: 0}[size], True),
+        (lambda size: range(size), True),
+        (lambda size: jax.jit(jnp.zeros, static_argnums=0)(size), True),
+        (lambda size: ist.simulate(np.ones((1, 2, 2)), window=size), True),
+        (lambda size: size + jnp.ones(2) + jnp.ones(3), False),
+    ],
+)
+def test_an_axis_that_cannot_be_traced_points_to_static(function, points_to_static):
+    with pytest.raises((TypeError, ValueError, IndexError)) as raised:
+        runners.sweep(function, {"size": [1, 2]})
+    assert ("static=" in str(getattr(raised.value, "__notes__", ""))) == points_to_static
+
+
+@dataclasses.dataclass
+class Unhashable:
+    def __call__(self, offset, scale, seed):
+        return costly(offset, scale, seed)
+
+
+@pytest.mark.parametrize("make", [lambda: costly, lambda: functools.partial(costly), Unhashable])
+def test_a_second_sweep_compiles_nothing(make, compiled):
+    options = {"memory": "500KB", "mesh": sharding.mesh()}
+    first = runners.sweep(make(), {"seed": range(5), "scale": [1.0, 2.0, 3.0]}, 4.0, **options)
+    compiled.clear()
+    second = runners.sweep(make(), {"seed": range(5), "scale": [3.0, 2.0, 1.0]}, 5.0, **options)
+    assert compiled == []
+    assert_allclose(second["median"], first["median"][:, ::-1] + 1, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", [np.asarray, jnp.asarray, jax.new_ref])
+def test_a_sweep_sees_variables_that_have_changed(kind):
+    def function(x):
+        return offset + (x * table[...]).sum()
+
+    for offset, entry in [(0, 1), (1, 1), (1, 2)]:
+        table = kind(np.where(np.arange(10_000) == 5000, entry, 0).astype(np.int32))
+        assert runners.sweep(function, {"x": [3]}).tolist() == [offset + 3 * entry]
+
+
+def test_programs_that_look_alike_are_told_apart():
+    axes = {"a": [1], "b": [2]}
+    assert runners.sweep(lambda a, b: a, axes) == 1
+    assert runners.sweep(lambda a, b: b, axes) == 2
+    assert runners.sweep(lambda a, b: {"b": b}, axes) == {"b": 2}
+
+    for heard in ([], []):
+        runners.sweep(lambda a, b, heard=heard: jax.debug.callback(heard.append, a) or b, axes)
+        jax.effects_barrier()
+        assert heard == [1]
+
+
+def test_a_sweep_follows_types_and_devices():
+    def dtype(axis, **options):
+        return runners.sweep(lambda x: jnp.asarray(x), {"x": axis}, **options).dtype
+
+    assert [dtype([x], static="x").kind for x in (1, 1.0, True)] == ["i", "f", "b"]
+    assert [dtype(np.ones(1, kind)) for kind in ("f2", "f4", "f8")] == ["f2", "f4", "f4"]
+    with jax.enable_x64():
+        assert dtype(np.ones(1)) == dtype([1.0], static="x") == "f8"
+    for device in jax.devices():
+        assert dtype(jax.device_put(np.ones(1), device)) == "f4"
+        assert dtype(np.ones(1), mesh=sharding.mesh([device])) == "f4"
+
+
+def test_only_the_latest_programs_are_kept(compiled):
+    def compilations_for(values):
+        compiled.clear()
+        runners.sweep(lambda value: value + 0.125, {"value": values}, static="value")
+        return len(compiled)
+
+    compilations_for(range(PROGRAMS_KEPT + 1))
+    assert compilations_for([1, PROGRAMS_KEPT]) == 0
+    assert compilations_for([0]) == 1
 
 
 def test_a_simulation_goes_on_from_its_last_chunk(tmp_path, monkeypatch):

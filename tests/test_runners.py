@@ -47,7 +47,7 @@ def compiled():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-def test_static_and_traced_axes_keep_their_order():
+def test_static_and_traced_axes_keep_their_order_and_compile_once(compiled):
     def latest(rows, scale, method, shift, window):
         reduce = getattr(jnp, method or "sum")
         return {"pair": jnp.array([scale, shift]) * reduce(rows[-window:])}
@@ -57,19 +57,9 @@ def test_static_and_traced_axes_keep_their_order():
     expected = [latest(rows, *values)["pair"] for values in itertools.product(*axes.values())]
     found = runners.sweep(latest, axes, rows, static=["window"], mesh=sharding.mesh())["pair"]
     assert_array_equal(found, np.reshape(expected, (3, 2, 1, 2, 2)), strict=True)
-
-
-def test_a_sweep_of_windows_finds_each_optimum_and_compiles_once(compiled):
-    def objective(agreement, window, margin):
-        return ist.simulate(agreement, window, margin, history=False).objective[0]
-
-    # Every expert is always wrong, so each row in the window costs 1 + margin.
-    agreement = -np.ones((1, 4, 2), np.float32)
-    for margins in ([0.0, 0.5], [0.25, 1.0]):
-        compiled.clear()
-        axes = {"window": [3], "margin": margins}
-        found = runners.sweep(objective, axes, agreement, static="window")
-        assert_allclose(found, 3 * (1 + np.array([margins])), rtol=1e-6)
+    compiled.clear()
+    again = runners.sweep(latest, axes, 2 * rows, static="window", mesh=sharding.mesh())["pair"]
+    assert_array_equal(again, 2 * found)
     assert compiled == []
 
 

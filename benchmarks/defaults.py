@@ -82,4 +82,11 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5, stride=5, peers=1, streams=[*STREAMS, *CHECKS])
+    harness.run(
+        main,
+        quick={"seeds": 1, "streams": ["split MNIST", *CHECKS]},
+        seeds=5,
+        stride=5,
+        peers=1,
+        streams=[*STREAMS, *CHECKS],
+    )

@@ -107,4 +107,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, users=64)
+    harness.run(main, quick={"users": 16}, users=64)

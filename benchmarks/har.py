@@ -63,4 +63,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main)
+    harness.run(main, quick={})

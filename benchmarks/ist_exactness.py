@@ -65,4 +65,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, users=64, steps=100_000)
+    harness.run(main, quick={"users": 16, "steps": 4000}, users=64, steps=100_000)

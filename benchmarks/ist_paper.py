@@ -116,4 +116,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, one_core=True, users=100)
+    harness.run(main, quick={"users": 20}, one_core=True, users=100)

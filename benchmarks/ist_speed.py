@@ -217,4 +217,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, one_core=True, parts=list(PARTS))
+    harness.run(main, quick={"parts": list(PARTS)[:1]}, one_core=True, parts=list(PARTS))

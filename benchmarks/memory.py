@@ -114,4 +114,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, cases=[*CASES, "commands"])
+    harness.run(main, quick={"cases": ["oscl_shared", "permuted"]}, cases=[*CASES, "commands"])

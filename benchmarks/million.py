@@ -34,4 +34,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, users=1_000_000, steps=200)
+    harness.run(main, quick={"users": 20_000}, users=1_000_000, steps=200)

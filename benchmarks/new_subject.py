@@ -24,7 +24,7 @@ def main(arguments):
     )
     for shots in (1, 3):
         results = []
-        for subject in np.unique(data.subject[~known]).tolist():
+        for subject in np.unique(data.subject[~known]).tolist()[: arguments.subjects]:
             X, y = data.X[data.subject == subject], data.y[data.subject == subject]
             given = np.concatenate(
                 [
@@ -45,4 +45,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main)
+    harness.run(main, quick={"subjects": 2}, subjects=18)

@@ -21,4 +21,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, filters=128)
+    harness.run(main, quick={"filters": 16}, filters=128)

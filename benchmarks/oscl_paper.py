@@ -202,4 +202,10 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5, epochs=2, parts=["figures", "tables"])
+    harness.run(
+        main,
+        quick={"seeds": 1, "parts": ["figures"]},
+        seeds=5,
+        epochs=2,
+        parts=["figures", "tables"],
+    )

@@ -102,4 +102,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, one_core=True, parts=["sweep", "statistics"])
+    harness.run(main, quick={"parts": ["statistics"]}, one_core=True, parts=["sweep", "statistics"])

@@ -46,4 +46,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, users=100_000)
+    harness.run(main, quick={"users": 2000}, users=100_000)

@@ -50,4 +50,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, users=10_000, steps=1000)
+    harness.run(main, quick={"users": 1000}, users=10_000, steps=1000)

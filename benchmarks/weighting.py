@@ -36,4 +36,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, seeds=5)
+    harness.run(main, quick={"seeds": 1}, seeds=5)

@@ -23,9 +23,19 @@ def static(**options: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **options)
 
 
+CONTAINERS: dict[str, type] = {}  # by the names that they have in saved files
+
+
+def container_name(cls: type) -> str:
+    """Its package and its own name, such as `"stats.Cells"`, so that moving it breaks no file."""
+    package = cls.__module__.removeprefix("jaxcl.").partition(".")[0]
+    return f"{package}.{cls.__name__}"
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def container(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can trace through."""
+    CONTAINERS[container_name(cls)] = cls
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 

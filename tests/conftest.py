@@ -35,3 +35,13 @@ def compilations():
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
     jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
+def searches(monkeypatch):
+    """A list that grows by one each time a classifier scores a rule on held-out folds."""
+    from jaxcl.selection import surrogates
+
+    calls, turns = [], surrogates.turns
+    monkeypatch.setattr(surrogates, "turns", lambda *a, **k: calls.append(a) or turns(*a, **k))
+    return calls

@@ -5,12 +5,10 @@ import pytest
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
-from jaxcl.rules.calibration import judge
+from jaxcl.selection.calibration import judge
 
 OUTCOMES = 400
-RIVALS = 8  # Only this many wrong classes, those with the best scores, count for an outcome.
-# The search halves a range of 22 in the temperature's logarithm twelve times.
-RESOLUTION = 22 / 2**12 + 1e-4
+RESOLUTION = 2e-3  # of the temperature's logarithm
 
 
 def sample(classes, *, lead=2.0, spread=1.0, scale=1.0):
@@ -46,7 +44,7 @@ def check(found, scores, label, rows, *, slack=0.0):
     assert brier == pytest.approx(brier_score(scores, label, temperature), rel=1e-4 + slack)
 
 
-@pytest.mark.parametrize("classes", [2, 9])
+@pytest.mark.parametrize("classes", [2, 9, 100])
 @pytest.mark.parametrize("scale", [0.05, 1, 3000])
 @pytest.mark.parametrize("rows", [10.0, 1e6])
 def test_the_temperature_minimises_the_log_loss(classes, scale, rows):
@@ -54,17 +52,17 @@ def test_the_temperature_minimises_the_log_loss(classes, scale, rows):
     check(judge(scores, label, rows), scores, label, rows)
 
 
-def test_of_many_classes_only_the_best_rivals_count():
+def test_ranking_may_heed_only_the_best_rivals():
     scores, label = sample(20)
     own = np.eye(20, dtype=bool)[label]
-    last_rival = np.sort(np.where(own, -np.inf, scores))[:, [-RIVALS]]
+    last_rival = np.sort(np.where(own, -np.inf, scores))[:, [-8]]
     kept = np.where(own | (scores >= last_rival), scores, -np.inf)
-    check(judge(scores, label, 400.0), kept, label, 400)
+    check(judge(scores, label, 400.0, rivals=8), kept, label, 400)
 
 
 def test_the_other_rivals_matter_little_where_errors_are_few():
     scores, label = sample(20, lead=4)
-    check(judge(scores, label, 400.0), scores, label, 400, slack=0.02)
+    check(judge(scores, label, 400.0, rivals=8), scores, label, 400, slack=0.02)
 
 
 def test_classes_that_are_ruled_out_get_no_probability():

@@ -19,6 +19,8 @@ CLAIMS = {
     "calibration": lambda v: v["losses"][-1] < v["losses"][0] / 2,
     "new_person": lambda v: v["after"] > v["before"] + 0.05,
     "both_halves": lambda v: v["personal"] > v["shared"] + 0.05,
+    "end_to_end": lambda v: v["after"] > max(v["before"] + 0.2, 0.9),
+    "mislabelled_tasks": lambda v: v["suspects"] == v["BAD"] and v["after"] < v["before"] / 1.5,
     "cluster": lambda v: v["results"].errors.mean() < 0.25,
 }
 

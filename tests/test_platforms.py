@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import features, ist, oscl, stats
-from jaxcl.rules import gaussians, transfer
+from jaxcl import features, ist, oscl, rules, stats
+from jaxcl.rules.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 ROWS, NUMBERS, STREAMS = (
@@ -33,12 +33,12 @@ def continual(X, weights):
     )
 
 
-def rules(X):
-    axes = gaussians.principal_axes(X[:4], X[0])
-    parts = gaussians.transform(gaussians.Components(X[:, 0], NUMBERS, X, X[:, None]), axes.basis)
-    mixture = gaussians.mixture_scores(X, gaussians.mixture(parts, X[0]), X[0], X[:, 0], 2)
-    linear = gaussians.linear_scores(X, *gaussians.discriminants(axes, X, X[:, 0], X[0]))
-    return mixture, linear, transfer.scores(X, transfer.fit(axes, 0.1, X[:4], X), X, X[:, 0])
+def gaussian(X, weights):
+    cells = stats.update(stats.init(2, 3, 4), X, NUMBERS, NUMBERS, weights=X[:, 0])
+    fitted = [getattr(rules, name)(cells, task_weights=weights) for name in FAMILIES]
+    fitted.append(rules.mixture(cells, weights, components="cell", rank=2))
+    logits = sum(rules.logits(rule, X, NUMBERS).sum() for rule in fitted)
+    return logits + rules.error(fitted[0], cells, jax.random.key(0)).sum()
 
 
 HOT_PATHS = {
@@ -53,7 +53,11 @@ HOT_PATHS = {
         ),
         STREAMS,
     ),
-    "rules": (rules, ROWS),
+    "rules and their gradients": (
+        jax.value_and_grad(gaussian, (0, 1)),
+        ROWS,
+        np.ones(2, np.float32),
+    ),
     "features": (
         lambda images: (features.hog(images), features.random_convolutions(images, 2)),
         np.ones((2, 9, 9), np.float32),
@@ -77,7 +81,7 @@ import sys, jaxcl.cli
 assert not {"jax", "numpy"} & set(sys.modules)
 import jax
 settings = dict(jax.config.values)
-import jaxcl.ist, jaxcl.oscl, jaxcl.features
+import jaxcl.ist, jaxcl.oscl, jaxcl.features, jaxcl.rules
 upper = {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"}
 assert not upper & set(sys.modules)
 import jaxcl.plots

@@ -62,3 +62,31 @@ def test_bad_arguments_are_named():
     }.items():
         with pytest.raises(ValueError, match=named):
             call()
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1.0])
+def test_weighted_rows_and_decay_equal_numpy(scale):
+    weights, early = scale * random.uniform(0, 3, 701), np.arange(701) < 300
+    cells = stats.update(stats.init(2, 3, 4), X, Y, TASK, early, weights=weights)
+    cells = stats.update(
+        stats.decay(cells, 0.25), X, Y, TASK, ~early, weights=weights, mesh=sharding.mesh()
+    )
+    weights = np.where(early, 0.25, 1) * weights
+    for task, y in np.ndindex(2, 2):
+        own = (task == TASK) & (y == Y)
+        assert cells.counts[task, y] == own.sum()
+        assert cells.weights[task, y] == pytest.approx(weights[own].sum(), rel=1e-5, abs=0)
+        assert_allclose(cells.means[task, y], np.average(X[own], 0, weights[own]), atol=2e-3)
+        expected = np.cov(X[own].T, aweights=weights[own])
+        assert_allclose(stats.covariances(cells)[task, y], expected, atol=1e-3)
+
+
+def test_a_bad_weight_rejects_its_row_and_a_zero_weight_teaches_nothing():
+    before = stats.update(stats.init(2, 3, 4), X, Y, TASK)
+    weights = np.array([-1, np.nan, np.inf, 0, 0])
+    after = stats.update(before, 0 * X[:5], np.array([0, 0, 0, 0, 2]), 0, weights=weights)
+    assert (after.rejected, after.counts.sum()) == (3, 703)
+    assert_array_equal(after.means, before.means)
+    assert_array_equal(stats.covariances(after), stats.covariances(before))
+    with pytest.raises(ValueError, match="not negative"):
+        stats.decay(before, -0.5)

@@ -15,8 +15,11 @@ from matplotlib.figure import Figure
 from jaxcl import sharding
 
 
-def run(main, *, one_core=False, **defaults):
-    """Call `main(arguments)` with an option for each default, on all cores or on one."""
+def run(main, *, quick, one_core=False, **defaults):
+    """Call `main(arguments)` with an option for each default, on all cores or on one.
+
+    `quick` holds the defaults that `--quick` changes, so that a run takes a few minutes at most.
+    """
     parser = argparse.ArgumentParser(description=sys.modules[main.__module__].__doc__)
     parser.add_argument("--data", help="the data folder; by default JAXCL_DATA")
     parser.add_argument("--out", type=Path, default=Path("results"), help="where figures go")
@@ -24,6 +27,9 @@ def run(main, *, one_core=False, **defaults):
         is_list, flag = isinstance(value, list), f"--{name.replace('_', '-')}"
         kind = {"nargs": "+", "choices": value} if is_list else {"type": type(value)}
         parser.add_argument(flag, default=value, help=f"default: {value}", **kind)
+    parser.add_argument("--quick", action="store_true", help=f"a small run: {quick or 'the same'}")
+    if parser.parse_args().quick:
+        parser.set_defaults(**quick)
     arguments = parser.parse_args()
     if one_core and len(cores := os.sched_getaffinity(0)) > 1:
         # Libraries size their thread pools as they load, so start again on one core.

@@ -59,16 +59,19 @@ def permuted(folder, seed, sizes=(ROWS_PER_TASK,) * 10, stride=1):
     return _domains(folder, seed, distortion, sizes, stride)
 
 
+def rotation(degrees):
+    """A function from images to their turned pixels. It is linear, so it is worked out once."""
+    each_pixel = np.eye(28 * 28, dtype=np.float32).reshape(-1, 28, 28)
+    turn = pixels(scipy.ndimage.rotate(each_pixel, degrees, (1, 2), reshape=False, order=1))
+    return lambda images: pixels(images) @ turn
+
+
 def rotated(folder, seed, describe=hog, stride=1):
     """Ten tasks that each turn the images by one angle from U(0, 180) degrees."""
 
     def distortion(random):
-        # Bilinear rotation is linear in the pixels, so it is worked out once for each angle.
-        each_pixel = np.eye(28 * 28, dtype=np.float32).reshape(-1, 28, 28)
-        turn = pixels(
-            scipy.ndimage.rotate(each_pixel, random.uniform(0, 180), (1, 2), reshape=False, order=1)
-        )
-        return lambda images: describe((pixels(images) @ turn).reshape(images.shape))
+        turn = rotation(random.uniform(0, 180))
+        return lambda images: describe(turn(images).reshape(images.shape))
 
     return _domains(folder, seed, distortion, (ROWS_PER_TASK,) * 10, stride)
 

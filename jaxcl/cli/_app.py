@@ -1,5 +1,7 @@
 """The commands' arguments and help."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -59,6 +61,9 @@ def learn(
     groups: Annotated[
         str | None, Option(metavar="COLUMN", help="Ids of rows that depend on each other.")
     ] = None,
+    weight: Annotated[
+        str | None, Option(metavar="COLUMN", help="How much each row counts.")
+    ] = None,
     ignore: Ignore = None,
     again: Again = False,
     settings: Settings = None,
@@ -71,7 +76,7 @@ def learn(
     from jaxcl.cli import _teach, tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
-    _teach.learn(model, source, label, task, task_name, groups, again, settings or [])
+    _teach.learn(model, source, label, task, task_name, groups, weight, again, settings or [])
 
 
 @app.command(epilog="Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person")
@@ -158,6 +163,7 @@ def forget(
     """Remove all that some tasks or users taught."""
     if bool(task_name) == bool(user_name):
         raise ValueError("give --task-name for a classifier, or --user-name for an ensemble")
+    _start_jax()
     from jaxcl.cli import _models
 
     _models.forget(model, task_name or [], user_name or [])
@@ -169,6 +175,7 @@ def merge(
     models: Annotated[list[Path], Argument(help="Two or more classifiers.")],
 ) -> None:
     """Make the classifier of all these classifiers' rows."""
+    _start_jax()
     from jaxcl.cli import _models
 
     _models.merge(out, models)
@@ -196,6 +203,9 @@ def _start_jax() -> None:
 
 def main() -> None:
     """Run a command. A fault in its input is one plain message, and exit status 1."""
+    # Imports make many objects and no garbage. Searching them took a quarter of a short command.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     warnings.showwarning = lambda message, *_: say(f"warning: {message}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._host.ids import Id, listing
 from jaxcl.cli._models import like
 from jaxcl.cli._terminal import say
 from jaxcl.cli.tables import Chunk, Table
-from jaxcl.estimators._ids import Id, listing
 
 ROWS_TO_SUSPECT = 20  # A column that names no class in this many rows holds no votes.
 
@@ -38,6 +38,14 @@ def ids(chunk: Chunk, column: int, kind: Iterable[Id]) -> np.ndarray:
 def owners(chunk: Chunk, column: int | None, name: str | None, kind: Iterable[Id]) -> Any:
     """The ids in a column or, if there is none, one name for all rows."""
     return like(name, kind) if column is None else ids(chunk, column, kind)
+
+
+def weights(chunk: Chunk, column: int) -> np.ndarray:
+    """A column of numbers that are not negative."""
+    values = chunk.numbers([column])[:, 0]
+    if (values < 0).any():
+        raise chunk.fault(int((values < 0).argmax()), column, "a weight cannot be negative")
+    return values
 
 
 def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:

@@ -2,18 +2,19 @@
 
 import contextlib
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import filelock
 
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
 from jaxcl.cli._terminal import say
-from jaxcl.estimators import _ids
-from jaxcl.estimators._files import load, save
-from jaxcl.estimators._ids import Id
-from jaxcl.estimators.continual._classifier import ContinualClassifier
-from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+from jaxcl.estimators._files import load, load_to_predict, save
+from jaxcl.estimators.continual._predictor import Predictor
+
+CLASSIFIER, ENSEMBLE = ["ContinualClassifier"], ["PersonalizedEnsemble"]
 
 
 @contextlib.contextmanager
@@ -34,14 +35,29 @@ def locked(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def load_as(path: Path, kind: type, use: str) -> Any:
-    """A model that must be of one kind for this use."""
-    model = load(path)
-    if not isinstance(model, kind):
+def kind_of(model: Any) -> str:
+    """The name of a loaded model's class."""
+    return "ContinualClassifier" if isinstance(model, Predictor) else type(model).__name__
+
+
+def load_as(path: Path, kinds: Collection[str], use: str, *, read_only: bool = False) -> Any:
+    """A model that must be of one of these kinds for this use."""
+    model = load_to_predict(path) if read_only else load(path)
+    if kind_of(model) not in kinds:
         raise ValueError(
-            f"{path} holds a {type(model).__name__}, but {use} needs a {kind.__name__}"
+            f"{path} holds a {kind_of(model)}, but {use} needs a {' or a '.join(kinds)}"
         )
     return model
+
+
+def save_ready(model: Any, path: Path) -> None:
+    """Save a model. A classifier chooses and fits its rules first, so that no reader has to."""
+    if kind_of(model) in CLASSIFIER and model.__sklearn_is_fitted__():
+        try:
+            model._predictor().prepare()
+        except (ValueError, MemoryError) as error:  # More rows or other options may mend it.
+            say(f"warning: {path} is saved, but cannot predict as it is: {error}")
+    save(model, path)
 
 
 def configure(model: Any, settings: Iterable[str]) -> None:
@@ -79,12 +95,12 @@ def forget(path: Path, tasks: list[str], users: list[str]) -> None:
     """`jaxcl forget`."""
     with locked(path):
         if tasks:
-            model = load_as(path, ContinualClassifier, "--task-name")
+            model = load_as(path, CLASSIFIER, "--task-name")
         else:
-            model = load_as(path, PersonalizedEnsemble, "--user-name")
+            model = load_as(path, ENSEMBLE, "--user-name")
         names = [like(name, model.tasks_ if tasks else model.users_) for name in tasks or users]
-        save(model.forget(*names), path)
-    say(f"Forgot {_ids.listing(names)}.")
+        save_ready(model.forget(*names), path)
+    say(f"Forgot {ids.listing(names)}.")
 
 
 def merge(out: Path, paths: list[Path]) -> None:
@@ -97,12 +113,12 @@ def merge(out: Path, paths: list[Path]) -> None:
             raise ValueError(
                 f"{out} exists, and would be lost. Remove it, or list it among the models."
             )
-        merged = load_as(paths[0], ContinualClassifier, "merge")
+        merged = load_as(paths[0], CLASSIFIER, "merge")
         for path in paths[1:]:
-            other = load_as(path, ContinualClassifier, "merge")
+            other = load_as(path, CLASSIFIER, "merge")
             try:
                 merged.merge(other)
             except ValueError as error:
                 raise ValueError(f"{path}: {error}") from None
-        save(merged, out)
+        save_ready(merged, out)
     say(f"Merged {len(paths)} models into {out}.")

@@ -9,11 +9,9 @@ from typing import Any
 
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
+from jaxcl.cli._models import CLASSIFIER, ENSEMBLE
 from jaxcl.cli._terminal import printable, say
 from jaxcl.cli.tables import Source, Table
-from jaxcl.estimators._files import load
-from jaxcl.estimators.continual._classifier import ContinualClassifier
-from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
@@ -33,7 +31,7 @@ def _rows(
     probabilities: bool,
 ) -> Iterator[Iterable[Any]]:
     """The header, then a row for each of the table's."""
-    is_classifier, classes = isinstance(model, ContinualClassifier), known_classes(model)
+    is_classifier, classes = _models.kind_of(model) in CLASSIFIER, known_classes(model)
     known_ids = model.tasks_ if is_classifier else model.users_[:2]
     ids_at, kept = None if column is None else table.find(column), table.find_all(keep)
     inputs = Inputs(table, model, (ids_at, *kept), extra_allowed=True)
@@ -71,12 +69,12 @@ def predict(
     spreadsheet: bool,
 ) -> None:
     """`jaxcl predict`."""
+    kinds, use = CLASSIFIER + ENSEMBLE, "predict"
     if user is not None:
-        model = _models.load_as(path, PersonalizedEnsemble, "--user")
+        kinds, use = ENSEMBLE, "--user"
     elif task is not None or task_name is not None:
-        model = _models.load_as(path, ContinualClassifier, "a task")
-    else:
-        model = load(path)
+        kinds, use = CLASSIFIER, "a task"
+    model = _models.load_as(path, kinds, use, read_only=True)
     if not known_classes(model):
         raise ValueError(f"{path} has learned nothing")
 

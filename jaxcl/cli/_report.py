@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from jaxcl import ist
+from jaxcl._host.disk import replacing
+from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, load_as
 from jaxcl.cli._page import Section, page
 from jaxcl.cli._terminal import counted, printable, say, show_table
-from jaxcl.estimators._files import load
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
-from jaxcl.runners._disk import replacing
 
 TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
 LEADING_EXPERTS = 4
@@ -144,7 +144,7 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
 
 def report(path: Path, html: Path | None, as_json: bool) -> None:
     """`jaxcl report`."""
-    model = load(path)
+    model = load_as(path, CLASSIFIER + ENSEMBLE, "report")
     if not model.__sklearn_is_fitted__():
         raise ValueError(f"{path} has learned nothing")
     if html and html.resolve() == path.resolve():

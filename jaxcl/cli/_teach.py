@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._host.ids import listing
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._terminal import counted, say
 from jaxcl.cli.tables import Chunk, Source, Table
-from jaxcl.estimators._base import RepeatedBatchWarning
+from jaxcl.estimators._batches import RepeatedBatchWarning
 from jaxcl.estimators._files import save
-from jaxcl.estimators._ids import listing
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
@@ -24,7 +24,7 @@ MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not chang
 
 
 def _open(path: Path, kind: type, command: str, settings: list[str]) -> Any:
-    model = _models.load_as(path, kind, command) if path.exists() else kind()
+    model = _models.load_as(path, [kind.__name__], command) if path.exists() else kind()
     _models.configure(model, settings)
     return model
 
@@ -76,6 +76,7 @@ def learn(
     task: str | None,
     task_name: str | None,
     groups: str | None,
+    weight: str | None,
     again: bool,
     settings: list[str],
 ) -> None:
@@ -83,8 +84,9 @@ def learn(
     with _models.locked(path), tables.read(source, [label]) as table:
         model = _open(path, ContinualClassifier, "learn", settings)
         label_at = table.find(label)
-        task_at, groups_at = (None if name is None else table.find(name) for name in (task, groups))
-        inputs = Inputs(table, model, (label_at, task_at, groups_at))
+        roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
+        task_at, groups_at, weight_at = roles
+        inputs = Inputs(table, model, (label_at, *roles))
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
             return {
@@ -92,11 +94,14 @@ def learn(
                 "y": _inputs.ids(chunk, label_at, known_classes(model)),
                 "task": _inputs.owners(chunk, task_at, task_name, known(model, "tasks_")),
                 "groups": _inputs.owners(chunk, groups_at, None, ()),
+                "sample_weight": None if weight_at is None else _inputs.weights(chunk, weight_at),
             }
 
         rows = _feed(model, table, arguments, (label_at, task_at, task_name), again)
+        if not known_classes(model):
+            raise ValueError(f"{table.name}: every row's weight is zero")
         if rows:
-            save(model, path)
+            _models.save_ready(model, path)
     if rows:
         say(
             f"Learned {counted(rows, 'row')}. "

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.utils.validation import check_array
 
-from jaxcl.estimators._ids import listing
+from jaxcl._host.ids import listing
 
+FLOATS = (np.float64, np.float32)
 LARGEST_VALUE = 1e15  # Sums of squares must fit float32.
 
 
@@ -57,27 +57,39 @@ class Columns:
         return repr(self.names[index]) if self.names else str(index)
 
 
-def read_features(X: Any, known: Columns | None, estimator: object) -> tuple[np.ndarray, Columns]:
-    """Rows as finite floats, in the order of the known columns."""
-    X = known.arrange(X) if known else X
+def _as_floats(X: Any, estimator: str) -> np.ndarray:
     if isinstance(X, pd.DataFrame):
+        kinds = set(X.dtypes)
+        if len(kinds) == 1 and kinds.pop() in FLOATS:
+            return X.to_numpy()
         for name, dtype in X.dtypes.items():
             if dtype.kind in "mM" or (dtype.kind not in "biuf" and _has_text(X[name])):
                 raise ValueError(
                     f"column {name!r} is not numeric. Drop it, or encode it as numbers."
                 )
-    array = check_array(
+    if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
+        return X
+    # For one row of floats, loading or calling this would take longer than all the rest.
+    from sklearn.utils.validation import check_array
+
+    return check_array(
         X,
-        dtype=(np.float64, np.float32),
+        dtype=FLOATS,
         ensure_all_finite=False,
         ensure_min_samples=0,
         estimator=estimator,
         input_name="X",
     )
+
+
+def read_features(X: Any, known: Columns | None, estimator: str) -> tuple[np.ndarray, Columns]:
+    """Rows as finite floats, in the order of the known columns. Messages name the `estimator`."""
+    X = known.arrange(X) if known else X
+    array = _as_floats(X, estimator)
     columns = known or Columns.of(X, array.shape[1])
     if array.shape[1] != columns.count:
         raise ValueError(
-            f"X has {array.shape[1]} features, but {type(estimator).__name__} is expecting "
+            f"X has {array.shape[1]} features, but {estimator} is expecting "
             f"{columns.count} features as input."
         )
     flat = array.ravel("K")

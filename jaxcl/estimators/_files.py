@@ -1,131 +1,119 @@
-"""Saved models: one safetensors file with JSON metadata, as docs/file-format.md specifies."""
+"""Saving and loading estimators, cells, fitted rules and solver states.
 
-import contextlib
-import errno
-import hashlib
-import json
+Each estimator is imported only when a file needs it, so that `jaxcl predict` starts quickly.
+"""
+
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors
-import safetensors.numpy
-
+import jaxcl
+from jaxcl._core import container_name
+from jaxcl.estimators import _disk_format, _trees
 from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._disk_format import Contents
 from jaxcl.estimators.continual import _codec as continual_codec
-from jaxcl.estimators.continual._classifier import ContinualClassifier
-from jaxcl.estimators.personal import _codec as personal_codec
-from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
-from jaxcl.runners._disk import replacing
+from jaxcl.estimators.continual._options import Options
+from jaxcl.estimators.continual._predictor import Predictor
 
-Model = ContinualClassifier | PersonalizedEnsemble
-
-VERSION = 1
-KINDS: dict[str, tuple[Any, Any]] = {
-    "ContinualClassifier": (ContinualClassifier, continual_codec),
-    "PersonalizedEnsemble": (PersonalizedEnsemble, personal_codec),
-}
-
-
-def _checksum(description: str, tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(description.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
+ESTIMATORS = ("ContinualClassifier", "PersonalizedEnsemble")
+CONTAINERS = (
+    "stats.Cells",
+    "rules.Rule",
+    "oscl.Problem",
+    "oscl.Fit",
+    "oscl.Classifier",
+    "ist.State",
+)
+MAPPINGS = ("task_weights", "class_weight")  # are saved as pairs, since JSON's keys are only text
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) or hasattr(value, "tolist"):
-        return value.tolist()
-    raise ValueError(f"an option or id of type {type(value).__name__} cannot be saved")
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a model. Whatever happens, the path then holds the old file or the new one, whole.
+
+    A classifier's chosen settings and fitted rules are saved if a prediction has made them.
+
+    Args:
+        model: An estimator, a `stats.Cells`, a `rules.Rule`, an `ist.State`, or an `oscl.Problem`,
+            `Fit` or `Classifier`. Those may have leading axes, as from `vmap`.
+        path: Where to write.
+    """
+    kind = container_name(type(model))
+    if kind in CONTAINERS:
+        tensors: dict[str, Any] = {}
+        contents = Contents(
+            {"kind": kind, "value": _trees.encode(model, "value", tensors)}, tensors
+        )
+    else:
+        contents = _encode_estimator(model)
+    _disk_format.write(Path(path), contents)
 
 
-def save(model: Model, path: str | os.PathLike[str]) -> None:
-    """Write a model. Whatever happens, the path then holds the old file or the new one, whole."""
-    kind = next((name for name, (cls, _) in KINDS.items() if isinstance(model, cls)), None)
+def load(path: str | os.PathLike[str]) -> Any:
+    """Read whatever `save` wrote, with any release. Nothing in the file is executed."""
+    return _decode(_disk_format.read(Path(path)))
+
+
+def load_to_predict(path: Path) -> Any:
+    """As `load`, but a classifier that has learned comes as its `Predictor`."""
+    contents = _disk_format.read(path)
+    if contents.description["kind"] != "ContinualClassifier" or not contents.description["state"]:
+        return _decode(contents)
+    options = _options(contents)
+    return Predictor.of(_learned(contents, options), Options(**options))
+
+
+def _codec(kind: str) -> Any:
+    if kind == "ContinualClassifier":
+        return continual_codec
+    from jaxcl.estimators.personal import _codec as personal_codec
+
+    return personal_codec
+
+
+def _encode_estimator(model: Any) -> Contents:
+    kind = next((name for name in ESTIMATORS if isinstance(model, getattr(jaxcl, name))), None)
     if kind is None:
-        raise TypeError(f"only jaxcl's estimators can be saved, not {type(model).__name__}")
+        raise TypeError(
+            f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
+            f"not {type(model).__name__}"
+        )
     options, learned = model.get_params(), model._learned
+    state, tensors = _codec(kind).encode(learned, model) if learned else (None, {})
     options = {
         name: list(value.items()) if isinstance(value, Mapping) else value
         for name, value in options.items()
     }
-    state, tensors = KINDS[kind][1].encode(learned) if learned else (None, {})
     columns = learned and [learned.columns.count, learned.columns.names]
-    description = json.dumps(
-        {"kind": kind, "options": options, "columns": columns, "state": state}, default=_plain
-    )
-    tensors = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    metadata = {
-        "format": "jaxcl",
-        "version": str(VERSION),
-        "model": description,
-        "sha256": _checksum(description, tensors),
+    return Contents({"kind": kind, "options": options, "columns": columns, "state": state}, tensors)
+
+
+def _options(contents: Contents) -> dict[str, Any]:
+    return {
+        name: dict(value) if name in MAPPINGS and isinstance(value, list) else value
+        for name, value in contents.description["options"].items()
     }
-    try:
-        with replacing(Path(path).resolve()) as temporary:
-            safetensors.numpy.save_file(tensors, temporary, metadata)
-    except (OSError, safetensors.SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
-        number = getattr(error, "errno", None) or errno.EIO
-        raise OSError(number, f"{path} was not written: {cause}") from None
 
 
-def _unreadable(path: Path) -> ValueError:
-    """Say why the safetensors library refused a file."""
-    with path.open("rb") as file:
-        start = file.read(64)
-        length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
-        if size > 8 and not start[8:].startswith(b'{"__metadata__"'[: size - 8]):
-            return ValueError(f"{path} is not a jaxcl model")
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            file.seek(8)
-            header = json.loads(file.read(length)) if 8 + length <= size else {}
-            ends = [
-                entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
-            ]
-            if size < 8 + length + max(ends, default=0):
-                return ValueError(f"{path} is cut short. Copy it again, or restore a backup.")
-    return _altered(path)
+def _learned(contents: Contents, options: dict[str, Any]) -> Any:
+    description, tensors, version = contents
+    codec, state, (count, names) = (
+        _codec(description["kind"]),
+        description["state"],
+        description["columns"],
+    )
+    if version == 1:
+        state, tensors = codec.from_version_1(state, tensors)
+    return codec.decode(state, tensors, Columns(count, names and tuple(names)), options)
 
 
-def _altered(path: Path) -> ValueError:
-    return ValueError(f"{path} has been altered or damaged since it was saved. Restore a backup.")
-
-
-def load(path: str | os.PathLike[str]) -> Model:
-    """Read a model of either kind. Nothing in the file is executed."""
-    path = Path(path)
-    path.open("rb").close()  # For Python's own messages, if it is missing or may not be read.
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != "jaxcl":
-                raise ValueError(f"{path} is not a jaxcl model")
-            version = metadata.get("version", "")
-            if version.isdecimal() and int(version) > VERSION:
-                raise ValueError(
-                    f"{path} has format {version}, newer than this jaxcl's {VERSION}. "
-                    "Upgrade jaxcl."
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError):
-        raise _unreadable(path) from None
-    checksum = _checksum(metadata.get("model", ""), tensors)
-    if version != str(VERSION) or metadata.get("sha256") != checksum:
-        raise _altered(path)
-
-    description = json.loads(metadata["model"])
-    cls, codec = KINDS[description["kind"]]
-    options = description["options"]
-    if options.get("task_weights") is not None:
-        options["task_weights"] = dict(options["task_weights"])
-    model = cls(**options)
+def _decode(contents: Contents) -> Any:
+    description = contents.description
+    if description["kind"] not in ESTIMATORS:
+        return _trees.decode(description["value"], contents.tensors, _trees.to_jax)
+    options = _options(contents)
+    model = getattr(jaxcl, description["kind"])(**options)
     if description["state"] is not None:
-        count, names = description["columns"]
-        columns = Columns(count, names and tuple(names))
-        model._learned = codec.decode(description["state"], tensors, columns)
+        model._learned = _learned(contents, options)
     return model

@@ -9,7 +9,7 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxcl._core import check_count
-from jaxcl.estimators import _ids
+from jaxcl._host import ids
 from jaxcl.runners._users import mistakes_of
 
 
@@ -55,10 +55,10 @@ def predict_then_learn(
     check_count("delay", delay, least=0)
     model = copy.deepcopy(model)
     votes = votes if isinstance(votes, pd.DataFrame | np.ndarray) else np.array(votes, object)
-    labels, label = _ids.encode_labels(y, len(votes), model)
-    names, codes = _ids.encode(user, "user", len(votes))
-    y, users, step = _ids.as_array(labels)[label], _ids.as_array(names)[codes], _ids.ranks(codes)
-    rounds = [rows for _, rows in _ids.rows_by_code(step)]
+    labels, label = ids.encode_labels(y, len(votes), model)
+    names, codes = ids.encode(user, "user", len(votes))
+    y, users, step = ids.as_array(labels)[label], ids.as_array(names)[codes], ids.ranks(codes)
+    rounds = [rows for _, rows in ids.rows_by_code(step)]
 
     def who(rows: np.ndarray) -> Any:
         return None if user is None else users[rows]

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
+from jaxcl._choices import PLACEMENTS
 from jaxcl._core import (
     broadcast,
     check_choice,
@@ -31,7 +32,6 @@ from jaxcl.oscl._contrast import (
 from jaxcl.oscl._labels import Fit
 from jaxcl.oscl._problem import Layout, Problem, pairs, side_counts
 
-PLACEMENTS = ("optimal", "midpoint", "zero")
 # A shared threshold can have several local minima: start from the best of these.
 SEARCH_POINTS = 17
 
@@ -211,7 +211,7 @@ def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array
     tasks, classes = len(classifier.present) - 1, classifier.present.shape[1]
     directions, layout = classifier.directions, classifier.layout
     check_shape("cells", cells.means, tasks=tasks, classes=classes, features=directions.shape[1])
-    counts = cells.counts.astype(directions.dtype)
+    counts = cells.weights.astype(directions.dtype)
     means = einsum("cd,tkd->ctk", directions, cells.means)
     covariances = stats.covariances(cells)
     variances = lax.map(

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcl._core import container, einsum, matmul, static
+from jaxcl._arrays import divide
+from jaxcl._core import container, einsum, matmul
 from jaxcl.oscl._problem import Layout, Problem, pair_cells, side_counts
 
 T = TypeVar("T")
@@ -33,7 +34,7 @@ class Contrast:
     priors: Array  # (tasks, 2) summing to one over the sides that a task has
     owner: Array  # (tasks, 2)
     mix: Array | None  # (tasks, 2, classes) each class's part of a side, where sides are merged
-    by_counts: bool = static()  # whether the priors follow the rows
+    overall: Array  # (2,) the priors over all tasks together
 
     def moments(self, coefficients: Array) -> tuple[Array, Array]:
         """The score's mean and variance (tasks, 2). An empty side has mean 0 and variance 1."""
@@ -112,6 +113,21 @@ def side_priors(layout: Layout, rows: Array) -> Array:
     return sizes / jnp.where(total > 0, total, 1)
 
 
+def problem_priors(problem: Problem) -> tuple[Array, Array]:
+    """The sides' priors in each task (contrasts, tasks, 2), and over all tasks (contrasts, 2)."""
+    layout, counts = problem.layout, problem.counts
+    rows = side_counts(layout, counts)
+    if problem.emphasis is None:
+        return side_priors(layout, rows), side_priors(layout, rows.sum(1))
+
+    def emphasised(rows: Array, weights: Array) -> Array:
+        sizes = side_priors(layout, rows) * divide(weights, rows)
+        return divide(sizes, sizes.sum(-1, keepdims=True))
+
+    weights = side_counts(layout, counts * problem.emphasis)
+    return emphasised(rows, weights), emphasised(rows.sum(1), weights.sum(1))
+
+
 def class_mix(counts: Array, own: Array) -> Array:
     """(tasks, 2, classes): each class's part of the two sides of `own` against the rest."""
     is_own = jnp.arange(counts.shape[1]) == own
@@ -150,16 +166,8 @@ def contrast(problem: Problem, index: Array, *, choosing: bool) -> Contrast:
         ridge += noise
     variance = spread + ridge[..., None] * jnp.eye(shares.size, dtype=gram.dtype)
     shares = shares / jnp.where(shares.sum() > 0, shares.sum(), 1)
-    return Contrast(
-        gram / unit,
-        variance.swapaxes(0, 1),
-        shares,
-        rows,
-        side_priors(layout, rows),
-        owner,
-        mix,
-        layout.priors == "counts",
-    )
+    priors, overall = (each[index] for each in problem_priors(problem))
+    return Contrast(gram / unit, variance.swapaxes(0, 1), shares, rows, priors, owner, mix, overall)
 
 
 def score_unit(problem: Problem) -> Array:

@@ -100,9 +100,7 @@ def side_weights(contrast: Contrast, task_weights: Array) -> Array:
     """(tasks, 2): each side's part in the loss. If all would be zero, tasks count equally."""
     present = contrast.rows > 0
     # A side that is alone in its task counts as it would beside an average partner.
-    sizes = contrast.rows / jnp.maximum(contrast.rows.sum(), 1)
-    alone = sizes.sum(0) if contrast.by_counts else 0.5
-    priors = jnp.where(together(contrast)[:, None], contrast.priors, present * alone)
+    priors = jnp.where(together(contrast)[:, None], contrast.priors, present * contrast.overall)
     weights = task_weights[contrast.owner] * priors
     weights = jnp.where(weights.sum() > 0, weights, priors)
     return weights / jnp.where(weights.sum() > 0, weights.sum(), 1)

@@ -6,6 +6,7 @@ H_k = M' Sigma_k M is `spread`, and its tr(Sigma_l Sigma_k) / n_l is `noise`.
 
 import functools
 import itertools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
+from jaxcl._arrays import divide
+from jaxcl._choices import CONTRASTS, CORRECTIONS, PRIORS, SPANS
 from jaxcl._core import as_float, check_choice, check_shape, container, einsum, matmul, static
 
-SPANS = ("pair", "all")
-CONTRASTS = ("one-vs-one", "one-vs-all")
-PRIORS = ("equal", "counts")
-CORRECTIONS = ("trace", "halves", "none")
 FEWEST_ROWS = 3  # A cell with fewer borrows the pooled covariance.
 
 
@@ -79,6 +78,7 @@ class Problem:
     layout: Layout
     estimated: bool = static()  # If so, `spread` already holds `noise` in expectation.
     tasks: int = static()  # the number of task weights
+    emphasis: Array | None = None  # (tasks, classes) what each cell's prior is multiplied by
 
     @property
     def slots(self) -> np.ndarray:
@@ -124,7 +124,8 @@ def problem(
         cells: The statistics.
         span: A pair's direction combines its own cells' means (`"pair"`, as published) or `"all"`.
         contrasts: `"one-vs-one"`, or `"one-vs-all"`, which always spans all cells.
-        priors: The sides of a contrast count as `"equal"`, or by their `"counts"`.
+        priors: The sides of a contrast count as `"equal"`, or by their `"counts"`, which for
+            weighted rows are their weights.
         correction: How to remove the bias of a mean's squared length: subtract `"trace"` / rows,
             multiply the means of two `"halves"` as the paper does, or `"none"`.
         half: For `"halves"`: the statistics of about half of the same rows.
@@ -142,16 +143,21 @@ def _estimate(
     cells: stats.Cells, half: stats.Cells | None, layout: Layout, correction: str
 ) -> Problem:
     features = cells.means.shape[-1]
-    counts = cells.counts.astype(cells.means.dtype)
-    scatter, freedom = cells.scatter.reshape(-1, features, features), stats.freedom(cells).ravel()
+    counts, freedom = stats.effective_rows(cells), stats.freedom(cells).ravel()
+    scatter = stats.covariances(cells).reshape(-1, features, features) * freedom[:, None, None]
     borrows = freedom < FEWEST_ROWS - 1
     scatter = jnp.where(borrows[:, None, None], scatter.sum(0), scatter)
     freedom = jnp.where(borrows, freedom.sum(), freedom)
     covariances = scatter / jnp.maximum(freedom, 1)[:, None, None]
 
     traces, products = jnp.trace(covariances, axis1=1, axis2=2), _trace_products(covariances)
+
+    def assemble(products: Array, bias: Array) -> Problem:
+        problem = _assemble(cells.means, covariances, counts, products, bias, layout, True)
+        return replace(problem, emphasis=cells.typical) if layout.priors == "counts" else problem
+
     if correction == "none":
-        return _assemble(cells.means, covariances, counts, products, 0 * counts, layout, True)
+        return assemble(products, 0 * counts)
 
     # tr(Sigma^2) is overestimated wherever one estimate meets itself.
     n = jnp.maximum(freedom, 2)
@@ -163,14 +169,14 @@ def _estimate(
     cell_traces = jnp.repeat(traces, counts.size // len(traces)).reshape(counts.shape)
     bias = cell_traces / jnp.maximum(counts, 1)
     if half is not None:
-        some = half.counts.astype(counts.dtype)
-        rest = (cells.counts - half.counts).astype(counts.dtype)
+        some = half.weights
+        rest = jnp.where(cells.counts > half.counts, cells.weights - some, 0)
         offset = half.means - cells.means
-        other = -offset * (some / jnp.maximum(rest, 1))[..., None]
+        other = -offset * divide(some, rest)[..., None]
         # |mean|^2 - (mean + offset) . (mean + other), expanded so that nothing large cancels
         by_halves = -(cells.means * (offset + other) + offset * other).sum(-1)
         bias = jnp.where((some > 0) & (rest > 0), by_halves, bias)
-    return _assemble(cells.means, covariances, counts, products, bias, layout, True)
+    return assemble(products, bias)
 
 
 def population(

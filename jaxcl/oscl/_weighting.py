@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxcl import stats
 from jaxcl._core import check_choice, check_count, check_shape, container, select, varying_like
 from jaxcl.oscl._classifier import classifier, moments_on, side_errors
-from jaxcl.oscl._contrast import side_priors
+from jaxcl.oscl._contrast import problem_priors
 from jaxcl.oscl._error import moments
 from jaxcl.oscl._labels import Fit, optimize
 from jaxcl.oscl._problem import Problem, pairs, side_counts
@@ -45,7 +45,7 @@ def task_errors(
     rule, layout = classifier(problem, fit), problem.layout
     rows = side_counts(layout, problem.counts)
     if held_out is None:
-        (means, variances), priors = moments(problem, fit.labels), side_priors(layout, rows)
+        (means, variances), priors = moments(problem, fit.labels), problem_priors(problem)[0]
     else:
         means, variances, priors = moments_on(rule, held_out)
     if layout.one_vs_all:

@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxcl import sharding
+from jaxcl._host.sizes import format_bytes, parse_bytes
 from jaxcl.runners import _programs
-from jaxcl.runners._memory import format_bytes, parse_bytes
 
 # JAX and jaxcl refuse a traced value with many types of exception, but all in such words.
 ABOUT_TRACING = re.compile(r"tracer|traced|concrete|static", re.IGNORECASE)

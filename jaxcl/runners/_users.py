@@ -18,7 +18,7 @@ from rich.progress import track
 
 from jaxcl import ist, sharding
 from jaxcl._core import check_count
-from jaxcl.runners._disk import replacing
+from jaxcl._host.disk import replacing
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save
+from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save, stats
 from jaxcl.cli import _models
 from tests.estimators.samples import ballots, blobs
 
@@ -140,3 +140,52 @@ def test_likely_slips_get_a_warning(jaxcl):
     assert "warning" not in jaxcl("learn model - --label kind --again", table).err
     votes = b"a,b,c,d,note,truth,who\n0,1,0,1,seen,0,ann\n0,1,0,1,seen,1,ann\n"
     assert "no label did: 'seen'" in jaxcl("adapt users - --label truth --user who", votes).err
+
+
+def test_commands_that_change_a_model_choose_so_that_readers_need_not(jaxcl, searches):
+    jaxcl("learn other data.csv --label kind --task-name z --ignore day")
+    for change in (
+        "learn model data.csv --label kind --task day",
+        "merge model model other",
+        "forget model --task-name z",
+    ):
+        jaxcl(change)
+        assert searches
+        searches.clear()
+        for read in ("predict model data.csv --task day --probabilities", "report model"):
+            jaxcl(read)
+        assert not searches
+
+
+def test_predict_loads_neither_scikit_learn_nor_optax(jaxcl):
+    jaxcl("learn model data.csv --label kind --task day")
+    command = [sys.executable, "-X", "importtime", "-m", "jaxcl", "predict", "model", "data.csv"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout == jaxcl("predict model data.csv").out
+    loaded = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert loaded & {"pandas", "sklearn", "optax"} == {"pandas"}
+
+
+def test_rows_are_kept_even_if_no_rule_can_be_made_yet(jaxcl):
+    learned = jaxcl('learn model data.csv --label kind --task day --set task_weights={"z":2}')
+    assert "cannot predict as it is" in learned.err
+    assert (
+        "warning" not in jaxcl("learn model data.csv --label kind --task-name z --ignore day").err
+    )
+
+
+def test_a_column_of_weights(jaxcl):
+    weights = 1 + 9 * (Y == 0)
+    FEATURES.assign(kind=Y, w=weights).to_csv("weighted.csv", index=False)
+    jaxcl("learn model weighted.csv --label kind --weight w")
+    expected = ContinualClassifier().fit(X, Y, sample_weight=weights).predict_proba(X)
+    assert_allclose(load("model").predict_proba(X), expected, atol=1e-3)
+    command = "learn new - --label y --weight w"
+    assert "row 3, column 'w'" in jaxcl(command, b"a,y,w\n0,p,1\n1,q,-1\n", fails=True).err
+    assert "weight is zero" in jaxcl(command, b"a,y,w\n0,p,0\n1,q,0\n", fails=True).err
+
+
+def test_a_file_of_cells_is_no_model_for_a_command(jaxcl):
+    save(stats.init(1, 2, 3), "cells")
+    for command in ("predict cells data.csv", "report cells"):
+        assert "holds a Cells" in jaxcl(command, fails=True).err

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import chex
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,7 +13,8 @@ import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcl
-from jaxcl import ContinualClassifier, PersonalizedEnsemble
+from jaxcl import ContinualClassifier, PersonalizedEnsemble, ist, oscl, rules, stats
+from jaxcl.rules.families import FAMILIES
 from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
@@ -130,7 +133,7 @@ def test_nothing_of_a_forgotten_task_or_user_is_saved(path):
         ("altered", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
         ("altered", lambda data: data.replace(b"2GiB", b"3GiB")),
         ("altered", lambda data: data + b"more"),
-        ("newer", lambda data: data.replace(b'"version":"1"', b'"version":"9"')),
+        ("newer", lambda data: data.replace(b'"version":"2"', b'"version":"9"')),
         ("not a jaxcl model", lambda data: b"a,b,c\n1,2,3\n" * 9),
         ("not a jaxcl model", lambda data: safetensors.numpy.save({"w": np.ones(3)})),
     ],
@@ -160,3 +163,48 @@ jaxcl.save(model, {str(path)!r})"""
     else:
         assert "was not written" in result.stderr
         assert list(path.parent.iterdir()) == [path]
+
+
+def test_ids_and_batches_stay_out_of_the_header(path):
+    votes, y, user = ballots()
+    classifier = ContinualClassifier(task_weights={"secret": 2}, class_weight={"secret0": 2})
+    labels = np.char.add("secret", Y.astype(str))
+    classifier.partial_fit(X, labels, task="secret", batch_id="secret").predict(X, "secret")
+    ensemble = PersonalizedEnsemble().partial_fit(
+        votes, y, user=np.char.add("secret", user.astype(str)), batch_id="secret"
+    )
+    for model in (classifier, ensemble):
+        assert reloaded(model, path).get_params() == model.get_params()
+        data = path.read_bytes()
+        assert b"secret" not in data[: 8 + int.from_bytes(data[:8], "little")]
+        assert b"secret" in data
+
+
+def test_weighted_rows_go_on_as_if_never_saved(path):
+    model = ContinualClassifier().fit(X[:300], Y[:300], sample_weight=1 + np.arange(300) % 5)
+    both = model, reloaded(model, path)
+    assert_array_equal(*(each.partial_fit(X[300:], Y[300:]).predict_proba(X) for each in both))
+
+
+def test_containers_come_back_with_their_types_and_every_bit(path):
+    cells = stats.update(stats.init(2, 3, 6), X, Y, TASK, weights=0.5)
+    problem = oscl.problem(cells)
+    fit = oscl.optimize(problem)
+    values = [cells, problem, fit, oscl.classifier(problem, fit)]
+    values += [getattr(rules, name)(cells) for name in FAMILIES]
+    values += [ist.init(4, 5), ist.init(4, 5, method="dual", gate=ist.Gate(3))]
+    values += [jax.tree.map(lambda leaf: np.stack([leaf] * 2), values[-1])]
+    for value in values:
+        copy = reloaded(value, path)
+        assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(copy))
+        chex.assert_trees_all_equal_structs(copy, value)
+        chex.assert_trees_all_equal(copy, value, strict=True)
+    with pytest.raises(TypeError, match=r"stats\.Cells.* not dict"):
+        jaxcl.save({"cells": cells}, path)
+
+
+def test_float64_is_never_rounded_by_loading(path):
+    with jax.enable_x64():
+        cells = stats.update(stats.init(2, 3, 6), X, Y, TASK)
+        jaxcl.save(cells, path)
+    assert_array_equal(jaxcl.load(path).means, np.asarray(cells.means), strict=True)

@@ -6,11 +6,13 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, oscl, stats
-from jaxcl.estimators.continual.judging import allowances
+from jaxcl.selection import allowances
 from tests.estimators.samples import FEATURES, blobs
 
 
-@pytest.mark.parametrize("rule", ["auto", "discriminant", "mixture", "transfer", "oscl", "spca"])
+@pytest.mark.parametrize(
+    "rule", ["auto", "discriminant", "mixture", "transfer", "ridge", "oscl", "spca"]
+)
 def test_forecasts_and_probabilities_match_the_test_rows(rule, monkeypatch):
     model, (X, y, task) = ContinualClassifier(rule).fit(*blobs(3000)), blobs(10_000, 1)
     forecast = model.forecast()

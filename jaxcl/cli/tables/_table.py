@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 from rich.markup import escape
 
+from jaxcl._host.ids import listing
 from jaxcl.cli import _terminal
 from jaxcl.cli.tables._numbers import NotANumberError, NumberReader
 from jaxcl.estimators._columns import LARGEST_VALUE
-from jaxcl.estimators._ids import listing
 
 CELLS_PER_CHUNK, MOST_ROWS = 2**20, 2**15
 

@@ -5,23 +5,19 @@ from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import scipy.special
 
-from jaxcl.estimators import _ids
-from jaxcl.estimators._base import Estimator, is_repeat
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl.estimators._base import Estimator
+from jaxcl.estimators._batches import is_repeat
 from jaxcl.estimators._columns import Columns, read_features
-from jaxcl.estimators._ids import Id
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.continual import _options
 from jaxcl.estimators.continual._learned import Learned
-from jaxcl.estimators.continual.judging.forecast import Forecast, forecast
-from jaxcl.estimators.continual.rules import task_weights as weighting
-from jaxcl.estimators.continual.rules.base import Rule
-from jaxcl.estimators.continual.rules.oscl import OsclRule
+from jaxcl.estimators.continual._options import Options
+from jaxcl.estimators.continual._predictor import Predictor
+from jaxcl.estimators.continual._weights import read_sample_weight
 from jaxcl.estimators.continual.storage.store import Store
-from jaxcl.estimators.continual.storage.view import View
-
-ROWS_PER_PASS = 8192  # Bounds the copies made of the rows to predict.
+from jaxcl.selection.forecast import Forecast
 
 
 class ContinualClassifier(Estimator):
@@ -38,8 +34,15 @@ class ContinualClassifier(Estimator):
 
     Args:
         rule: `"auto"` chooses among `"discriminant"`, `"mixture"` and, for a known task,
-            `"transfer"`. `"oscl"` is the published method and `"spca"` its baseline.
-        shrinkage: Of the pooled covariance, in (0, 1]; by default chosen from the statistics.
+            `"transfer"`. `"ridge"` is least squares, `"oscl"` the published method and `"spca"` its
+            baseline.
+        shrinkage: Of the Gaussian rules' pooled covariance, in (0, 1]; by default it is chosen.
+        retune: Keep the chosen settings until the rows have grown by this share, or a class or a
+            task is new. Above 0 this gives up independence of order: the settings then depend on
+            when predictions were made. The rule is still fitted to all rows.
+        task_weights: A number for each task id, 1 if not named. It multiplies the weights of the
+            task's rows or, for `"oscl"`, the task's error.
+        class_weight: Likewise for each label; or `"balanced"`, so that all classes weigh the same.
         task_classes: A known task chooses among its `"own"` classes, or `"all"`.
         unknown_task: Predicting for a task never seen is an `"error"`, or uses the `"shared"` rule,
             which then has no Gaussian for each cell, since those know only the tasks seen.
@@ -52,7 +55,6 @@ class ContinualClassifier(Estimator):
         folds: The statistics are kept in this many folds, to choose, calibrate and forecast with.
         random_features: Append this many random ReLU features, for columns of like scale.
         seed: Picks those features.
-        task_weights: For `"oscl"`: a weight for each task id; tasks not named have weight 1.
         span: For `"oscl"`, as in `oscl.problem`.
         contrasts: For `"oscl"` and `"spca"`, as in `oscl.problem`.
         priors: Likewise.
@@ -64,6 +66,10 @@ class ContinualClassifier(Estimator):
     __metadata_request__fit = __metadata_request__partial_fit = {"task": True}  # noqa: RUF012
     __metadata_request__predict = __metadata_request__predict_proba = {"task": True}  # noqa: RUF012
     __metadata_request__score = {"task": True}  # noqa: RUF012
+
+    # For a model that was pickled before it had these options.
+    class_weight: Mapping[Id, float] | str | None = None
+    retune: float = 0.0
 
     def __init__(
         self,
@@ -80,6 +86,8 @@ class ContinualClassifier(Estimator):
         random_features: int = 0,
         seed: int = 0,
         task_weights: Mapping[Id, float] | None = None,
+        class_weight: Mapping[Id, float] | str | None = None,
+        retune: float = 0.0,
         span: str = "pair",
         contrasts: str = "one-vs-one",
         priors: str = "equal",
@@ -99,6 +107,8 @@ class ContinualClassifier(Estimator):
         self.random_features = random_features
         self.seed = seed
         self.task_weights = task_weights
+        self.class_weight = class_weight
+        self.retune = retune
         self.span = span
         self.contrasts = contrasts
         self.priors = priors
@@ -106,11 +116,18 @@ class ContinualClassifier(Estimator):
         self.placement = placement
         self.optimizer = optimizer
 
-    def fit(self, X: Any, y: Any, task: Any = None, *, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, task: Any = None, *, groups: Any = None, sample_weight: Any = None
+    ) -> Self:
         """Start afresh from these rows. The arguments are `partial_fit`'s."""
-        learned = self._learn(None, X, y, None, task, groups, None)
+        learned = self._learn(None, X, y, None, task, groups, sample_weight, None)
         if learned is None:
-            raise ValueError("X has 0 rows, and fit needs at least one")
+            what = (
+                "X has 0 rows"
+                if np.size(sample_weight) == 0 or sample_weight is None
+                else "sample_weight is zero for every row"
+            )
+            raise ValueError(f"{what}, and fit needs at least one row with a weight above zero")
         self._learned = learned
         return self
 
@@ -122,6 +139,7 @@ class ContinualClassifier(Estimator):
         task: Any = None,
         *,
         groups: Any = None,
+        sample_weight: Any = None,
         batch_id: Any = None,
     ) -> Self:
         """Learn more rows. No rule is chosen until the next prediction.
@@ -132,20 +150,23 @@ class ContinualClassifier(Estimator):
             classes: Labels to list in `classes_` before their rows come. Never required.
             task: Nothing, one id, or one for each row.
             groups: Ids of rows that depend on each other, and so must share a fold.
+            sample_weight: How much each row counts, beside rows learned with the default of 1.
+                Only ratios matter. A row with weight zero is not learned.
             batch_id: A batch with an id that was learned before is skipped, with a warning.
         """
         if not is_repeat(batch_id, self._learned.batches if self._learned else {}):
-            self._learned = self._learn(self._learned, X, y, classes, task, groups, batch_id)
+            self._learned = self._learn(
+                self._learned, X, y, classes, task, groups, sample_weight, batch_id
+            )
         return self
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """The label of each row, for a `task` that is unknown, one id, or one for each row."""
-        learned = self._fitted()
-        return _ids.as_array(learned.classes)[self._outputs(learned, X, task, probabilities=False)]
+        return self._predictor().predict(X, task)
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
         """Calibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
-        return self._outputs(self._fitted(), X, task, probabilities=True)
+        return self._predictor().predict_proba(X, task)
 
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
         """The accuracy on these rows."""
@@ -155,20 +176,20 @@ class ContinualClassifier(Estimator):
         """The error to expect from `predict`, without its `task` or with it.
 
         It assumes that rows, or their groups, are independent, and that new rows are like the old.
+        Rows count by their `sample_weight`; task and class weights change only the rule.
         """
-        rule = self._rule()
-        return forecast(rule.view, rule.verdict(rule.view.middling_task() if known_task else None))
+        return self._predictor().forecast(known_task)
 
     def forget(self, *tasks: Any) -> Self:
         """Become the model that never saw these tasks."""
         learned = self._fitted()
-        gone = {_ids.plain(task, "task") for task in tasks}
-        _ids.check_known("task", gone, learned.store.limits)
+        gone = {ids.plain(task, "task") for task in tasks}
+        ids.check_known("task", gone, learned.store.limits)
         if gone == set(learned.store.limits):
             self._learned = None
         elif gone:
             self._learned = learned.without(gone)
-        if gone and self.task_weights:
+        if gone and isinstance(self.task_weights, Mapping):
             self.task_weights = {
                 task: weight for task, weight in self.task_weights.items() if task not in gone
             }
@@ -179,10 +200,10 @@ class ContinualClassifier(Estimator):
         if not isinstance(other, ContinualClassifier):
             kind = type(other).__name__
             raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
-        _options.check(self, self._learned)
+        budget = self._options(self._learned).budget
         theirs = other._fitted()
         ours = self._learned or self._blank(theirs.columns)
-        self._learned = ours.merged(theirs, _options.budget(self))
+        self._learned = ours.merged(theirs, budget)
         return self
 
     def tune_task_weights(
@@ -192,22 +213,24 @@ class ContinualClassifier(Estimator):
         caps: Mapping[Id, float] | None = None,
         held_out: "ContinualClassifier | None" = None,
         known_task: bool = False,
+        errors: str = "auto",
     ) -> dict[Id, float]:
-        """Set `task_weights` by gradient, for OSCL, and return each task's error with them.
-
-        The errors are those of `oscl.task_errors`: with more than two classes, means over pairs.
+        """Set `task_weights` by gradient, and return each judged task's error with them.
 
         Args:
-            goal: Minimise the `"worst"` task's error, or the `"mean"`.
-            caps: The most error allowed for some tasks. If they cannot be met, this raises.
-            held_out: A model fitted to other rows of the same tasks, to measure the errors on.
-                By default they are predicted from the model's own statistics.
+            goal: Minimise the `"worst"` task's error, or the `"mean"` over tasks.
+            caps: The most error allowed for some judged tasks. If they cannot be met, this raises.
+            held_out: A model fitted to other rows, whose tasks are then the ones judged. They may
+                be any, so a few trusted rows can show which tasks do harm. By default the model's
+                own tasks are judged, on its folds.
             known_task: Whether `predict` will be told the task.
+            errors: Over all `"classes"`, as `score` counts them; or for OSCL, the much smaller
+                means over `"pairs"` of classes that `oscl.task_errors` gives. `"auto"` is pairs for
+                OSCL, unless `held_out` has cells that the model lacks.
         """
-        self.task_weights, errors = weighting.tune(
-            self._oscl_rule(), goal, caps or {}, self._view_of(held_out), known_task
-        )
-        return errors
+        tuner = self._tuner(held_out, known_task, errors)
+        self.task_weights, found = tuner.tune(goal, caps or {})
+        return found
 
     def trade_off(
         self,
@@ -217,23 +240,24 @@ class ContinualClassifier(Estimator):
         *,
         held_out: "ContinualClassifier | None" = None,
         known_task: bool = False,
+        errors: str = "auto",
     ) -> np.ndarray:
-        """Both tasks' errors (shares, 2) as `first` takes each share, and `second` the rest."""
-        return weighting.trade_off(
-            self._oscl_rule(), first, second, shares, self._view_of(held_out), known_task
-        )
+        """Both tasks' errors (shares, 2) as `first` takes each share of the task weights.
+
+        `second` takes the rest, and other tasks none. The options are `tune_task_weights`'s.
+        """
+        tuner = self._tuner(held_out, known_task, errors)
+        return tuner.trade_off(first, second, shares)
 
     @property
     def tasks_(self) -> list[Id]:
         """The task ids, sorted. Rows learned without one belong to the task `None`."""
-        return _ids.ordered(self._fitted().store.limits)
+        return list(self._fitted().tasks)
 
     @property
     def counts_(self) -> np.ndarray:
         """The rows learned (`tasks_`, `classes_`)."""
-        view = self._fitted().view
-        shape = len(view.tasks), len(view.classes)
-        return np.bincount(view.cell, view.counts, shape[0] * shape[1]).astype(int).reshape(shape)
+        return self._fitted().counts.copy()
 
     @property
     def covariance_form_(self) -> str:
@@ -242,7 +266,7 @@ class ContinualClassifier(Estimator):
 
     def describe_rule(self) -> str:
         """The rule that predicts when the task is unknown, and its settings, in words."""
-        return self._rule().describe()
+        return self._predictor().describe()
 
     def _blank(self, columns: Columns) -> Learned:
         width = columns.count + self.random_features
@@ -258,66 +282,41 @@ class ContinualClassifier(Estimator):
         classes: Any,
         task: Any,
         groups: Any,
+        sample_weight: Any,
         batch_id: Any,
     ) -> Learned | None:
-        _options.check(self, learned)
-        X, columns = read_features(X, learned.columns if learned else None, self)
-        labels, label = _ids.encode_labels(y, len(X), self)
-        tasks, task = _ids.encode(task, "task", len(X))
-        declared = [] if classes is None else _ids.encode_labels(classes, len(classes), self)[0]
-        if len(X) == 0:
+        budget = self._options(learned).budget
+        X, columns = read_features(X, learned.columns if learned else None, type(self).__name__)
+        labels, label = ids.encode_labels(y, len(X), self)
+        tasks, task = ids.encode(task, "task", len(X))
+        weights = read_sample_weight(sample_weight, X)
+        declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
+        taught = task if weights is None else task[weights > 0]
+        if len(taught) == 0:
             return learned
         learned = learned or self._blank(columns)
-        _ids.check_kinds("y", labels + declared, learned.classes)
-        _ids.check_kinds("task", tasks, learned.store.limits)
+        ids.check_kinds("y", labels + declared, learned.classes)
+        ids.check_kinds("task", tasks, learned.store.limits)
 
-        groups = None if groups is None else _ids.encode(groups, "groups", len(X))
-        budget = _options.budget(self)
-        learned = learned.with_rows(X, (labels, label), (tasks, task), groups, budget)
-        batch = {} if batch_id is None else {_ids.plain(batch_id, "batch_id"): frozenset(tasks)}
-        return replace(
-            learned, declared=learned.declared.union(declared), batches={**learned.batches, **batch}
-        )
+        groups = None if groups is None else ids.encode(groups, "groups", len(X))
+        learned = learned.with_rows(X, (labels, label), (tasks, task), groups, weights, budget)
+        batches = learned.batches
+        if batch_id is not None:
+            taught = frozenset(tasks[code] for code in np.unique(taught))
+            batches = {**batches, ids.plain(batch_id, "batch_id"): taught}
+        return replace(learned, declared=learned.declared.union(declared), batches=batches)
 
-    def _view_of(self, other: "ContinualClassifier | None") -> View | None:
-        if other is None:
-            return None
-        theirs = other._fitted()
-        return View(self._fitted().aligned(theirs, same_folds=False), theirs.classes)
+    def _options(self, learned: Learned | None) -> Options:
+        return Options.of(self).checked(learned)
 
-    def _rule(self) -> Rule:
-        return _options.rule(self, self._fitted())
+    def _predictor(self) -> Predictor:
+        return Predictor.of(self._fitted(), Options.of(self))
 
-    def _oscl_rule(self) -> OsclRule:
-        if self.rule != "oscl":
-            raise ValueError(f"task weights need rule='oscl', not {self.rule!r}")
-        rule = self._rule()
-        assert isinstance(rule, OsclRule)
-        return rule
+    def _tuner(self, held_out: Any, known_task: bool, errors: str) -> Any:
+        from jaxcl.estimators.continual._tuning import Tuner  # Only tuning loads optax.
 
-    def _outputs(self, learned: Learned, X: Any, task: Any, *, probabilities: bool) -> np.ndarray:
-        X, _ = read_features(X, learned.columns, self)
-        tasks, codes = _ids.encode(task, "task", len(X))
-        _ids.check_kinds("task", tasks, learned.store.limits)
-        if task is not None and self.unknown_task == "error":
-            _ids.check_known(
-                "task", tasks, learned.store.limits, ". unknown_task='shared' allows others."
-            )
-        rule = _options.rule(self, learned)
-        classes = len(learned.classes)
-        result = np.zeros((len(X), classes)) if probabilities else np.zeros(len(X), int)
-        for code, rows in _ids.rows_by_code(codes):
-            number = None if task is None else rule.view.task_number.get(tasks[code])
-            for some in np.array_split(rows, -(-len(rows) // ROWS_PER_PASS)):
-                scores = rule.scorer(rule.view.standardise(learned.expand(X[some])), number)
-                if not np.isfinite(best := scores.max(1)).all():
-                    raise ValueError(
-                        f"row {some[np.isfinite(best).argmin()]} of X is too far from all that "
-                        "was learned to be scored"
-                    )
-                if probabilities:
-                    logits = scores.astype(float) / rule.temperature(number)
-                    result[some] = scipy.special.softmax(logits, axis=1)
-                else:
-                    result[some] = scores.argmax(1)
-        return result
+        if not isinstance(held_out, ContinualClassifier | None):
+            kind = type(held_out).__name__
+            raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
+        other = None if held_out is None else held_out._fitted()
+        return Tuner(self._predictor(), other, known_task, errors)

@@ -9,15 +9,14 @@ from typing import Any
 import numpy as np
 
 from jaxcl import features
-from jaxcl._core import matmul
-from jaxcl.estimators import _ids
-from jaxcl.estimators._base import Batches, batches_without
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl.estimators._batches import Batches, batches_without
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._ids import Id
-from jaxcl.estimators._padding import by_chunks
+from jaxcl.estimators.continual._selection import Selection
 from jaxcl.estimators.continual.storage.budget import Budget
 from jaxcl.estimators.continual.storage.store import Store, assign_folds
-from jaxcl.estimators.continual.storage.view import View
+from jaxcl.rules.fitted import expanded
 
 Encoded = tuple[list[Id], np.ndarray]  # distinct ids, and each row's position among them
 
@@ -31,66 +30,93 @@ class Learned:
     projection: tuple[int, int]  # the number of random features, and their seed
     declared: frozenset[Id] = frozenset()  # classes named before any of their rows
     batches: Batches = field(default_factory=dict)
+    kept: Selection | None = None  # chosen for fewer rows, and kept by `retune`
     cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @functools.cached_property
     def classes(self) -> list[Id]:
         """All labels, sorted."""
-        return _ids.ordered(self.declared | {key[2] for key in self.store.parts})
+        return ids.ordered(self.declared | {key[2] for key in self.store.parts})
 
     @functools.cached_property
-    def view(self) -> View:
-        """The store as rules read it."""
-        return View(self.store, self.classes)
+    def tasks(self) -> list[Id]:
+        """All task ids, sorted."""
+        return ids.ordered(self.store.limits)
+
+    @functools.cached_property
+    def counts(self) -> np.ndarray:
+        """The rows of each task and class."""
+        task_at, class_at = ids.positions(self.tasks), ids.positions(self.classes)
+        counts = np.zeros((len(task_at), len(class_at)), int)
+        for (_, task, label), part in self.store.parts.items():
+            counts[task_at[task], class_at[label]] += part.rows
+        return counts
+
+    @property
+    def selection(self) -> Selection | None:
+        """The latest settings that were chosen, for these rows or for some of them."""
+        predictor = self.cache.get("predictor")
+        return (predictor and predictor.selection) or self.kept
+
+    @property
+    def relu_weights(self) -> np.ndarray | None:
+        """The projection behind the random features, if there are any."""
+        return _relu_weights(self.columns.count, *self.projection) if self.projection[0] else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Learned, (self.columns, self.store, self.projection, self.declared, self.batches)
-
-    def expand(self, X: np.ndarray) -> np.ndarray:
-        """Rows with the random features appended."""
-        if not self.projection[0]:
-            return X
-        weights = _relu_weights(X.shape[1], *self.projection)
-        projected = by_chunks(lambda X: matmul(X, weights), X.astype(np.float32))
-        return np.hstack([X, np.maximum(projected, 0)])
+        # Without `retune` the selection follows from the rest, so predicting changes no pickle.
+        selection = self.selection
+        kept = selection if selection and selection.options.retune else None
+        fields = self.columns, self.store, self.projection, self.declared, self.batches
+        return Learned, (*fields, kept)
 
     def with_rows(
-        self, X: np.ndarray, y: Encoded, task: Encoded, groups: Encoded | None, budget: Budget
+        self,
+        X: np.ndarray,
+        y: Encoded,
+        task: Encoded,
+        groups: Encoded | None,
+        weights: np.ndarray | None,
+        budget: Budget,
     ) -> "Learned":
-        """The state once these rows are learned."""
+        """The state once these rows are learned. Those with no weight are passed over."""
         (labels, label), (tasks, task_code), store = y, task, self.store
         fold = assign_folds(X, groups, store.folds)
         part = (task_code * len(labels) + label) * store.folds + fold
+        used = np.arange(len(X)) if weights is None else np.flatnonzero(weights)
+        by_part = (used[rows] for _, rows in ids.rows_by_code(part[used]))
         rows_of = {
             (int(fold[rows[0]]), tasks[task_code[rows[0]]], labels[label[rows[0]]]): rows
-            for _, rows in _ids.rows_by_code(part)
+            for rows in by_part
         }
         counts = store.counts() + Counter({key: len(rows) for key, rows in rows_of.items()})
         store = store.in_form(budget.form(store, counts))
-        return replace(self, store=store.learn(X, rows_of, self.expand))
+        store = store.learn(X, weights, rows_of, lambda X: expanded(X, self.relu_weights))
+        return replace(self, store=store, kept=self.selection)
 
     def without(self, tasks: Collection[Id]) -> "Learned":
         """The state that never saw these tasks. Others must remain."""
         if self.store.form == "shared":
             raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
         store, batches = self.store.without(tasks), batches_without(self.batches, tasks)
-        return replace(self, store=store, batches=batches)
+        return replace(self, store=store, batches=batches, kept=None)
 
     def merged(self, other: "Learned", budget: Budget) -> "Learned":
         """The state of both models' rows."""
         theirs = self.aligned(other)
         if repeated := self.batches.keys() & other.batches.keys():
             raise ValueError(
-                f"both models have learned batch {_ids.listing(repeated)}, which would count twice"
+                f"both models have learned batch {ids.listing(repeated)}, which would count twice"
             )
-        _ids.check_kinds("the classes", other.classes, self.classes)
-        _ids.check_kinds("the tasks", theirs.limits, self.store.limits)
+        ids.check_kinds("the classes", other.classes, self.classes)
+        ids.check_kinds("the tasks", theirs.limits, self.store.limits)
         form = budget.merged_form(self.store, theirs)
         return replace(
             self,
             store=self.store.in_form(form).merge(theirs.in_form(form)),
             declared=self.declared | other.declared,
             batches={**self.batches, **other.batches},
+            kept=self.selection,
         )
 
     def aligned(self, other: "Learned", *, same_folds: bool = True) -> Store:

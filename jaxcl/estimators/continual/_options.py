@@ -1,29 +1,26 @@
-"""A classifier's options: checking them, and building the rule and the budget that they name."""
+"""A classifier's options as one value, and their checks."""
 
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-import optax
-
+from jaxcl._choices import CONTRASTS, CORRECTIONS, PLACEMENTS, PRIORS, SPANS
 from jaxcl._core import check_choice, check_count
-from jaxcl.estimators.continual._learned import Learned
-from jaxcl.estimators.continual.rules import task_weights
-from jaxcl.estimators.continual.rules.base import Rule
-from jaxcl.estimators.continual.rules.gaussian import GaussianRule
-from jaxcl.estimators.continual.rules.oscl import OsclOptions, OsclRule
+from jaxcl._host.ids import Id
+from jaxcl._host.sizes import parse_bytes
+from jaxcl.estimators.continual._weights import check_class_weight, check_numbers
 from jaxcl.estimators.continual.storage.budget import Budget
 from jaxcl.estimators.continual.storage.store import FORMS
-from jaxcl.estimators.continual.storage.view import View
-from jaxcl.oscl._classifier import PLACEMENTS
-from jaxcl.oscl._problem import CONTRASTS, CORRECTIONS, PRIORS, SPANS
-from jaxcl.runners._memory import parse_bytes
+from jaxcl.rules.families import FAMILIES
 
 if TYPE_CHECKING:
-    from jaxcl.estimators.continual._classifier import ContinualClassifier
+    from jaxcl.estimators.continual._learned import Learned
 
-OPTIMIZERS = {"lbfgs": None, "adam": optax.adam(0.02), "sgd": optax.sgd(0.3, momentum=0.5)}
+VOTING_RULES = ("oscl", "spca")
 CHOICES = {
-    "rule": ("auto", "discriminant", "mixture", "transfer", "oscl", "spca"),
+    "rule": ("auto", *FAMILIES, *VOTING_RULES),
     "task_classes": ("own", "all"),
     "unknown_task": ("error", "shared"),
     "covariance": ("auto", *FORMS),
@@ -32,60 +29,85 @@ CHOICES = {
     "priors": PRIORS,
     "correction": CORRECTIONS,
     "placement": PLACEMENTS,
-    "optimizer": tuple(OPTIMIZERS),
+    "optimizer": ("lbfgs", "adam", "sgd"),
 }
 
 
-def check(model: "ContinualClassifier", learned: Learned | None) -> None:
-    """Refuse options that are wrong, or that cannot change once `learned` exists."""
-    for name, choices in CHOICES.items():
-        check_choice(name, getattr(model, name), choices)
-    for name, least in {"folds": 1, "rank": 1, "random_features": 0, "seed": 0}.items():
-        check_count(name, getattr(model, name), least)
-    parse_bytes(model.memory)
-    shrinkage = model.shrinkage
-    if shrinkage is not None and not (isinstance(shrinkage, Real) and 0 < float(shrinkage) <= 1):
-        raise ValueError(f"shrinkage must be in (0, 1] or None, not {shrinkage!r}")
-    if model.task_weights:
-        task_weights.check_by_task("task_weights", model.task_weights)
-        if model.rule != "oscl":
-            raise ValueError(f"task_weights need rule='oscl', not {model.rule!r}")
-    if learned is not None:
-        own = learned.store.folds, learned.store.rank, *learned.projection
-        for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
-            if getattr(model, name) != value:
-                raise ValueError(f"{name} was {value} while learning; only fit can change it")
+@dataclass(frozen=True)
+class Options:
+    """`ContinualClassifier`'s arguments."""
+
+    rule: str
+    shrinkage: float | None
+    task_classes: str
+    unknown_task: str
+    memory: int | str
+    covariance: str
+    rank: int
+    forgettable: bool
+    folds: int
+    random_features: int
+    seed: int
+    task_weights: Mapping[Id, float] | None
+    span: str
+    contrasts: str
+    priors: str
+    correction: str
+    placement: str
+    optimizer: str
+    class_weight: Mapping[Id, float] | str | None = None
+    retune: float = 0.0
+
+    @staticmethod
+    def of(model: Any) -> "Options":
+        """A model's options now. Its mappings are copied, since users may edit them in place."""
+        values: list[Any] = [dict(x) if isinstance(x, Mapping) else x for x in _read_all(model)]
+        return Options(*values)
+
+    def checked(self, learned: "Learned | None") -> "Options":
+        """Refuse options that are wrong, or that cannot change once `learned` exists."""
+        for name, choices in CHOICES.items():
+            check_choice(name, getattr(self, name), choices)
+        for name, least in {"folds": 1, "rank": 1, "random_features": 0, "seed": 0}.items():
+            check_count(name, getattr(self, name), least)
+        parse_bytes(self.memory)
+        shrinkage = self.shrinkage
+        if shrinkage is not None and not (
+            isinstance(shrinkage, Real) and 0 < float(shrinkage) <= 1
+        ):
+            raise ValueError(f"shrinkage must be in (0, 1] or None, not {shrinkage!r}")
+        if isinstance(self.retune, bool) or not (
+            isinstance(self.retune, Real) and float(self.retune) >= 0
+        ):
+            raise ValueError(
+                f"retune must be a share of the rows, such as 0.2, not {self.retune!r}"
+            )
+        if self.task_weights is not None and not (
+            isinstance(self.task_weights, list | tuple) and not self.task_weights
+        ):
+            check_numbers("task_weights", self.task_weights, "task")
+        check_class_weight(self.class_weight)
+        if learned is not None:
+            own = learned.store.folds, learned.store.rank, *learned.projection
+            for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
+                if getattr(self, name) != value:
+                    raise ValueError(f"{name} was {value} while learning; only fit can change it")
+        return self
+
+    @property
+    def budget(self) -> Budget:
+        """What the statistics may take, and may give up."""
+        return Budget(parse_bytes(self.memory), self.covariance, self.forgettable)
+
+    @property
+    def votes(self) -> bool:
+        """Whether the rule is a vote among contrasts."""
+        return self.rule in VOTING_RULES
+
+    def give_same_rule(self, other: "Options") -> bool:
+        """Whether they differ only in what is stored, and in when to choose again."""
+        aside = {name: getattr(self, name) for name in ("retune", "covariance", "forgettable")}
+        return self == replace(other, **aside)
 
 
-def budget(model: "ContinualClassifier") -> Budget:
-    """What the statistics may take, and may give up."""
-    return Budget(parse_bytes(model.memory), model.covariance, model.forgettable)
-
-
-def rule(model: "ContinualClassifier", learned: Learned) -> Rule:
-    """The rule that the options name. It is kept with `learned` until they change."""
-    check(model, learned)
-    weights = model.task_weights and dict(model.task_weights)
-    key: Any = [getattr(model, name) for name in CHOICES], model.shrinkage, model.memory, weights
-    cached = learned.cache.get("rule")
-    if cached is None or cached[0] != key:
-        cached = learned.cache["rule"] = key, _build(model, learned.view)
-    return cached[1]
-
-
-def _build(model: "ContinualClassifier", view: View) -> Rule:
-    all_classes = model.task_classes == "all"
-    if model.rule not in ("oscl", "spca"):
-        strangers = model.unknown_task == "shared"
-        return GaussianRule(view, all_classes, model.rule, model.shrinkage, strangers)
-    options = OsclOptions(
-        optimised=model.rule == "oscl",
-        span=model.span,
-        contrasts=model.contrasts,
-        priors=model.priors,
-        correction=model.correction,
-        placement="optimal" if model.rule == "oscl" else model.placement,
-        optimizer=OPTIMIZERS[model.optimizer],
-        budget=parse_bytes(model.memory),
-    )
-    return OsclRule(view, all_classes, options, task_weights.in_order(view, model.task_weights))
+_read_all = operator.attrgetter(*(field.name for field in fields(Options)))

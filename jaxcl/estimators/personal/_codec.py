@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl._host.ids import ordered
+from jaxcl.estimators._batches import batch_tensors, decode_batches, encode_batches
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._ids import ordered
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrasts
 from jaxcl.estimators.personal._lanes import Lane
@@ -18,11 +19,10 @@ from jaxcl.ist.resting import Recipe
 OFFLINE = -1  # the owner of the lanes that users start from
 
 
-def encode(population: Population) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def encode(population: Population, model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Users, classes and contrasts are numbered by their positions."""
     population = copy.copy(population)  # Another thread may be learning.
     recipe, users, classes = population.recipe, population.users, population.classes
-    user_number = {name: number for number, name in enumerate(users)}
     contrast_number = {contrast: number for number, contrast in enumerate(population.contrasts.all)}
     owned = [(OFFLINE, population.starts), *enumerate(user.lanes for user in users.values())]
     lanes = [lane for _, each in owned for lane in each.values()]
@@ -43,12 +43,10 @@ def encode(population: Population) -> tuple[dict[str, Any], dict[str, np.ndarray
         "classes": classes,
         "declared": ordered(population.declared),
         "users": list(users),
-        "batches": [
-            [batch, sorted(map(user_number.__getitem__, taught))]
-            for batch, taught in population.batches.items()
-        ],
+        "batches": list(population.batches),
     }
     return state, {
+        **encode_batches(population.batches, list(users)),
         "tallies": np.array([user[2:] for user in users.values()], np.int64).reshape(-1, 3),
         "met": np.array(
             [[label in user.met for label in classes] for user in users.values()], bool
@@ -60,7 +58,17 @@ def encode(population: Population) -> tuple[dict[str, Any], dict[str, np.ndarray
     }
 
 
-def decode(state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns) -> Population:
+def from_version_1(
+    state: dict[str, Any], tensors: dict[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Its state listed each batch's users."""
+    batches = dict(state["batches"])
+    return state | {"batches": list(batches)}, tensors | batch_tensors(list(batches.values()))
+
+
+def decode(
+    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns, options: dict[str, Any]
+) -> Population:
     """Every window is copied out, so that forgetting or replacing it frees its memory."""
     fields: dict[str, Any] = {
         name: tuple(value) if isinstance(value, list) else value
@@ -83,9 +91,7 @@ def decode(state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Colum
             names, lanes[:OFFLINE], tensors["met"], tensors["tallies"].tolist(), strict=True
         )
     }
-    batches = {
-        batch: frozenset(names[number] for number in taught) for batch, taught in state["batches"]
-    }
+    batches = decode_batches(state["batches"], tensors, names)
     return Population(
         recipe, state["tree"], columns, frozenset(state["declared"]), lanes[OFFLINE], users, batches
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import scipy.special
 
-from jaxcl.estimators._ids import Id
+from jaxcl._host.ids import Id
 from jaxcl.ist.resting import SHARPNESS
 
 Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side

@@ -9,9 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._core import check_choice, check_count
-from jaxcl.estimators import _ids
-from jaxcl.estimators._base import Estimator, batches_without, is_repeat
-from jaxcl.estimators._ids import Id
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl.estimators._base import Estimator
+from jaxcl.estimators._batches import batches_without, is_repeat
 from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
@@ -79,10 +80,10 @@ class PersonalizedEnsemble(Estimator):
     def fit(self, votes: Any, y: Any, *, vote_classes: Any = None) -> Self:
         """Start afresh, with the offline model that every new user starts from."""
         read = self._read(votes, vote_classes, None)
-        labels, codes = _ids.encode_labels(y, len(read.values), self)
+        labels, codes = ids.encode_labels(y, len(read.values), self)
         if len(codes) == 0:
             raise ValueError("votes has 0 rows, and fit needs at least one")
-        _ids.check_kinds("y and votes", labels + read.labels)
+        ids.check_kinds("y and votes", labels + read.labels)
         population = self._blank(read, frozenset(labels + read.labels))
         population.learn_offline(read, _positions(labels, codes, population.contrasts))
         self._learned = population
@@ -113,22 +114,22 @@ class PersonalizedEnsemble(Estimator):
         if is_repeat(batch_id, population.batches if population else {}):
             return self
         read = self._read(votes, vote_classes, population)
-        labels, codes = _ids.encode_labels(y, len(read.values), self)
-        names, user = _ids.encode(user, "user", len(codes))
+        labels, codes = ids.encode_labels(y, len(read.values), self)
+        names, user = ids.encode(user, "user", len(codes))
         declared = frozenset(
-            [] if classes is None else _ids.encode_labels(classes, len(classes), self)[0]
+            [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         )
         if len(codes) == 0:
             return self
         named = [*labels, *declared, *read.labels]
-        _ids.check_kinds("y and votes", named, population.classes if population else ())
+        ids.check_kinds("y and votes", named, population.classes if population else ())
         fixed = frozenset(named if self.contrasts == "tree" else ())
         population = population or self._blank(read, fixed)
         if population.tree:
-            _ids.check_known(
+            ids.check_known(
                 "class", named, population.classes, ". A tree cannot grow: use contrasts='pairs'."
             )
-        _ids.check_kinds("user", names, population.some_users())
+        ids.check_kinds("user", names, population.some_users())
         newcomers = sum(name not in population.users for name in names)
         check_limit("users", len(population.users) + newcomers, "Share them among several models.")
 
@@ -138,14 +139,14 @@ class PersonalizedEnsemble(Estimator):
         with population.lock:
             population.commit(taught, declared)
             if batch_id is not None:
-                population.batches[_ids.plain(batch_id, "batch_id")] = frozenset(names)
+                population.batches[ids.plain(batch_id, "batch_id")] = frozenset(names)
         self._learned = population
         return self
 
     def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
         """The label of each row. A user never seen gets the offline model, and no state."""
         classes, probabilities = self._probabilities(votes, user, vote_classes)
-        return _ids.as_array(classes)[probabilities.argmax(1)]
+        return ids.as_array(classes)[probabilities.argmax(1)]
 
     def predict_proba(
         self, votes: Any, user: Any = None, *, vote_classes: Any = None
@@ -160,16 +161,16 @@ class PersonalizedEnsemble(Estimator):
     def weights(self, user: Any = None) -> np.ndarray:
         """A user's weights (`contrasts_`, experts); the offline ones for a user never seen."""
         population = self._fitted()
-        name = _ids.plain(user, "user")
-        _ids.check_kinds("user", [name], population.some_users())
+        name = ids.plain(user, "user")
+        ids.check_kinds("user", [name], population.some_users())
         with population.lock:
             return population.weights([population.users.get(name, User())], population.contrasts)[0]
 
     def forget(self, *users: Any) -> Self:
         """Drop all that these users taught."""
         population = self._fitted()
-        gone = {_ids.plain(user, "user"): None for user in users}
-        _ids.check_known("user", gone, population.users)
+        gone = {ids.plain(user, "user"): None for user in users}
+        ids.check_known("user", gone, population.users)
         with population.lock:
             population.commit(gone)
             population.batches = batches_without(population.batches, gone)
@@ -187,7 +188,7 @@ class PersonalizedEnsemble(Estimator):
             for index, name in enumerate(names)
         }
         if unknown := [expert for expert in experts if expert not in position]:
-            _ids.check_known("expert", unknown, columns.names or range(columns.count))
+            ids.check_known("expert", unknown, columns.names or range(columns.count))
         if experts:
             population.reset_experts([position[expert] for expert in experts])
         return self
@@ -266,9 +267,9 @@ class PersonalizedEnsemble(Estimator):
     ) -> tuple[list[Id], np.ndarray]:
         population = self._fitted()
         read = self._read(votes, vote_classes, population)
-        names, codes = _ids.encode(user, "user", len(read.values))
-        _ids.check_kinds("votes", read.labels, population.classes)
-        _ids.check_kinds("user", names, population.some_users())
+        names, codes = ids.encode(user, "user", len(read.values))
+        ids.check_kinds("votes", read.labels, population.classes)
+        ids.check_kinds("user", names, population.some_users())
         return population.probabilities(read, names, codes)
 
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl.estimators import _ids
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._ids import Id
 from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
@@ -73,7 +73,7 @@ class Population:
 
     def contrasts_of(self, classes: Iterable[Id]) -> Contrasts:
         """The contrasts that these classes would have."""
-        classes = _ids.ordered(set(classes))
+        classes = ids.ordered(set(classes))
         check_limit(
             "ensemble classes", len(classes), "Are the label column and the votes the right ones?"
         )
@@ -150,7 +150,7 @@ class Population:
     ) -> dict[Id, User]:
         """The users as these rows would leave them. Each round takes the next row of each."""
         users = [self.users.get(name, User()) for name in names]
-        for _, rows in _ids.rows_by_code(_ids.ranks(codes)):
+        for _, rows in ids.rows_by_code(ids.ranks(codes)):
             for some in self.passes(rows, contrasts):
                 before = [users[code] for code in codes[some]]
                 taught = self._round(before, votes, some, label[some], contrasts, declared)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcl.estimators import _ids
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._ids import Id
 
 ROUNDING = 1e-3  # by which probabilities may sum to more than one
 
@@ -68,7 +68,7 @@ def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
                     "Give probabilities the shape (rows, experts, classes), with vote_classes."
                 )
             label = int(label)
-        labels.append(_ids.plain(label, "votes"))
+        labels.append(ids.plain(label, "votes"))
     return Votes(labels, codes.reshape(array.shape), columns)
 
 
@@ -77,11 +77,11 @@ def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Vo
         raise ValueError(
             "votes that are probabilities need vote_classes, the labels of their last axis"
         )
-    labels, _ = _ids.encode(vote_classes, "vote_classes", len(vote_classes))
+    labels, _ = ids.encode(vote_classes, "vote_classes", len(vote_classes))
     if len(labels) != len(vote_classes) or len(labels) != array.shape[2]:
         raise ValueError(
             f"vote_classes must hold {array.shape[2]} different labels, "
-            f"not {_ids.listing(vote_classes)}"
+            f"not {ids.listing(vote_classes)}"
         )
     shares = array.astype(np.float32)
     shares[np.isnan(shares).all(2)] = 0  # an abstention
@@ -122,7 +122,7 @@ def votes_of(
     columns = []
     for name, expert in named.items():
         own = np.asarray(expert.classes_)
-        _ids.check_known(f"class of expert {name!r}:", own.tolist(), position)
+        ids.check_known(f"class of expert {name!r}:", own.tolist(), position)
         if hasattr(expert, "predict_proba"):
             given = expert.predict_proba(X)
         else:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from jaxcl._host.sizes import format_bytes
 from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.continual.storage.store import Key, Store
-from jaxcl.runners._memory import format_bytes
 
 # What each form can still be turned into, the most informative first.
 CHEAPER = {

@@ -1,9 +1,10 @@
-"""A model's statistics: a count and a mean for each fold of each cell, and their scatters.
+"""A model's statistics: the count, weight, mean and scatter of each fold of each cell.
 
 A store never changes. Learning returns a new one that shares all untouched arrays, so a refused
 call loses nothing and a reader in another thread sees the old model or the new.
 """
 
+import functools
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Mapping
@@ -12,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl.estimators._ids import Id
-from jaxcl.estimators.continual.storage.scatter import Scatter, thin_limit, total
+from jaxcl._host.ids import Id
+from jaxcl.stats.scatter import Scatter, thin_limit, total
 
-# Each form keeps a scatter for each fold and this many of (task, class).
-FORMS = {"cell": 2, "low_rank": 2, "task": 1, "shared": 0, "diagonal": 1}
+# What each form keeps a scatter for, in every fold.
+FORMS = {"cell": "cell", "low_rank": "cell", "task": "task", "shared": "all", "diagonal": "task"}
+KEY_LENGTHS = {"all": 1, "task": 2, "cell": 3}
 BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
 
 Key = tuple[int, Id, Id]  # a *part*: fold, task, class
@@ -28,6 +30,18 @@ class Part(NamedTuple):
 
     rows: int
     mean: np.ndarray  # float64, so that a large offset costs no precision
+    mean_weight: float = 1.0  # of its rows
+    typical: float = 1.0  # the weighted mean of its rows' weights
+
+    @property
+    def weight(self) -> float:
+        """The sum of its rows' weights."""
+        return self.rows * self.mean_weight
+
+
+@functools.lru_cache(4)
+def _odd_numbers(count: int) -> np.ndarray:
+    return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
 
 
 def assign_folds(
@@ -35,7 +49,7 @@ def assign_folds(
 ) -> np.ndarray:
     """Hash each row, or its group, so that order, batching and merging never change its fold."""
     if groups is None:
-        odd = np.random.RandomState(0).randint(2**31, size=X.shape[1:]).astype(np.uint32) * 2 + 1
+        odd = _odd_numbers(X.shape[1])
         bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
         # Whole numbers have only high bits, and a product moves nothing down.
         chunks = (bits[start : start + 64] for start in range(0, len(X), 64))
@@ -74,7 +88,7 @@ class Store:
 
     def group(self, key: Group) -> Group:
         """Whose scatter a part's rows go into."""
-        return key[: 1 + FORMS[self.form]]
+        return key[: KEY_LENGTHS[FORMS[self.form]]]
 
     def counts(self) -> Counter[Key]:
         """The rows in each part."""
@@ -107,7 +121,10 @@ class Store:
         for group, scatter in self.scatters.items():
             members[store.group(group)].append(scatter)
         return replace(
-            store, scatters={g: store._compact(total(each), g) for g, each in members.items()}
+            store,
+            scatters={
+                g: store._compact(total(each, self.features), g) for g, each in members.items()
+            },
         )
 
     def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> np.ndarray:
@@ -116,13 +133,16 @@ class Store:
         if old is None:
             parts[key] = new
             return np.zeros((0, self.features), np.float32)
-        rows, shift = old.rows + new.rows, new.mean - old.mean
-        parts[key] = Part(rows, old.mean + shift * (new.rows / rows))
-        return (np.sqrt(old.rows * new.rows / rows) * shift).astype(np.float32)[None]
+        rows, weight, shift = old.rows + new.rows, old.weight + new.weight, new.mean - old.mean
+        share = new.weight / weight
+        typical = old.typical + share * (new.typical - old.typical)
+        parts[key] = Part(rows, old.mean + share * shift, weight / rows, typical)
+        return (np.sqrt(old.weight * share) * shift).astype(np.float32)[None]
 
     def learn(
         self,
         X: np.ndarray,
+        weights: np.ndarray | None,
         rows_of: Mapping[Key, np.ndarray],
         expand: Callable[[np.ndarray], np.ndarray],
     ) -> "Store":
@@ -138,10 +158,10 @@ class Store:
                 rows = expand(X[rows_of[key]])
                 extremes = np.array([rows.min(0), rows.max(0)], float)
                 limits[key[1]] = _joined(limits.get(key[1]), extremes)
-                centred, mean = _centre(rows)
-                shift = self._absorb(parts, key, Part(len(rows), mean))
+                centred, part = _centre(rows, None if weights is None else weights[rows_of[key]])
+                shift = self._absorb(parts, key, part)
                 pieces += [Scatter(centred), Scatter(shift)]
-            scatters[group] = store._compact(total(pieces), group)
+            scatters[group] = store._compact(total(pieces, self.features), group)
         return store
 
     def merge(self, other: "Store") -> "Store":
@@ -155,14 +175,14 @@ class Store:
             pieces[self.group(key)].append(Scatter(self._absorb(parts, key, part)))
         for group, each in pieces.items():
             known = [scatters[group]] if group in scatters else []
-            scatters[group] = store._compact(total(known + each), group)
+            scatters[group] = store._compact(total(known + each, self.features), group)
         return store
 
     def with_columns(self, order: np.ndarray) -> "Store":
         """The same statistics with the columns rearranged."""
         return replace(
             self,
-            parts={key: Part(part.rows, part.mean[order]) for key, part in self.parts.items()},
+            parts={key: part._replace(mean=part.mean[order]) for key, part in self.parts.items()},
             scatters={group: each.with_columns(order) for group, each in self.scatters.items()},
             limits={task: each[:, order] for task, each in self.limits.items()},
         )
@@ -179,12 +199,18 @@ class Store:
         )
 
 
-def _centre(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Centre a copy of some rows in place, in two passes so that an offset costs no precision."""
-    ones = np.full(len(rows), 1 / len(rows), rows.dtype)
-    rough = rows[0].copy()
+def _centre(rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Part]:
+    """A factor of some rows' scatter, made in place, and their part.
+
+    The mean is taken off in two passes, so that an offset costs no precision.
+    """
+    shares = np.full(len(rows), 1 / len(rows)) if weights is None else weights / weights.sum()
+    rough = rows[shares.argmax()].copy()
     rows -= rough
-    rest = ones @ rows
+    rest = shares.astype(rows.dtype) @ rows
     rows -= rest
-    centred = rows if len(rows) > 1 else rows[:0]
-    return centred.astype(np.float32, copy=False), rough + rest.astype(float)
+    part = Part(len(rows), rough + rest.astype(float))
+    if weights is not None:
+        rows *= np.sqrt(weights)[:, None]
+        part = part._replace(mean_weight=float(weights.mean()), typical=float(shares @ weights))
+    return (rows if len(rows) > 1 else rows[:0]).astype(np.float32, copy=False), part

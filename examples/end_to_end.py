@@ -1,0 +1,50 @@
+"""Train a small network through a rule, so that its features suit a classifier made of means."""
+
+import jax
+import jax.numpy as jnp
+import optax
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+
+from jaxcl import rules, stats
+
+HIDDEN, FEATURES, BATCH, STEPS = 32, 4, 256, 300
+pixels, digits = load_digits(return_X_y=True)
+X, X_test, y, y_test = map(jnp.asarray, train_test_split(pixels / 16, digits, random_state=0))
+
+
+def embed(layers, X):
+    return jnp.tanh(X @ layers[0]) @ layers[1]
+
+
+def logits(layers, X, y, queries):
+    """The network has no last layer of its own: the rule is fitted to these rows' features."""
+    cells = stats.update(stats.init(1, 10, FEATURES), embed(layers, X), y, task=0)
+    return rules.logits(rules.discriminant(cells), embed(layers, queries))
+
+
+def loss(layers, key):
+    shown, asked = jax.random.choice(key, len(X), (2, BATCH), replace=False)
+    answers = logits(layers, X[shown], y[shown], X[asked])
+    return optax.softmax_cross_entropy_with_integer_labels(answers, y[asked]).mean()
+
+
+def step(carry, key):
+    layers, state = carry
+    updates, state = adam.update(jax.grad(loss)(layers, key), state)
+    return (optax.apply_updates(layers, updates), state), None
+
+
+@jax.jit
+def accuracy(layers):
+    return (logits(layers, X, y, X_test).argmax(1) == y_test).mean()
+
+
+keys, adam = jax.random.split(jax.random.key(0), 2 + STEPS), optax.adam(0.01)
+start = [
+    jax.random.normal(keys[0], (64, HIDDEN)) / 8,
+    jax.random.normal(keys[1], (HIDDEN, FEATURES)) / 6,
+]
+(trained, _), _ = jax.lax.scan(step, (start, adam.init(start)), keys[2:])
+before, after = accuracy(start), accuracy(trained)
+print(f"accuracy with {FEATURES} features: {before:.1%} at random, {after:.1%} once trained")

@@ -1,0 +1,152 @@
+"""One formula for both kinds of array: NumPy's run at once, and JAX's trace.
+
+Compiling takes seconds where a small model's arithmetic takes milliseconds, so the estimator runs
+the rules on NumPy arrays. These are the few operations that the two libraries spell differently.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy  # Its submodules load on first use, so a saved model answers without them.
+
+from jaxcl import _core
+
+Tensor = Any  # a NumPy or a JAX array
+
+JITTER_TRIES = 6
+
+
+def namespace(*arrays: Any) -> Any:
+    """`jax.numpy` if any of these is a JAX array, and otherwise `numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product, in full precision on every device."""
+    return a @ b if namespace(a, b) is np else _core.matmul(a, b)
+
+
+def divide(a: Tensor, b: Tensor) -> Tensor:
+    """`a / b` where b is positive, and zero elsewhere, with a finite gradient."""
+    xp = namespace(a, b)
+    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)
+
+
+def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:
+    """The sum of the rows in each segment."""
+    if namespace(values, segment) is jnp:
+        return jax.ops.segment_sum(values, segment, segments)
+    if values.ndim == 1:
+        return np.bincount(segment, values, segments).astype(values.dtype)
+    return _reduce_segments(np.add, values, segment, segments, 0)
+
+
+def segment_logsumexp(values: Tensor, segment: Tensor, segments: int) -> Tensor:
+    """The log of the sum of the rows' exponentials in each segment. None may be empty."""
+    xp = namespace(values, segment)
+    peaks: Tensor
+    if xp is jnp:
+        peaks = jax.lax.stop_gradient(jax.ops.segment_max(values, segment, segments))
+    else:
+        peaks = _reduce_segments(np.maximum, values, segment, segments, -np.inf)
+    # Terms this small add nothing, and would be slow subnormal numbers.
+    terms = xp.exp(xp.maximum(values - peaks[segment], -60))
+    return peaks + xp.log(xp.maximum(segment_sum(terms, segment, segments), 0.5))
+
+
+def _reduce_segments(
+    operation: np.ufunc, values: np.ndarray, segment: np.ndarray, segments: int, empty: float
+) -> np.ndarray:
+    """A loop over segments, since NumPy's `at` and `reduceat` are slow along a first axis."""
+    result = np.full((segments, *values.shape[1:]), empty, values.dtype)
+    order = np.argsort(segment, kind="stable")
+    ends = np.bincount(segment, minlength=segments).cumsum().tolist()
+    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        if start < end:
+            result[number] = operation.reduce(values[order[start:end]])
+    return result
+
+
+def diagonal(matrices: Tensor) -> Tensor:
+    """The diagonals of matrices (..., n, n)."""
+    return matrices.diagonal(0, -2, -1)
+
+
+def add_diagonal(matrices: Tensor, values: Tensor) -> Tensor:
+    """Matrices (..., n, n) with `values` (..., n) added to their diagonals."""
+    index = np.arange(matrices.shape[-1])
+    if namespace(matrices, values) is jnp:
+        return jnp.asarray(matrices).at[..., index, index].add(values)
+    result = matrices.copy()
+    result[..., index, index] += values
+    return result
+
+
+def cholesky(covariances: Tensor) -> Tensor:
+    """Lower factors of covariances (..., n, n), which may be singular.
+
+    Rounding leaves a singular covariance slightly indefinite, by about `eps * sqrt(n)` of its
+    diagonal, so a little more than that is added. A variance of zero is taken to be one.
+    """
+    xp, variances = namespace(covariances), diagonal(covariances)
+    share = 4 * float(np.finfo(covariances.dtype).eps) * covariances.shape[-1] ** 0.5
+    jitter = xp.where(variances > 0, share * variances, 1)
+    if xp is jnp:
+        return jnp.linalg.cholesky(add_diagonal(covariances, jitter))
+    if covariances.ndim > 2:
+        return np.stack([cholesky(each) for each in covariances])
+    factorise = scipy.linalg.get_lapack_funcs("potrf", [covariances])
+    for power in range(JITTER_TRIES):
+        jittered = add_diagonal(covariances, jitter * 10**power)
+        factor, failed = factorise(jittered.T, lower=True, overwrite_a=True)
+        if not failed:
+            return factor
+    return factor * np.nan
+
+
+def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Tensor:
+    """Apply the inverse of a lower factor (n, n), or of its transpose, to each row (..., n)."""
+    columns = rows.reshape(-1, rows.shape[-1]).T
+    library = jax.scipy.linalg if namespace(factor, rows) is jnp else scipy.linalg
+    solved = library.solve_triangular(
+        factor, columns, trans=int(transposed), lower=True, check_finite=False
+    )
+    return solved.T.reshape(rows.shape)
+
+
+def invert_lower(factors: Tensor) -> Tensor:
+    """The inverses of lower factors (count, n, n)."""
+    if namespace(factors) is jnp:
+        identity = jnp.eye(factors.shape[-1], dtype=factors.dtype)
+        return jax.vmap(lambda factor: solve_lower(factor, identity).T)(factors)
+    invert = scipy.linalg.get_lapack_funcs("trtri", [factors])
+    return np.stack([invert(factor, lower=True)[0] for factor in factors])
+
+
+def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """Rising eigenvalues and their vectors, with a finite gradient where eigenvalues repeat."""
+    return _eigh(matrices) if namespace(matrices) is jnp else np.linalg.eigh(matrices)
+
+
+@jax.custom_jvp
+def _eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    values, vectors = jnp.linalg.eigh(matrices)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """Vectors are not turned within a repeated eigenvalue's space, where no rule depends on them.
+
+    Dead or repeated columns and cells of few rows give such spaces. Eigenvalues count as repeated
+    when their gap is so small that its inverse would mostly magnify rounding.
+    """
+    values, vectors = _eigh(*primals)
+    change = _core.matmul(vectors.mT, _core.matmul((tangents[0] + tangents[0].mT) / 2, vectors))
+    gaps = values[..., None, :] - values[..., None]
+    least = jnp.finfo(values.dtype).eps ** (2 / 3) * jnp.abs(values).max(-1)[..., None, None]
+    apart = jnp.abs(gaps) > least
+    turn = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0) * change
+    return (values, vectors), (diagonal(change), _core.matmul(vectors, turn))

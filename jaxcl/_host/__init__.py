@@ -1,0 +1,1 @@
+"""What the host code shares: atomic files, byte sizes and ids."""

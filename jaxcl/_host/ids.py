@@ -1,0 +1,118 @@
+"""Labels, task ids and user ids: kept as given, and never confused with one another."""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
+NAMES_SHOWN = 8
+
+
+def _kind(value: Id) -> str:
+    return "text" if isinstance(value, str) else "boolean" if isinstance(value, bool) else "number"
+
+
+def plain(value: Any, name: str) -> Id:
+    """An id as the Python scalar that can be saved."""
+    value = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
+    if value is not None and not isinstance(value, str | int | float):
+        raise ValueError(f"{name} must be text, numbers or booleans, not {type(value).__name__}")
+    if isinstance(value, float) and not np.isfinite(value):
+        raise ValueError(f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}")
+    return value
+
+
+def check_kinds(name: str, new: Iterable[Id], known: Iterable[Id] = ()) -> None:
+    """Refuse a mixture such as `7` and `"7"`, which would silently be two things."""
+    examples = {
+        _kind(value): value for group in (known, new) for value in group if value is not None
+    }
+    if len(examples) > 1:
+        found = " and ".join(f"{kind} ({value!r})" for kind, value in examples.items())
+        raise ValueError(f"{name} would mix {found}. Convert them to one kind.")
+
+
+def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
+    """The distinct ids in order of appearance, and each row's position among them."""
+    if np.ndim(values) == 0:
+        value = values.item() if hasattr(values, "shape") and values.dtype.kind != "M" else values
+        return [plain(value, name)] * (rows > 0), np.zeros(rows, np.intp)
+    # A list stays objects, or NumPy would turn 7 beside "7" into text.
+    array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
+    if array.shape != (rows,):
+        raise ValueError(
+            f"{name} must have one value for each of {rows} rows, not shape {array.shape}"
+        )
+    codes, distinct = pd.factorize(array)
+    if (codes < 0).any():
+        raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
+    ids = [plain(value, name) for value in distinct]
+    if array.dtype == object:  # Hashing takes True for 1, so look at every type that is there.
+        check_kinds(name, [plain(value, name) for value in {type(v): v for v in array}.values()])
+    return ids, codes
+
+
+def encode_labels(y: Any, rows: int, estimator: object) -> tuple[list[Id], np.ndarray]:
+    """`encode` for class labels, with the messages that scikit-learn's users know."""
+    if y is None:
+        name = type(estimator).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None")
+    y = y if isinstance(y, list | tuple) else np.asarray(y)
+    if np.ndim(y) != 1:
+        from sklearn.utils.validation import column_or_1d  # `jaxcl predict` starts without it.
+
+        y = column_or_1d(y, warn=True)
+    labels, codes = encode(y, "y", rows)
+    for label in labels:
+        if isinstance(label, float) and not label.is_integer():
+            raise ValueError(f"Unknown label type: continuous. y holds {label}, which is no class.")
+    return labels, codes
+
+
+def ordered(ids: Iterable[Id]) -> list[Id]:
+    """Sorted, with None first."""
+    return sorted(ids, key=lambda value: (value is not None, value))
+
+
+def positions(ids: Iterable[Id]) -> dict[Id, int]:
+    """Each id's number."""
+    return {each: number for number, each in enumerate(ids)}
+
+
+def as_array(ids: Collection[Id]) -> np.ndarray:
+    """An array that gives each id back unchanged."""
+    array = np.array(list(ids))
+    exact = array.dtype.kind != "U" and array.tolist() == list(ids)
+    return array if exact else np.array(list(ids), object)
+
+
+def listing(ids: Iterable[Id]) -> str:
+    """A few ids, for a message."""
+    ids = list(ids)
+    more = f" and {len(ids) - NAMES_SHOWN:,} more" if len(ids) > NAMES_SHOWN else ""
+    return ", ".join(map(repr, ids[:NAMES_SHOWN])) + more if ids else "none"
+
+
+def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: str = "") -> None:
+    """Refuse ids that are not among the known ones."""
+    unknown = [value for value in asked if value not in known]
+    if unknown:
+        raise ValueError(
+            f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}"
+        )
+
+
+def rows_by_code(codes: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
+    """Each code that occurs, with its rows in their order."""
+    order = np.argsort(codes, kind="stable")
+    distinct, starts = np.unique(codes[order], return_index=True)
+    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
+
+
+def ranks(codes: np.ndarray) -> np.ndarray:
+    """For each row, how many earlier rows have the same code."""
+    order, rank = np.argsort(codes, kind="stable"), np.empty(len(codes), int)
+    rank[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
+    return rank

@@ -1,1 +1,0 @@
-"""Choosing, calibrating and forecasting from held-out folds, with no rows."""

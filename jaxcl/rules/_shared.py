@@ -1,0 +1,45 @@
+"""What several rules use: the shrunk covariance, priors, and linear scores."""
+
+from jaxcl._arrays import Tensor, add_diagonal, diagonal, matmul, namespace
+from jaxcl._core import container
+from jaxcl.rules.fitted import ABSENT
+from jaxcl.stats.moments import Moments
+
+TARGETS = ("identity", "variance")
+LEAST_VARIANCE = 1e-6  # of the variance over all rows: for classes that are single points
+
+
+@container
+class Linear:
+    """Scores that take one matrix product."""
+
+    directions: Tensor  # (classes, features)
+    offsets: Tensor  # (classes,)
+
+    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
+        """(rows, classes), whatever the task."""
+        return matmul(X, self.directions.T) + self.offsets
+
+
+def target_diagonal(moments: Moments, target: str) -> Tensor:
+    """The diagonal to shrink toward a multiple of. With `"variance"` no column's unit matters."""
+    xp, variances = namespace(moments.means), moments.variances
+    return (
+        xp.where(variances > 0, variances, 1) if target == "variance" else xp.ones_like(variances)
+    )
+
+
+def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
+    """`(1 - shrinkage) S + shrinkage * mean(diag(S) / T) * diag(T)`, with S pooled `by` this."""
+    covariance, toward = moments.covariance(by), target_diagonal(moments, target)
+    level = namespace(covariance).maximum(
+        (diagonal(covariance) / toward).mean(), LEAST_VARIANCE * (moments.variances / toward).mean()
+    )
+    return add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
+
+
+def log_priors(weights: Tensor) -> Tensor:
+    """The log of each share along the last axis. What has no weight can never win."""
+    xp, total = namespace(weights), weights.sum(-1, keepdims=True)
+    logs = xp.log(xp.where(weights > 0, weights, 1)) - xp.log(xp.where(total > 0, total, 1))
+    return xp.where(weights > 0, logs, ABSENT)

@@ -1,0 +1,79 @@
+"""A rule's error over all classes, smoothed so that it has a gradient."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl._arrays import cholesky, divide, matmul
+from jaxcl._core import check_count, check_shape
+from jaxcl.rules.fitted import ABSENT, Rule, evaluate
+from jaxcl.stats import Cells, covariances
+
+# The step at a margin of zero is spread over this share of the margins' standard deviation. That
+# is like adding logistic noise to them, so the draws are narrowed by as much.
+SMOOTHING = 0.1
+NARROWING = (1 + (math.pi * SMOOTHING) ** 2 / 3) ** -0.5
+
+
+def smooth_mistakes(scores: Array, label: Array, weights: Array, smoothing: float) -> Array:
+    """How nearly wrong, from 0 to 1, each of some like rows' scores (rows, classes) are.
+
+    A row's *margin* is its own class's lead over the best rival. The smoothing follows the spread
+    of the margins, by these `weights` (rows,), so the scores' scale does not matter.
+    """
+    is_own = jnp.arange(scores.shape[1]) == jnp.reshape(label, (-1, 1))
+    own, rival = jnp.where(is_own, scores, 0).sum(1), jnp.where(is_own, ABSENT, scores).max(1)
+    contested = (own > ABSENT / 2) & (rival > ABSENT / 2)
+    margins = jnp.where(contested, own - rival, 0)
+    shares = divide(weights * contested, (weights * contested).sum())
+    mean = (shares * margins).sum()
+    # One row has no spread, and then its own margin sets the scale.
+    variance = (shares * (margins - mean) ** 2).sum() + (mean / 100) ** 2
+    width = smoothing * jnp.sqrt(jnp.where(variance > 0, variance, 1))
+    return jnp.where(contested, jax.nn.sigmoid(-margins / width), own <= ABSENT / 2)
+
+
+def error(
+    rule: Rule, other_cells: Cells, key: Array, *, known_task: bool = False, draws: int = 512
+) -> Array:
+    """Each task's error (tasks,) over all classes, on rows with the statistics of `other_cells`.
+
+    It draws Gaussian rows with each cell's mean and covariance, and counts mistakes with a smooth
+    step, so it is differentiable in the rule and in the cells. A task's classes count by their
+    weights, and a task without any has zero. Real rows have heavier tails, so it is hopeful, above
+    all for a mixture; and more so on the cells that the rule was fitted to.
+
+    Args:
+        rule: A fitted rule.
+        other_cells: Any number of tasks, with the rule's classes and features.
+        key: A random key. The same key gives the same draws.
+        known_task: Whether the rule is told each row's task.
+        draws: Rows for each cell, in mirrored pairs.
+    """
+    check_count("draws", draws, least=2)
+    classes, features = len(rule.present), len(rule.centre)
+    check_shape("other_cells", other_cells.means, tasks=None, classes=classes, features=features)
+    return _error(rule, other_cells, key, bool(known_task), -(-draws // 2))
+
+
+@functools.partial(jax.jit, static_argnames=("known_task", "pairs"))
+def _error(rule: Rule, cells: Cells, key: Array, known_task: bool, pairs: int) -> Array:
+    tasks, classes, features = cells.means.shape
+    matrices = covariances(cells).reshape(-1, features, features)
+    varies = jnp.diagonal(matrices, axis1=1, axis2=2) > 0
+    roots = NARROWING * cholesky(matrices) * varies[..., None]
+
+    @jax.checkpoint  # The gradient keeps one cell's draws at a time.
+    def of_cell(cell: Array) -> Array:
+        task, label = jnp.divmod(cell, classes)
+        noise = jax.random.normal(jax.random.fold_in(key, cell), (pairs, features), roots.dtype)
+        offsets = matmul(noise, roots[cell // (tasks * classes // len(roots))].T)
+        X = cells.means[task, label] + jnp.concatenate([offsets, -offsets])
+        scores = evaluate(rule, X, task if known_task else None, rule.present)
+        return smooth_mistakes(scores, label, jnp.ones(len(X), scores.dtype), SMOOTHING).mean()
+
+    errors = lax.map(of_cell, jnp.arange(tasks * classes)).reshape(tasks, classes)
+    return divide((cells.weights * errors).sum(1), cells.weights.sum(1))

@@ -1,0 +1,63 @@
+"""How good some held-out scores are, and the temperature that makes them probabilities."""
+
+import numpy as np
+
+LOG_TEMPERATURES = (-6.0, 16.0)
+CLOSE_ENOUGH, MOST_STEPS = 1e-3, 30  # for the log of the temperature
+WIDEST_LEAD = 1e9
+LEAST_LOGIT = -40  # Less would add nothing, and its square would be a slow subnormal number.
+
+
+def judge(
+    scores: np.ndarray, label: np.ndarray, rows: float, rivals: int | None = None
+) -> tuple[float, float]:
+    """The temperature that minimises the log loss, and the Brier score at it.
+
+    Args:
+        scores: (outcomes, classes), with -inf for a class that is ruled out.
+        label: (outcomes,) the true classes.
+        rows: How many real rows they stand for. Each label is doubted by one part in that many,
+            so that a few rows, all right, do not teach certainty.
+        rivals: Heed only this many of each outcome's best wrong classes, which is quicker.
+    """
+    leads = _leads(scores, label, rivals)
+    if leads.size == 0:
+        return 1.0, 0.0
+    best_rival = leads.max(0)
+    # The own class comes first, with a lead of zero. All are then measured from the largest.
+    logits = np.vstack([np.zeros_like(best_rival), leads]) - np.maximum(best_rival, 0)
+    wanted = float((logits[0] + best_rival / np.float32(rows + 2)).sum(dtype=float))
+
+    # Newton's method on the loss's slope, kept inside a bracket that shrinks.
+    low, high = LOG_TEMPERATURES
+    guess = float(np.clip(np.log(np.abs(best_rival).mean() / 4 + 1e-30), low, high))
+    for _ in range(MOST_STEPS):
+        temperature = float(np.exp(guess))
+        scaled = np.maximum(logits / np.float32(temperature), LEAST_LOGIT)
+        shares = np.exp(scaled)
+        shares /= shares.sum(0)
+        weighted = shares * scaled
+        means = weighted.sum(0)
+        slope = float(means.sum(dtype=float)) - wanted / temperature
+        curvature = float(np.vdot(weighted, scaled) - means @ means)
+        low, high = (guess, high) if slope > 0 else (low, guess)
+        step = slope / curvature if curvature > 0 else np.inf
+        if abs(step) < CLOSE_ENOUGH or high - low < CLOSE_ENOUGH:
+            break
+        guess = guess + step if low < guess + step < high and abs(step) < 3 else (low + high) / 2
+    shares[0] -= 1
+    return temperature, float(np.vdot(shares, shares)) / len(best_rival)
+
+
+def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> np.ndarray:
+    """(rivals, outcomes): the rivals' leads over the own class, where there is a contest."""
+    outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
+    own = scores[outcome, label]
+    scores[outcome, label] = -np.inf
+    if rivals and scores.shape[1] > rivals:
+        scores = np.sort(scores, axis=1)[:, -rivals:]
+    scores = np.ascontiguousarray(scores.T)
+    contested = np.isfinite(own) & np.isfinite(scores.max(0))
+    if not contested.all():
+        scores, own = scores[:, contested], own[contested]
+    return np.clip(scores - own, -WIDEST_LEAD, WIDEST_LEAD)

@@ -1,0 +1,83 @@
+"""What a search finds. It is plain data, and is saved with the model."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxcl._core import container, static
+
+
+@container
+class Settings:
+    """A rule's name, and the keywords of its `fit`."""
+
+    rule: str = static()
+    pairs: tuple[tuple[str, Any], ...] = static(default=())
+
+    @staticmethod
+    def of(rule: str, **keywords: Any) -> "Settings":
+        """Equal keywords give equal settings, in whatever order they come."""
+        return Settings(rule, tuple(sorted(keywords.items())))
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        """The settings by name."""
+        return dict(self.pairs)
+
+    def but(self, **changes: Any) -> "Settings":
+        """These settings with some changed."""
+        return Settings.of(self.rule, **self.keywords | changes)
+
+    @property
+    def is_quadratic(self) -> bool:
+        """Whether classes have covariances of their own."""
+        return bool(self.keywords.get("blend"))
+
+    @property
+    def linear_part(self) -> "Settings":
+        """The same rule with one covariance for all."""
+        return self.but(blend=0.0) if self.is_quadratic else self
+
+    def __str__(self) -> str:
+        rest = self.keywords
+        # The estimator divides columns by their ranges, so that is what the identity stands for.
+        scale = {"identity": "range", "variance": "variance"}.get(rest.pop("target", None))
+        components, _ = rest.pop("components", None), rest.pop("rank", None)
+        words = [self.rule, *[f"a Gaussian for each {components}"] * bool(components)]
+        words += [
+            f"{k} {v:g}" if isinstance(v, int | float) else f"{k} {v}" for k, v in rest.items()
+        ]
+        link = "toward" if "shrinkage" in rest else "in units of"
+        return ", ".join(words) + (f" {link} each column's {scale}" if scale else "")
+
+
+@container
+class Outcomes:
+    """A rule's simulated answers for new rows, equally weighted."""
+
+    label: np.ndarray
+    predicted: np.ndarray
+    task: np.ndarray
+    fold: np.ndarray  # that was held out; -1 if the class is in no other fold, so cannot be judged
+    rows: int = static()  # the real rows behind them
+    allowance: float = static()  # how far off their error may be, as real rows are not surrogates
+
+
+@container
+class Choice:
+    """A rule's settings, and how it fares with them."""
+
+    settings: Settings
+    temperature: float = static(default=1.0)
+    outcomes: Outcomes | None = None  # None if there were too few rows to try it
+    baseline: Settings | None = None  # the best linear rule, from which a mixture's gain counts
+    spread: float = static(default=1.0)  # how much wider that rule's real margins are
+
+
+@container
+class KnownTask:
+    """The choices for a task that is known."""
+
+    shared: Choice | None  # the rule for an unknown task, now told the task
+    transfer: Choice | None
+    transfer_is_better: bool = static(default=False)

@@ -1,0 +1,68 @@
+"""The error to expect on new rows, from a rule's outcomes on held-out folds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy
+
+from jaxcl.selection.choice import Outcomes
+
+OUTSIDE = 0.05  # on each side of a 90% interval
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The error to expect on new rows like those learned. All figures are fractions."""
+
+    error: float
+    low: float  # `low` to `high` is a 90% interval
+    high: float
+    per_task: dict[Any, float]  # by task id; a task with no held-out outcome has the overall error
+    confusion: np.ndarray  # (classes, classes): of each true class, the share given each label
+    rows: int  # the held-out rows behind it; 0 if there are too few to tell
+
+    def __str__(self) -> str:
+        if self.rows == 0:
+            return "cannot tell: too few rows"
+        return f"{self.error:.1%} error (90% interval {self.low:.1%} to {self.high:.1%})"
+
+
+def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> Forecast:
+    """Summarise simulated outcomes, for tasks with these ids."""
+    if outcomes is None or not (judged := outcomes.fold >= 0).any():
+        guesses = np.full((classes, classes), 1 / classes)
+        return Forecast(0.5, 0.0, 1.0, dict.fromkeys(tasks, 0.5), guesses, 0)
+
+    label, predicted = outcomes.label[judged], outcomes.predicted[judged]
+    task, fold, share = outcomes.task[judged], outcomes.fold[judged], float(judged.mean())
+    wrong, rows = label != predicted, max(round(share * outcomes.rows), 1)
+    by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
+    figures = wrong.mean(), *_interval(float(wrong.mean()), rows, by_fold, outcomes.allowance)
+    error, low, high = (share * np.array(figures) + (1 - share) * np.array([0.5, 0, 1])).tolist()
+
+    totals, mistakes = (np.bincount(task, each, len(tasks)) for each in (None, wrong))
+    per_task = dict(zip(tasks, _shares(mistakes, totals, error).tolist(), strict=True))
+    table = np.bincount(label * classes + predicted, minlength=classes**2).reshape(classes, classes)
+    confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
+    return Forecast(error, low, high, per_task, confusion, rows)
+
+
+def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarray:
+    return np.where(totals > 0, parts / np.maximum(totals, 1), otherwise)
+
+
+def _interval(
+    error: float, rows: int, by_fold: np.ndarray, allowance: float
+) -> tuple[float, float]:
+    """Clopper and Pearson's interval, joined with the allowance for the rows' shape."""
+    if len(by_fold) > 1 and by_fold.var() > 0:
+        # Folds that disagree more than independent rows would, as groups do, count as fewer rows.
+        as_if = int(error * (1 - error) * len(by_fold) / by_fold.var(ddof=1))
+        rows = max(min(rows, as_if), len(by_fold))
+    wrong = error * rows
+    low = scipy.special.betaincinv(wrong, rows - wrong + 1, OUTSIDE) if error > 0 else 0.0
+    high = scipy.special.betaincinv(wrong + 1, rows - wrong, 1 - OUTSIDE) if error < 1 else 1.0
+    below, above = np.hypot([error - low, high - error], allowance).tolist()
+    return max(error - below, 0.0), min(error + above, 1.0)

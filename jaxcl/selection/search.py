@@ -1,0 +1,184 @@
+"""Choosing a rule and its settings: first a linear one, then mixtures, then for a known task."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from jaxcl.rules.families import FAMILIES, tasks_differ
+from jaxcl.rules.fitted import Scorer
+from jaxcl.selection import allowances, surrogates
+from jaxcl.selection.choice import Choice, KnownTask, Settings
+from jaxcl.selection.folds import Folds, Splits
+from jaxcl.selection.sizes import mixture_kinds, rank_setting
+from jaxcl.selection.spread import final_spread
+from jaxcl.selection.trial import Trial
+from jaxcl.stats.moments import Moments
+
+GAUSSIAN = ("auto", "mixture", "transfer")  # These start from the best discriminant.
+NUMBERS_PER_PASS = 2**20  # of a mixture's projections, so that they stay in a core's cache
+FEWEST_ROWS_PER_PASS = 256
+
+
+def fit(settings: Settings, moments: Moments) -> Scorer:
+    """The scorer that these settings give."""
+    return FAMILIES[settings.rule].fit(moments, **settings.keywords)
+
+
+def rows_per_pass(scorer: Scorer) -> int:
+    """How many rows to score at a time."""
+    directions = getattr(scorer, "directions", np.zeros((1, 1)))
+    return max(NUMBERS_PER_PASS * directions.shape[-1] // directions.size, FEWEST_ROWS_PER_PASS)
+
+
+def scores(scorer: Scorer, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:
+    """(..., rows, classes), with -inf for the classes that are not allowed."""
+    passes = np.array_split(X, -(-len(X) // rows_per_pass(scorer)))
+    result = np.concatenate([scorer.scores(some, task, allowed) for some in passes], axis=-2)
+    return result if allowed.all() else np.where(allowed, result, -np.inf)
+
+
+def allowed_classes(folds: Folds, task: int | None, all_classes: bool) -> np.ndarray:
+    """Which classes a prediction may name."""
+    if task is None or task < 0 or all_classes:
+        return np.ones(folds.natural.classes, bool)
+    return folds.task_rows(task) > 0
+
+
+@dataclass(frozen=True)
+class Search:
+    """The search for one of the rules in `FAMILIES`, or for `"auto"`."""
+
+    folds: Folds
+    rule: str
+    shrinkage: float | None  # to keep fixed
+    strangers: bool  # whether the rule must serve tasks that have no cells
+    all_classes: bool  # whether a known task chooses among all classes
+
+    def choose(self) -> Choice:
+        """The settings for an unknown task."""
+        linear = self._best_of("discriminant" if self.rule in GAUSSIAN else self.rule)
+        kinds = (
+            mixture_kinds(self.folds, self.strangers) if self.rule in ("auto", "mixture") else []
+        )
+        if not kinds:
+            return linear
+        mixtures = self._mixtures(linear.settings, kinds)
+        trial = self._trial(self._own, [linear.settings, *mixtures])
+        if trial:
+            among = [linear.settings] * (self.rule == "auto") + mixtures
+            best = trial.best(among, optimism=lambda each: allowances.optimism(self.folds, each))
+        elif self.rule == "auto":
+            best = linear.settings
+        else:
+            best = mixtures[-1].but(**linear.settings.keywords, blend=0.5)
+        return trial.assess(Choice(best, baseline=linear.settings, spread=linear.spread))
+
+    def choose_known(self, chosen: Choice) -> KnownTask:
+        """How the chosen rule fares once it is told the task, beside the transfer rule."""
+        shared = None if self.rule == "transfer" else replace(chosen, outcomes=None)
+        transfer = None
+        if self.rule == "transfer" or (self.rule == "auto" and tasks_differ(self.folds.whole)):
+            transfer = Choice(
+                self._transfer(chosen.baseline or chosen.settings), spread=chosen.spread
+            )
+        rivals = [each for each in (shared, transfer) if each]
+        trial = self._trial(self._own, _needed_for(rivals), known=True)
+        best = trial.best([each.settings for each in rivals]) if trial else rivals[-1].settings
+        shared, transfer = (each and trial.assess(each) for each in (shared, transfer))
+        return KnownTask(shared, transfer, best.rule == "transfer")
+
+    def trial_of(self, choice: Choice, splits: Splits, *, known: bool) -> Trial:
+        """A choice's scores on other rows, or on the same rows with other weights."""
+        return self._trial(splits, _needed_for([choice]), known=known)
+
+    @property
+    def _own(self) -> Splits:
+        return Splits(self.folds, self.folds)
+
+    def _best_of(self, rule: str) -> Choice:
+        """The best of a rule's own candidates, and how much wider its real margins are."""
+        whole = self.folds.whole
+        among = [
+            Settings.of(rule, **each) for each in FAMILIES[rule].candidates(whole, self.shrinkage)
+        ]
+        trial = self._trial(self._own, among)
+        if not trial:
+            return Choice(among[0])
+        best = trial.best(among, handicap=allowances.handicap)
+        fitted = scores(fit(best, whole), whole.means, None, whole.by_class.weights > 0)
+        spread = final_spread(self.folds, trial.margins(best), fitted)
+        return trial.assess(Choice(best, spread=spread))
+
+    def _mixtures(self, linear: Settings, kinds: list[str]) -> list[Settings]:
+        """The mixtures with a discriminant's target, and down to as little shrinkage as it has."""
+        target, its_shrinkage = (linear.keywords[name] for name in ("target", "shrinkage"))
+        grid = FAMILIES["mixture"].candidates(self.folds.whole, self.shrinkage)
+        least = min(each["shrinkage"] for each in grid)
+        for each in grid:
+            if each["shrinkage"] == least:
+                each["shrinkage"] = min(least, its_shrinkage)
+        ranks = {kind: rank_setting(self.folds, kind) for kind in kinds}
+        return [
+            Settings.of("mixture", **each, target=target, components=kind, rank=ranks[kind])
+            for kind in kinds
+            for each in grid
+        ]
+
+    def _transfer(self, linear: Settings) -> Settings:
+        """The transfer rule's settings that are nearest to a discriminant's."""
+        target, shrinkage = (linear.keywords[name] for name in ("target", "shrinkage"))
+        grid = FAMILIES["transfer"].candidates(self.folds.whole, self.shrinkage)
+        nearest = min(grid, key=lambda x: (x["target"] != target, abs(x["shrinkage"] - shrinkage)))
+        return Settings.of("transfer", **nearest)
+
+    def _trial(self, splits: Splits, candidates: Sequence[Settings], known: bool = False) -> Trial:
+        """Score every candidate in every turn."""
+        blends = defaultdict(list)  # Mixtures that differ only in their blend are scored together.
+        for candidate in dict.fromkeys(candidates):
+            blends[candidate.linear_part].append(candidate)
+        trial, exact = Trial(splits), any(each.is_quadratic for each in candidates)
+        for moments, made_up in surrogates.turns(splits, exact=exact):
+            made_up = made_up.of_some_tasks(splits) if known else made_up
+            found: dict[Settings, np.ndarray] = {}
+            for alike in blends.values():
+                scorer = fit(_together(alike, moments.features), moments)
+                together = self._scores(scorer, moments, made_up, splits if known else None)
+                found |= dict(zip(alike, together.reshape(-1, *together.shape[-2:]), strict=True))
+            trial.add(made_up.part, made_up.weight, found)
+        return trial
+
+    def _scores(
+        self, scorer: Scorer, moments: Moments, made_up: surrogates.Surrogates, told: Splits | None
+    ) -> np.ndarray:
+        learned = moments.by_class.weights > 0
+        if told is None:
+            return scores(scorer, made_up.X, None, learned)
+        by_task = [  # Surrogates come in mirrored halves, so one task's may not be adjacent.
+            (rows, scores(scorer, made_up.X[rows], task, learned & self.allowed(task)))
+            for task, rows in told.by_task(made_up.part)
+        ]
+        rows, found = zip(*by_task, strict=True)
+        return np.concatenate(found, axis=-2)[..., np.concatenate(rows).argsort(), :]
+
+    def allowed(self, task: int) -> np.ndarray:
+        """Which classes a known task's predictions may name."""
+        return allowed_classes(self.folds, task, self.all_classes)
+
+
+def _needed_for(choices: Sequence[Choice]) -> list[Settings]:
+    """The choices' settings, with those that a quadratic rule's gain is measured from."""
+    needed = [choice.settings for choice in choices]
+    for choice in choices:
+        if choice.settings.is_quadratic:
+            needed += [choice.settings.linear_part, choice.baseline or choice.settings.linear_part]
+    return needed
+
+
+def _together(alike: list[Settings], features: int) -> Settings:
+    """One mixture with all these blends. At full rank it equals the one with no rank."""
+    if alike[0].rule != "mixture":
+        return alike[0]
+    blends = tuple(each.keywords["blend"] for each in alike)
+    return alike[0].but(blend=blends, rank=alike[0].keywords["rank"] or features)

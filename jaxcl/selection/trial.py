@@ -1,0 +1,161 @@
+"""Ranking candidate settings, and saying how one fares, by their scores on held-out surrogates."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcl.selection import allowances, calibration
+from jaxcl.selection.choice import Choice, Outcomes, Settings
+from jaxcl.selection.folds import Splits
+from jaxcl.selection.margins import Margins, Panel
+
+NEAR_TIE = 1.002
+RANKING_RIVALS = 12  # enough to rank candidates by; the temperature heeds all classes
+WIDEST_SPREAD, BISECTIONS = 8.0, 12
+
+
+class Trial:
+    """Candidates' scores on the same held-out folds.
+
+    A quadratic candidate needs exact surrogates, and its linear part among the candidates.
+    """
+
+    def __init__(self, splits: Splits, *, votes: bool = False) -> None:
+        """Scores that are `votes` have no margins, so their surrogates must include outliers."""
+        self._splits, self._folds, self._votes = splits, splits.judged, votes
+        self._turns: list[tuple[np.ndarray, np.ndarray]] = []
+        self._scores: dict[Settings, list[np.ndarray]] = {}
+        self._briers: dict[Settings, float] = {}
+        self._margins: dict[Settings, Margins] = {}
+
+    def __bool__(self) -> bool:
+        """Whether there were enough rows to try anything."""
+        return bool(self._turns)
+
+    def add(self, part: np.ndarray, weight: np.ndarray, scores: dict[Settings, np.ndarray]) -> None:
+        """Record one turn: its surrogates' parts and weights, and every candidate's scores."""
+        self._turns.append((part, weight))
+        for candidate, own in scores.items():
+            self._scores.setdefault(candidate, []).append(own)
+
+    def best(
+        self,
+        among: Sequence[Settings],
+        *,
+        handicap: Callable[[Settings], float] = lambda _: 1.0,
+        optimism: Callable[[Settings], float] = lambda _: 0.0,
+    ) -> Settings:
+        """The candidate with the least Brier score; the earliest of those that all but tie.
+
+        A `handicap` multiplies a score, and `optimism` is a share of a mixture's gain to take back.
+        """
+        briers, good_enough = {}, np.inf
+        for candidate in among:
+            brier = self._brier(candidate)
+            # Taking back a gain only adds, so one that is already behind needs no more work.
+            if candidate.is_quadratic and brier <= good_enough:
+                gain = max(self._brier(candidate.linear_part) - brier, 0)
+                brier += allowances.lost_in_ranking(
+                    self._folds, gain, self._overdispersion(candidate), optimism(candidate)
+                )
+            briers[candidate] = brier * handicap(candidate)
+            good_enough = min(good_enough, briers[candidate] * NEAR_TIE + 1e-6)
+        return next((each for each in among if briers[each] <= good_enough), among[0])
+
+    def margins(self, candidate: Settings) -> Margins:
+        """A candidate's margins on all turns. The last few are kept."""
+        kept = self._margins
+        if candidate in kept:
+            kept[candidate] = kept.pop(candidate)  # It is now the latest.
+        else:
+            kept[candidate] = self._panel.margins(np.concatenate(self._scores[candidate]))
+        if len(kept) > 3:
+            del kept[next(iter(kept))]
+        return kept[candidate]
+
+    def assess(self, choice: Choice) -> Choice:
+        """A choice with its temperature and outcomes, if it was tried."""
+        if not self:
+            return choice
+        panel, (scores, allowance) = self._panel, self._simulate(choice)
+        part = panel.part[panel.source]
+        fold = np.where(self._can_judge(panel.truth), self._folds.fold[part], -1)
+        columns = panel.truth, scores.argmax(1), self._folds.natural.task[part], fold
+        label, predicted, task, fold = (each.astype(np.int32) for each in columns)
+        temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
+        outcomes = Outcomes(label, predicted, task, fold, panel.rows, float(allowance))
+        return replace(choice, temperature=temperature, outcomes=outcomes)
+
+    def task_errors(self, choice: Choice) -> np.ndarray:
+        """Each judged task's error, or NaN.
+
+        Each has allowances of its own, since surrogates favour a task of many rows the most.
+        """
+        moments = self._folds.natural
+        errors = np.full(moments.tasks, np.nan)
+        if not self:
+            return errors
+        part, weight = map(np.concatenate, zip(*self._turns, strict=True))
+        scores = {candidate: np.concatenate(each) for candidate, each in self._scores.items()}
+        task = np.where(self._can_judge(moments.label[part]), moments.task[part], -1)
+        for number in np.unique(task[task >= 0]):
+            alone, own = self._folds.emphasised(moments.task == number), task == number
+            trial = Trial(replace(self._splits, judged=alone), votes=self._votes)
+            trial.add(part[own], weight[own], {each: scores[each][own] for each in scores})
+            errors[number] = trial._panel.error(trial._simulate(choice)[0])
+        return errors
+
+    def _simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
+        """Scores (outcomes, classes) as real rows would have them, and the allowance for that."""
+        folds, panel, error = self._folds, self._panel, self._panel.error
+        if self._votes:
+            votes = np.concatenate(self._scores[choice.settings])[panel.source]
+            spreads = [allowances.outlier_spreads(folds, len(part)) for part, _ in self._turns]
+            wrong = votes.argmax(1) != panel.truth
+            gaussian = wrong[np.concatenate(spreads)[panel.source, 0] == 1].mean()
+            return votes, allowances.linear_allowance(folds, wrong.mean() - gaussian)
+
+        margins = self.margins(choice.settings)
+        gaussian = error(margins.outcomes())
+        heavy = choice.spread * allowances.outlier_spreads(folds, len(panel.source))
+        if not choice.settings.is_quadratic:
+            outcomes, light = margins.outcomes(heavy), error(margins.outcomes(choice.spread))
+            from_outliers = error(outcomes) - light
+            return outcomes, allowances.linear_allowance(folds, from_outliers, light - gaussian)
+
+        overdispersion = self._overdispersion(choice.settings)
+        baseline = self.margins(choice.baseline or choice.settings.linear_part)
+        gain = max(error(baseline.outcomes(heavy)) - gaussian, 0)
+        lost, allowance = allowances.lost_in_forecast(folds, gain, overdispersion)
+        return self._widened(margins, gaussian + lost), allowance
+
+    def _can_judge(self, label: np.ndarray) -> np.ndarray:
+        """A class whose rows are all in one fold is never both learned and held out."""
+        pairs = np.unique([self._folds.natural.label, self._folds.fold], axis=1)
+        return self._splits.apart | (np.bincount(pairs[0])[label] > 1)
+
+    @functools.cached_property
+    def _panel(self) -> Panel:
+        return Panel(self._folds, *map(np.concatenate, zip(*self._turns, strict=True)))
+
+    def _brier(self, candidate: Settings) -> float:
+        if candidate not in self._briers:
+            outcomes = self.margins(candidate).outcomes(allowances.ranking_spread(self._folds))
+            _, self._briers[candidate] = calibration.judge(
+                outcomes, self._panel.truth, self._panel.rows, RANKING_RIVALS
+            )
+        return self._briers[candidate]
+
+    def _overdispersion(self, candidate: Settings) -> float:
+        return self.margins(candidate).overdispersion(self.margins(candidate.linear_part))
+
+    def _widened(self, margins: Margins, error: float) -> np.ndarray:
+        """Outcomes whose margins are just wide enough to have this error."""
+        narrow, wide = 1.0, WIDEST_SPREAD
+        for _ in range(BISECTIONS):
+            middle = (narrow + wide) / 2
+            enough = self._panel.error(margins.outcomes(middle)) > error
+            narrow, wide = (narrow, middle) if enough else (middle, wide)
+        return margins.outcomes(narrow)

@@ -1,0 +1,246 @@
+"""A fixed grid of cells, which absorbs weighted rows by Chan's update."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcl import sharding
+from jaxcl._arrays import divide
+from jaxcl._core import (
+    broadcast,
+    check_choice,
+    check_count,
+    check_shape,
+    container,
+    einsum,
+    matmul,
+    varying_like,
+)
+
+ROWS_PER_BLOCK = 128  # Enough for an efficient product; each cell pads at most one block.
+
+
+@container
+class Cells:
+    """The statistics of every cell. `counts`, `weights`, `means` and `rejected` are public."""
+
+    counts: Array  # (tasks, classes)
+    means: Array  # (tasks, classes, features)
+    scatter: Array  # (tasks or 1, classes or 1, features, features), about each cell's own mean
+    rejected: Array  # rows skipped for NaN, infinity, a weight below 0, or a number out of range
+    weights: Array  # (tasks, classes) the sum of the rows' weights
+    typical: Array  # (tasks, classes) the weighted mean of the rows' weights
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Cells that were pickled before rows had weights count every row once."""
+        counts, dtype = state["counts"], state["means"].dtype
+        unweighted = {} if "weights" in state else {"weights": counts, "typical": counts > 0}
+        vars(self).update(state, **{name: each.astype(dtype) for name, each in unweighted.items()})
+
+
+def init(
+    tasks: int,
+    classes: int,
+    features: int,
+    *,
+    covariance: str = "cell",
+    dtype: DTypeLike | None = None,
+) -> Cells:
+    """Make empty cells, with a `covariance` for each `"cell"`, each `"task"`, or one `"shared"`."""
+    for name, size in {"tasks": tasks, "classes": classes, "features": features}.items():
+        check_count(name, size)
+    groups = {"cell": (tasks, classes), "task": (tasks, 1), "shared": (1, 1)}
+    check_choice("covariance", covariance, groups)
+    return Cells(
+        counts=jnp.zeros((tasks, classes), jnp.int32),
+        means=jnp.zeros((tasks, classes, features), dtype),
+        scatter=jnp.zeros((*groups[covariance], features, features), dtype),
+        rejected=jnp.zeros((), jnp.int32),
+        weights=jnp.zeros((tasks, classes), dtype),
+        typical=jnp.zeros((tasks, classes), dtype),
+    )
+
+
+def update(
+    cells: Cells,
+    X: ArrayLike,
+    y: ArrayLike,
+    task: ArrayLike,
+    mask: ArrayLike | None = None,
+    *,
+    weights: ArrayLike | None = None,
+    mesh: Mesh | None = None,
+) -> Cells:
+    """Absorb rows. Neither their order nor their batching matters, beyond rounding.
+
+    Args:
+        cells: The statistics so far.
+        X: (rows, features).
+        y: (rows,) class numbers, from 0.
+        task: A task number, from 0, or one for each row.
+        mask: (rows,), false for padding.
+        weights: One for all rows or one for each, not negative; by default 1. Means and
+            covariances are weighted, and differentiable in them. `counts` stay numbers of rows.
+        mesh: Devices to share the rows among.
+    """
+    X, y, task = jnp.asarray(X), jnp.asarray(y), jnp.asarray(task)
+    check_shape("X", X, rows=None, features=cells.means.shape[-1])
+    check_shape("y", y, rows=len(X))
+    for name, numbers in {"y": y, "task": task}.items():
+        if numbers.size and jnp.issubdtype(numbers.dtype, jnp.inexact):
+            raise ValueError(f"{name} must hold integers, not {numbers.dtype}")
+    task = broadcast("task", task, rows=len(X))
+    mask = broadcast("mask", True if mask is None else mask, rows=len(X))
+    weights = broadcast("weights", 1 if weights is None else weights, rows=len(X))
+    return _update(cells, (X, y, task, mask, weights), mesh) if len(X) else cells
+
+
+@functools.partial(jax.jit, static_argnames="mesh")
+def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
+    dtypes: Any = cells.means.dtype, jnp.int32, jnp.int32, bool, cells.means.dtype
+    rows = tuple(each.astype(dtype) for each, dtype in zip(rows, dtypes, strict=True))
+    if mesh is None:
+        return merge(cells, _summarise(cells, *rows))
+
+    def shard(cells: Cells, rows: tuple[Array, ...]) -> Cells:
+        return jax.tree.map(lambda leaf: leaf[None], _summarise(cells, *rows))
+
+    rows = sharding.pad_to_multiple(rows, mesh.size, "constant")
+    parts = sharding.on_shards(shard, mesh, cells, rows)
+    return _combine(jax.tree.map(lambda old, new: jnp.concatenate([old[None], new]), cells, parts))
+
+
+def _summarise(like: Cells, X: Array, y: Array, task: Array, mask: Array, weights: Array) -> Cells:
+    """The statistics of these rows alone."""
+    tasks, classes, features = like.means.shape
+    sound = jnp.isfinite(X).all(1) & (y >= 0) & (y < classes) & (task >= 0) & (task < tasks)
+    sound &= jnp.isfinite(weights) & (weights >= 0)
+    used = mask & sound
+    X, weights = jnp.where(used[:, None], X, 0), jnp.where(used, weights, 0)
+    cell = jnp.where(used, task * classes + y, tasks * classes)  # Sums drop that last number.
+
+    def total(values: Array) -> Array:
+        return jax.ops.segment_sum(values, cell, tasks * classes)
+
+    # Relative to the heaviest of each cell, so that squares of weights stay in range.
+    heaviest = lax.stop_gradient(jax.ops.segment_max(weights, cell, tasks * classes))
+    relative = divide(weights, heaviest[cell])[:, None]
+
+    def mean(values: Array) -> Array:
+        rough = divide(total(relative * values), total(relative))
+        # A second pass, for rows far from the origin. It also keeps a constant exact.
+        return rough + divide(total(relative * (values - rough[cell])), total(relative))
+
+    means, groups = mean(X), like.scatter.shape[0] * like.scatter.shape[1]
+    group = cell // (tasks * classes // groups)
+    return Cells(
+        counts=total(used.astype(jnp.int32)).reshape(tasks, classes),
+        means=means.reshape(tasks, classes, features),
+        scatter=_scatter(X - means[cell], weights, group, groups).reshape(like.scatter.shape),
+        rejected=(mask & ~sound).sum(dtype=jnp.int32),
+        weights=total(weights).reshape(tasks, classes),
+        typical=mean(weights[:, None]).reshape(tasks, classes),
+    )
+
+
+def _scatter(centred: Array, weights: Array, group: Array, groups: int) -> Array:
+    """Sum the rows' weighted outer products by group, at about the cost of one product of all.
+
+    The rows are sorted into blocks that each belong to one group.
+    """
+    rows, features = centred.shape
+    length = min(ROWS_PER_BLOCK, rows)
+    sizes = jnp.bincount(group, length=groups)
+    blocks = -(-sizes // length)
+    block = jnp.arange(min(rows, rows // length + groups))
+    owner = jnp.searchsorted(blocks.cumsum(), block, side="right", method="compare_all")
+    owner = jnp.minimum(owner, groups - 1)
+    rank = (block - (blocks.cumsum() - blocks)[owner])[:, None] * length + jnp.arange(length)
+    index = jnp.argsort(group)[(sizes.cumsum() - sizes)[owner, None] + rank]
+    inside = rank < sizes[owner, None]
+    packed = jnp.where(inside[..., None], centred[index], 0)
+
+    def add(scatter: Array, block: tuple[Array, Array, Array]) -> tuple[Array, None]:
+        rows, weights, owner = block
+        return scatter.at[owner].add(matmul(rows.T * weights, rows)), None
+
+    empty = varying_like(jnp.zeros((groups, features, features), centred.dtype), packed, weights)
+    return lax.scan(add, empty, (packed, weights[index], owner))[0]
+
+
+def _combine(parts: Cells) -> Cells:
+    """Chan's update, for statistics stacked on a first axis."""
+    weights = parts.weights.sum(0)
+    shares, heaviest = divide(parts.weights, weights), parts.weights.argmax(0)[None, ..., None]
+
+    def mean(values: Array) -> Array:
+        # Measuring from the heaviest part keeps a cell that gains nothing exactly as it was.
+        anchor = jnp.take_along_axis(values, heaviest, 0)[0]
+        return anchor + (shares[..., None] * (values - anchor)).sum(0)
+
+    means, shape = mean(parts.means), parts.scatter.shape[1:]
+    offsets = (parts.means - means).reshape(len(shares), shape[0] * shape[1], -1, shape[-1])
+    weighted = parts.weights.reshape(*offsets.shape[:-1], 1) * offsets
+    return Cells(
+        counts=parts.counts.sum(0, dtype=jnp.int32),
+        means=means,
+        scatter=parts.scatter.sum(0) + einsum("pgci,pgcj->gij", weighted, offsets).reshape(shape),
+        rejected=parts.rejected.sum(dtype=jnp.int32),
+        weights=weights,
+        typical=mean(parts.typical[..., None])[..., 0],
+    )
+
+
+@jax.jit
+def merge(a: Cells, b: Cells) -> Cells:
+    """The statistics of both sets of rows."""
+    if (a.means.shape, a.scatter.shape) != (b.means.shape, b.scatter.shape):
+        raise ValueError(
+            "cells to merge must have the same tasks, classes, features and covariance form, not "
+            f"{a.means.shape} and {b.means.shape} with {a.scatter.shape} and {b.scatter.shape}"
+        )
+    both = jax.tree.map(lambda *leaves: jnp.stack(leaves), a, b)
+    between = _combine(replace(both, scatter=jnp.zeros_like(both.scatter)))
+    return replace(between, scatter=a.scatter + b.scatter + between.scatter)
+
+
+def decay(cells: Cells, factor: ArrayLike) -> Cells:
+    """Multiply the weight of every row so far by one `factor`, so that later rows count for more.
+
+    It is usually in (0, 1]. Means, covariances and counts stay as they are until more rows come.
+    """
+    check_shape("factor", factor)
+    if isinstance(factor, int | float) and not 0 <= factor < float("inf"):
+        raise ValueError(f"factor must be finite and not negative, not {factor}")
+    factor = jnp.asarray(factor, cells.means.dtype)
+    scaled = {name: factor * getattr(cells, name) for name in ("weights", "typical", "scatter")}
+    return replace(cells, **scaled)
+
+
+def effective_rows(cells: Cells) -> Array:
+    """(tasks, classes): how many equal rows would give as sure a mean (Kish's sample size)."""
+    return divide(cells.weights, cells.typical)
+
+
+def _by_covariance(cells: Cells, values: Array) -> Array:
+    return values.reshape(*cells.scatter.shape[:2], -1).sum(-1)
+
+
+def freedom(cells: Cells) -> Array:
+    """The degrees of freedom of each covariance: its rows, less one for each cell's mean."""
+    return _by_covariance(cells, jnp.maximum(effective_rows(cells) - 1, 0))
+
+
+def covariances(cells: Cells) -> Array:
+    """Unbiased covariances (tasks or 1, classes or 1, features, features); zero below two rows.
+
+    With weighted rows they are those of `numpy.cov(..., aweights=weights)`.
+    """
+    spare = _by_covariance(cells, cells.weights - cells.typical)
+    return divide(cells.scatter, spare[..., None, None])

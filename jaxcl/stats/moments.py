@@ -1,0 +1,193 @@
+"""What every rule is fitted from: packed, weighted statistics, on NumPy or JAX arrays.
+
+A *part* is some rows of one cell. `Cells` have one part for each cell, and an estimator has one for
+each fold of a cell. Weighting rows, tasks or classes, and holding out a fold, are all `weighted`.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcl._arrays import Tensor, diagonal, divide, matmul, namespace, segment_sum
+from jaxcl._core import container, static
+from jaxcl.stats._cells import Cells, effective_rows
+from jaxcl.stats.forms import Dense, Members, Ragged
+
+PARTS_PER_PRODUCT = 8192  # Bounds the copies that are made of the means.
+
+
+@container
+class Pooling:
+    """Parts put together by class or by cell. One without weight has zeros."""
+
+    member: Tensor  # (parts,) the class or cell of each
+    weights: Tensor
+    typical: Tensor  # the weighted mean of the rows' weights, which estimating a mean uses up
+    means: Tensor
+
+    @property
+    def counts(self) -> Tensor:
+        """The effective numbers of rows."""
+        return divide(self.weights, self.typical)
+
+
+@container
+class Moments:
+    """Parts' statistics, with the rows centred. What is derived from them is worked out once."""
+
+    weights: Tensor  # (parts,) the sum of the rows' weights
+    counts: Tensor  # (parts,) the effective number of rows, which no rescaling of weights changes
+    means: Tensor  # (parts, features)
+    cell: Tensor  # (parts,) positions in `codes`
+    codes: Tensor  # (cells,) `task * classes + class`, rising
+    group: Tensor  # (parts,) the scatter that each part's rows went into
+    multipliers: Tensor  # (groups,) of the scatters
+    scatters: Dense | Ragged
+    tasks: int = static()
+    classes: int = static()
+    own_scatters: bool = static()  # whether each part is a group of its own
+    unbiased: bool = static(default=False)  # whether covariances allow for the estimated means
+
+    @property
+    def features(self) -> int:
+        """The number of columns."""
+        return self.means.shape[1]
+
+    @functools.cached_property
+    def task(self) -> Tensor:
+        """Each part's task."""
+        return self.codes[self.cell] // self.classes
+
+    @functools.cached_property
+    def label(self) -> Tensor:
+        """Each part's class."""
+        return self.codes[self.cell] % self.classes
+
+    @functools.cached_property
+    def spare(self) -> Tensor:
+        """Each part's weight less what its mean uses up: its scatter is this times a covariance."""
+        return self.weights - divide(self.weights, self.counts)
+
+    def weighted(self, factors: Tensor) -> "Moments":
+        """The moments with each part's rows' weights multiplied by its factor.
+
+        Where parts share a scatter, it is multiplied by the mean of their factors.
+        """
+        factors = multipliers = factors.astype(self.weights.dtype)
+        if not self.own_scatters:
+            sums = (self.spare * factors, self.spare)
+            multipliers = divide(*(segment_sum(x, self.group, len(self.multipliers)) for x in sums))
+        return replace(
+            self, weights=self.weights * factors, multipliers=self.multipliers * multipliers
+        )
+
+    @functools.cached_property
+    def by_class(self) -> Pooling:
+        """Each class, over all tasks."""
+        return self._pool(self.label, self.classes)
+
+    @functools.cached_property
+    def by_cell(self) -> Pooling:
+        """Each cell in `codes`."""
+        return self._pool(self.cell, len(self.codes))
+
+    def pooling(self, by: str) -> Pooling:
+        """`by_class` or `by_cell`, by name."""
+        return self.by_cell if by == "cell" else self.by_class
+
+    @functools.cached_property
+    def mean(self) -> Tensor:
+        """The mean of all rows."""
+        return matmul(divide(self.weights, self.weights.sum()), self.means)
+
+    @functools.cached_property
+    def variances(self) -> Tensor:
+        """Each column's variance over all rows."""
+        between = matmul(self.by_class.weights, (self.by_class.means - self.mean) ** 2)
+        return divide(diagonal(self.scatter("class")) + between, self.weights.sum())
+
+    def scatter(self, by: str) -> Tensor:
+        """The scatter of all rows about their `"class"`'s or their `"cell"`'s mean."""
+        if ("scatter", by) not in self._memory:
+            pooling, scatter = self.pooling(by), self._within_parts
+            for start in range(0, len(self.weights), PARTS_PER_PRODUCT):
+                some = slice(start, start + PARTS_PER_PRODUCT)
+                offsets = self.means[some] - pooling.means[pooling.member[some]]
+                scatter = scatter + matmul(offsets.T * self.weights[some], offsets)
+            self._memory["scatter", by] = scatter
+        return self._memory["scatter", by]
+
+    def covariance(self, by: str) -> Tensor:
+        """The pooled covariance within classes or cells."""
+        return self.scatter(by) * divide(1, self._divisors(by).sum())
+
+    def own_scatter(self, by: str) -> Tensor:
+        """Each class's or cell's own scatter (components, features, features)."""
+        return self.scatters.of_components(self._members(by))
+
+    def covariances(self, by: str) -> Tensor:
+        """Each class's or cell's own covariance (components, features, features)."""
+        return self.own_scatter(by) * divide(1, self._divisors(by))[:, None, None]
+
+    def factors(self, by: str, rank: int) -> Tensor:
+        """Their leading directions, as factors F (components, rank, features) of `F' F`."""
+        if ("factors", by, rank) not in self._memory:
+            xp, divisors = namespace(self.means), self._divisors(by)
+            roots = xp.sqrt(xp.where(divisors > 0, divisors, 1))
+            leading = self.scatters.leading(self._members(by), rank)
+            self._memory["factors", by, rank] = leading / roots[:, None, None]
+        return self._memory["factors", by, rank]
+
+    @functools.cached_property
+    def _memory(self) -> dict[Any, Tensor]:
+        return {}
+
+    @functools.cached_property
+    def _within_parts(self) -> Tensor:
+        return self.scatters.total(self.multipliers)
+
+    def _divisors(self, by: str) -> Tensor:
+        pooling = self.pooling(by)
+        return pooling.weights - pooling.typical if self.unbiased else pooling.weights
+
+    def _members(self, by: str) -> Members:
+        assert self.own_scatters
+        pooling = self.pooling(by)
+        offsets = self.means - pooling.means[pooling.member]
+        return Members(
+            pooling.member, len(pooling.weights), self.weights, offsets, self.multipliers
+        )
+
+    def _pool(self, member: Tensor, size: int) -> Pooling:
+        weights = segment_sum(self.weights, member, size)
+        shares = divide(self.weights, weights[member])
+        typical = segment_sum(shares * divide(self.weights, self.counts), member, size)
+        return Pooling(
+            member, weights, typical, segment_sum(shares[:, None] * self.means, member, size)
+        )
+
+
+def of_cells(cells: Cells) -> tuple[Moments, Tensor]:
+    """The moments of a grid of cells, and the centre that has been taken off their means."""
+    tasks, classes, features = cells.means.shape
+    weights, means = cells.weights.ravel(), cells.means.reshape(-1, features)
+    anchor = means[weights.argmax()]  # Measured from here, a constant column is exactly zero.
+    centre = anchor + matmul(divide(weights, weights.sum()), means - anchor)
+    matrices, cell = cells.scatter.reshape(-1, features, features), np.arange(len(weights))
+    moments = Moments(
+        weights=weights,
+        counts=effective_rows(cells).ravel(),
+        means=jnp.where(weights[:, None] > 0, means - centre, 0),
+        cell=jnp.asarray(cell),
+        codes=jnp.asarray(cell),
+        group=jnp.asarray(cell // (len(cell) // len(matrices))),
+        multipliers=jnp.ones(len(matrices), means.dtype),
+        scatters=Dense(matrices),
+        tasks=tasks,
+        classes=classes,
+        own_scatters=len(matrices) == len(cell),
+    )
+    return moments, centre

@@ -1,0 +1,187 @@
+"""Weights of rows, classes and tasks, and tuning the last, for every rule."""
+
+import copy
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+from jaxcl import ContinualClassifier
+from jaxcl.estimators.continual._options import CHOICES
+from tests.estimators.samples import blobs
+
+every_rule = pytest.mark.parametrize("rule", CHOICES["rule"])
+X, Y, TASK = blobs(1500)
+WEIGHTS = np.random.default_rng(7).integers(0, 4, len(X))
+
+
+def unequal(rows, seed=0):
+    """Two tasks that want different rules. The second has an eighth of the training rows."""
+    X, y, task = blobs(rows, seed, shift=1.5)
+    kept = (task == 0) | (np.arange(rows) % 7 == 0) | (seed > 0)
+    return X[kept], y[kept], task[kept]
+
+
+def task_errors(model, known=False):
+    X, y, task = unequal(20_000, 1)
+    wrong = model.predict(X, task if known else None) != y
+    return np.array([wrong[task == each].mean() for each in (0, 1)])
+
+
+def test_weighted_rows_give_lda_on_repeated_rows():
+    oracle = LinearDiscriminantAnalysis().fit(X.repeat(WEIGHTS, 0), Y.repeat(WEIGHTS))
+    for form in ("cell", "low_rank", "task", "shared"):
+        model = ContinualClassifier("discriminant", shrinkage=1e-6, covariance=form)
+        logs = np.log(model.fit(X, Y, TASK, sample_weight=WEIGHTS).predict_proba(X))
+        ours, theirs = (x - x.mean(1, keepdims=True) for x in (logs, oracle.decision_function(X)))
+        assert_allclose(ours * theirs.std() / ours.std(), theirs, atol=0.002)
+
+
+def test_weights_keep_the_promises_of_order_merging_and_scale():
+    whole = ContinualClassifier().fit(X, Y, TASK, sample_weight=WEIGHTS)
+    pieces, other = ContinualClassifier(), ContinualClassifier()
+    for number, rows in enumerate(np.split(np.arange(len(X))[::-1], [1, 2, 300, 900])):
+        model = other if number == 3 else pieces
+        model.partial_fit(X[rows], Y[rows], task=TASK[rows], sample_weight=1e-6 * WEIGHTS[rows])
+    assert_allclose(pieces.merge(other).predict_proba(X), whole.predict_proba(X), atol=2e-3)
+    assert whole.counts_.sum() == np.count_nonzero(WEIGHTS)
+
+
+def test_a_row_or_a_task_with_no_weight_leaves_no_mark():
+    expected = ContinualClassifier().fit(X, Y, TASK).predict_proba(X)
+    rows = np.vstack([X, 1e4 * X]), np.r_[Y, (Y + 1) % 3], np.r_[TASK, 2 + 0 * TASK]
+    by_rows = ContinualClassifier().fit(*rows, sample_weight=rows[2] < 2)
+    assert by_rows.tasks_ == [0, 1]
+    assert_allclose(by_rows.predict_proba(X), expected, atol=1e-4)
+    by_task = ContinualClassifier(task_weights={2: 0}).fit(*rows)
+    assert_allclose(by_task.predict_proba(X), expected, atol=2e-3)
+    assert by_task.forecast().per_task[2] > 0.5
+
+
+@every_rule
+def test_row_weights_choose_which_labels_to_believe(rule):
+    both = np.vstack([X, X + 0.01]), np.r_[Y, (Y + 1) % 3], np.r_[TASK, TASK]
+    weights = np.repeat([1, 0.01], len(X))
+    assert ContinualClassifier(rule).fit(*both, sample_weight=weights).score(X, Y) > 0.75
+    assert ContinualClassifier(rule).fit(*both, sample_weight=1 / weights).score(X, Y) < 0.2
+
+
+@every_rule
+def test_a_heavier_class_is_named_more_often(rule):
+    model = ContinualClassifier(rule).fit(X, Y, TASK)
+    plain = (model.predict(X) == 1).mean()
+    assert (model.set_params(class_weight={1: 10}).predict(X) == 1).mean() > plain + 0.03
+    assert 1 not in model.set_params(class_weight={1: 0}).predict(X)
+
+
+def test_task_and_class_weights_multiply_the_rows_weights():
+    kept = (Y > 0) | (np.arange(len(Y)) % 10 == 0)
+    rows, by_task = (X[kept], Y[kept], TASK[kept]), np.array([3.0, 1])[TASK[kept]]
+    weights = by_task / np.bincount(Y[kept], by_task)[Y[kept]]
+    model = ContinualClassifier(task_weights={0: 3}, class_weight="balanced").fit(*rows)
+    by_rows = ContinualClassifier().fit(*rows, sample_weight=weights)
+    assert_allclose(model.predict_proba(X), by_rows.predict_proba(X), atol=2e-3)
+
+    # The forecast is for rows as they come, in which class 0 is rare.
+    X_new, y_new, _ = blobs(20_000, 1)
+    model.class_weight = {0: 200}
+    error = 1 - model.score(X_new, y_new, sample_weight=np.where(y_new == 0, 0.1, 1))
+    assert model.forecast().error == pytest.approx(error, abs=0.04)
+
+
+def test_class_weights_for_classes_yet_to_come_get_a_warning():
+    with pytest.warns(UserWarning, match="were not learned: 7"):
+        ContinualClassifier("ridge", class_weight={7: 2}).fit(X, Y).predict(X)
+
+
+@pytest.mark.parametrize("rule", ["discriminant", "ridge", "oscl", "spca"])
+def test_tuning_helps_the_worst_task_and_reports_errors_over_all_classes(rule):
+    model = ContinualClassifier(rule).fit(*unequal(8000))
+    before = task_errors(model)
+    reported = model.tune_task_weights("worst", errors="classes")
+    after = task_errors(model)
+    assert after.max() < 0.95 * before.max()
+    assert np.ptp(after) < np.ptp(before) / 2
+    assert_allclose(list(reported.values()), after, atol=0.04)
+
+
+def test_caps_are_met_or_refused():
+    model = ContinualClassifier("discriminant").fit(*unequal(8000))
+    free = model.tune_task_weights("mean")
+    cap = 0.7 * free[0]
+    capped = model.tune_task_weights("mean", caps={0: cap})
+    assert 0.8 * cap < capped[0] <= cap
+    assert task_errors(model)[0] < cap + 0.01
+    weights = dict(model.task_weights)
+    with pytest.raises(ValueError, match="caps cannot be met"):
+        model.tune_task_weights("mean", caps={0: 1e-4, 1: 1e-4})
+    assert model.task_weights == weights
+
+
+@pytest.mark.parametrize("rule", ["auto", "discriminant", "mixture", "transfer", "spca"])
+def test_a_trade_off_gives_the_errors_that_its_weights_do(rule):
+    model = ContinualClassifier(rule).fit(*unequal(8000))
+    held_out, shares = ContinualClassifier().fit(*unequal(20_000, 1)), [0.0, 0.2, 1.0]
+    curve = model.trade_off(0, 1, shares, held_out=held_out)
+    assert model.task_weights is None
+    for share, point in zip(shares, curve, strict=True):
+        weighted = copy.copy(model).set_params(task_weights={0: share, 1: 1 - share})
+        assert_allclose(point, task_errors(weighted), atol=0.04)
+    assert (np.sign(curve[-1] - curve[0]) == [-1, 1]).all()
+
+
+def test_known_tasks_are_judged_by_the_rules_that_they_get():
+    model = ContinualClassifier().fit(*unequal(8000))
+    reported = model.tune_task_weights("worst", known_task=True)
+    assert_allclose(list(reported.values()), task_errors(model, known=True), atol=0.03)
+
+
+def test_oscl_keeps_its_errors_over_pairs():
+    model = ContinualClassifier("oscl").fit(*unequal(8000))
+    pairs, classes = (model.trade_off(0, 1, [0.5], errors=x)[0] for x in ("pairs", "classes"))
+    assert_array_equal(model.trade_off(0, 1, [0.5])[0], pairs)
+    assert (pairs < 0.75 * classes).all()
+
+
+def test_a_few_trusted_rows_find_the_tasks_that_do_harm():
+    X, y, task = blobs(6000, tasks=6, shift=0.3)
+    spoiled = np.where(task < 2, (y + 1) % 3, y)
+    model = ContinualClassifier().fit(X[200:], spoiled[200:], task[200:])
+    trusted = ContinualClassifier().fit(X[:200], y[:200], "trusted")
+    assert list(model.tune_task_weights("mean", held_out=trusted)) == ["trusted"]
+    weights = np.array(list(model.task_weights.values()))
+    assert weights[:2].max() < weights[2:].min() / 5
+
+
+def fitted(**options):
+    return ContinualClassifier("discriminant", **options).fit(X, Y, TASK)
+
+
+REFUSALS = {
+    "holds -1 in row 2": lambda: fitted().partial_fit(X[:3], Y[:3], sample_weight=[1, 1, -1]),
+    "holds nan in row 0": lambda: fitted().partial_fit(X[:1], Y[:1], sample_weight=[np.nan]),
+    "each of 3 rows": lambda: fitted().partial_fit(X[:3], Y[:3], sample_weight=[1, 1]),
+    "must hold numbers": lambda: fitted().partial_fit(X[:1], Y[:1], sample_weight=["a"]),
+    "too large for the values": lambda: fitted().fit(1e12 * X, Y, sample_weight=1e12),
+    "zero for every row": lambda: fitted().fit(X, Y, sample_weight=0 * Y),
+    "class_weight must be None": lambda: fitted(class_weight="even"),
+    "class 1 has -2": lambda: fitted(class_weight={1: -2}),
+    "would mix": lambda: fitted(class_weight={"1": 2}).predict(X),
+    "are all zero": lambda: fitted(class_weight=dict.fromkeys(range(3), 0)).predict(X),
+    "no class of task 0": lambda: fitted(task_weights={0: 0}).fit(X, Y, Y).predict(X, task=0),
+    "retune must be": lambda: fitted(retune=-1),
+    "goal must be": lambda: fitted().tune_task_weights("best"),
+    "needs rule='oscl'": lambda: fitted().tune_task_weights(errors="pairs"),
+    "task in caps: 5": lambda: fitted().tune_task_weights(caps={5: 0.1}),
+    "class in held_out: 3": lambda: fitted().tune_task_weights(held_out=fitted().fit(X, Y + 1)),
+    "too few rows": lambda: fitted().fit(X[:8], Y[:8], TASK[:8]).tune_task_weights(),
+    "two tasks": lambda: fitted().trade_off(0, 0, [0.5]),
+    "shares must": lambda: fitted().trade_off(0, 1, [1.5]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_bad_weights_are_refused_by_name(message):
+    with pytest.raises(ValueError, match=message):
+        REFUSALS[message]()

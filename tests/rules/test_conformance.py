@@ -1,0 +1,195 @@
+"""What every rule must do. A rule that is added to `FAMILIES` is checked with no more work."""
+
+import functools
+import inspect
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from jaxcl import rules, sharding, stats
+from jaxcl.rules.families import FAMILIES
+from jaxcl.stats.moments import of_cells
+from tests.estimators.samples import FEATURES, blobs
+
+TASKS, CLASSES, ROWS = 3, 3, 90
+RULES = {name: getattr(family, name) for name, family in FAMILIES.items()}
+RULES["mixture of cells, low rank"] = functools.partial(
+    rules.mixture, components="cell", rank=3, target="variance"
+)
+every_rule = pytest.mark.parametrize("name", RULES)
+
+X, Y, TASK = blobs(ROWS, tasks=TASKS, shift=1.0)
+QUERIES = blobs(7, 1, tasks=TASKS)[0]
+TOLD = np.array([0, 1, 2, 0, 1, -1, 9])
+ROW_WEIGHTS = np.random.default_rng(0).uniform(0.5, 2, ROWS)
+TASK_WEIGHTS = np.array([1.0, 0.5, 2.0])
+
+
+def cells_of(X=X, row_weights=ROW_WEIGHTS, mask=None):
+    empty = stats.init(TASKS, CLASSES, FEATURES)
+    return stats.update(empty, X, Y, TASK, mask, weights=row_weights)
+
+
+def numbers_of(name):
+    """The rule's traced settings, at their defaults."""
+    parameters = inspect.signature(RULES[name]).parameters.values()
+    return {each.name: each.default for each in parameters if isinstance(each.default, float)}
+
+
+def answers(name, cells, task_weights, numbers):
+    rule = RULES[name](cells, task_weights=task_weights, **numbers)
+    return jax.nn.log_softmax(rules.logits(rule, QUERIES, TOLD))
+
+
+@functools.cache
+def loss_and_gradient(name):
+    def loss(arguments, mask):
+        X, row_weights, task_weights, numbers = arguments
+        logs = answers(name, cells_of(X, row_weights, mask), task_weights, numbers)
+        return (logs * np.cos(np.arange(logs.size)).reshape(logs.shape)).sum()
+
+    return jax.jit(jax.value_and_grad(loss))
+
+
+@every_rule
+def test_jit_equals_numpy_at_once(name):
+    """The estimator's way: the same source, run eagerly on NumPy arrays."""
+    cells, parameters = cells_of(), inspect.signature(RULES[name]).parameters
+    settings = {
+        key: parameters[key].default for key in parameters.keys() - {"cells", "task_weights"}
+    }
+    moments, centre = jax.device_get(of_cells(cells))
+    weighted = moments.weighted(TASK_WEIGHTS[moments.task])
+    scorer = FAMILIES[name.split()[0]].fit(weighted, **settings)
+    eager = scorer.scores(np.float32(QUERIES - centre), TOLD, np.ones(CLASSES, bool))
+    assert type(eager) is np.ndarray
+    assert eager.dtype == np.float32
+    compiled = rules.logits(RULES[name](cells, task_weights=TASK_WEIGHTS), QUERIES, TOLD)
+    assert_allclose(compiled, eager, atol=1e-3)
+
+
+@every_rule
+def test_jit_and_vmap_equal_a_loop_and_trace_once(name):
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def batched(*arguments):
+        return jax.vmap(functools.partial(answers, name))(*arguments)
+
+    for scale in (1.0, 2.0):
+        points = [
+            (
+                cells_of(X * size),
+                TASK_WEIGHTS**size,
+                {k: v / size for k, v in numbers_of(name).items()},
+            )
+            for size in (scale, 3.0)
+        ]
+        together = batched(*jax.tree.map(lambda *leaves: np.array(leaves), *points))
+        assert together.dtype == np.float32
+        assert_allclose(together, [answers(name, *point) for point in points], atol=1e-3)
+
+
+@pytest.mark.usefixtures("x64")
+@every_rule
+@pytest.mark.parametrize("columns", ["plain", "dead and repeated"])
+def test_gradients_match_finite_differences(name, columns):
+    rows, random = X.copy(), np.random.default_rng(0)
+    directions = jax.tree.map(
+        lambda leaf: random.normal(size=np.shape(leaf)),
+        arguments := (rows, ROW_WEIGHTS, TASK_WEIGHTS, numbers_of(name)),
+    )
+    if columns != "plain":
+        rows[:, :2], rows[:, 2] = [0.0, 0.37], rows[:, 3]
+        # A dead column has no variance to be scaled by, so there it cannot be woken smoothly.
+        directions[0][:, :2] *= "low rank" not in name
+    compute, everything = loss_and_gradient(name), np.ones(ROWS, bool)
+    _, gradient = compute(arguments, everything)
+    leaves, structure = jax.tree.flatten(arguments)
+    pairs = zip(jax.tree.leaves(directions), jax.tree.leaves(gradient), strict=True)
+    for index, (direction, slope) in enumerate(pairs):
+        moved = [
+            [*leaves[:index], leaves[index] + step * direction, *leaves[index + 1 :]]
+            for step in (1e-6, -1e-6)
+        ]
+        after, before = (compute(structure.unflatten(each), everything)[0] for each in moved)
+        assert_allclose((slope * direction).sum(), (after - before) / 2e-6, rtol=1e-4, atol=1e-5)
+
+
+@every_rule
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_gradients_are_finite_on_awkward_statistics(name, dtype):
+    cell = TASK * CLASSES + Y
+    firsts = np.isin(np.arange(ROWS), np.unique(cell, return_index=True)[1])
+    spoiled = X.copy()
+    spoiled[:, :2], spoiled[:, 2] = [0.0, 0.37], X[:, 3]
+    cases = {
+        "dead and repeated columns": (spoiled, cell >= 0, TASK_WEIGHTS),
+        "one row in every cell": (spoiled, firsts, TASK_WEIGHTS),
+        "a one-row cell and an empty one": (X, (cell > 1) | (firsts & (cell == 0)), TASK_WEIGHTS),
+        "a task with no weight": (X, cell >= 0, np.array([1.0, 0, 1])),
+        "identical rows": (0 * X, cell >= 0, TASK_WEIGHTS),
+    }
+    with jax.enable_x64(dtype == np.float64):
+        for case, (rows, mask, task_weights) in cases.items():
+            arguments = rows, ROW_WEIGHTS, task_weights, numbers_of(name)
+            found = jax.tree.leaves(loss_and_gradient(name)(arguments, mask))
+            assert all(np.isfinite(leaf).all() for leaf in found), case
+
+
+@every_rule
+def test_a_tasks_weight_multiplies_its_rows_weights(name):
+    weighted = answers(name, cells_of(), TASK_WEIGHTS, {})
+    by_rows = cells_of(row_weights=ROW_WEIGHTS * TASK_WEIGHTS[TASK])
+    assert_allclose(weighted, answers(name, by_rows, None, {}), atol=1e-3)
+    assert np.abs(weighted - answers(name, cells_of(), None, {})).max() > 0.01
+    without = answers(name, cells_of(mask=TASK != 1), None, {})
+    assert_allclose(answers(name, cells_of(), np.array([1.0, 0, 1]), {}), without, atol=1e-3)
+
+
+@every_rule
+def test_a_class_without_rows_never_wins_and_faults_have_a_status(name):
+    rule = RULES[name](cells_of(mask=Y != 0))
+    assert rule.status == rules.Status.OK
+    assert (rules.logits(rule, np.float32(QUERIES * 0), TOLD)[:, 0] == np.float32(-1e30)).all()
+    assert RULES[name](cells_of(mask=Y < 0)).status == rules.Status.EMPTY
+    assert RULES[name](cells_of(), task_weights=-TASK_WEIGHTS).status == rules.Status.BAD_WEIGHTS
+    assert RULES[name](cells_of(X * 1e25)).status & rules.Status.NOT_FINITE
+    negative = {key: jnp.float32(-1) for key in numbers_of(name)}
+    assert RULES[name](cells_of(), **negative).status & rules.Status.BAD_SETTINGS
+
+
+def test_rules_and_their_errors_run_under_shard_map():
+    cells, grid = cells_of(), np.float32([[1, 1, 1], [1, 2, 3]])
+
+    def errors(weights):
+        rule = rules.mixture(cells, weights)
+        return rules.error(rule, cells, jax.random.key(0), draws=16)
+
+    batch = jax.sharding.PartitionSpec("batch")
+    sharded = jax.shard_map(jax.vmap(errors), mesh=sharding.mesh(), in_specs=batch, out_specs=batch)
+    assert_allclose(jax.jit(sharded)(grid), [errors(each) for each in grid], atol=1e-4)
+
+
+def test_bad_arguments_are_named():
+    cells = cells_of()
+    rule, shared = rules.ridge(cells), stats.init(2, 3, 4, covariance="shared")
+    for named, call in {
+        "tasks=3": lambda: rules.discriminant(cells, np.ones(2)),
+        r"shrinkage must be in \[0, 1\]": lambda: rules.transfer(cells, 2),
+        "penalty must be finite": lambda: rules.ridge(cells, penalty=float("nan")),
+        "shrinkage must have shape": lambda: rules.discriminant(cells, shrinkage=np.ones(2)),
+        "target must be": lambda: rules.discriminant(cells, target="range"),
+        "covariance='cell'": lambda: rules.mixture(shared),
+        "below 1 with a rank": lambda: rules.mixture(cells, blend=1, rank=2),
+        "features=6": lambda: rules.logits(rule, X[:, :2]),
+        "task must hold integers": lambda: rules.logits(rule, X, 0.5),
+        "classes=3, features=6": lambda: rules.error(rule, shared, jax.random.key(0)),
+    }.items():
+        with pytest.raises(ValueError, match=named):
+            call()

@@ -1,0 +1,152 @@
+"""The rules against scikit-learn and SciPy, and their smooth error against counted mistakes."""
+
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import log_softmax, logsumexp
+from scipy.stats import multivariate_normal, norm
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
+from sklearn.linear_model import Ridge
+
+from jaxcl import ContinualClassifier, rules, stats
+from tests.estimators.samples import FEATURES, blobs
+
+X, Y, TASK = blobs(300)
+X = X * np.linspace(0.5, 3, FEATURES) * (1 + Y[:, None] / 2) + 10
+REPEATS = np.random.default_rng(7).integers(0, 4, len(X))
+REPEATED = X.repeat(REPEATS, 0), Y.repeat(REPEATS)
+
+
+def cells_of(X=X, y=Y, task=TASK, weights=REPEATS, covariance="cell"):
+    empty = stats.init(2, 3, FEATURES, covariance=covariance)
+    return stats.update(empty, X, y, task, weights=weights)
+
+
+def log_posteriors(rule, X=X, task=None):
+    assert rule.status == 0
+    return log_softmax(np.asarray(rules.logits(rule, X, task), float), 1)
+
+
+@pytest.mark.parametrize("covariance", ["cell", "task", "shared"])
+@pytest.mark.parametrize("shrinkage", [0.0, 0.3, 1.0])
+def test_the_discriminant_is_lda_on_repeated_rows(covariance, shrinkage):
+    oracle = LinearDiscriminantAnalysis("lsqr", shrinkage).fit(*REPEATED)
+    rule = rules.discriminant(cells_of(covariance=covariance), shrinkage=shrinkage)
+    assert_allclose(log_posteriors(rule), log_softmax(oracle.decision_function(X), 1), atol=1e-3)
+
+
+def test_the_mixture_runs_from_lda_to_qda():
+    cells = cells_of()
+    linear = log_posteriors(rules.discriminant(cells))
+    assert_allclose(log_posteriors(rules.mixture(cells, blend=0)), linear, atol=1e-3)
+    oracle = QuadraticDiscriminantAnalysis().fit(*REPEATED)
+
+    expected = log_softmax(oracle.decision_function(X), 1)
+    assert_allclose(log_posteriors(rules.mixture(cells, blend=1)), expected, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [0.0, 300.0])
+def test_ridge_is_ridge_regression(penalty):
+    weights = REPEATS * np.array([1.0, 0.3])[TASK]
+    oracle = Ridge(penalty).fit(X, np.eye(3)[Y], weights)
+    rule = rules.ridge(cells_of(), np.array([1.0, 0.3]), penalty)
+    assert_allclose(rules.logits(rule, X), oracle.predict(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("rank", [None, FEATURES, 3])
+def test_a_mixture_of_cells_sums_blended_densities_and_keeps_to_a_known_task(rank):
+    blend, logs = 0.7, np.zeros((2, 3, len(X)))
+    within = X - np.array([X[label == Y].mean(0) for label in range(3)])[Y]
+    pooled = 0.9 * np.cov(within.T, bias=True) + 0.1 * within.var(0).mean() * np.eye(FEATURES)
+    root = np.linalg.cholesky(pooled)
+    for task, label in np.ndindex(2, 3):
+        rows = X[(task == TASK) & (label == Y)]
+        own = np.cov(rows.T, bias=True)
+        if rank == 3:
+            values, vectors = np.linalg.eigh(own)
+            whitened = np.linalg.solve(root, vectors[:, -3:] * np.sqrt(values[-3:]))
+            axes, lengths, _ = np.linalg.svd(whitened, full_matrices=False)
+            own = root @ (axes * (lengths**2 - lengths[-1] ** 2)) @ axes.T @ root.T
+        density = multivariate_normal(rows.mean(0), (1 - blend) * pooled + blend * own)
+        logs[task, label] = np.log(len(rows)) + density.logpdf(X)
+    rule = rules.mixture(cells_of(weights=None), blend=blend, components="cell", rank=rank)
+    assert_allclose(log_posteriors(rule), log_softmax(logsumexp(logs, 0).T, 1), atol=1e-3)
+    own = logs[TASK, :, np.arange(len(X))]
+    assert_allclose(log_posteriors(rule, task=TASK), log_softmax(own, 1), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["discriminant", "transfer"])
+def test_the_estimator_is_the_function_on_columns_scaled_by_their_range(name):
+    X, y, task = blobs(6000, shift=1.0)
+    model = ContinualClassifier(name, shrinkage=0.3, task_weights={0: 4}).fit(X, y, task)
+    target = "variance" if "variance" in model.describe_rule() else "identity"
+    scaled = X / np.ptp(X, axis=0)
+    rule = getattr(rules, name)(
+        cells_of(scaled, y, task, None), shrinkage=0.3, task_weights=np.array([4, 1]), target=target
+    )
+    found = (
+        np.log(model.predict_proba(X[:300], task[:300])),
+        log_posteriors(rule, scaled[:300], task[:300]),
+    )
+    ours, theirs = (each - each.mean(1, keepdims=True) for each in found)
+    assert_allclose(ours * theirs.std() / ours.std(), theirs, atol=0.01)
+
+
+def test_with_a_variance_target_units_and_origins_do_not_matter():
+    spoiled = X * np.logspace(-4, 4, FEATURES) + np.logspace(-2, 6, FEATURES)
+    clean, other = (rules.mixture(cells_of(each), target="variance") for each in (X, spoiled))
+    assert_allclose(log_posteriors(other, spoiled), log_posteriors(clean), atol=5e-3)
+
+
+def test_logits_keep_to_the_allowed_classes():
+    allowed = np.eye(3, dtype=bool)[(Y + 1) % 3]
+    found = rules.logits(rules.ridge(cells_of()), X, allowed=allowed)
+    assert (found.argmax(1) == (Y + 1) % 3).all()
+
+
+@pytest.mark.parametrize("name", ["discriminant", "mixture", "ridge", "transfer"])
+def test_the_error_is_the_share_of_mistakes_on_gaussian_rows(name):
+    rule, (X, y, task) = getattr(rules, name)(cells_of(*blobs(300), None)), blobs(20_000, 1)
+    weights, known = 1.0 + 3 * (y == 0), name == "transfer"
+    wrong = rules.logits(rule, X, task if known else None).argmax(1) != y
+    counted = [np.average(wrong[task == t], weights=weights[task == t]) for t in (0, 1)]
+    other = cells_of(X, y, task, weights)
+    smooth = rules.error(rule, other, jax.random.key(0), known_task=known, draws=8000)
+    assert_allclose(smooth, counted, atol=0.008)
+
+
+@pytest.mark.usefixtures("x64")
+def test_the_error_has_the_normal_tail_and_a_true_gradient():
+    X, y = np.array([[-2.0], [0], [0], [2]]) / 2**0.5, np.array([0, 0, 1, 1])
+
+    def errors(gap, task_weight):
+        rows = X + gap * y[:, None]
+        train = stats.update(stats.init(2, 2, 1), rows + np.eye(4, 1), y, np.array([0, 1, 1, 1]))
+        rule = rules.discriminant(train, jax.numpy.array([task_weight, 1]))
+        return rules.error(
+            rule, stats.update(stats.init(2, 2, 1), rows, y, 0), jax.random.key(0), draws=20_000
+        )
+
+    # Both classes have unit variance. With no weight on its first row, the threshold is easy.
+    means, variance = np.array([0, 2**-0.5 + 1]), 1 / 3
+    threshold = means.mean() + variance * np.log(1 / 2) / (means[1] - means[0])
+    expected = (norm.sf(threshold + 2**-0.5) + norm.cdf(threshold - means[1])) / 2
+    errors = jax.jit(errors)
+    assert_allclose(errors(1.0, 0.0), [expected, 0], atol=0.005)
+    slopes = jax.grad(lambda *point: errors(*point)[0], (0, 1))(1.0, 0.5)
+    for slope, step in zip(slopes, 1e-6 * np.eye(2), strict=True):
+        after, before = (errors(*(np.array([1.0, 0.5]) + each))[0] for each in (step, -step))
+        assert_allclose(slope, (after - before) / 2e-6, rtol=1e-4)
+
+
+def test_the_error_has_a_finite_gradient_on_awkward_cells():
+    rows = X[:12].copy()
+    rows[:, :2], rows[:, 2] = 0, rows[:, 3]
+    y, task = np.array([0] * 6 + [1] * 5 + [2]), np.array([0] * 11 + [1])
+
+    def error(rows):
+        cells = cells_of(rows, y, task, None)
+        return rules.error(rules.mixture(cells), cells, jax.random.key(0), draws=16).sum()
+
+    assert np.isfinite(jax.jit(jax.grad(error))(rows)).all()

@@ -121,6 +121,6 @@ if __name__ == "__main__":
         seeds=5,
         validation=0,  # 1 tests on rows kept aside from the training rows, for development
         cases=list(CASES),
-        rules=["auto", "discriminant", "ridge"],
+        rules=["auto", "discriminant"],
         spoils=list(SPOILS),
     )

@@ -40,8 +40,11 @@ class Transfer:
         cell = xp.minimum(xp.searchsorted(self.codes, wanted), len(self.codes) - 1)
         found = self.codes[cell] == wanted
         counts, weights = found * self.cell_counts[cell], found * self.cell_weights[cell]
-        offsets = matmul(self.cell_means[cell], self.basis.T) - self.class_means
-        means, uncertainty = self._posterior(offsets, counts[..., None])
+        if cell.size < len(self.codes):  # The product is taken of whichever are fewer.
+            own_means = matmul(self.cell_means[cell], self.basis.T)
+        else:
+            own_means = matmul(self.cell_means, self.basis.T)[cell]
+        means, uncertainty = self._posterior(own_means - self.class_means, counts[..., None])
 
         rows = divide(weights, weights.sum(-1, keepdims=True)) * counts.sum(-1, keepdims=True)
         learned = (self.class_shares > 0).astype(X.dtype).sum()

@@ -88,6 +88,7 @@ def logits(
         if not jnp.issubdtype(task.dtype, jnp.integer):
             raise ValueError(f"task must hold integers, not {task.dtype}")
         task = broadcast("task", task, rows=len(X)) if task.ndim else task
+        task = task.astype(jnp.int32)  # Cells' numbers would overflow a narrower type.
     allowed = True if allowed is None else allowed
     return _logits(
         rule, X, task, broadcast("allowed", allowed, rows=len(X), classes=len(rule.present))

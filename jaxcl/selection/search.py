@@ -18,7 +18,7 @@ from jaxcl.stats.moments import Moments
 
 GAUSSIAN = ("auto", "mixture", "transfer")  # These start from the best discriminant.
 NUMBERS_PER_PASS = 2**20  # of a mixture's projections, so that they stay in a core's cache
-FEWEST_ROWS_PER_PASS = 256
+ROWS_PER_PASS = (256, 8192)  # at least and at most
 
 
 def fit(settings: Settings, moments: Moments) -> Scorer:
@@ -28,8 +28,8 @@ def fit(settings: Settings, moments: Moments) -> Scorer:
 
 def rows_per_pass(scorer: Scorer) -> int:
     """How many rows to score at a time."""
-    directions = getattr(scorer, "directions", np.zeros((1, 1)))
-    return max(NUMBERS_PER_PASS * directions.shape[-1] // directions.size, FEWEST_ROWS_PER_PASS)
+    directions, (least, most) = getattr(scorer, "directions", np.zeros((1, 1))), ROWS_PER_PASS
+    return max(least, min(NUMBERS_PER_PASS * directions.shape[-1] // directions.size, most))
 
 
 def scores(scorer: Scorer, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:

@@ -158,6 +158,12 @@ def fitted(**options):
     return ContinualClassifier("discriminant", **options).fit(X, Y, TASK)
 
 
+def predicted():
+    model = fitted()
+    model.predict(X)
+    return model
+
+
 REFUSALS = {
     "holds -1 in row 2": lambda: fitted().partial_fit(X[:3], Y[:3], sample_weight=[1, 1, -1]),
     "holds nan in row 0": lambda: fitted().partial_fit(X[:1], Y[:1], sample_weight=[np.nan]),
@@ -170,6 +176,7 @@ REFUSALS = {
     "would mix": lambda: fitted(class_weight={"1": 2}).predict(X),
     "are all zero": lambda: fitted(class_weight=dict.fromkeys(range(3), 0)).predict(X),
     "no class of task 0": lambda: fitted(task_weights={0: 0}).fit(X, Y, Y).predict(X, task=0),
+    "must map task ids": lambda: predicted().set_params(task_weights=np.ones(2)).predict(X),
     "retune must be": lambda: fitted(retune=-1),
     "goal must be": lambda: fitted().tune_task_weights("best"),
     "needs rule='oscl'": lambda: fitted().tune_task_weights(errors="pairs"),

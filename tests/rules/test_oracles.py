@@ -150,3 +150,12 @@ def test_the_error_has_a_finite_gradient_on_awkward_cells():
         return rules.error(rules.mixture(cells), cells, jax.random.key(0), draws=16).sum()
 
     assert np.isfinite(jax.jit(jax.grad(error))(rows)).all()
+
+
+def test_task_numbers_of_a_narrow_type_do_not_overflow():
+    X, y, task = blobs(3000, tasks=60, shift=1.0)
+    rule = rules.transfer(stats.update(stats.init(60, 3, FEATURES), X, y, task))
+    own = np.int8(task[task == 59])
+    assert_allclose(
+        rules.logits(rule, X[task == 59], own), rules.logits(rule, X[task == 59], 59), atol=1e-4
+    )

@@ -122,12 +122,8 @@ class ContinualClassifier(Estimator):
         """Start afresh from these rows. The arguments are `partial_fit`'s."""
         learned = self._learn(None, X, y, None, task, groups, sample_weight, None)
         if learned is None:
-            what = (
-                "X has 0 rows"
-                if np.size(sample_weight) == 0 or sample_weight is None
-                else "sample_weight is zero for every row"
-            )
-            raise ValueError(f"{what}, and fit needs at least one row with a weight above zero")
+            cause = "sample_weight is zero for every row" if np.size(y) else "X has 0 rows"
+            raise ValueError(f"{cause}, and fit needs at least one row to learn")
         self._learned = learned
         return self
 
@@ -257,7 +253,8 @@ class ContinualClassifier(Estimator):
     @property
     def counts_(self) -> np.ndarray:
         """The rows learned (`tasks_`, `classes_`)."""
-        return self._fitted().counts.copy()
+        learned = self._fitted()
+        return np.array([learned.task_rows(task) for task in range(len(learned.tasks))])
 
     @property
     def covariance_form_(self) -> str:

@@ -1,7 +1,7 @@
 """A classifier's whole state, as one value."""
 
 import functools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,14 +43,17 @@ class Learned:
         """All task ids, sorted."""
         return ids.ordered(self.store.limits)
 
+    def task_rows(self, task: int) -> np.ndarray:
+        """The rows of each class in the task with this number."""
+        return np.bincount(*self._rows_by_task[task], len(self.classes)).astype(int)
+
     @functools.cached_property
-    def counts(self) -> np.ndarray:
-        """The rows of each task and class."""
-        task_at, class_at = ids.positions(self.tasks), ids.positions(self.classes)
-        counts = np.zeros((len(task_at), len(class_at)), int)
+    def _rows_by_task(self) -> list[np.ndarray]:
+        """Each task's parts' classes and rows. A table of all tasks and classes could be huge."""
+        number, parts = ids.positions(self.classes), defaultdict(list)
         for (_, task, label), part in self.store.parts.items():
-            counts[task_at[task], class_at[label]] += part.rows
-        return counts
+            parts[task].append((number[label], part.rows))
+        return [np.transpose(parts[task]) for task in self.tasks]
 
     @property
     def selection(self) -> Selection | None:

@@ -60,9 +60,8 @@ class Options:
 
     @staticmethod
     def of(model: Any) -> "Options":
-        """A model's options now. Its mappings are copied, since users may edit them in place."""
-        values: list[Any] = [dict(x) if isinstance(x, Mapping) else x for x in _read_all(model)]
-        return Options(*values)
+        """A model's options now."""
+        return Options(*map(_comparable, _read_all(model)))
 
     def checked(self, learned: "Learned | None") -> "Options":
         """Refuse options that are wrong, or that cannot change once `learned` exists."""
@@ -82,9 +81,7 @@ class Options:
             raise ValueError(
                 f"retune must be a share of the rows, such as 0.2, not {self.retune!r}"
             )
-        if self.task_weights is not None and not (
-            isinstance(self.task_weights, list | tuple) and not self.task_weights
-        ):
+        if self.task_weights:
             check_numbers("task_weights", self.task_weights, "task")
         check_class_weight(self.class_weight)
         if learned is not None:
@@ -108,6 +105,13 @@ class Options:
         """Whether they differ only in what is stored, and in when to choose again."""
         aside = {name: getattr(self, name) for name in ("retune", "covariance", "forgettable")}
         return self == replace(other, **aside)
+
+
+def _comparable(value: Any) -> Any:
+    """Mappings are copied, since users may edit them in place. No array is a valid option."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if getattr(value, "ndim", 0) else value
 
 
 _read_all = operator.attrgetter(*(field.name for field in fields(Options)))

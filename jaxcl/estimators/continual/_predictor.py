@@ -131,7 +131,7 @@ class Predictor(Fitted):
     @property
     def middling_task(self) -> int:
         """The task of the median row, when rows are sorted by the size of their task."""
-        sizes = self.learned.counts.sum(1)
+        sizes = np.array([self.learned.task_rows(task).sum() for task in range(len(self.tasks_))])
         order = sizes.argsort(kind="stable")
         return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
 
@@ -159,7 +159,7 @@ class Predictor(Fitted):
 
     def _for_task(self, known: KnownTask, task: int) -> Choice:
         """A task with few rows gets the transfer rule whenever tasks differ."""
-        counts = self.learned.counts[task]
+        counts = self.learned.task_rows(task)
         is_small = counts[counts > 0].mean() < SMALL_TASK
         transfer = known.transfer if known.transfer_is_better or is_small else None
         choice = transfer or known.shared
@@ -195,7 +195,7 @@ class Predictor(Fitted):
         rule = self.rule(task, calibrated=probabilities)
         allowed, length = rule.present, search.rows_per_pass(rule.scorer)
         if task is not None and self.options.task_classes == "own":
-            allowed = allowed & (self.learned.counts[task] > 0)
+            allowed = allowed & (self.learned.task_rows(task) > 0)
             if not allowed.any():
                 raise ValueError(
                     f"no class of task {self.learned.tasks[task]!r} has any weight. "

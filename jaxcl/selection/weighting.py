@@ -71,18 +71,24 @@ class Goal:
 
 
 def tune(
-    measure: Callable[..., Measured], start: Measured, goal: Goal, others: Sequence[Proxy]
+    measure: Callable[..., Measured],
+    start: Measured,
+    goal: Goal,
+    others: Sequence[Proxy],
+    viable: Callable[[np.ndarray], bool],
 ) -> Measured:
     """The best weights measured. They are no worse than the `start`'s, to within one mistake.
 
     `measure(weights)` chooses the rule again, and `measure(weights, like)` keeps that one's choice.
-    The first round also tries what some `others` propose, beside the rule's own proxy.
+    The first round also tries what some `others` propose, beside the rule's own proxy. Weights
+    that are not `viable` are never tried.
     """
     tried: list[Measured] = []
     best = latest = start
     for number in range(ROUNDS_FOR_CAPS):
         proxies = [*(others if number == 0 else ()), latest.proxy()]
         variants = [each for proxy in proxies for each in _variants(_propose(proxy, latest, goal))]
+        variants = list(filter(viable, variants))
         if len(variants) > 1:
             screened = [measure(each, latest) for each in variants]
             variants = [goal.best(screened, strictly=False).weights]

@@ -77,10 +77,7 @@ def test_a_released_model_goes_on_learning_and_forgetting(name, tmp_path):
     check(model, record["arguments"], record["after_learning"])
     jaxcl.save(model, tmp_path / "model.jaxcl")
     model = jaxcl.load(tmp_path / "model.jaxcl").forget(record["forgotten"])
-    if name.startswith(("mixture", "classifier")):  # Choosing their rules again takes seconds.
-        check_attributes(model, record["after_forgetting"])
-    else:
-        check(model, record["arguments"], record["after_forgetting"])
+    check(model, record["arguments"], record["after_forgetting"])
 
 
 def test_a_declared_class_outlasts_its_rows():

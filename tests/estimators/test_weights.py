@@ -154,6 +154,14 @@ def test_a_few_trusted_rows_find_the_tasks_that_do_harm():
     assert weights[:2].max() < weights[2:].min() / 5
 
 
+def test_tuning_never_drops_a_class_that_the_trusted_rows_lack():
+    X, y, _ = blobs(6000, tasks=6, shift=0.3)
+    task = 2 * y + np.arange(len(y)) % 2
+    model = ContinualClassifier("discriminant").fit(X, y, task)
+    model.tune_task_weights("mean", held_out=ContinualClassifier().fit(X[y < 2], y[y < 2]))
+    assert model.predict([3 * X[y == 2].mean(0) - 2 * X.mean(0)]) == 2
+
+
 def fitted(**options):
     return ContinualClassifier("discriminant", **options).fit(X, Y, TASK)
 

@@ -1,5 +1,6 @@
 """Task weights by task id: choosing them for a goal, and trading two tasks off."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -47,10 +48,8 @@ class Tuner:
         check_choice("goal", goal, weighting.GOALS)
         check_numbers("caps", caps, "task")
         ids.check_known("task in caps:", caps, ids.positions(self._judged))
-        limits, tasks = (
-            np.array([caps.get(x, np.inf) for x in self._judged], float),
-            self._learned.tasks,
-        )
+        tasks = self._learned.tasks
+        limits = np.array([caps.get(task, np.inf) for task in self._judged], float)
         if self._by_pairs:
             weights, errors, met = self._pairs().tune(goal, limits)
         else:
@@ -58,7 +57,9 @@ class Tuner:
             self._check_judged(start, caps)
             best = start
             if len(tasks) > 1:
-                best = weighting.tune(self._measure, start, aim, self._other_proxies())
+                best = weighting.tune(
+                    self._measure, start, aim, self._other_proxies(), self._keeps_all_classes
+                )
             weights, errors, met = best.weights, best.errors, aim.cost(best)[0] == 0
         found = dict(zip(self._judged, errors.tolist(), strict=True))
         if not met:
@@ -105,6 +106,14 @@ class Tuner:
         equal = self._with(np.ones(len(self._learned.tasks)))
         return [least_squares_proxy(self._splits(equal))]
 
+    def _keeps_all_classes(self, weights: np.ndarray) -> bool:
+        """A class that `held_out` lacks is only a rival there, but must not be lost for that."""
+        kept, parts = (
+            set(itertools.compress(self._learned.tasks, weights > 0)),
+            self._learned.store.parts,
+        )
+        return {key[2] for key in parts if key[1] in kept} == {key[2] for key in parts}
+
     def _pairs(self) -> Any:
         from jaxcl.estimators.continual._oscl_weighting import PairErrors
 
@@ -139,9 +148,8 @@ class Tuner:
         for settings, choice in {each.settings: each for each in choices}.items():
             served = [each.settings == settings for each in choices]
             choice = replace(choice, spread=1.0) if splits.apart else choice
-            errors[served] = method.trial_of(choice, splits, self._known).task_errors(choice)[
-                served
-            ]
+            trial = method.trial_of(choice, splits, self._known)
+            errors[served] = trial.task_errors(choice)[served]
         worst = choices[int(np.nan_to_num(errors).argmax())].settings
         rows = float(splits.judged.natural.counts.sum())
         return Measured(
@@ -149,12 +157,9 @@ class Tuner:
         )
 
     def _check_judged(self, measured: Measured, needed: Any) -> None:
-        unknown = [
-            x for x, error in zip(self._judged, measured.errors, strict=True) if np.isnan(error)
-        ]
-        lacking = (
-            unknown if len(unknown) == len(self._judged) else [x for x in unknown if x in needed]
-        )
+        lacking = list(itertools.compress(self._judged, np.isnan(measured.errors)))
+        if len(lacking) < len(self._judged):
+            lacking = [task for task in lacking if task in needed]
         if lacking:
             raise ValueError(
                 f"too few rows or folds to measure the error of task {ids.listing(lacking)}. "

@@ -35,7 +35,7 @@ def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> F
         guesses = np.full((classes, classes), 1 / classes)
         return Forecast(0.5, 0.0, 1.0, dict.fromkeys(tasks, 0.5), guesses, 0)
 
-    label, predicted = outcomes.label[judged], outcomes.predicted[judged]
+    label, predicted = outcomes.label[judged].astype(int), outcomes.predicted[judged]
     task, fold, share = outcomes.task[judged], outcomes.fold[judged], float(judged.mean())
     wrong, rows = label != predicted, max(round(share * outcomes.rows), 1)
     by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])

@@ -83,7 +83,8 @@ class Trial:
         part = panel.part[panel.source]
         fold = np.where(self._can_judge(panel.truth), self._folds.fold[part], -1)
         columns = panel.truth, scores.argmax(1), self._folds.natural.task[part], fold
-        label, predicted, task, fold = (each.astype(np.int32) for each in columns)
+        narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
+        label, predicted, task, fold = np.array(columns, narrow)
         temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
         outcomes = Outcomes(label, predicted, task, fold, panel.rows, float(allowance))
         return replace(choice, temperature=temperature, outcomes=outcomes)

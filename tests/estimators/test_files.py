@@ -208,3 +208,19 @@ def test_float64_is_never_rounded_by_loading(path):
         cells = stats.update(stats.init(2, 3, 6), X, Y, TASK)
         jaxcl.save(cells, path)
     assert_array_equal(jaxcl.load(path).means, np.asarray(cells.means), strict=True)
+
+
+def test_saved_containers_of_format_2_still_give_what_they_gave():
+    """These files and their expectations must never be rewritten."""
+    folder = KEPT / "containers-format-2"
+    saved = {path.stem: jaxcl.load(path) for path in folder.glob("*.jaxcl")}
+    expected = json.loads((folder / "expected.json").read_text())
+    rows = np.array(expected["rows"])
+    fitted = {name: saved[name] for name in ("discriminant", "mixture", "transfer")}
+    for name, rule in [*fitted.items(), ("discriminant", rules.discriminant(saved["cells"]))]:
+        assert_allclose(rules.logits(rule, rows, 1), expected[name], atol=1e-3)
+    errors = oscl.error(saved["problem"], saved["fit"].labels)
+    assert_allclose(errors, expected["oscl errors"], atol=1e-4)
+    assert_allclose(oscl.scores(saved["classifier"], rows), expected["oscl scores"], atol=1e-3)
+    run = ist.simulate(np.array(expected["later agreements"]), state=saved["state"])
+    assert_allclose(run.objective, expected["objective"], atol=1e-4)

@@ -30,8 +30,23 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
     """`a / b` where b is positive, and zero elsewhere, with a finite gradient."""
-    xp = namespace(a, b)
-    return xp.where(b > 0, a / xp.where(b > 0, b, 1), 0)
+    if namespace(a, b) is np:
+        return np.where(b > 0, a / np.where(b > 0, b, 1), 0)
+    dtype = jnp.result_type(a, b, 0.0)
+    a, b = jnp.asarray(a, dtype), jnp.asarray(b, dtype)
+    return jnp.where(b > 0, _quotient(a, jnp.where(b > 0, b, 1)), 0)
+
+
+@jax.custom_jvp
+def _quotient(a: jax.Array, b: jax.Array) -> jax.Array:
+    return a / b
+
+
+@_quotient.defjvp
+def _quotient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """JAX's own rule squares b, which overflows for weights that have long decayed."""
+    quotient = _quotient(*primals)
+    return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
 def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:

@@ -89,4 +89,14 @@ def test_a_bad_weight_rejects_its_row_and_a_zero_weight_teaches_nothing():
     assert_array_equal(after.means, before.means)
     assert_array_equal(stats.covariances(after), stats.covariances(before))
     with pytest.raises(ValueError, match="not negative"):
-        stats.decay(before, -0.5)
+        stats.decay(before, np.float32(-0.5))
+
+
+def test_a_cell_that_has_all_but_faded_leaves_gradients_finite():
+    old = stats.decay(stats.update(stats.init(2, 3, 4), X - 1e4, Y, TASK), 0.9**500)
+
+    def summary(factor):
+        cells = stats.update(stats.decay(old, factor), X - 1e4, Y, 0)
+        return cells.means.sum() + stats.covariances(cells).sum()
+
+    assert float(jax.jit(jax.grad(summary))(0.9)) == pytest.approx(0, abs=1e-3)

@@ -38,7 +38,7 @@ def _feed(
 ) -> int:
     """Learn each chunk, unless these bytes were learned in this `role`. Returns the rows."""
     identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
-    learned = repeated = 0
+    learned = repeated = offered = 0
     before = _names(model)
     for number, chunk in enumerate(table.chunks()):
         given = arguments(chunk)
@@ -46,7 +46,9 @@ def _feed(
             with blaming(table), warnings.catch_warnings():
                 warnings.simplefilter("error", RepeatedBatchWarning)
                 model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
-            learned += len(chunk)
+            weights = given.get("sample_weight")
+            learned += len(chunk) if weights is None else np.count_nonzero(weights)
+            offered += len(chunk)
         except RepeatedBatchWarning:
             repeated += len(chunk)
     if repeated:
@@ -55,7 +57,7 @@ def _feed(
             "--again learns them again."
         )
     elif not learned:
-        raise ValueError(f"{table.name} has no rows")
+        raise ValueError(f"{table.name} has no rows" + " with a weight above zero" * bool(offered))
     for kind, names in _names(model).items():
         _inputs.warn_of_lookalikes(kind, before[kind], names)
     return learned
@@ -86,6 +88,10 @@ def learn(
         label_at = table.find(label)
         roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
         task_at, groups_at, weight_at = roles
+        if weight_at is not None and weight_at in (label_at, task_at, groups_at):
+            raise ValueError(
+                f"{table.name}: column {weight!r} cannot be --weight and have another role"
+            )
         inputs = Inputs(table, model, (label_at, *roles))
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
@@ -98,8 +104,6 @@ def learn(
             }
 
         rows = _feed(model, table, arguments, (label_at, task_at, task_name), again)
-        if not known_classes(model):
-            raise ValueError(f"{table.name}: every row's weight is zero")
         if rows:
             _models.save_ready(model, path)
     if rows:

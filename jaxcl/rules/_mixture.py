@@ -1,5 +1,6 @@
 """The mixture: a Gaussian for each *component*, a class or a cell, summed by class."""
 
+from numbers import Real
 from typing import Any
 
 from jax.typing import ArrayLike
@@ -101,7 +102,7 @@ def mixture(
         raise ValueError("a mixture needs cells made with covariance='cell'")
     if rank is not None:
         check_count("rank", rank)
-        if isinstance(blend, int | float) and blend == 1:
+        if isinstance(blend, Real) and blend == 1:
             raise ValueError("blend must be below 1 with a rank")
         rank = min(rank, cells.means.shape[-1])
     numbers = {"shrinkage": shrinkage, "blend": blend}

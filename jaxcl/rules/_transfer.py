@@ -98,7 +98,7 @@ def _between_tasks(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
     cells, classes = moments.by_cell.typical.sum(), moments.by_class.typical.sum()
     weight, within = moments.weights.sum(), moments.scatter("cell")
     noise = within * divide(cells - classes, weight - cells)
-    return moments.scatter("class") - within, noise, divide(weight * (cells - classes), cells)
+    return moments.scatter("class") - within, noise, weight * divide(cells - classes, cells)
 
 
 def tasks_differ(moments: Moments) -> Tensor:

@@ -45,9 +45,15 @@ class Panel:
         means = self.by_cell @ leads / np.maximum(self.by_cell @ known, 1e-30)
         return Margins(self, scores, means, np.where(known, leads - means[self.cell], 0))
 
+    def answers(self, outcomes: np.ndarray) -> np.ndarray:
+        """The class that each outcome's scores name. If all are ruled out, it is a wrong one."""
+        best = outcomes.argmax(1)
+        ruled_out = np.isneginf(outcomes[:, 0]) & (best == 0) & (self.truth == 0)
+        return np.where(ruled_out, outcomes.shape[1] - 1, best)
+
     def error(self, outcomes: np.ndarray) -> float:
         """The share of outcomes' scores that name the wrong class."""
-        return float((outcomes.argmax(1) != self.truth).mean())
+        return float((self.answers(outcomes) != self.truth).mean())
 
 
 @dataclass(frozen=True)

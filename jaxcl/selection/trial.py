@@ -82,7 +82,7 @@ class Trial:
         panel, (scores, allowance) = self._panel, self._simulate(choice)
         part = panel.part[panel.source]
         fold = np.where(self._can_judge(panel.truth), self._folds.fold[part], -1)
-        columns = panel.truth, scores.argmax(1), self._folds.natural.task[part], fold
+        columns = panel.truth, panel.answers(scores), self._folds.natural.task[part], fold
         narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
         label, predicted, task, fold = np.array(columns, narrow)
         temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
@@ -114,7 +114,7 @@ class Trial:
         if self._votes:
             votes = np.concatenate(self._scores[choice.settings])[panel.source]
             spreads = [allowances.outlier_spreads(folds, len(part)) for part, _ in self._turns]
-            wrong = votes.argmax(1) != panel.truth
+            wrong = panel.answers(votes) != panel.truth
             gaussian = wrong[np.concatenate(spreads)[panel.source, 0] == 1].mean()
             return votes, allowances.linear_allowance(folds, wrong.mean() - gaussian)
 

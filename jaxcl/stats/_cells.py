@@ -2,6 +2,7 @@
 
 import functools
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import jax
@@ -216,7 +217,7 @@ def decay(cells: Cells, factor: ArrayLike) -> Cells:
     It is usually in (0, 1]. Means, covariances and counts stay as they are until more rows come.
     """
     check_shape("factor", factor)
-    if isinstance(factor, int | float) and not 0 <= factor < float("inf"):
+    if isinstance(factor, Real) and not 0 <= float(factor) < float("inf"):
         raise ValueError(f"factor must be finite and not negative, not {factor}")
     factor = jnp.asarray(factor, cells.means.dtype)
     scaled = {name: factor * getattr(cells, name) for name in ("weights", "typical", "scatter")}

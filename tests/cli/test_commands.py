@@ -182,7 +182,9 @@ def test_a_column_of_weights(jaxcl):
     assert_allclose(load("model").predict_proba(X), expected, atol=1e-3)
     command = "learn new - --label y --weight w"
     assert "row 3, column 'w'" in jaxcl(command, b"a,y,w\n0,p,1\n1,q,-1\n", fails=True).err
-    assert "weight is zero" in jaxcl(command, b"a,y,w\n0,p,0\n1,q,0\n", fails=True).err
+    assert "Learned 1 row." in jaxcl(command, b"a,y,w\n0,p,1\n1,q,0\n").err
+    assert "above zero" in jaxcl(command, b"a,y,w\n0,p,0\n1,q,0\n", fails=True).err
+    assert "another role" in jaxcl("learn new data.csv --label kind --weight kind", fails=True).err
 
 
 def test_a_file_of_cells_is_no_model_for_a_command(jaxcl):

@@ -137,6 +137,12 @@ def test_known_tasks_are_judged_by_the_rules_that_they_get():
     assert_allclose(list(reported.values()), task_errors(model, known=True), atol=0.03)
 
 
+def test_a_known_task_whose_classes_have_no_weight_is_always_wrong():
+    X, y, _ = blobs(600, classes=4)
+    curve = ContinualClassifier().fit(X, y, y // 2).trade_off(0, 1, [0, 1], known_task=True)
+    assert curve.diagonal().tolist() == [1, 1]
+
+
 def test_oscl_keeps_its_errors_over_pairs():
     model = ContinualClassifier("oscl").fit(*unequal(8000))
     pairs, classes = (model.trade_off(0, 1, [0.5], errors=x)[0] for x in ("pairs", "classes"))

@@ -133,6 +133,7 @@ def test_gradients_are_finite_on_awkward_statistics(name, dtype):
         "one row in every cell": (spoiled, firsts, TASK_WEIGHTS),
         "a one-row cell and an empty one": (X, (cell > 1) | (firsts & (cell == 0)), TASK_WEIGHTS),
         "a task with no weight": (X, cell >= 0, np.array([1.0, 0, 1])),
+        "a task with almost no weight": (X, cell >= 0, np.array([1.0, 1e-25, 1])),
         "identical rows": (0 * X, cell >= 0, TASK_WEIGHTS),
     }
     with jax.enable_x64(dtype == np.float64):
@@ -150,6 +151,14 @@ def test_a_tasks_weight_multiplies_its_rows_weights(name):
     assert np.abs(weighted - answers(name, cells_of(), None, {})).max() > 0.01
     without = answers(name, cells_of(mask=TASK != 1), None, {})
     assert_allclose(answers(name, cells_of(), np.array([1.0, 0, 1]), {}), without, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [name for name in RULES if name != "ridge"])
+def test_only_the_ratios_of_weights_matter_without_a_penalty(name):
+    decayed = stats.decay(cells_of(), 1e-30)
+    assert_allclose(
+        answers(name, decayed, None, {}), answers(name, cells_of(), None, {}), atol=1e-3
+    )
 
 
 @every_rule

@@ -85,4 +85,4 @@ def main(arguments):
 
 
 if __name__ == "__main__":
-    harness.run(main, quick={"points": 16}, points=256, features=128)
+    harness.run(main, quick={"points": 8}, points=32, features=128)

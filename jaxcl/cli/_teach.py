@@ -47,7 +47,7 @@ def _feed(
                 warnings.simplefilter("error", RepeatedBatchWarning)
                 model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
             weights = given.get("sample_weight")
-            learned += len(chunk) if weights is None else np.count_nonzero(weights)
+            learned += len(chunk) if weights is None else int(np.count_nonzero(weights))
             offered += len(chunk)
         except RepeatedBatchWarning:
             repeated += len(chunk)

@@ -45,7 +45,8 @@ class Learned:
 
     def task_rows(self, task: int) -> np.ndarray:
         """The rows of each class in the task with this number."""
-        return np.bincount(*self._rows_by_task[task], len(self.classes)).astype(int)
+        labels, rows = self._rows_by_task[task]
+        return np.bincount(labels, rows, len(self.classes)).astype(int)
 
     @functools.cached_property
     def _rows_by_task(self) -> list[np.ndarray]:

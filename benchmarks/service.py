@@ -1,13 +1,14 @@
-"""`PersonalizedEnsemble` as a service: one row's latency, with few users held and with many."""
+"""`PersonalizedEnsemble` as a service, beside the release: one row's latency, and a batch's."""
 
 import time
 
 import numpy as np
 
-from benchmarks.common import harness
+from benchmarks.common import harness, release
 from jaxcl import PersonalizedEnsemble
 
 EXPERTS, ACTIVE = 20, 5  # Active users have full windows. A user's size does not depend on that.
+FEW, BATCH = 100, 1000
 
 
 def main(arguments):
@@ -17,31 +18,40 @@ def main(arguments):
         y = random.integers(0, 2, count)
         return np.where(random.random((count, EXPERTS)) < 0.65, y[:, None], 1 - y[:, None]), y
 
-    models = {held: PersonalizedEnsemble() for held in (100, arguments.users)}
-    for held, model in models.items():
+    models = {
+        (release.COMMIT, FEW): release.module().PersonalizedEnsemble(),
+        ("this", FEW): PersonalizedEnsemble(),
+        ("this", arguments.users): PersonalizedEnsemble(),
+    }
+    for (_, held), model in models.items():
         model.partial_fit(*rows(held), user=np.arange(held))
         model.partial_fit(*rows(100 * ACTIVE), user=np.arange(100 * ACTIVE) % ACTIVE)
 
-    times = {held: [] for held in models}
+    def timed(call, *given, **named):
+        start = time.perf_counter()
+        call(*given, **named)
+        return time.perf_counter() - start
+
+    times, batches = {name: [] for name in models}, {name: [] for name in models}
     for turn in range(1000):
-        votes, y = rows(1)
-        for held, model in models.items():
-            marks = [time.perf_counter()]
-            model.partial_fit(votes, y, user=turn % ACTIVE)
-            marks.append(time.perf_counter())
-            model.predict(votes, user=turn % ACTIVE)
-            times[held].append(np.diff([*marks, time.perf_counter()]))
+        (votes, y), user = rows(1), turn % ACTIVE
+        for name, model in models.items():
+            learning = timed(model.partial_fit, votes, y, user=user)
+            times[name].append([learning, timed(model.predict, votes, user=user)])
+    for votes, y in (rows(BATCH) for _ in range(3)):
+        for name, model in models.items():
+            batches[name].append(timed(model.partial_fit, votes, y, user=np.arange(BATCH) % FEW))
+
     row = harness.table(
-        "ms for one row, median / 99th percentile", "users held", "partial_fit", "predict"
+        "ms for one row, median / 99th percentile",
+        *("version", "users held", "partial_fit", "times as fast", "predict", "in a batch"),
     )
-    for held, each in times.items():
-        row(
-            f"{held:,}",
-            *(
-                "{:.2f} / {:.2f}".format(*pair)
-                for pair in 1000 * np.quantile(each, [0.5, 0.99], 0).T
-            ),
-        )
+    released = np.median(times[release.COMMIT, FEW], 0)[0]
+    for (version, held), each in times.items():
+        quantiles = np.quantile(each, [0.5, 0.99], 0).T
+        learning, predicting = ("{:.2f} / {:.2f}".format(*1000 * pair) for pair in quantiles)
+        ratio, batched = released / quantiles[0, 0], 1000 * min(batches[version, held]) / BATCH
+        row(version, f"{held:,}", learning, f"{ratio:.2f}", predicting, f"{batched:.2f}")
     print(f"\nPeak memory: {harness.peak_gib():.2f} GiB.")
 
 

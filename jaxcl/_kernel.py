@@ -1,61 +1,23 @@
-"""How a small iterative program runs for a batch: in turn on a CPU, in lock-step elsewhere.
+"""Loops, branches and indexing for the programs of `_batching`.
 
-On a CPU, XLA normally launches every operation of a loop separately, which costs several times
-more than a pivot's arithmetic, and `vmap` makes every item wait for the slowest. `one_at_a_time`
-asks XLA to compile the whole program into one function, with real branches and its data in cache.
-Code inside must keep to what that emitter knows: slices, gathers, matrix-vector products and
-reductions of vectors. It has no general scatter, sort or matrix-matrix product, and of
-whole-matrix reductions only `argmin` and `argmax`. An XLA that ignores the request is only slower,
-and `JAXCL_FUSE=0` in the environment withdraws it.
+With `lockstep` they are spelt for a batch on an accelerator: masks for branches, and as few
+kernels as can be. Without it they are spelt for one item on a CPU.
 """
 
-import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxcl._core import select, varying_like
+from jaxcl._core import varying_like
 
 T = TypeVar("T")
 
-# Longer vectors are reduced by library calls, which a single function cannot hold. At such sizes
-# launching operations one by one costs little.
-LONGEST_FUSED_VECTOR = 2048
 # An accelerator waits for the host at each test of a loop, so it tests once in this many turns.
 TURNS_BETWEEN_TESTS = 4
-
-
-def one_at_a_time(program: Callable[..., T], size: int, *arguments: Any) -> T:
-    """Run `program(*arguments, lockstep=...)` so that `vmap` over it suits the platform.
-
-    `size` is the length of its longest vector.
-    """
-
-    @jax.jit
-    def witnessed(*arguments: Any) -> tuple[T, Array]:
-        # XLA aborts if such a function ignores an argument, so one result reads them all.
-        corners = [leaf.ravel()[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
-        return program(*arguments, lockstep=False), jnp.concatenate(corners)
-
-    @sequential_vmap
-    def in_turn(*arguments: Any) -> T:
-        empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arguments))
-        if empty or size > LONGEST_FUSED_VECTOR or os.environ.get("JAXCL_FUSE") == "0":
-            return program(*arguments, lockstep=False)
-        result, witness = witnessed(*arguments)
-        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
-        return lax.optimization_barrier((result, witness))[0]
-
-    def in_lockstep(*arguments: Any) -> T:
-        return program(*arguments, lockstep=True)
-
-    arguments = varying_like(arguments, arguments)
-    return lax.platform_dependent(*arguments, cpu=in_turn, default=in_lockstep)
+FOLD = 16
 
 
 def repeat(
@@ -66,16 +28,19 @@ def repeat(
     lockstep: bool = False,
     at_most: int | None = None,
 ) -> T:
-    """Apply `turn` while `unfinished`, which is known to end within `at_most` turns if given."""
+    """Apply `turn` while `unfinished`. In lock-step, `at_most` turns need no test on the host."""
     carry = varying_like(carry, carry)
     if not lockstep:
         return lax.while_loop(unfinished, turn, carry)
 
-    def block(carry: T) -> T:
-        turns = TURNS_BETWEEN_TESTS if at_most is None else at_most
-        return lax.fori_loop(0, turns, lambda _, c: select(unfinished(c), turn(c), c), carry)
+    def masked(_: Array, carry: T) -> T:
+        return when(unfinished(carry), turn, carry, lockstep=True)
 
-    return lax.while_loop(unfinished, block, carry) if at_most is None else block(carry)
+    if at_most is not None:
+        return lax.fori_loop(0, at_most, masked, carry)
+    return lax.while_loop(
+        unfinished, lambda carry: lax.fori_loop(0, TURNS_BETWEEN_TESTS, masked, carry), carry
+    )
 
 
 def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool = False) -> T:
@@ -84,7 +49,11 @@ def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool
     Unlike `lax.cond`, this updates in place, and under `vmap` skips work that no item needs.
     """
     if lockstep:
-        return select(condition, action(carry), carry)
+        return jax.tree.map(
+            lambda new, old: old if new is old else jnp.where(condition, new, old),
+            action(carry),
+            carry,
+        )
 
     def once(pair: tuple[Array, T]) -> tuple[Array, T]:
         return varying_like((jnp.zeros((), bool), action(pair[1])), pair)
@@ -92,14 +61,39 @@ def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool
     return repeat(once, (condition, carry), lambda pair: pair[0])[1]
 
 
+def scan_in_pieces(
+    function: Callable[[T, Any], tuple[T, Any]], carry: T, stream: Any, longest: int
+) -> tuple[T, Any]:
+    """As `lax.scan`, for a function of a piece of the stream, which is padded with zeros.
+
+    A gradient keeps only each piece's first carry, and computes the rest again.
+    """
+    steps = len(jax.tree.leaves(stream)[0])
+    count = -(-steps // longest)
+    if count <= 1:
+        return function(carry, stream)
+    length = -(-steps // count)
+
+    def cut(leaf: Array) -> Array:
+        padding = [(0, count * length - steps)] + [(0, 0)] * (leaf.ndim - 1)
+        return jnp.pad(leaf, padding).reshape(count, length, *leaf.shape[1:])
+
+    carry, pieces = varying_like(carry, carry, stream), jax.tree.map(cut, stream)
+    carry, results = lax.scan(jax.checkpoint(function, prevent_cse=False), carry, pieces)
+    return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:steps], results)
+
+
 def take(array: Array, index: Array, axis: int = 0) -> Array:
-    """Read one position along an axis."""
+    """Read one position along an axis. An index out of range reads the nearest end."""
     return lax.dynamic_index_in_dim(array, index, axis, False, allow_negative_indices=False)
 
 
-def put(array: Array, index: Array, values: Any, axis: int = 0) -> Array:
+def put(array: Array, index: Array, values: Any, axis: int = 0, *, lockstep: bool = False) -> Array:
     """Overwrite one position along an axis, without a scatter."""
     values = jnp.asarray(values, array.dtype)
+    if lockstep:
+        here = lax.broadcasted_iota(jnp.int32, array.shape, axis) == index
+        return jnp.where(here, jnp.expand_dims(values, axis), array)
     return lax.dynamic_update_index_in_dim(array, values, index, axis, allow_negative_indices=False)
 
 
@@ -113,21 +107,53 @@ def ordinal(values: Array) -> Array:
     return lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
 
 
+def _folded(vector: Array, neutral: int) -> Array:
+    """A vector as a matrix. XLA cuts a long axis into windows, which do not vectorise."""
+    return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
+
+
+# Reducing a folded vector's columns is vector code. The negations keep XLA from merging it with
+# the second reduction, into a loop over scalars.
+def total(vector: Array) -> Array:
+    """The sum."""
+    return vector.sum() if vector.size <= 2 * FOLD else -(-_folded(vector, 0).sum(0)).sum()
+
+
+def _least(integers: Array) -> Array:
+    if integers.size <= 2 * FOLD:
+        return integers.min()
+    return ~(~_folded(integers, jnp.iinfo(integers.dtype).max).min(0)).max()
+
+
 def first(mask: Array) -> Array:
     """The first true position, or the last position if there is none."""
-    return jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1).min()
+    return _least(jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1))
 
 
-def smallest(values: Array) -> Array:
-    """`argmin` of non-negative floats, three times as fast."""
-    keys = ordinal(values)
-    return first(keys == keys.min())
+def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
+    """The `argmin` and `min` of non-negative floats."""
+    key, index = _first_least(ordinal(values), lockstep)
+    return index, lax.bitcast_convert_type(key, values.dtype)
 
 
-def largest(values: Array) -> Array:
-    """`argmax` of non-negative floats, three times as fast."""
-    keys = ordinal(values)
-    return first(keys == keys.max())
+def largest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
+    """The `argmax` and `max` of non-negative floats."""
+    key, index = _first_least(~ordinal(values), lockstep)
+    return index, lax.bitcast_convert_type(~key, values.dtype)
+
+
+def _first_least(keys: Array, lockstep: bool) -> tuple[Array, Array]:
+    """One reduction of pairs is one kernel, but on a CPU two plain ones are three times as fast."""
+    if not lockstep:
+        least = _least(keys)
+        return least, first(keys == least)
+
+    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
+        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
+
+    worst = jnp.array(jnp.iinfo(keys.dtype).max, keys.dtype), jnp.int32(keys.size)
+    return lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, earlier, (0,))
 
 
 def minima(matrix: Array, axis: int) -> Array:

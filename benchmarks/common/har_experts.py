@@ -40,6 +40,14 @@ class Votes:
     def agreement(self):
         return np.where(self.votes == self.y[:, None], 1, -1).astype(np.int8)
 
+    def ballots(self, labels):
+        """Each subject's votes and labels as positions among `labels`, and which rows are real."""
+        users = [np.flatnonzero(self.subject == subject) for subject in np.unique(self.subject)]
+        steps = max(map(len, users))
+        rows = np.stack([np.pad(own, (0, steps - len(own)), constant_values=-1) for own in users])
+        votes = np.where(rows[..., None] < 0, -1, labels.searchsorted(self.votes)[rows])
+        return votes, labels.searchsorted(self.y)[rows], rows >= 0
+
     def streams(self, steps=None):
         """Agreements (users, steps, experts), padded with zeros."""
         users = [self.where(self.subject == s).agreement() for s in np.unique(self.subject)]

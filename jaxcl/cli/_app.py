@@ -172,9 +172,9 @@ def forget(
 @app.command(epilog="Example: jaxcl merge all.jaxcl north.jaxcl south.jaxcl")
 def merge(
     out: Annotated[Path, Argument(help="A new file, or one of the models.")],
-    models: Annotated[list[Path], Argument(help="Two or more classifiers.")],
+    models: Annotated[list[Path], Argument(help="Two or more classifiers, or ensembles.")],
 ) -> None:
-    """Make the classifier of all these classifiers' rows."""
+    """Make one classifier of all these models' rows, or one ensemble of all their users."""
     _start_jax()
     from jaxcl.cli import _models
 

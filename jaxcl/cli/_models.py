@@ -113,9 +113,9 @@ def merge(out: Path, paths: list[Path]) -> None:
             raise ValueError(
                 f"{out} exists, and would be lost. Remove it, or list it among the models."
             )
-        merged = load_as(paths[0], CLASSIFIER, "merge")
+        merged = load_as(paths[0], CLASSIFIER + ENSEMBLE, "merge")
         for path in paths[1:]:
-            other = load_as(path, CLASSIFIER, "merge")
+            other = load_as(path, [kind_of(merged)], "merge")
             try:
                 merged.merge(other)
             except ValueError as error:

@@ -47,6 +47,7 @@ def ensemble_facts(model: PersonalizedEnsemble) -> dict[str, Any]:
             "user": name,
             "message": ist.Status(user["status"]).message,
             "weights": model.weights(name).astype(float).round(6).tolist(),
+            "bias": model.bias(name).astype(float).round(6).tolist(),
         }
     return {
         "kind": "PersonalizedEnsemble",

@@ -52,6 +52,17 @@ class Columns:
             return table
         return table.iloc[:, self.order_in(tuple(table.columns))]
 
+    def extended(self, new: tuple[Any, ...], what: str) -> "Columns":
+        """These columns and some more, given by name or, if these have none, also by position."""
+        count, labels = self.count + len(new), (*(self.names or ()), *new)
+        for position, label in enumerate(new, self.count):
+            if not isinstance(label, str) and (self.names or label != position):
+                allowed = "its name" if self.names else f"a name or its position, {position}"
+                raise ValueError(f"give each new {what} by {allowed}, not {label!r}")
+        if repeated := [name for name, n in Counter(labels).items() if n > 1]:
+            raise ValueError(f"there would be more than one {what} {listing(repeated)}")
+        return Columns(count, labels if self.names else None)
+
     def describe(self, index: int) -> str:
         """How a message names a column."""
         return repr(self.names[index]) if self.names else str(index)

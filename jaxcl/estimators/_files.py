@@ -3,6 +3,7 @@
 Each estimator is imported only when a file needs it, so that `jaxcl predict` starts quickly.
 """
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,8 +26,11 @@ CONTAINERS = (
     "oscl.Fit",
     "oscl.Classifier",
     "ist.State",
+    "ensemble.State",
+    "ensemble.Settings",
 )
-MAPPINGS = ("task_weights", "class_weight")  # are saved as pairs, since JSON's keys are only text
+# These options are saved as pairs, since JSON's keys are only text.
+MAPPINGS = ("task_weights", "class_weight", "settings")
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -35,8 +39,9 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     A classifier's chosen settings and fitted rules are saved if a prediction has made them.
 
     Args:
-        model: An estimator, a `stats.Cells`, a `rules.Rule`, an `ist.State`, or an `oscl.Problem`,
-            `Fit` or `Classifier`. Those may have leading axes, as from `vmap`.
+        model: An estimator, a `stats.Cells`, a `rules.Rule`, an `ist.State`, an `ensemble.State` or
+            `Settings`, or an `oscl.Problem`, `Fit` or `Classifier`.
+            Those may have leading axes, as from `vmap`.
         path: Where to write.
     """
     kind = container_name(type(model))
@@ -81,19 +86,23 @@ def _encode_estimator(model: Any) -> Contents:
         )
     options, learned = model.get_params(), model._learned
     state, tensors = _codec(kind).encode(learned, model) if learned else (None, {})
-    options = {
-        name: list(value.items()) if isinstance(value, Mapping) else value
-        for name, value in options.items()
-    }
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            options[name] = list(value.items())
+        elif dataclasses.is_dataclass(value):
+            options[name] = _trees.encode(value, f"options.{name}", tensors)
     columns = learned and [learned.columns.count, learned.columns.names]
     return Contents({"kind": kind, "options": options, "columns": columns, "state": state}, tensors)
 
 
 def _options(contents: Contents) -> dict[str, Any]:
-    return {
-        name: dict(value) if name in MAPPINGS and isinstance(value, list) else value
-        for name, value in contents.description["options"].items()
-    }
+    options = dict(contents.description["options"])
+    for name, value in options.items():
+        if isinstance(value, dict):
+            options[name] = _trees.decode(value, contents.tensors)
+        elif name in MAPPINGS and isinstance(value, list):
+            options[name] = dict(value)
+    return options
 
 
 def _learned(contents: Contents, options: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ from jaxcl._core import CONTAINERS, container_name
 HOMES = {
     "rules.Votes": "rules.votes",
     "selection": "selection.choice",
-    **{package: package for package in ("stats", "rules", "oscl", "ist")},
+    **{package: package for package in ("stats", "rules", "oscl", "ist", "ensemble")},
 }
 
 

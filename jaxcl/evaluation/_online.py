@@ -13,9 +13,14 @@ from jaxcl._host import ids
 from jaxcl.runners._users import mistakes_of
 
 
-def mistakes(scores: ArrayLike) -> np.ndarray:
-    """For scores as `ist.simulate` gives them: 1 if wrong, 0 if right, and a half for a tie."""
-    return np.asarray(mistakes_of(scores))
+def mistakes(scores: ArrayLike, y: ArrayLike | None = None) -> np.ndarray:
+    """1 for each wrong row and 0 for each right one. A tie counts as a guess among the tied.
+
+    Args:
+        scores: As `ist.simulate` gives them or, with `y`, one for each class on the last axis.
+        y: The true classes' numbers.
+    """
+    return np.asarray(mistakes_of(scores, y))
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,26 @@ that lies on the wrong side of zero either leaves the basis or, if it is a resid
 cheaper, is assigned the other side.
 """
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
 from jaxcl._kernel import largest, minima, put, repeat, smallest, take, when
-from jaxcl.ist._methods import Plan
-from jaxcl.ist._tableau import Tableau, break_ties, exchange, pivot_at, slopes, tolerances
+from jaxcl.ist import _primal
+from jaxcl.ist._tableau import (
+    Tableau,
+    break_ties,
+    exchange,
+    overwrite,
+    pivot_at,
+    remeasure,
+    reprice,
+    slopes,
+    tolerances,
+)
+from jaxcl.ist.methods import Plan
 
 
 @container
@@ -33,8 +46,8 @@ def _prices(tableau: Tableau, reduced: Array, lift: Array) -> Array:
     may_move = (tableau.nonbasic != tableau.excess) & (
         (lift > 0) | (tableau.nonbasic >= tableau.experts)
     )
-    # The added constant breaks ties in favour of large pivots.
-    cost = jnp.maximum(jnp.where(lift > 0, reduced, 1 - reduced), 0) + tolerance.zero
+    cost = jnp.where(lift > 0, reduced, tableau.cost(tableau.nonbasic) - reduced)
+    cost = jnp.maximum(cost, 0) + tolerance.zero  # That breaks ties in favour of large pivots.
     return jnp.where(may_move & (jnp.abs(lift) > tolerance.pivot), cost / jnp.abs(lift), jnp.inf)
 
 
@@ -42,18 +55,17 @@ def _turn(repair: _Repair, greatest: bool) -> _Repair:
     tableau, below = repair.tableau, repair.below
     reduced, violation = slopes(tableau, below), _violation(repair)
     sense = jnp.where(below, -1, 1).astype(reduced.dtype)
-    flip_price = jnp.where(tableau.basic < tableau.experts, jnp.inf, 1).astype(reduced.dtype)
+    flip_price = jnp.where(tableau.basic < tableau.experts, jnp.inf, tableau.cost(tableau.basic))
     if greatest:
         prices = minima(_prices(tableau, reduced, (sense * tableau.edges).T), axis=1)
-        merit = violation * jnp.minimum(prices, flip_price)
+        merit = violation * (jnp.minimum(prices, flip_price) + jnp.finfo(prices.dtype).eps)
     else:
         merit = violation**2 / (1 + matmul(jnp.ones_like(reduced), tableau.edges**2))
-    row = largest(jnp.where(violation > 0, merit, 0))
+    row, _ = largest(jnp.where(violation > 0, merit, 0))
 
     lift = take(sense, row) * take(tableau.edges, row, axis=1)
-    prices = _prices(tableau, reduced, lift)
-    column = smallest(prices)
-    enters = take(prices, column) < take(flip_price, row)
+    column, price = smallest(_prices(tableau, reduced, lift))
+    enters = price < take(flip_price, row)
     pivot = pivot_at(tableau, column, row)
     flipped = ~take(below, row) & (pivot.leaving >= tableau.experts)
     return _Repair(
@@ -63,7 +75,7 @@ def _turn(repair: _Repair, greatest: bool) -> _Repair:
     )
 
 
-def absorb(tableau: Tableau, residual: Array, budget: Array, plan: Plan) -> tuple[Tableau, Array]:
+def _absorb(tableau: Tableau, residual: Array, budget: Array, plan: Plan) -> tuple[Tableau, Array]:
     """Repair a tableau that was optimal before this residual's row came: the result, the pivots."""
     below = (tableau.values < 0) & (tableau.basic >= tableau.experts) & (tableau.basic != residual)
     # Dual pivots can circle among ties. Past this many, primal ones finish the work.
@@ -74,3 +86,33 @@ def absorb(tableau: Tableau, residual: Array, budget: Array, plan: Plan) -> tupl
         lambda repair: (_violation(repair) > 0).any() & (repair.pivots < budget),
     )
     return break_ties(repair.tableau, repair.below), repair.pivots
+
+
+def _release(tableau: Tableau, residual: Array) -> Tableau:
+    """Make a residual basic if it is not, by one forced pivot, so that its row can be replaced."""
+    column = -1 - take(tableau.place, residual)
+    row, blocked = _primal.ratio_test(tableau, column, tableau.reduced, tableau.values)
+    # A cut-off dual phase can leave negative weights, and then nothing need block the way.
+    row = jnp.where(blocked, row, largest(jnp.abs(take(tableau.edges, column)))[0])
+    pivot = pivot_at(tableau, column, row)
+    return when(column >= 0, lambda old: break_ties(exchange(old, pivot), old.values < 0), tableau)
+
+
+def optimize(tableau: Tableau, budget: Array | int, plan: Plan) -> _primal.Walk:
+    """Take up whatever work is left, in a tableau that need not be feasible."""
+    tableau, first, infeasible = _primal.make_feasible(tableau, budget)
+    walk = _primal.optimize(remeasure(reprice(tableau)), budget - first, plan)
+    column = jnp.where(infeasible, 0, walk.column)
+    return replace(walk, column=column, pivots=first + walk.pivots)
+
+
+def slide(
+    tableau: Tableau, residual: Array, agreement: Array, margin: Array, budget: int, plan: Plan
+) -> tuple[Tableau, Array]:
+    """Delete a residual's row by primal pivots, and add another by dual ones, as published."""
+    blank = jnp.zeros_like(agreement), -jnp.ones_like(margin)
+    tableau = overwrite(_release(tableau, residual), residual, *blank, lockstep=plan.lockstep)
+    walk = optimize(tableau, budget, plan)
+    tableau = overwrite(walk.tableau, residual, agreement, margin, lockstep=plan.lockstep)
+    tableau, pivots = _absorb(tableau, residual, budget - walk.pivots, plan)
+    return tableau, walk.pivots + pivots

@@ -6,6 +6,7 @@ margin moves the weights along that row's column.
 """
 
 import functools
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -13,95 +14,112 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import matmul, varying_like
-from jaxcl._kernel import gather
-from jaxcl.ist._state import Rows, State
-from jaxcl.ist._stream import Info, advance
+from jaxcl._core import einsum, matmul
+from jaxcl._kernel import scan_in_pieces
+from jaxcl.ist._notes import NO_ROW, Notes, Vertex, Wanted
+from jaxcl.ist._pace import advance
+from jaxcl.ist._state import Prior, Rows, State
+
+SHORTEST_PIECE = 64
 
 
-def _held(state: State) -> list[Rows]:
-    return [state.window] if state.queue is None else [state.window, state.queue.rows]
-
-
-def _with_held(state: State, held: list[Rows]) -> State:
-    queue = state.queue and replace(state.queue, rows=held[1])
-    return replace(state, window=held[0], queue=queue)
-
-
-def _number(state: State, agreement: Array, margin: Array) -> tuple[State, Rows]:
+def _numbered(state: State, rows: Rows) -> tuple[State, Rows]:
     """Number the rows that the state holds, then the new ones."""
     held, start = [], 0
-    for rows in [*_held(state), Rows(agreement, margin, margin)]:
-        stop = start + rows.margin.size
-        held.append(replace(rows, origin=jnp.arange(start, stop, dtype=jnp.int32)))
+    for some in [*state.held(), rows]:
+        stop = start + some.margin.size
+        held.append(replace(some, origin=jnp.arange(start, stop, dtype=jnp.int32)))
         start = stop
-    return _with_held(state, held), held[-1]
+    return state.holding(held), held[-1]
 
 
-def _linearised(after: State, before: State, agreement: Array, margin: Array) -> State:
+def _pool(state: State, rows: Rows) -> Rows:
+    """All those rows, in the order of their numbers. A skipped row's NaN must not spread."""
+    state, rows = _numbered(
+        state, replace(rows, agreement=rows.agreement.astype(rows.margin.dtype))
+    )
+    rows = jax.tree.map(lambda leaf: jnp.where(jnp.isfinite(leaf), leaf, 0), rows)
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts), *state.held(), rows)
+
+
+def _weights(vertices: Vertex, pool: Rows, prior: Prior, otherwise: Array) -> Array:
+    """The weights (vertices, experts), following the rows and the prior to first order."""
+    residuals = matmul(vertices.free, pool.agreement.T) - prior.margin(pool)
+    tight = jnp.take_along_axis(residuals, vertices.tight, 1, mode="clip")
+    moved = jnp.where(vertices.tight == NO_ROW, 0, tight - lax.stop_gradient(tight))
+    change = einsum("vc,vcr->vr", moved, vertices.edges)
+    change = jnp.take_along_axis(change, vertices.place, 1, mode="clip")
+    free = jnp.where(vertices.free > 0, vertices.free - change, 0)
+    weights = prior.blend(free / free.sum(1, keepdims=True))
+    return jnp.where(vertices.entered[:, None] > 0, weights, otherwise)
+
+
+def _linearised(after: State, before: State, rows: Rows) -> State:
     """A function whose derivative is that of `after` with respect to what it was computed from."""
-    before, new = _number(before, agreement.astype(margin.dtype), margin)
-    pool = jax.tree.map(lambda *parts: jnp.concatenate(parts), *_held(before), new)
-    held = [Rows(pool.agreement[r.origin], pool.margin[r.origin], r.origin) for r in _held(after)]
-    return _moved(_with_held(after, held), before)
-
-
-def _moved(after: State, before: State) -> State:
-    """`after`, with weights that follow its window and the prior to first order."""
-    window, tableau, prior = after.window, after.tableau, before.prior
-    free = tableau.read(tableau.values, tableau.experts)
-    residuals = matmul(window.agreement, free) - prior.margin(window)
-    moved = gather(jnp.pad(residuals, (tableau.experts, 1)), tableau.nonbasic)
-    change = matmul(moved - lax.stop_gradient(moved), tableau.edges)
-    free = jnp.where(free > 0, free - tableau.read(change, tableau.experts), 0)
-    weights = jnp.where(after.entered > 0, prior.blend(free / free.sum()), before.weights)
-    return replace(after, weights=weights, prior=prior)
+    pool, vertex = _pool(before, rows), jax.tree.map(lambda leaf: leaf[None], Vertex.of(after))
+    held = [jax.tree.map(lambda leaf, at=some.origin: leaf[at], pool) for some in after.held()]
+    weights = _weights(vertex, pool, before.prior, before.weights)[0]
+    return replace(after.holding(held), weights=weights, prior=before.prior)
 
 
 def linearised_at(after: State, before: State) -> State:
     """Give a state that was pivoted out of sight of differentiation its derivative back."""
-    after = _with_held(after, _held(before))
-    moved = _moved(after, before).weights
-    return replace(
-        after, prior=before.prior, weights=after.weights + (moved - lax.stop_gradient(moved))
-    )
+    nothing = jax.tree.map(lambda leaf: leaf[:0], before.window)
+    moved = _linearised(_numbered(after, nothing)[0], before, nothing).weights
+    weights = after.weights + (moved - lax.stop_gradient(moved))
+    return replace(after.holding(before.held()), prior=before.prior, weights=weights)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def follow(
-    max_pivots: int | None,
-    history: bool,
-    state: State,
-    agreement: Array,
-    margin: Array,
-    valid: Array,
-) -> tuple[State, Info | None]:
-    """Take one user through a stream, differentiably."""
-    return advance(max_pivots, history, *_number(state, agreement, margin), valid)
+    max_pivots: int | None, wanted: Wanted, state: State, rows: Rows, valid: Array
+) -> tuple[State, Notes]:
+    """Take one user through a stream, differentiably. The rows' origins are ignored."""
+    return advance(*_numbered(state, rows), valid, max_pivots, wanted)
 
 
-def _follow_by_steps(
-    max_pivots: int | None, state: State, agreement: Array, margin: Array, valid: Array
-) -> tuple[State, Info]:
-    """`follow`, keeping every step's basis for the scores' derivatives. It counts no pivots."""
+def _piece(
+    max_pivots: int | None, before: State, offered: tuple[Rows, Array]
+) -> tuple[State, tuple[Array, Array]]:
+    """The state, and each row's score and the weights after it, to first order."""
+    rows, valid = offered
+    fixed = lax.stop_gradient(_numbered(before, rows))
+    after, notes = advance(*fixed, valid, max_pivots, Wanted(vertices=True))
+    weights = _weights(notes.vertex, _pool(before, rows), before.prior, before.weights)
+    sound = jnp.diff(notes.vertex.seen, prepend=before.seen) > 0
+    earlier = jnp.concatenate([before.weights[None], weights[:-1]])
+    scores = (jnp.where(sound[:, None], rows.agreement, 0) * earlier).sum(1)
+    return _linearised(after, before, rows), (scores, weights)
 
-    def step(state: State, offered: tuple[Array, ...]) -> tuple[State, Info]:
-        row = offered[0]
-        inputs = [part[None] for part in offered]
-        after, _ = follow(max_pivots, False, state, *inputs)
-        score = matmul(jnp.where(after.seen > state.seen, row, 0), state.weights)
-        return after, Info(score, jnp.int32(0))
 
-    offered = (agreement, margin, valid)
-    return lax.scan(step, varying_like(state, state, offered), offered)
+def _by_pieces(
+    max_pivots: int | None, wanted: Wanted, notes: Notes, state: State, rows: Rows, valid: Array
+) -> Notes:
+    """A function whose derivative is that of the notes.
+
+    Going backwards, each piece of the stream is solved again from its first state, so only those
+    states and one piece's vertices are ever held.
+    """
+    every = wanted.weights_every
+
+    def piece(state: State, offered: tuple[Rows, Array]) -> tuple[State, Any]:
+        state, (scores, weights) = _piece(max_pivots, state, offered)
+        return state, (scores if wanted.history else None, weights if every else None)
+
+    vertices_per_state = 2 * state.size // min(state.size, state.weights.size)
+    length = max(SHORTEST_PIECE, math.isqrt(valid.size * vertices_per_state))
+    _, (scores, weights) = scan_in_pieces(piece, state, (rows, valid), length)
+    return replace(notes, score=scores, weights=weights[every - 1 :: every] if every else None)
 
 
 @follow.defjvp
-def _follow_jvp(max_pivots: int | None, history: bool, primals: Any, tangents: Any) -> Any:
+def _follow_jvp(max_pivots: int | None, wanted: Wanted, primals: Any, tangents: Any) -> Any:
     # The result must come from `follow` itself: `vmap` expects its batch axes where they were.
-    after, info = follow(max_pivots, history, *primals)
-    if history:
-        by_steps = functools.partial(_follow_by_steps, max_pivots)
-        return (after, info), jax.jvp(by_steps, primals, tangents)[1]
-    _, tangent = jax.jvp(functools.partial(_linearised, after), primals[:3], tangents[:3])
-    return (after, None), (tangent, None)
+    after, notes = follow(max_pivots, wanted, *primals)
+
+    def linearised(state: State, rows: Rows, valid: Array) -> tuple[State, Notes]:
+        noted = wanted != Wanted() and valid.size > 0
+        moved = _by_pieces(max_pivots, wanted, notes, state, rows, valid) if noted else notes
+        return _linearised(after, state, rows), moved
+
+    return (after, notes), jax.jvp(linearised, primals, tangents)[1]

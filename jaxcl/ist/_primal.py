@@ -9,26 +9,20 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container
+from jaxcl._core import container, matmul
 from jaxcl._kernel import largest, minima, repeat, smallest, take, when
-from jaxcl.ist._methods import Plan
-from jaxcl.ist._tableau import (
-    Pivot,
-    Tableau,
-    break_ties,
-    exchange,
-    pivot_at,
-    reprice,
-    slopes,
-    tolerances,
-)
+from jaxcl.ist._tableau import Pivot, Tableau, break_ties, exchange, pivot_at, remeasure, tolerances
+from jaxcl.ist.methods import Plan
+
+NO_COLUMN = -1
 
 
 @container
-class _Walk:
+class Walk:
+    """Some pivots, and where they led."""
+
     tableau: Tableau
-    pivot: Pivot  # the next one
-    downhill: Array  # whether it is worth making
+    column: Array  # the next to enter, or `NO_COLUMN` if none leads downhill
     pivots: Array
 
 
@@ -38,10 +32,8 @@ def _steps(values: Array, motion: Array) -> Array:
     return jnp.where((steps > 0) & (jnp.abs(motion) > tolerances(values).pivot), steps, jnp.inf)
 
 
-def _choose(
-    tableau: Tableau, reduced: Array, values: Array, *, hinge: float, greatest: bool
-) -> tuple[Pivot, Array]:
-    """Pick a column, then the first of `values` to reach zero along it.
+def _gains(tableau: Tableau, reduced: Array, hinge: Array | float) -> Array:
+    """How fast the loss falls along each column, in its better direction; zero if it does not.
 
     `hinge` is what a non-basic residual pays for each unit that it falls.
     """
@@ -49,87 +41,115 @@ def _choose(
         tableau.nonbasic < tableau.experts, -reduced, jnp.maximum(-reduced, reduced - hinge)
     )
     useful = (gain > tolerances(gain).gain) & (tableau.nonbasic != tableau.excess)
-    sense = -jnp.sign(reduced)
-    if greatest:
-        merit = gain * minima(_steps(values, sense[:, None] * tableau.edges), axis=1)
+    return jnp.where(useful, gain, 0)
+
+
+def _choose(tableau: Tableau, plan: Plan) -> Array:
+    """The column to enter."""
+    gain = _gains(tableau, tableau.reduced, tableau.cost(tableau.nonbasic))
+    if plan.method.greatest:
+        motion = -jnp.sign(tableau.reduced)[:, None] * tableau.edges
+        merit = gain * minima(_steps(tableau.values, motion), axis=1)
     else:
         merit = gain**2 / tableau.norms
-    merit = jnp.where(useful & (merit < jnp.inf), merit, 0)
-    column = largest(merit)
-    steps = _steps(values, take(sense, column) * take(tableau.edges, column))
-    row = smallest(steps)
-    found = (take(merit, column) > 0) & (take(steps, row) < jnp.inf)
-    return pivot_at(tableau, column, row), found
+    column, best = largest(jnp.where(merit < jnp.inf, merit, 0), lockstep=plan.lockstep)
+    return jnp.where(best > 0, column, NO_COLUMN)
 
 
-def _descend(tableau: Tableau, pivot: Pivot) -> Tableau:
+def ratio_test(
+    tableau: Tableau, column: Array, reduced: Array, values: Array, *, lockstep: bool = False
+) -> tuple[Array, Array]:
+    """The first of `values` to reach zero downhill along a column, and whether any does."""
+    motion = jnp.where(take(reduced, column) > 0, -1, 1) * take(tableau.edges, column)
+    row, step = smallest(_steps(values, motion), lockstep=lockstep)
+    return row, step < jnp.inf
+
+
+def _descend(tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
     """Make a pivot in which no basic variable changes side, so that reduced costs follow it."""
-    entry = take(pivot.down_column, pivot.row)
-    enters_below = (pivot.value > 0) == (entry > 0)
+    enters_below = (pivot.value > 0) == (pivot.entry > 0)
     in_column = jnp.arange(tableau.experts) == pivot.column
     in_row = jnp.arange(tableau.values.size) == pivot.row
 
-    others = tableau.reduced + jnp.where(pivot.value < 0, pivot.along_row, 0)
-    slope = (take(others, pivot.column) - enters_below) / entry
-    reduced = jnp.where(in_column, slope, others - slope * pivot.along_row)
-    below = jnp.where(in_row, enters_below, tableau.values < 0)
-    return break_ties(replace(exchange(tableau, pivot), reduced=reduced), below, hold=True)
+    shed = jnp.where(pivot.value < 0, tableau.cost(pivot.leaving), 0)
+    taken_on = jnp.where(enters_below, tableau.cost(pivot.entering), 0)
+    slope = take(tableau.reduced, pivot.column) - taken_on
+    reduced = jnp.where(in_column, shed, tableau.reduced) - slope * pivot.ratios
+    moved = replace(exchange(tableau, pivot, lockstep=lockstep), reduced=reduced)
+    return break_ties(moved, jnp.where(in_row, enters_below, tableau.values < 0), hold=True)
 
 
-def _wander(tableau: Tableau, pivot: Pivot) -> Tableau:
-    """Make a pivot after which any variable may be on either side."""
-    moved = exchange(tableau, pivot)
-    return break_ties(moved, moved.values < 0)
+def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
+    """Goldfarb and Reid's recurrence. It only steers, so may be rough."""
+    overlap = matmul(tableau.edges, pivot.down_column)
+    along = (1 + take(overlap, pivot.column)) * pivot.ratios**2
+    others = jnp.maximum(tableau.norms - 2 * pivot.ratios * overlap + along, 1 + pivot.ratios**2)
+    return jnp.where(jnp.arange(tableau.experts) == pivot.column, along, others)
 
 
-def optimize(tableau: Tableau, budget: Array | int, plan: Plan) -> tuple[Tableau, Array, Array]:
-    """Pivot a feasible tableau towards the optimum: the result, the pivots, and if more remain."""
+def _pivot_if(condition: Array, tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
+    if lockstep:  # Measuring the new edges shares the kernel that writes them.
+        moved = when(condition, lambda old: _descend(old, pivot, True), tableau, lockstep=True)
+        return replace(moved, norms=jnp.where(condition, remeasure(moved).norms, tableau.norms))
+    norms = _norms_after(tableau, pivot)
+    return when(condition, lambda old: replace(_descend(old, pivot, False), norms=norms), tableau)
 
-    def look(tableau: Tableau, pivots: Array) -> _Walk:
-        choice = _choose(
-            tableau, tableau.reduced, tableau.values, hinge=1, greatest=plan.method.greatest
-        )
-        return _Walk(tableau, *choice, pivots)
 
-    walk = repeat(
-        lambda walk: look(_descend(walk.tableau, walk.pivot), walk.pivots + 1),
-        look(reprice(tableau), jnp.int32(0)),
-        lambda walk: walk.downhill & (walk.pivots < budget),
-        lockstep=plan.lockstep,
-        at_most=plan.max_pivots,
-    )
-    return walk.tableau, walk.pivots, walk.downhill
+def optimize(
+    tableau: Tableau,
+    budget: Array | int,
+    plan: Plan,
+    *,
+    forced: Array | int = NO_COLUMN,
+    turns: int | None = None,
+) -> Walk:
+    """Pivot a feasible tableau towards the optimum.
+
+    A `forced` column enters first, whatever that does to the loss. In lock-step there are just
+    `turns` masked pivots, if that is given.
+    """
+
+    def unfinished(walk: Walk) -> Array:
+        return (walk.column != NO_COLUMN) & (walk.pivots < budget)
+
+    def turn(walk: Walk) -> Walk:
+        old, column = walk.tableau, walk.column
+        row, blocked = ratio_test(old, column, old.reduced, old.values, lockstep=plan.lockstep)
+        goes = unfinished(walk) & (blocked | (forced != NO_COLUMN))
+        new = _pivot_if(goes, old, pivot_at(old, column, row), plan.lockstep)
+        stuck = unfinished(walk) & ~goes | (column == NO_COLUMN)
+        return Walk(new, jnp.where(stuck, NO_COLUMN, _choose(new, plan)), walk.pivots + goes)
+
+    column = jnp.where(forced != NO_COLUMN, forced, _choose(tableau, plan))
+    walk = Walk(tableau, column, jnp.int32(0))
+    if not plan.lockstep or turns is None:
+        return repeat(turn, walk, unfinished, lockstep=plan.lockstep)
+    for _ in range(turns):
+        walk = turn(walk)
+    return walk
 
 
 def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array, Array]:
-    """Raise negative weights to zero, whatever the loss. It returns what `optimize` does."""
+    """Raise negative weights to zero, whatever the loss: the result, the pivots, and if more remain.
 
-    def look(tableau: Tableau, pivots: Array) -> _Walk:
+    `reduced` and `norms` are left to the caller.
+    """
+
+    def negative(tableau: Tableau) -> Array:
+        return (tableau.basic < tableau.experts) & (tableau.values < 0)
+
+    def wander(tableau: Tableau, pivot: Pivot) -> Tableau:
+        moved = exchange(tableau, pivot)
+        return break_ties(moved, moved.values < 0)
+
+    def turn(carry: tuple[Tableau, Array, Array]) -> tuple[Tableau, Array, Array]:
+        tableau, pivots, _ = carry
+        reduced = matmul(tableau.edges, -negative(tableau).astype(tableau.edges.dtype))
+        column, gain = largest(_gains(tableau, reduced, 0))
         weights = jnp.where(tableau.basic < tableau.experts, tableau.values, 0)
-        choice = _choose(tableau, slopes(tableau, weights < 0), weights, hinge=0, greatest=False)
-        return _Walk(tableau, *choice, pivots)
+        row, blocked = ratio_test(tableau, column, reduced, weights)
+        pivot, goes = pivot_at(tableau, column, row), blocked & (gain > 0)
+        return when(goes, lambda old: wander(old, pivot), tableau), pivots + goes, goes
 
-    walk = repeat(
-        lambda walk: look(_wander(walk.tableau, walk.pivot), walk.pivots + 1),
-        look(tableau, jnp.int32(0)),
-        lambda walk: walk.downhill & (walk.pivots < budget),
-    )
-    return walk.tableau, walk.pivots, walk.downhill
-
-
-def release(tableau: Tableau, residual: Array, plan: Plan) -> Tableau:
-    """Make a residual basic if it is not, by one forced pivot, so that its row can be replaced."""
-    column = -1 - take(tableau.place, residual)
-
-    def force(tableau: Tableau) -> Tableau:
-        motion = jnp.where(take(tableau.reduced, column) > 0, -1, 1) * take(tableau.edges, column)
-        steps = _steps(tableau.values, motion)
-        row = smallest(steps)
-        if not plan.method.dual:
-            return _descend(tableau, pivot_at(tableau, column, row))
-        # A cut-off dual phase can leave negative weights, and then nothing need block the way.
-        row = jnp.where(take(steps, row) < jnp.inf, row, largest(jnp.abs(motion)))
-        moved = exchange(tableau, pivot_at(tableau, column, row))
-        return break_ties(moved, tableau.values < 0)
-
-    return when(column >= 0, force, tableau, lockstep=plan.lockstep)
+    start = tableau, jnp.int32(0), negative(tableau).any()
+    return repeat(turn, start, lambda carry: carry[2] & (carry[1] < budget))

@@ -7,17 +7,22 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcl._core import matmul
-from jaxcl._kernel import first, gather, largest, repeat, take
+from jaxcl._kernel import first, gather, largest, repeat, take, when
+from jaxcl.ist._primal import make_feasible
+from jaxcl.ist._state import State
 from jaxcl.ist._tableau import (
-    Pivot,
     Tableau,
     break_ties,
     exchange,
     pivot_at,
+    remeasure,
     reprice,
     slack_tableau,
     tolerances,
 )
+from jaxcl.ist.methods import Plan
+
+PIVOTS_PER_VARIABLE = 20  # Far above any honest need: past it, rounding error is steering.
 
 
 def basis_of(tableau: Tableau) -> Array:
@@ -33,25 +38,42 @@ def empty_tableau(experts: int, window: int, dtype: DTypeLike) -> Tableau:
     return exchange(slack, pivot_at(slack, jnp.int32(0), jnp.int32(0)))
 
 
-def rebuild(agreement: Array, margins: Array, basis: Array) -> Tableau:
-    """Gauss-Jordan elimination with partial pivoting. It stops short of a singular basis."""
-    experts = agreement.shape[1]
+def rebuild(state: State, basis: Array, plan: Plan) -> State:
+    """Make a user's tableau anew, at this basis or, if that is singular or infeasible, near it."""
+    agreement, margins = state.window.agreement, state.prior.margin(state.window)
+    tableau = _eliminate(slack_tableau(agreement, margins), basis, plan.lockstep)
+    tableau = break_ties(_refine(tableau, agreement, margins), gather(basis, tableau.basic) < 0)
+    if not plan.method.dual:  # Primal pivots take feasibility for granted.
+        tableau, _, _ = make_feasible(tableau, PIVOTS_PER_VARIABLE * tableau.place.size)
+    return replace(state, tableau=remeasure(reprice(replace(tableau, costs=state.window.costs()))))
 
-    def look(tableau: Tableau) -> tuple[Tableau, Pivot, Array]:
-        is_real = jnp.arange(tableau.values.size) <= agreement.shape[0]
-        must_leave = (gather(basis, tableau.basic) == 0) & is_real
-        may_enter = (gather(basis, tableau.nonbasic) != 0) & (tableau.nonbasic < experts)
+
+def most_eliminations(tableau: Tableau) -> int:
+    """A bound on a rebuild's pivots: there is one for each basic weight."""
+    return min(tableau.experts, tableau.excess - tableau.experts + 1)
+
+
+def _eliminate(slack: Tableau, basis: Array, lockstep: bool) -> Tableau:
+    """Gauss-Jordan elimination with partial pivoting. It stops short of a singular basis."""
+    is_real = jnp.arange(slack.values.size) <= slack.excess - slack.experts
+    leaves = (gather(basis, slack.basic) == 0) & is_real
+    enters = basis[: slack.experts] != 0
+
+    def turn(carry: tuple[Tableau, Array]) -> tuple[Tableau, Array]:
+        tableau = carry[0]
+        must_leave = leaves & (tableau.basic >= tableau.experts)
+        may_enter = enters & (tableau.nonbasic < tableau.experts)
         row = first(must_leave)
         sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
-        column = largest(sizes)
-        found = take(must_leave, row) & (take(sizes, column) > tolerances(sizes).pivot / 10)
-        return tableau, pivot_at(tableau, column, row), found
+        column, size = largest(sizes, lockstep=lockstep)
+        found = take(must_leave, row) & (size > tolerances(size).pivot / 10)
+        pivot = pivot_at(tableau, column, row)
+        return when(
+            found, lambda old: exchange(old, pivot, lockstep=lockstep), tableau, lockstep=lockstep
+        ), found
 
-    start = look(slack_tableau(agreement, margins))
-    tableau = repeat(lambda turn: look(exchange(*turn[:2])), start, lambda turn: turn[2])[0]
-    tableau = _refine(tableau, agreement, margins)
-    norms = 1 + matmul(tableau.edges**2, jnp.ones_like(tableau.values))
-    return reprice(break_ties(replace(tableau, norms=norms), gather(basis, tableau.basic) < 0))
+    start, turns = (slack, jnp.bool(True)), most_eliminations(slack)
+    return repeat(turn, start, lambda carry: carry[1], lockstep=lockstep, at_most=turns)[0]
 
 
 def _refine(tableau: Tableau, agreement: Array, margins: Array) -> Tableau:

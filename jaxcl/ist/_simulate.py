@@ -10,10 +10,11 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, broadcast, check_shape, container
+from jaxcl._core import as_float, broadcast, check_count, check_shape, container
 from jaxcl.ist._gradient import follow
+from jaxcl.ist._notes import Wanted
 from jaxcl.ist._state import Gate, State
-from jaxcl.ist._user import check_options, check_start, objective, start, status
+from jaxcl.ist._user import check_options, check_start, meet, objective, start, status
 
 DEFAULT_WINDOW = 100
 
@@ -28,6 +29,7 @@ class Run:
     pivots: Array | None  # (users, steps), not counting forced pivots or rebuilds
     status: Array  # (users,) `Status` flags
     state: State  # to go on from
+    snapshots: Array | None = None  # (users, steps // k, experts), after every k-th step
 
 
 def simulate(
@@ -43,17 +45,18 @@ def simulate(
     gate: Gate | None = None,
     prior: ArrayLike | None = None,
     prior_share: ArrayLike | None = None,
+    row_weights: ArrayLike | None = None,
+    weights_every: int | None = None,
     mesh: Mesh | None = None,
 ) -> Run:
     """Adapt every user's weights to that user's stream, predicting each row before learning it.
 
     After each row the weights minimise, over the latest `window` rows,
 
-        sum of max(0, margin - agreement . weights),    weights >= 0,  sum(weights) = 1.
+        sum of row_weight * max(0, margin - agreement . weights),  weights >= 0,  sum(weights) = 1.
 
-    `weights`, `objective` and `scores` are differentiable with respect to `agreement`, `margin`,
-    `prior` and `prior_share`. The scores' derivative keeps every step's tableau, so pass
-    `history=False` where it is not needed.
+    `weights`, `objective`, `scores` and `snapshots` are differentiable with respect to `agreement`,
+    `margin`, `prior` and `prior_share`, and `objective` also with respect to `row_weights`.
 
     Args:
         agreement: (users, steps, experts) in [-1, 1]: the label times each expert's output, and
@@ -69,6 +72,9 @@ def simulate(
         gate: As in `init`.
         prior: As in `init`: (experts,) or (users, experts).
         prior_share: As in `init`: one number or (users,).
+        row_weights: Each row's weight >= 0, which broadcasts to (users, steps). A row of weight
+            zero still takes its place in the window.
+        weights_every: With k, `snapshots` holds the weights after steps k, 2k and so on.
         mesh: Devices to share the users among.
 
     >>> agreement = jnp.array([[[1, -1, 1], [-1, 1, 1], [-1, -1, 1]]])
@@ -79,6 +85,8 @@ def simulate(
     agreement = jnp.asarray(agreement)
     check_shape("agreement", agreement, users=None, steps=None, experts=None)
     check_options(margin, max_pivots)
+    if weights_every is not None:
+        check_count("weights_every", weights_every)
     users, steps, experts = agreement.shape
     if experts == 0:
         raise ValueError("agreement must have at least one expert on its last axis")
@@ -101,7 +109,11 @@ def simulate(
     valid = broadcast(
         "valid", jnp.asarray(True if valid is None else valid, bool), users=users, steps=steps
     )
-    return _simulate(state, agreement, margin, valid, max_pivots, history, mesh)
+    if row_weights is not None:
+        row_weights = jnp.asarray(row_weights, margin.dtype)
+        row_weights = broadcast("row_weights", row_weights, users=users, steps=steps)
+    wanted = Wanted(bool(history), weights_every)
+    return _simulate(state, (agreement, margin, row_weights), valid, max_pivots, wanted, mesh)
 
 
 def _check_state(
@@ -147,20 +159,19 @@ def _start_all(
     return start_each(prior, share, gate)
 
 
-@functools.partial(jax.jit, static_argnames=("max_pivots", "history", "mesh"))
+@functools.partial(jax.jit, static_argnames=("max_pivots", "wanted", "mesh"))
 def _simulate(
     state: State,
-    agreement: Array,
-    margin: Array,
+    rows: tuple[Array, Array, Array | None],
     valid: Array,
     max_pivots: int | None,
-    history: bool,
+    wanted: Wanted,
     mesh: Mesh | None,
 ) -> Run:
-    def user(_: None, own: tuple[State, Array, Array, Array]) -> Run:
-        state, agreement, margin, valid = own
-        state, info = follow(max_pivots, history, state, agreement, margin, valid)
-        scores, pivots = (info.score, info.pivots) if info else (None, None)
-        return Run(state.weights, objective(state), scores, pivots, status(state), state)
+    def user(_: None, own: tuple[State, tuple[Array, Array, Array | None], Array]) -> Run:
+        state, rows, valid = own
+        state, notes = follow(max_pivots, wanted, *meet(state, *rows), valid)
+        history = notes.score, notes.pivots
+        return Run(state.weights, objective(state), *history, status(state), state, notes.weights)
 
-    return sharding.map_batch(user, mesh, None, (state, agreement, margin, valid))
+    return sharding.map_batch(user, mesh, None, (state, rows, valid))

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import container, matmul, static
-from jaxcl._kernel import put, take
+from jaxcl._kernel import largest, put, take, when
 from jaxcl.ist._tableau import Tableau
 
 
@@ -31,6 +32,7 @@ class Rows:
     agreement: Array  # (slots, experts)
     margin: Array  # (slots,)
     origin: Array  # (slots,) where in the current call each row came from, for gradients
+    weight: Array | None = None  # (slots,) once any row has had one
 
     @staticmethod
     def empty(slots: int, experts: int, dtype: DTypeLike) -> "Rows":
@@ -40,15 +42,34 @@ class Rows:
 
     def at(self, slot: Array) -> "Rows":
         """The row in one slot."""
-        return Rows(take(self.agreement, slot), take(self.margin, slot), take(self.origin, slot))
+        return jax.tree.map(lambda leaf: take(leaf, slot), self)
 
-    def set(self, slot: Array, row: "Rows") -> "Rows":
-        """These rows with one slot overwritten."""
-        return Rows(
-            put(self.agreement, slot, row.agreement),
-            put(self.margin, slot, row.margin),
-            put(self.origin, slot, row.origin),
-        )
+    def set(self, condition: Array, slot: Array, row: "Rows", *, lockstep: bool) -> "Rows":
+        """These rows with one slot overwritten, if `condition` holds."""
+
+        def write(rows: Rows) -> Rows:
+            return jax.tree.map(
+                lambda leaf, new: put(leaf, slot, new, lockstep=lockstep), rows, row
+            )
+
+        rows = when(condition, write, self, lockstep=lockstep)
+        if not lockstep:
+            return rows
+        # A mask would move every row's agreements through memory.
+        target = jnp.where(condition, slot, self.margin.size)
+        return replace(rows, agreement=self.agreement.at[target].set(row.agreement, mode="drop"))
+
+    def weighted(self, losses: Array) -> Array:
+        """Each row's loss times its weight."""
+        return losses if self.weight is None else self.weight * losses
+
+    def costs(self) -> Array | None:
+        """The tableau's. They are at most one, so that the weights' scale changes nothing."""
+        if self.weight is None:
+            return None
+        _, heaviest = largest(self.weight)
+        costs = self.weight / jnp.where(heaviest > 0, heaviest, 1)
+        return jnp.pad(costs, (self.agreement.shape[-1], 1))
 
     def shortfall(self, weights: Array) -> Array:
         """How far below its margin each row's score is."""
@@ -102,7 +123,19 @@ class State:
 
     def loss(self) -> Array:
         """The objective at the reported weights."""
-        return jnp.maximum(self.window.shortfall(self.weights), 0).sum()
+        return self.window.weighted(jnp.maximum(self.window.shortfall(self.weights), 0)).sum()
+
+    def mean_loss(self) -> Array:
+        """The loss for each row in the window."""
+        return self.loss() / jnp.clip(self.entered, 1, self.size).astype(self.weights.dtype)
+
+    def held(self) -> list[Rows]:
+        """The window, and the gate's rows if there is a gate."""
+        return [self.window] if self.queue is None else [self.window, self.queue.rows]
+
+    def holding(self, held: list[Rows]) -> "State":
+        """This state with those replaced."""
+        return replace(self, window=held[0], queue=self.queue and replace(self.queue, rows=held[1]))
 
     def flag(self, condition: Array, flag: int) -> "State":
         """Raise a status flag where `condition` holds."""

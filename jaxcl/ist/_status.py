@@ -27,3 +27,10 @@ class Status(Flags):
         "optimal. Use float64, or round soft outputs that are nearly equal.",
     )
     EMPTY = 32, "No row has been seen, so the weights are the starting ones. Check `valid`."
+    BAD_WEIGHT = 64, "A row was skipped for its weight. Give finite row weights >= 0."
+    BAD_CLASS = (
+        128,
+        "An ensemble skipped a row for its label or a vote. Number the classes from 0, use -1 only "
+        "to abstain, and give probabilities >= 0 that sum to at most 1.",
+    )
+    DIVERGED = 256, "An ensemble's weights are not finite. Check its settings and row weights."

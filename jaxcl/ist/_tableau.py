@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl._kernel import gather, put, take, when
+from jaxcl._kernel import gather, put, take, total, when
 
 SPECK = 1e-25
 SPECK_RANGE = (1e-33, 1e-18)  # Outside it a speck could underflow, or be mistaken for a value.
@@ -57,6 +57,7 @@ class Tableau:
     basic: Array  # (rows,) the variable in each row
     nonbasic: Array  # (columns,) the variable in each column
     place: Array  # (variables,) each variable's row, or -1 - its column
+    costs: Array | None = None  # (variables,) with row weights: each residual's, at most one
 
     @property
     def experts(self) -> int:
@@ -68,6 +69,12 @@ class Tableau:
         """The number of the last variable. Padding rows bear it too."""
         return self.place.shape[-1] - 1
 
+    def cost(self, variables: Array) -> Array:
+        """What these residuals pay for each unit that they lie below zero."""
+        if self.costs is None:
+            return jnp.ones(variables.shape, self.values.dtype)
+        return gather(self.costs, variables)
+
     def read(self, values: Array, count: int) -> Array:
         """Rearrange one number a row into one for each of the first `count` variables."""
         place = self.place[:count]
@@ -78,7 +85,7 @@ class Tableau:
 class Pivot:
     """All that a pivot reads from the tableau.
 
-    Loops carry it from one turn to the next, so that `exchange` can overwrite the edges in place.
+    It is read before a branch and used inside it, so that `exchange` can work in place.
     """
 
     column: Array
@@ -86,7 +93,8 @@ class Pivot:
     entering: Array
     leaving: Array
     down_column: Array  # (rows,)
-    along_row: Array  # (columns,)
+    entry: Array  # of that column, in the row
+    ratios: Array  # (columns,) the row, with -1 in the entry's place, over the entry
     value: Array  # the leaving variable's
 
 
@@ -112,38 +120,37 @@ def slack_tableau(agreement: Array, margins: Array) -> Tableau:
 
 def pivot_at(tableau: Tableau, column: Array, row: Array) -> Pivot:
     """Read the pivot that makes a column's variable basic, and a row's non-basic."""
+    down_column, along_row = take(tableau.edges, column), take(tableau.edges, row, axis=1)
+    entry = take(down_column, row)
     return Pivot(
         column=column,
         row=row,
         entering=take(tableau.nonbasic, column),
         leaving=take(tableau.basic, row),
-        down_column=take(tableau.edges, column),
-        along_row=take(tableau.edges, row, axis=1),
+        down_column=down_column,
+        entry=entry,
+        ratios=jnp.where(jnp.arange(tableau.experts) == column, -1, along_row) / entry,
         value=take(tableau.values, row),
     )
 
 
-def exchange(tableau: Tableau, pivot: Pivot) -> Tableau:
-    """Pivot: one masked rank-one update. `reduced` is left for the caller to bring up to date."""
-    in_column = jnp.arange(tableau.experts) == pivot.column
-    in_row = jnp.arange(tableau.values.size) == pivot.row
-    entry = take(pivot.down_column, pivot.row)
-    ratios = jnp.where(in_column, -1, pivot.along_row) / entry
-    direction = jnp.where(in_row, 1, pivot.down_column)
-    edges = jnp.where(in_column[:, None] | in_row, 0, tableau.edges) - ratios[:, None] * direction
+def exchange(tableau: Tableau, pivot: Pivot, *, lockstep: bool = False) -> Tableau:
+    """Pivot: a rank-one update, but for its own row and column.
 
-    # Goldfarb and Reid's recurrence, in terms of the new edges. It only steers, so may be rough.
-    overlap = matmul(edges, direction)
-    norm = entry * (take(overlap, pivot.column) + entry)
-    norms = tableau.norms - ratios * (2 * overlap + ratios * norm)
-    return Tableau(
-        edges=edges,
-        values=jnp.where(in_row, 0, tableau.values) - pivot.value / entry * direction,
-        reduced=tableau.reduced,
-        norms=jnp.where(in_column, norm * ratios**2, jnp.maximum(norms, 1 + ratios**2)),
-        basic=put(tableau.basic, pivot.row, pivot.entering),
-        nonbasic=put(tableau.nonbasic, pivot.column, pivot.leaving),
-        place=put(put(tableau.place, pivot.entering, pivot.row), pivot.leaving, -1 - pivot.column),
+    `reduced` and `norms` are left to the caller.
+    """
+    in_row = jnp.arange(tableau.values.size) == pivot.row
+    direction = jnp.where(in_row, 1, pivot.down_column)
+    edges = tableau.edges - pivot.ratios[:, None] * pivot.down_column
+    edges = put(edges, pivot.column, direction * (1 / pivot.entry), lockstep=lockstep)
+    place = put(tableau.place, pivot.entering, pivot.row, lockstep=lockstep)
+    return replace(
+        tableau,
+        edges=put(edges, pivot.row, -pivot.ratios, axis=1, lockstep=lockstep),
+        values=jnp.where(in_row, 0, tableau.values) - pivot.value / pivot.entry * direction,
+        basic=put(tableau.basic, pivot.row, pivot.entering, lockstep=lockstep),
+        nonbasic=put(tableau.nonbasic, pivot.column, pivot.leaving, lockstep=lockstep),
+        place=put(place, pivot.leaving, -1 - pivot.column, lockstep=lockstep),
     )
 
 
@@ -163,14 +170,19 @@ def break_ties(tableau: Tableau, below: Array, *, hold: bool = False) -> Tableau
 
 
 def slopes(tableau: Tableau, below: Array) -> Array:
-    """The slope along each column of a loss that falls as the rows marked `below` rise."""
-    return matmul(tableau.edges, -below.astype(tableau.edges.dtype))
+    """The slope along each column of the loss of the residuals whose rows are marked `below`."""
+    return matmul(tableau.edges, jnp.where(below, -tableau.cost(tableau.basic), 0))
 
 
 def reprice(tableau: Tableau) -> Tableau:
     """Compute the reduced costs afresh."""
     violated = (tableau.values < 0) & (tableau.basic >= tableau.experts)
     return replace(tableau, reduced=slopes(tableau, violated))
+
+
+def remeasure(tableau: Tableau) -> Tableau:
+    """Compute the edges' squared lengths afresh."""
+    return replace(tableau, norms=1 + matmul(tableau.edges**2, jnp.ones_like(tableau.values)))
 
 
 def overwrite(
@@ -181,13 +193,19 @@ def overwrite(
     by_variable = jnp.pad(agreement, (0, 1))  # Every variable that is no weight reads the zero.
     by_row = gather(by_variable, tableau.basic)
     new = matmul(tableau.edges, by_row) + gather(by_variable, tableau.nonbasic)
-    value = matmul(tableau.read(tableau.values, tableau.experts), agreement) - margin
-    norms = jnp.maximum(tableau.norms + new**2 - take(tableau.edges, row, axis=1) ** 2, 1)
+    value = total(tableau.values * by_row) - margin
+    # A satisfied row in place of a satisfied one moves no reduced cost, unless it rescales them.
+    repriced = (take(tableau.values, row) < 0) | (value < 0) | (tableau.costs is not None)
+    in_row = jnp.arange(tableau.values.size) == row
+    values = jnp.where(in_row, value, tableau.values)
+    tableau = break_ties(replace(tableau, values=values), (values < 0) & ~in_row)
 
     def write(old: Tableau) -> Tableau:
-        edges, values = put(old.edges, row, new, axis=1), put(old.values, row, value)
-        return replace(old, edges=edges, values=values, norms=norms)
+        return replace(old, edges=put(old.edges, row, new, axis=1, lockstep=lockstep))
 
-    # The branch is always taken. It orders the reads above before the write, which saves a copy.
-    tableau = when(row >= 0, write, tableau, lockstep=lockstep)
-    return break_ties(tableau, (tableau.values < 0) & (jnp.arange(tableau.values.size) != row))
+    if lockstep:
+        return remeasure(reprice(write(tableau)))
+    norms = jnp.maximum(tableau.norms + new**2 - take(tableau.edges, row, axis=1) ** 2, 1)
+    # The first branch is always taken. It puts the reads before the write, which saves a copy.
+    tableau = when(row >= 0, lambda old: replace(write(old), norms=norms), tableau)
+    return when(repriced, reprice, tableau)

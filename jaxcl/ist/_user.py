@@ -9,15 +9,23 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core import as_float, check_choice, check_count, check_shape
-from jaxcl._kernel import one_at_a_time
-from jaxcl.ist import _learn
+from jaxcl._core import as_float, check_choice, check_count, check_shape, container
 from jaxcl.ist._gradient import follow, linearised_at
-from jaxcl.ist._methods import METHODS, Plan
+from jaxcl.ist._notes import Wanted
+from jaxcl.ist._pace import advance
 from jaxcl.ist._rebuild import empty_tableau
 from jaxcl.ist._state import Gate, Prior, Queue, Rows, State
 from jaxcl.ist._status import Status
-from jaxcl.ist._stream import Info, mean_loss
+from jaxcl.ist._turn import Phase
+from jaxcl.ist.methods import METHODS
+
+
+@container
+class Info:
+    """What one step did."""
+
+    score: Array  # agreement . weights before the row was learned; 0 for padding or a bad row
+    pivots: Array
 
 
 def check_options(margin: ArrayLike, max_pivots: int | None) -> None:
@@ -65,6 +73,24 @@ def start(
         status=jnp.int32(0),
         method=method,
     ).flag(~sound, Status.BAD_PRIOR)
+
+
+def meet(
+    state: State, agreement: Array, margin: Array, weight: Array | None = None
+) -> tuple[State, Rows]:
+    """A state and a stream's rows, of which both have row weights or neither has."""
+    rows = Rows(agreement, margin, jnp.zeros(margin.shape, jnp.int32), weight)
+    if weight is None and state.window.weight is None:
+        return state, rows
+
+    def weighted(rows: Rows, weight: Array) -> Rows:
+        return replace(rows, weight=weight.astype(margin.dtype)) if rows.weight is None else rows
+
+    held = [weighted(some, jnp.arange(some.margin.size) < state.entered) for some in state.held()]
+    if state.queue is not None:
+        held[1] = weighted(state.queue.rows, jnp.ones_like(state.queue.rows.margin))
+    state = replace(state.holding(held), tableau=replace(state.tableau, costs=held[0].costs()))
+    return state, weighted(rows, jnp.ones_like(margin))
 
 
 def init(
@@ -123,8 +149,8 @@ def _init(
         return state
     margins = jnp.broadcast_to(margin, offline.shape[:1]).astype(prior.dtype)[-window:]
     rows, valid = offline[-window:].astype(prior.dtype), jnp.ones(margins.shape, bool)
-    learned, _ = follow(None, False, replace(state, queue=None), rows, margins, valid)
-    queue = state.queue and replace(state.queue, mean_loss=mean_loss(learned))
+    learned, _ = follow(None, Wanted(), *meet(replace(state, queue=None), rows, margins), valid)
+    queue = state.queue and replace(state.queue, mean_loss=learned.mean_loss())
     return replace(learned, queue=queue, seen=state.seen)
 
 
@@ -155,9 +181,9 @@ def _step(
     state: State, agreement: Array, margin: Array, valid: Array, max_pivots: int | None
 ) -> tuple[State, Info]:
     dtype = state.weights.dtype
-    row = agreement.astype(dtype)[None], jnp.full(1, margin, dtype), jnp.full(1, valid, bool)
-    state, info = follow(max_pivots, True, state, *row)
-    return state, jax.tree.map(lambda history: history[0], info)
+    state, rows = meet(state, agreement.astype(dtype)[None], jnp.full(1, margin, dtype))
+    state, notes = follow(max_pivots, Wanted(history=True), state, rows, jnp.full(1, valid, bool))
+    return state, Info(notes.score[0], notes.pivots[0])
 
 
 @functools.partial(jax.jit, static_argnames="max_pivots")
@@ -170,14 +196,9 @@ def settle(state: State, max_pivots: int | None = None) -> State:
     if state.weights.ndim > 1:
         return jax.vmap(lambda state: settle(state, max_pivots))(state)
 
-    def program(state: State, *, lockstep: bool) -> State:
-        plan = Plan(METHODS[state.method], max_pivots, lockstep)
-        state, _ = _learn.settle(state, jnp.int32(0), jnp.bool(False), plan)
-        return replace(
-            state, queue=state.queue and replace(state.queue, mean_loss=mean_loss(state))
-        )
-
-    settled = one_at_a_time(program, state.tableau.place.size, jax.lax.stop_gradient(state))
+    fixed = jax.lax.stop_gradient(state)
+    no_row = jax.tree.map(lambda leaf: leaf[:1], fixed.window), jnp.zeros(1, bool)
+    settled, _ = advance(fixed, *no_row, max_pivots, Wanted(), Phase.PIVOT)
     return linearised_at(settled, state)
 
 
@@ -201,4 +222,4 @@ def _objective(state: State) -> Array:
     tableau, shortfall = state.tableau, state.window.shortfall(state.weights)
     tight = tableau.place[tableau.experts : -1] < 0
     losses = jnp.where(shortfall > 0, shortfall, 0)
-    return jnp.where(tight, jax.lax.stop_gradient(losses), losses).sum()
+    return state.window.weighted(jnp.where(tight, jax.lax.stop_gradient(losses), losses)).sum()

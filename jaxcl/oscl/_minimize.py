@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxcl._batching import batched
 from jaxcl._core import container, select, varying_like
-from jaxcl._kernel import one_at_a_time, repeat
+from jaxcl._kernel import repeat
 
 Objective = Callable[[Array, Any], Array]
+Found = tuple[Array, Array, Array]
 
 LBFGS_MEMORY = 6
 MOST_TRIALS = 400
@@ -59,9 +61,7 @@ class _Search:
     trials: Array
 
 
-def finish(
-    objective: Objective, x: Array, parameters: Any, *, small: bool
-) -> tuple[Array, Array, Array]:
+def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> Found:
     """L-BFGS with backtracking, until the gradient vanishes: the point, its value, and if it did.
 
     A `small` problem costs less to solve alone than to keep in step with a batch.
@@ -70,9 +70,11 @@ def finish(
     noise = 32 * jnp.finfo(x.dtype).eps  # Smaller changes of the value are rounding.
 
     def settled(search: _Search) -> Array:
-        return _dot(search.gradient, search.gradient) < tolerance(x) ** 2
+        return _dot(search.gradient, search.gradient) < tolerance(search.x) ** 2
 
-    def program(x: Array, parameters: Any, *, lockstep: bool) -> tuple[Array, Array, Array]:
+    def program(start: Found, parameters: Any, *, lockstep: bool = False) -> Found:
+        x, value, _ = start
+
         def trial(search: _Search) -> _Search:
             x = search.x + search.step
             value, gradient = jax.value_and_grad(objective)(x, parameters)
@@ -90,21 +92,20 @@ def finish(
                 accepted, moved, replace(search, step=search.step / 4, trials=moved.trials)
             )
 
-        endless = jnp.array(jnp.inf, x.dtype)
-        start = _Search(
-            x, endless, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0)
-        )
+        first = _Search(x, value, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0))
         search = repeat(
             trial,
-            varying_like(start, x, parameters),
+            varying_like(first, x, parameters),
             lambda search: ~settled(search) & (search.trials < MOST_TRIALS),
             lockstep=lockstep,
         )
         return search.x, search.value, settled(search)
 
-    if small:
-        return one_at_a_time(program, x.size, x, parameters)
-    return program(x, parameters, lockstep=False)
+    start = x, jnp.array(jnp.inf, x.dtype), jnp.bool(False)
+    if not small:
+        return program(start, parameters)
+    together = jax.vmap(functools.partial(program, lockstep=True))
+    return batched(program, together, x.size, start, parameters)
 
 
 def damping(x: Array) -> float:

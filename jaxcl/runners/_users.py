@@ -16,30 +16,36 @@ from jax.typing import ArrayLike
 from rich.console import Console
 from rich.progress import track
 
-from jaxcl import ist, sharding
+from jaxcl import ensemble, ist, sharding
 from jaxcl._core import check_count
 from jaxcl._host.disk import replacing
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 
 
-def mistakes_of(scores: ArrayLike) -> Array:
-    """1 for a wrong sign, and a half for a tie."""
+def mistakes_of(scores: ArrayLike, y: ArrayLike | None = None) -> Array:
+    """1 for a wrong sign or, with labels, a wrong class. A tie counts as a guess among the tied."""
     scores = jnp.asarray(scores)
-    return jnp.where(jnp.abs(scores) <= TIE, 0.5, scores < 0).astype(jnp.float32)
+    if y is None:
+        return jnp.where(jnp.abs(scores) <= TIE, 0.5, scores < 0).astype(jnp.float32)
+    if jnp.shape(y) != scores.shape[:-1]:
+        raise ValueError(f"y must have shape {scores.shape[:-1]}, not {jnp.shape(y)}")
+    leaders = scores >= scores.max(-1, keepdims=True) - TIE
+    right = leaders & (jnp.asarray(y)[..., None] == jnp.arange(scores.shape[-1]))
+    return (1 - right.sum(-1) / leaders.sum(-1)).astype(jnp.float32)
 
 
 class UserResults(NamedTuple):
     """What is kept of each user's run."""
 
-    weights: np.ndarray  # (users, experts), after the last step
-    errors: np.ndarray  # (users,) predict-then-learn, a tie counting half
-    pivots: np.ndarray  # (users,) the mean for a step
+    weights: np.ndarray  # (users, experts) or an ensemble's (users, contrasts, experts), at the end
+    errors: np.ndarray  # (users,) predict-then-learn, a tie counting as a guess
+    pivots: np.ndarray  # (users,) the mean for a step; NaN for an ensemble, which counts none
     status: np.ndarray  # (users,) `ist.Status` flags
 
 
 def simulate_users(
-    stream: Callable[[Array], Array],
+    stream: Callable[[Array], Any],
     users: int,
     *,
     seed: int = 0,
@@ -49,35 +55,34 @@ def simulate_users(
     progress: bool = True,
     **options: Any,
 ) -> UserResults:
-    """Run `ist.simulate` for more users than fit in memory. The chunking changes no result.
+    """Simulate more users than fit in memory. The chunking changes no result.
 
     Args:
-        stream: A pure JAX function from a random key to one user's agreements (steps, experts).
+        stream: A pure JAX function from a random key to one user's agreements (steps, experts),
+            for `ist.simulate`; or to a pair of that user's votes and labels, for `ensemble.simulate`.
         users: How many.
         seed: With a user's number, this makes that user's key.
         chunk: The number of users in memory at a time.
         folder: Where to keep finished chunks, so that the same call goes on from where it stopped.
         mesh: Devices to share each chunk among.
         progress: Show a progress bar, if standard error is a terminal.
-        **options: For `ist.simulate`, the same for all users.
+        **options: For that function, the same for all users. An ensemble needs `classes`.
     """
     check_count("users", users)
     check_count("chunk", chunk)
     chunk = min(chunk, users)
 
-    def draw(number: ArrayLike) -> Array:
+    def draw(number: ArrayLike) -> Any:
         return stream(jax.random.fold_in(jax.random.key(seed), number))
 
     def user(_: None, number: Array) -> tuple[Array, ...]:
-        run = ist.simulate(draw(number)[None], **options)
-        assert run.scores is not None
-        assert run.pivots is not None
-        return run.weights[0], mistakes_of(run.scores).mean(), run.pivots.mean(), run.status[0]
+        rows = jax.tree.map(lambda leaf: leaf[None], draw(number))
+        return (_ensemble_user if isinstance(rows, tuple | list) else _tableau_user)(rows, options)
 
     program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
     if folder is not None:
         folder = Path(folder)
-        first_streams = np.asarray(jax.vmap(draw)(np.arange(8)))
+        first_streams = jax.vmap(draw)(np.arange(8))
         _claim(folder, (seed, chunk, sorted(options.items()), first_streams))
 
     parts, console = [], Console(stderr=True)
@@ -94,6 +99,24 @@ def simulate_users(
             with replacing(path) as temporary, temporary.open("wb") as file:
                 np.savez(file, **dict(zip(UserResults._fields, parts[-1], strict=True)))
     return UserResults(*(np.concatenate(field)[:users] for field in zip(*parts, strict=True)))
+
+
+def _tableau_user(agreement: Array, options: dict[str, Any]) -> tuple[Array, ...]:
+    if "classes" in options:
+        raise ValueError("with classes, stream must return a pair: the votes and the labels")
+    run = ist.simulate(agreement, **options)
+    assert run.scores is not None
+    assert run.pivots is not None
+    return run.weights[0], mistakes_of(run.scores).mean(), run.pivots.mean(), run.status[0]
+
+
+def _ensemble_user(rows: tuple[Array, Array], options: dict[str, Any]) -> tuple[Array, ...]:
+    if "classes" not in options:
+        raise ValueError("stream returns votes and labels, so give the number of classes")
+    run = ensemble.simulate(*rows, **options)
+    predicted = run.predictions >= 0
+    error = (mistakes_of(run.logits, rows[1]) * predicted).sum() / predicted.sum()
+    return run.weights[0], error, jnp.float32(jnp.nan), run.status[0]
 
 
 def _claim(folder: Path, settings: Any) -> None:

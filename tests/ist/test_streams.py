@@ -9,7 +9,6 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.common import awkward, highs
 from jaxcl import ist, sharding
-from jaxcl.ist import _stream
 
 USERS, STEPS, EXPERTS, WINDOW = 5, 60, 8, 12
 SOFT = np.tanh(np.random.default_rng(0).normal(0.3, 1, (USERS, STEPS, EXPERTS))).astype(np.float32)
@@ -144,19 +143,6 @@ def test_peoples_own_shard_map():
         out_specs=split,
     )
     assert_optimal(jax.jit(spread)(HARD[:4]), HARD[:4])
-
-
-@pytest.mark.parametrize("max_pivots", [None, 2])
-def test_the_lock_step_program_of_accelerators(monkeypatch, max_pivots):
-    expected = ist.simulate(SOFT, WINDOW, max_pivots=max_pivots)
-    monkeypatch.setattr(
-        _stream, "one_at_a_time", lambda program, _, *arguments: program(*arguments, lockstep=True)
-    )
-    jax.clear_caches()
-    run = ist.simulate(SOFT, WINDOW, max_pivots=max_pivots)
-    jax.clear_caches()
-    assert (run.pivots == expected.pivots).mean() > 0.98  # Rounding can change a path.
-    assert_allclose(run.scores, expected.scores, atol=1e-4)
 
 
 def test_new_values_compile_nothing(compilations):

@@ -14,7 +14,7 @@ from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrasts
 from jaxcl.estimators.personal._lanes import Lane
 from jaxcl.estimators.personal._population import Population, User
-from jaxcl.ist.resting import Recipe
+from jaxcl.estimators.personal._recipe import Recipe
 
 OFFLINE = -1  # the owner of the lanes that users start from
 
@@ -31,7 +31,7 @@ def encode(population: Population, model: Any) -> tuple[dict[str, Any], dict[str
         for owner, each in owned
         for contrast, lane in each.items()
     ]
-    records = _lanes.records(recipe, lanes)
+    records = _lanes.table(recipe, lanes)
 
     def windows(dtype: type) -> np.ndarray:
         chosen = [lane.window for lane in lanes if lane.window.dtype == dtype]
@@ -70,11 +70,7 @@ def decode(
     state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns, options: dict[str, Any]
 ) -> Population:
     """Every window is copied out, so that forgetting or replacing it frees its memory."""
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in state["recipe"].items()
-    }
-    recipe = Recipe(**fields)
+    recipe = Recipe.from_fields(state["recipe"])
     names, classes = state["users"], state["classes"]
     contrasts = Contrasts(classes, state["tree"]).all
     records = np.zeros(len(tensors["lanes"]), recipe.fields)

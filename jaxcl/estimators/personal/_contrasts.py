@@ -1,50 +1,29 @@
-"""Many classes as two-sided contrasts: every pair, or the nodes of a binary tree."""
+"""An ensemble's contrasts, by the labels of their classes."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-import scipy.special
 
-from jaxcl._host.ids import Id
-from jaxcl.ist.resting import SHARPNESS
+from jaxcl._host.ids import Id, positions
+from jaxcl.ensemble import contrasts
 
 Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side
-
-
-def _nodes(classes: tuple[Id, ...]) -> Iterator[Contrast]:
-    if len(classes) > 1:
-        halves = classes[: len(classes) // 2], classes[len(classes) // 2 :]
-        yield halves
-        for half in halves:
-            yield from _nodes(half)
 
 
 class Contrasts:
     """The contrasts of some sorted classes."""
 
     def __init__(self, classes: Sequence[Id], tree: bool) -> None:
+        kind = "tree" if tree else "pairs"
         self.classes = list(classes)
-        self.position = {label: index for index, label in enumerate(classes)}
-        pairs = (((first,), (second,)) for first, second in itertools.combinations(classes, 2))
-        self.all: list[Contrast] = list(_nodes(tuple(classes)) if tree else pairs)
-        self.signs = np.zeros((len(classes), len(self.all)), np.float32)
-        for index, contrast in enumerate(self.all):
-            for sign, side in zip((1, -1), contrast, strict=True):
-                self.signs[[self.position[label] for label in side], index] = sign
+        self.position = positions(classes)
+        self.all: list[Contrast] = list(contrasts.sides(self.classes, kind))
+        self.signs = contrasts.signs(len(classes), kind)
 
-    def outputs(self, shares: np.ndarray) -> np.ndarray:
-        """(rows, experts, contrasts) in [-1, 1], positive for the first side."""
-        return shares @ self.signs
-
-    def probabilities(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        """(rows, classes), for weights (rows or 1, contrasts, experts).
-
-        Each class gets the product of its side's chances, in all the contrasts that it is in.
-        """
-        odds = SHARPNESS * (outputs.swapaxes(1, 2) * weights).sum(2, dtype=float)
-        logs = (
-            scipy.special.log_expit(odds) @ (self.signs > 0).T
-            + scipy.special.log_expit(-odds) @ (self.signs < 0).T
-        )
-        return scipy.special.softmax(logs, axis=1)
+    def probabilities(
+        self, outputs: np.ndarray, weights: np.ndarray, sharpness: float
+    ) -> np.ndarray:
+        """(..., classes), for outputs and weights that broadcast to (..., contrasts, experts)."""
+        logits = contrasts.logits(sharpness * (outputs * weights).sum(-1, dtype=float), self.signs)
+        chances = np.exp(logits - logits.max(-1, keepdims=True))
+        return chances / chances.sum(-1, keepdims=True)

@@ -1,29 +1,29 @@
 """The estimator for each user's own weights."""
 
+import copy
 import functools
 import operator
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from jaxcl._core import check_choice, check_count
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators._base import Estimator
 from jaxcl.estimators._batches import batches_without, is_repeat
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.personal import _lanes
+from jaxcl.estimators.personal import _editing, _lanes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
 from jaxcl.estimators.personal._population import Population, User
+from jaxcl.estimators.personal._recipe import Recipe
 from jaxcl.estimators.personal._votes import Votes, read_votes
-from jaxcl.ist._methods import METHODS
-from jaxcl.ist.resting import Recipe
+
+SHARE_THEM = "Share them among several models."
 
 
 class PersonalizedEnsemble(Estimator):
-    """Keeps each user's own weights over a fixed set of experts, and adapts them row by row.
+    """Keeps each user's own weights over a set of experts, and adapts them row by row.
 
     >>> users = PersonalizedEnsemble()
     >>> votes = [["cat", "dog"], ["dog", "cat"]]
@@ -48,8 +48,15 @@ class PersonalizedEnsemble(Estimator):
         max_pivots: As in `ist.simulate`.
         gate_threshold: With a number as `margin`, turns on Fast-IST's gate; see `ist.Gate`.
         gate_batch: That gate's batch length.
-        vote_classes: For votes that are probabilities: the labels of their last axis.
+        vote_classes: For votes that are probabilities: the labels of their last axis. With these
+            a model can predict before it has learned, by equal weights.
+        signed: Lets weights be negative and have any sum, and gives each contrast a `bias`. That
+            helps where some experts are reliably wrong, or where labels come in runs.
+        settings: The committee's numbers: an `ensemble.Settings`, or a dict of some of them. A
+            model keeps those that it began with, whatever the defaults become.
     """
+
+    signed, settings = False, None  # for pickles from before these options
 
     __metadata_request__partial_fit = __metadata_request__score = {"user": True}  # noqa: RUF012
     __metadata_request__predict = __metadata_request__predict_proba = {"user": True}  # noqa: RUF012
@@ -66,6 +73,8 @@ class PersonalizedEnsemble(Estimator):
         gate_threshold: int | None = None,
         gate_batch: int = 10,
         vote_classes: Any = None,
+        signed: bool = False,
+        settings: Any = None,
     ) -> None:
         self.margin = margin
         self.prior_share = prior_share
@@ -76,6 +85,8 @@ class PersonalizedEnsemble(Estimator):
         self.gate_threshold = gate_threshold
         self.gate_batch = gate_batch
         self.vote_classes = vote_classes
+        self.signed = signed
+        self.settings = settings
 
     def fit(self, votes: Any, y: Any, *, vote_classes: Any = None) -> Self:
         """Start afresh, with the offline model that every new user starts from."""
@@ -105,7 +116,8 @@ class PersonalizedEnsemble(Estimator):
             votes: (rows, experts) labels, with None or NaN for an abstention; or (rows, experts,
                 classes) probabilities. A data frame's columns are matched by name.
             y: The true labels.
-            classes: Labels to make known before their rows come.
+            classes: Labels to make known before their rows come. With these and no rows, the model
+                can predict.
             user: One id, or one for each row.
             vote_classes: In place of the option of that name.
             batch_id: A batch with an id that was learned before is skipped, with a warning.
@@ -119,7 +131,7 @@ class PersonalizedEnsemble(Estimator):
         declared = frozenset(
             [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         )
-        if len(codes) == 0:
+        if len(codes) == 0 and not declared:
             return self
         named = [*labels, *declared, *read.labels]
         ids.check_kinds("y and votes", named, population.classes if population else ())
@@ -131,14 +143,14 @@ class PersonalizedEnsemble(Estimator):
             )
         ids.check_kinds("user", names, population.some_users())
         newcomers = sum(name not in population.users for name in names)
-        check_limit("users", len(population.users) + newcomers, "Share them among several models.")
+        check_limit("users", len(population.users) + newcomers, SHARE_THEM)
 
         contrasts = population.contrasts_of([*population.classes, *named])
         label, told = _positions(labels, codes, contrasts), declared | population.declared
         taught = population.taught(read, label, names, user, contrasts, told)
         with population.lock:
             population.commit(taught, declared)
-            if batch_id is not None:
+            if batch_id is not None and names:
                 population.batches[ids.plain(batch_id, "batch_id")] = frozenset(names)
         self._learned = population
         return self
@@ -160,11 +172,13 @@ class PersonalizedEnsemble(Estimator):
 
     def weights(self, user: Any = None) -> np.ndarray:
         """A user's weights (`contrasts_`, experts); the offline ones for a user never seen."""
-        population = self._fitted()
-        name = ids.plain(user, "user")
-        ids.check_kinds("user", [name], population.some_users())
-        with population.lock:
-            return population.weights([population.users.get(name, User())], population.contrasts)[0]
+        experts, weights = self._weights(user)
+        return weights[:, :experts]
+
+    def bias(self, user: Any = None) -> np.ndarray:
+        """What is added to a user's score for each of `contrasts_`: zero unless `signed`."""
+        experts, weights = self._weights(user)
+        return weights[:, experts:].sum(1)
 
     def forget(self, *users: Any) -> Self:
         """Drop all that these users taught."""
@@ -190,7 +204,36 @@ class PersonalizedEnsemble(Estimator):
         if unknown := [expert for expert in experts if expert not in position]:
             ids.check_known("expert", unknown, columns.names or range(columns.count))
         if experts:
-            population.reset_experts([position[expert] for expert in experts])
+            positions = [position[expert] for expert in experts]
+            self._learned = _editing.with_abstentions(population, positions)
+        return self
+
+    def add_experts(self, *experts: Any) -> Self:
+        """Add columns after the others, by their names, or by their positions if they have none.
+
+        A new expert has no weight until a user's rows speak for it. Only where neither `fit` nor
+        that user has taught a contrast do all experts, old and new, have equal weights.
+        """
+        population = self._fitted()
+        old = population.columns
+        columns = old.extended(experts, "expert")
+        check_limit("experts", columns.count, "A pivot's cost grows with them.")
+        order = [*range(old.count), *[_editing.NEW] * len(experts)]
+        self._learned = _editing.rearranged(population, columns, order)
+        return self
+
+    def merge(self, other: "PersonalizedEnsemble") -> Self:
+        """Take in the users of a model with other users, and the same options and offline rows."""
+        if not isinstance(other, PersonalizedEnsemble):
+            kind = type(other).__name__
+            raise TypeError(f"only another PersonalizedEnsemble can be merged, not {kind}")
+        ours, theirs = self._learned, other._fitted()
+        self._check_options(theirs, "the models have different options or settings")
+        if ours is not None:
+            ids.check_kinds("the classes", theirs.classes, ours.classes)
+            ids.check_kinds("the users", theirs.some_users(), ours.some_users())
+            check_limit("users", len(ours.users) + len(theirs.users), SHARE_THEM)
+        self._learned = copy.copy(theirs) if ours is None else _editing.merged(ours, theirs)
         return self
 
     def summary(self) -> pd.DataFrame:
@@ -203,7 +246,7 @@ class PersonalizedEnsemble(Estimator):
             users = dict(population.users)
 
         def status(user: User) -> int:
-            flags = _lanes.records(population.recipe, list(user.lanes.values()))["status"]
+            flags = _lanes.table(population.recipe, list(user.lanes.values()))["status"]
             return functools.reduce(operator.or_, flags.tolist(), 0)
 
         rows = [
@@ -223,50 +266,41 @@ class PersonalizedEnsemble(Estimator):
         """For each row of `weights`: the classes on its first side, and those on its second."""
         return list(self._fitted().contrasts.all)
 
-    def _recipe(self, experts: int) -> Recipe:
-        check_count("window", self.window)
-        check_limit("window", self.window, "A pivot's cost grows with it.")
-        check_limit("experts", experts, "Are the columns all votes?")
-        check_choice("contrasts", self.contrasts, ("pairs", "tree"))
-        check_choice("method", self.method, METHODS)
-        check_count("gate_batch", self.gate_batch)
-        for name in ("max_pivots", "gate_threshold"):
-            if getattr(self, name) is not None:
-                check_count(name, getattr(self, name), least=0)
-        if not (isinstance(self.prior_share, Real) and 0 <= float(self.prior_share) < 1):
-            raise ValueError(f"prior_share must be in [0, 1), not {self.prior_share!r}")
-        if self.margin == "auto":
-            if self.prior_share or self.gate_threshold is not None:
-                raise ValueError(
-                    "prior_share and gate_threshold need a number as margin, not 'auto'"
-                )
-            single = None
-        elif isinstance(self.margin, Real) and 0 <= float(self.margin) <= 1:
-            single = float(self.margin), float(self.prior_share)
-        else:
-            raise ValueError(f"margin must be 'auto' or in [0, 1], not {self.margin!r}")
-        threshold = self.gate_threshold
-        gate = None if threshold is None else (int(self.gate_batch), float(threshold))
-        return Recipe(experts, int(self.window), single, self.method, self.max_pivots, gate)
+    def _weights(self, user: Any) -> tuple[int, np.ndarray]:
+        population = self._fitted()
+        name = ids.plain(user, "user")
+        ids.check_kinds("user", [name], population.some_users())
+        with population.lock:
+            weights = population.weights([population.users.get(name, User())], population.contrasts)
+        return population.recipe.experts, weights[0]
 
     def _blank(self, votes: Votes, declared: frozenset[Id]) -> Population:
-        return Population(
-            self._recipe(votes.columns.count), self.contrasts == "tree", votes.columns, declared
-        )
+        recipe = Recipe.of(self, votes.columns.count, None)
+        return Population(recipe, self.contrasts == "tree", votes.columns, declared)
+
+    def _check_options(self, population: Population, complaint: str) -> None:
+        own = population.recipe
+        options = Recipe.of(self, own.experts, own.settings), self.contrasts == "tree"
+        if options != (own, population.tree):
+            raise ValueError(complaint)
 
     def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
         read = read_votes(votes, vote_classes, population.columns if population else None)
-        options = self._recipe(read.columns.count), self.contrasts == "tree"
-        if population and options != (population.recipe, population.tree):
-            raise ValueError("the options changed after learning began; only fit can change them")
+        if population:
+            changed = "the options changed after learning began; only fit can change them"
+            self._check_options(population, changed)
         return read
 
     def _probabilities(
         self, votes: Any, user: Any, vote_classes: Any
     ) -> tuple[list[Id], np.ndarray]:
-        population = self._fitted()
+        vote_classes = self.vote_classes if vote_classes is None else vote_classes
+        population = self._fitted() if vote_classes is None else self._learned
         read = self._read(votes, vote_classes, population)
+        if population is None:
+            classes, _ = ids.encode(vote_classes, "vote_classes", len(vote_classes))
+            population = self._blank(read, frozenset(classes))
         names, codes = ids.encode(user, "user", len(read.values))
         ids.check_kinds("votes", read.labels, population.classes)
         ids.check_kinds("user", names, population.some_users())

@@ -11,13 +11,14 @@ import numpy as np
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl.ensemble.contrasts import outputs as outputs_of
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
 from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._recipe import Recipe
 from jaxcl.estimators.personal._votes import Votes
-from jaxcl.ist.resting import Recipe
 
 NUMBERS_PER_PASS = 2**22  # Bounds rows * experts * contrasts at any one time.
 
@@ -50,8 +51,9 @@ class Population:
     batches: dict[Id, frozenset[Id]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.recipe = Recipe.from_fields(vars(self.recipe))  # An old pickle's lacks some.
         self.lock = threading.RLock()
-        self.blank = _lanes.blank(self.recipe, 1 / self.recipe.experts)
+        self.blank = _lanes.blank(self.recipe)
         self.users_by_class = Counter(label for user in self.users.values() for label in user.met)
         self.contrasts = Contrasts([], self.tree)
         self.contrasts = self.contrasts_of(self.declared.union(self.users_by_class))
@@ -65,6 +67,11 @@ class Population:
     def classes(self) -> list[Id]:
         """All labels, sorted."""
         return self.contrasts.classes
+
+    @property
+    def sharpness(self) -> Any:
+        """A score times this is a log-odds."""
+        return self.recipe.settings.sharpness
 
     def some_users(self) -> list[Id]:
         """Enough ids to show their kind: one of any two is not None."""
@@ -99,12 +106,14 @@ class Population:
         return user.lanes.get(contrast) or self.starts.get(contrast, self.blank)
 
     def weights(self, users: Sequence[User], contrasts: Contrasts) -> np.ndarray:
-        """(users, contrasts, experts)."""
-        weights = [
-            self.lane(user, contrast).weights for user in users for contrast in contrasts.all
-        ]
-        return np.array(weights, np.float32).reshape(
-            len(users), len(contrasts.all), self.recipe.experts
+        """(users, contrasts, experts), and in a signed ensemble the bias after the experts."""
+        lanes = [self.lane(user, contrast) for user in users for contrast in contrasts.all]
+        shape = len(users), len(contrasts.all), self.recipe.width
+        return _lanes.weights(self.recipe, lanes).reshape(shape)
+
+    def _outputs(self, votes: Votes, rows: np.ndarray, contrasts: Contrasts) -> np.ndarray:
+        return outputs_of(
+            votes.among(rows, contrasts.position), contrasts.signs, self.recipe.signed
         )
 
     def passes(self, rows: np.ndarray, contrasts: Contrasts) -> list[np.ndarray]:
@@ -122,22 +131,21 @@ class Population:
         for rows in self.passes(np.argsort(codes, kind="stable"), contrasts):
             distinct, position = np.unique(codes[rows], return_inverse=True)
             weights = self.weights([users[code] for code in distinct], contrasts)[position]
-            result[rows] = contrasts.probabilities(
-                contrasts.outputs(votes.shares(rows, contrasts.position)), weights
-            )
+            outputs = self._outputs(votes, rows, contrasts)
+            result[rows] = contrasts.probabilities(outputs, weights, self.sharpness)
         return contrasts.classes, result
 
     def learn_offline(self, votes: Votes, label: np.ndarray) -> None:
         """Make the lanes that users start from. `label` holds positions among the classes."""
         contrasts = self.contrasts
         for signs, contrast in zip(contrasts.signs.T, contrasts.all, strict=True):
-            passes = self.passes(np.flatnonzero(signs[label]), contrasts)
-            agreement = [
-                votes.shares(rows, contrasts.position) @ signs * signs[label[rows], None]
-                for rows in passes
-            ]
+            agreement = []
+            for rows in self.passes(np.flatnonzero(signs[label]), contrasts):
+                numbered = votes.among(rows, contrasts.position)
+                outputs = outputs_of(numbered, signs[:, None], self.recipe.signed)[:, 0]
+                agreement.append(outputs * signs[label[rows], None])
             if agreement:
-                self.starts[contrast] = _lanes.offline(self.recipe, np.concatenate(agreement))
+                self.starts[contrast] = _lanes.start(self.recipe, np.concatenate(agreement))
 
     def taught(
         self,
@@ -167,13 +175,11 @@ class Population:
         contrasts: Contrasts,
         declared: frozenset[Id],
     ) -> list[User]:
-        outputs = contrasts.outputs(votes.shares(rows, contrasts.position))
-
-        def wrong(whose: list[User]) -> list[bool]:
-            weights = self.weights(whose, contrasts)
-            return (contrasts.probabilities(outputs, weights).argmax(1) != label).tolist()
-
-        own, offline = wrong(users), wrong([User()])
+        outputs = self._outputs(votes, rows, contrasts)
+        weights = self.weights([*users, User()], contrasts)
+        both = weights[[range(len(users)), [-1] * len(users)],]
+        chances = contrasts.probabilities(outputs, both, self.sharpness)
+        own, offline = (chances.argmax(-1) != label).tolist()
         after, work = [], []
         for index, (user, row, true) in enumerate(zip(users, rows, label, strict=True)):
             met = user.met.union([contrasts.classes[true]], votes.named_in(row))
@@ -185,7 +191,7 @@ class Population:
                     work.append((index, column))
         if work:
             who, which = np.array(work).T
-            agreement = outputs[who, :, which] * contrasts.signs[label[who], which, None]
+            agreement = outputs[who, which] * contrasts.signs[label[who], which, None]
             self.advance(
                 [(after[index], contrasts.all[column]) for index, column in work], agreement
             )
@@ -198,22 +204,3 @@ class Population:
         lanes = _lanes.advance(self.recipe, lanes, starts, agreement)
         for (user, contrast), lane in zip(work, lanes, strict=True):
             user.lanes[contrast] = lane
-
-    def reset_experts(self, experts: list[int]) -> None:
-        """Turn some experts' stored votes into abstentions, the offline ones included."""
-
-        def without_them(lanes: Mapping[Contrast, Lane]) -> dict[Contrast, Lane]:
-            return {
-                contrast: _lanes.abstaining(self.recipe, lane, experts)
-                for contrast, lane in lanes.items()
-            }
-
-        users = {
-            name: user._replace(lanes=without_them(user.lanes)) for name, user in self.users.items()
-        }
-        offline = User(without_them(self.starts))
-        everyone = offline, *users.values()
-        self.advance([(user, contrast) for user in everyone for contrast in user.lanes], None)
-        with self.lock:
-            self.starts = dict(offline.lanes)
-            self.commit(users)

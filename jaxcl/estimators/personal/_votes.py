@@ -9,9 +9,8 @@ import pandas as pd
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl.ensemble.contrasts import ROUNDING
 from jaxcl.estimators._columns import Columns
-
-ROUNDING = 1e-3  # by which probabilities may sum to more than one
 
 
 @dataclass(frozen=True)
@@ -22,13 +21,12 @@ class Votes:
     values: np.ndarray
     columns: Columns
 
-    def shares(self, rows: np.ndarray, position: Mapping[Id, int]) -> np.ndarray:
-        """(rows, experts, classes) for classes at these positions. Other labels are abstentions."""
-        table = np.zeros((len(self.labels) + 1, len(position)), np.float32)
-        for index, label in enumerate(self.labels):
-            if label in position:
-                table[index, position[label]] = 1
-        return table[self.values[rows]] if self.values.ndim == 2 else self.values[rows] @ table[:-1]
+    def among(self, rows: np.ndarray, position: Mapping[Id, int]) -> np.ndarray:
+        """Some rows' votes for classes at these positions. Other labels are abstentions."""
+        numbers = np.array([*(position.get(label, -1) for label in self.labels), -1])
+        if self.values.ndim == 2:
+            return numbers[self.values[rows]]
+        return self.values[rows] @ (numbers[:-1, None] == np.arange(len(position)))
 
     def named_in(self, row: int) -> list[Id]:
         """The labels that one row's votes mention."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LARGEST_UNROLLED_BUDGET = 8  # Few rows need more pivots, so more masked ones would be wasted.
+
 
 @dataclass(frozen=True)
 class Method:
@@ -26,3 +28,9 @@ class Plan:
     method: Method
     max_pivots: int | None
     lockstep: bool
+
+    @property
+    def whole_rows(self) -> bool:
+        """Whether a turn in lock-step is a whole row with all its budget, and not one pivot."""
+        small = self.max_pivots is not None and self.max_pivots <= LARGEST_UNROLLED_BUDGET
+        return self.lockstep and small and not self.method.dual

@@ -1,0 +1,62 @@
+"""Many classes as two-sided contrasts: every pair, or the nodes of a binary tree.
+
+The functions take NumPy's arrays or JAX's.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from jaxcl._arrays import Tensor, matmul, namespace
+
+T = TypeVar("T")
+KINDS = ("pairs", "tree")
+ROUNDING = 1e-3  # by which an expert's probabilities may sum to more than one
+
+
+def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tuple[T, ...]]]:
+    """For each contrast, the classes on its first side and those on its second."""
+    if kind == "pairs":
+        yield from (((first,), (second,)) for first, second in itertools.combinations(classes, 2))
+    elif len(classes) > 1:
+        halves = tuple(classes[: len(classes) // 2]), tuple(classes[len(classes) // 2 :])
+        yield halves
+        for half in halves:
+            yield from sides(half, kind)
+
+
+def signs(classes: int, kind: str) -> np.ndarray:
+    """(classes, contrasts): 1 on the first side, -1 on the second, and otherwise 0."""
+    contrasts = list(sides(range(classes), kind))
+    result = np.zeros((classes, len(contrasts)), np.float32)
+    for index, (first, second) in enumerate(contrasts):
+        result[first, index], result[second, index] = 1, -1
+    return result
+
+
+def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:
+    """(rows, contrasts, experts) in [-1, 1], positive for the first side.
+
+    Votes are class numbers (rows, experts) with -1 for none, or shares (rows, experts, classes).
+    A signed ensemble has one more expert, the bias, whose output is always 1.
+    """
+    xp = namespace(votes, signs)
+    if votes.ndim == 3:
+        result = matmul(votes, signs)
+    else:
+        result = xp.concatenate([signs, xp.zeros_like(signs[:1])])[votes]
+    if signed:
+        result = xp.concatenate([result, xp.ones_like(result[:, :1])], 1)
+    return result.swapaxes(1, 2)
+
+
+def logits(odds: Tensor, signs: Tensor) -> Tensor:
+    """(..., classes), from each contrast's log-odds (..., contrasts) for its first side.
+
+    A class gets the product of its side's chances, in all the contrasts that it is in.
+    """
+    xp = namespace(odds, signs)
+    first, second = xp.maximum(signs, 0).T, xp.maximum(-signs, 0).T
+    return -matmul(xp.logaddexp(0, -odds), first) - matmul(xp.logaddexp(0, odds), second)

@@ -8,7 +8,7 @@ from benchmarks.common import harness, release
 from jaxcl import PersonalizedEnsemble
 
 EXPERTS, ACTIVE = 20, 5  # Active users have full windows. A user's size does not depend on that.
-FEW, BATCH = 100, 1000
+FEW, BATCH, SPELLS, SPELL = 100, 1000, 20, 50
 
 
 def main(arguments):
@@ -33,11 +33,12 @@ def main(arguments):
         return time.perf_counter() - start
 
     times, batches = {name: [] for name in models}, {name: [] for name in models}
-    for turn in range(1000):
-        (votes, y), user = rows(1), turn % ACTIVE
+    for _ in range(SPELLS):  # The models take turns, so that a noisy spell hits all alike.
+        spell = [(*rows(1), turn % ACTIVE) for turn in range(SPELL)]
         for name, model in models.items():
-            learning = timed(model.partial_fit, votes, y, user=user)
-            times[name].append([learning, timed(model.predict, votes, user=user)])
+            for votes, y, user in spell:
+                learning = timed(model.partial_fit, votes, y, user=user)
+                times[name].append([learning, timed(model.predict, votes, user=user)])
     for votes, y in (rows(BATCH) for _ in range(3)):
         for name, model in models.items():
             batches[name].append(timed(model.partial_fit, votes, y, user=np.arange(BATCH) % FEW))

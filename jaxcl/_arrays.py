@@ -20,7 +20,10 @@ JITTER_TRIES = 6
 
 def namespace(*arrays: Any) -> Any:
     """`jax.numpy` if any of these is a JAX array, and otherwise `numpy`."""
-    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+    for array in arrays:
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):  # The first is quicker.
+            return jnp
+    return np
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

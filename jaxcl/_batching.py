@@ -48,28 +48,18 @@ def batched(
         carry: What is updated.
         *inputs: What is only read.
     """
-    arguments = jax.tree.map(jnp.asarray, (carry, *inputs))
-    leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))
-    fuse = size <= LONGEST_FUSED_VECTOR and os.environ.get("JAXCL_FUSE") != "0"
-    in_turn = functools.partial(_in_turn, alone, fuse)
-    results = _batch.bind(
-        *(leaf[None] for leaf in leaves),
-        cpu=together if lockstep_everywhere.value else in_turn,
-        accelerator=together,
-        structure=structure,
-    )
-    return jax.tree.unflatten(structure.children()[0], [result[0] for result in results])
+    return _bind(functools.partial(_in_turn, alone, size), together, carry, *inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     """`batched` for a function that is the same on all platforms, and can be differentiated."""
-
-    def alone(_: T, *arguments: Any) -> T:
-        return function(*arguments)
-
-    room = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
-    return batched(alone, jax.vmap(alone), size, room, *arguments)
+    return _bind(
+        lambda _, *batch: _in_turn(function, size, *batch),
+        lambda _, *batch: jax.vmap(function)(*batch),
+        jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments)),
+        *arguments,
+    )
 
 
 @fused.defjvp
@@ -85,7 +75,22 @@ def by_platform(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments
     return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
-def _in_turn(alone: Callable[..., T], fuse: bool, *batch: Any) -> T:
+def _bind(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:
+    """Call a batch's program on a batch of one. The result is typed as the first argument is."""
+    arguments = jax.tree.map(jnp.asarray, arguments)
+    leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))
+    results = _batch.bind(
+        *(leaf[None] for leaf in leaves),
+        cpu=accelerator if lockstep_everywhere.value else cpu,
+        accelerator=accelerator,
+        structure=structure,
+    )
+    return jax.tree.unflatten(jax.tree.structure(arguments[0]), [result[0] for result in results])
+
+
+def _in_turn(alone: Callable[..., T], size: int, *batch: Any) -> T:
+    fuse = size <= LONGEST_FUSED_VECTOR and os.environ.get("JAXCL_FUSE") != "0"
+
     @jax.jit
     def witnessed(*arguments: Any) -> tuple[T, Array]:
         # XLA aborts if such a function ignores an argument, so one result reads them all.

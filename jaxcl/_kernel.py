@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import varying_like
+from jaxcl._core import matmul, varying_like
 
 T = TypeVar("T")
 
@@ -112,16 +112,18 @@ def _folded(vector: Array, neutral: int) -> Array:
     return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
 
 
-# Reducing a folded vector's columns is vector code. The negations keep XLA from merging it with
-# the second reduction, into a loop over scalars.
 def total(vector: Array) -> Array:
     """The sum."""
-    return vector.sum() if vector.size <= 2 * FOLD else -(-_folded(vector, 0).sum(0)).sum()
+    if vector.size > 2 * FOLD:
+        folded = _folded(vector, 0)
+        vector = matmul(jnp.ones_like(folded[:, 0]), folded)
+    return matmul(vector, jnp.ones_like(vector))
 
 
 def _least(integers: Array) -> Array:
     if integers.size <= 2 * FOLD:
         return integers.min()
+    # The complements keep XLA from merging the two reductions into one loop over scalars.
     return ~(~_folded(integers, jnp.iinfo(integers.dtype).max).min(0)).max()
 
 
@@ -131,29 +133,37 @@ def first(mask: Array) -> Array:
 
 
 def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
-    """The `argmin` and `min` of non-negative floats."""
-    key, index = _first_least(ordinal(values), lockstep)
-    return index, lax.bitcast_convert_type(key, values.dtype)
+    """The `argmin` and `min` of non-negative floats.
 
-
-def largest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
-    """The `argmax` and `max` of non-negative floats."""
-    key, index = _first_least(~ordinal(values), lockstep)
-    return index, lax.bitcast_convert_type(~key, values.dtype)
-
-
-def _first_least(keys: Array, lockstep: bool) -> tuple[Array, Array]:
-    """One reduction of pairs is one kernel, but on a CPU two plain ones are three times as fast."""
+    One reduction of pairs is one kernel, but on a CPU two plain ones are three times as fast.
+    """
+    keys = ordinal(values)
     if not lockstep:
         least = _least(keys)
-        return least, first(keys == least)
+        return first(keys == least), lax.bitcast_convert_type(least, values.dtype)
 
     def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
 
     worst = jnp.array(jnp.iinfo(keys.dtype).max, keys.dtype), jnp.int32(keys.size)
-    return lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, earlier, (0,))
+    least, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, earlier, (0,))
+    return index, lax.bitcast_convert_type(least, values.dtype)
+
+
+def maximum(values: Array) -> Array:
+    """The `max` of non-negative floats."""
+    return lax.bitcast_convert_type(~_least(~ordinal(values)), values.dtype)
+
+
+def nearly_largest(values: Array) -> tuple[Array, Array]:
+    """The `argmax` and `max` of non-negative floats, but for their last few bits.
+
+    The positions take those bits' place, so one reduction finds both.
+    """
+    keys, low = ordinal(values), (1 << (values.size - 1).bit_length()) - 1
+    least = _least(~(keys | low) | lax.iota(keys.dtype, keys.size))
+    return (least & low).astype(jnp.int32), lax.bitcast_convert_type(~(least | low), values.dtype)
 
 
 def minima(matrix: Array, axis: int) -> Array:

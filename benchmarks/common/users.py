@@ -19,3 +19,11 @@ def streams(users, steps, experts=20, seed=0):
         (keys, accuracies),
         batch_size=min(users, 64),
     )
+
+
+def ballots(agreement, classes):
+    """Votes and labels with these agreements. A wrong vote is for any other class."""
+    random = np.random.default_rng(0)
+    y = random.integers(0, classes, agreement.shape[:2], np.int8)
+    offsets = random.integers(1, classes, agreement.shape, np.int8) * (np.asarray(agreement) < 0)
+    return (y[..., None] + offsets) % classes, y

@@ -8,6 +8,7 @@ import pandas as pd
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
 NAMES_SHOWN = 8
+FEW = 256  # values, for which Python's own dict is quicker than pandas
 
 
 def _kind(value: Id) -> str:
@@ -26,17 +27,30 @@ def plain(value: Any, name: str) -> Id:
 
 def check_kinds(name: str, new: Iterable[Id], known: Iterable[Id] = ()) -> None:
     """Refuse a mixture such as `7` and `"7"`, which would silently be two things."""
-    examples = {
-        _kind(value): value for group in (known, new) for value in group if value is not None
-    }
+    by_type = {type(value): value for value in (*known, *new) if value is not None}
+    if len(by_type) < 2:
+        return
+    examples = {_kind(value): value for value in by_type.values()}
     if len(examples) > 1:
         found = " and ".join(f"{kind} ({value!r})" for kind, value in examples.items())
         raise ValueError(f"{name} would mix {found}. Convert them to one kind.")
 
 
+def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
+    """As `pandas.factorize`, which for one row takes longer than learning it."""
+    if len(array) > FEW or array.dtype.kind not in "biufUO":
+        return pd.factorize(array)
+    if array.dtype.kind in "fO":
+        array = np.where(pd.isna(array), np.array(None), array)
+    values = array.tolist()
+    distinct = [value for value in dict.fromkeys(values) if value is not None]
+    code = positions(distinct) | {None: -1}
+    return np.fromiter(map(code.__getitem__, values), np.intp), distinct
+
+
 def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
     """The distinct ids in order of appearance, and each row's position among them."""
-    if np.ndim(values) == 0:
+    if values is None or type(values) in (int, str) or np.ndim(values) == 0:
         value = values.item() if hasattr(values, "shape") and values.dtype.kind != "M" else values
         return [plain(value, name)] * (rows > 0), np.zeros(rows, np.intp)
     # A list stays objects, or NumPy would turn 7 beside "7" into text.
@@ -45,8 +59,8 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
         raise ValueError(
             f"{name} must have one value for each of {rows} rows, not shape {array.shape}"
         )
-    codes, distinct = pd.factorize(array)
-    if (codes < 0).any():
+    codes, distinct = factorize(array)
+    if array.dtype.kind not in "biuU" and (codes < 0).any():
         raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
     ids = [plain(value, name) for value in distinct]
     if array.dtype == object:  # Hashing takes True for 1, so look at every type that is there.

@@ -34,7 +34,9 @@ class Standing:
 
 @container
 class Committee(StreamLearner):
-    """Mixes its members' weights by how well each has predicted this user:
+    """Mixes its members' weights by how well each has predicted this user.
+
+    After each row,
 
         losses = memory * losses + softplus(-sharpness * scores)
         weights = softmax(-trust * losses) . the members' weights

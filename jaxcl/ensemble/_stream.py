@@ -70,7 +70,8 @@ def screen(ballots: Ballots, classes: int) -> tuple[Ballots, Array, Array]:
         Status.BAD_CLASS: finite & ~(readable & labelled),
         Status.BAD_WEIGHT: ~usable,
     }
-    flags = sum(jnp.int32(flag) * (ballots.valid & rows).any() for flag, rows in faults.items())
+    raised = [jnp.int32(flag) * (ballots.valid & rows).any() for flag, rows in faults.items()]
+    flags = functools.reduce(jnp.bitwise_or, raised)
     sound = ballots.valid & readable & labelled & usable
     y, weight = jnp.where(sound, y, 0), None if weight is None else jnp.where(sound, weight, 0)
     return Ballots(votes, y.astype(jnp.int32), sound, weight), ballots.valid & readable, flags
@@ -84,7 +85,8 @@ def _is_class(numbers: Array, classes: int) -> Array:
 def _piece(state: State, ballots: Ballots) -> tuple[State, tuple[Array, Array, Array]]:
     """The state, and each row's logits, its prediction, and the weights after it."""
     ballots, predicted, flags = screen(ballots, state.classes)
-    signs = numbers(contrasts.signs(state.classes, state.contrasts), state.weights)
+    table = contrasts.signs(state.classes, state.contrasts)
+    signs = numbers(table, state.weights)
     outputs = contrasts.outputs(ballots.votes, signs, state.signed).astype(signs.dtype)
 
     def contrast(learned: Any, outputs: Array, side: Array) -> tuple[Any, Array]:
@@ -93,7 +95,9 @@ def _piece(state: State, ballots: Ballots) -> tuple[State, tuple[Array, Array, A
 
     learned, path = jax.vmap(contrast, (0, 1, 1), (0, 1))(state.learned, outputs, signs[ballots.y])
     sharpness = numbers(getattr(state.learner, "sharpness", SHARPNESS), signs)
-    logits = contrasts.logits(sharpness * (path[:-1] * outputs).sum(-1), signs)
+    logits = contrasts.logits(
+        sharpness * (path[:-1] * outputs).sum(-1), contrasts.membership(table)
+    )
     logits = jnp.where(predicted[:, None], logits, 0)
     predictions = jnp.where(predicted, logits.argmax(1).astype(jnp.int32), NO_CLASS)
     flags |= jnp.where(jnp.isfinite(path[-1]).all(), 0, jnp.int32(Status.DIVERGED))
@@ -113,20 +117,20 @@ def follow(
     every, steps = weights_every or 1, ballots.y.size
 
     def piece(carry: tuple[State, Any], offered: tuple[Ballots, Array]) -> tuple[Any, Any]:
-        state, (logits, predictions, path) = _piece(carry[0], offered[0])
-        kept = (
-            carry[1]
-            if weights_every is None
-            else carry[1].at[offered[1] - 1].set(path, mode="drop", wrap_negative_indices=False)
-        )
+        (state, kept), (ballots, slots) = carry, offered
+        state, (logits, predictions, path) = _piece(state, ballots)
+        if kept is not None:
+            kept = kept.at[slots - 1].set(path, mode="drop", wrap_negative_indices=False)
         return (state, kept), (logits, predictions)
 
     counts = jnp.arange(1, steps + 1)
-    snapshot = jnp.where(counts % every == 0, counts // every, 0)  # from 1; padding is 0 too
+    slots = jnp.where(counts % every == 0, counts // every, 0)  # from 1, since padding is 0
     shape = steps // every, *state.weights.shape
     kept = None if weights_every is None else jnp.zeros(shape, state.weights.dtype)
-    (state, kept), history = scan_in_pieces(piece, (state, kept), (ballots, snapshot), PIECE)
-    return state, *history, kept
+    (state, kept), (logits, predictions) = scan_in_pieces(
+        piece, (state, kept), (ballots, slots), PIECE
+    )
+    return state, logits, predictions, kept
 
 
 def status(state: State) -> Array:

@@ -42,7 +42,7 @@ class Tableau(StreamLearner):
         """Empty windows."""
 
         def member(share: Array) -> ist.State:
-            options = {
+            options: dict[str, Any] = {
                 "gate": self.gate,
                 "prior": prior,
                 "prior_share": share,

@@ -28,9 +28,12 @@ def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tupl
 
 
 def signs(classes: int, kind: str) -> np.ndarray:
-    """(classes, contrasts): 1 on the first side, -1 on the second, and otherwise 0."""
+    """(classes + 1, contrasts): 1 on the first side, -1 on the second, and otherwise 0.
+
+    The last row, which the number -1 reads, is an abstention's.
+    """
     contrasts = list(sides(range(classes), kind))
-    result = np.zeros((classes, len(contrasts)), np.float32)
+    result = np.zeros((classes + 1, len(contrasts)), np.float32)
     for index, (first, second) in enumerate(contrasts):
         result[first, index], result[second, index] = 1, -1
     return result
@@ -42,21 +45,22 @@ def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:
     Votes are class numbers (rows, experts) with -1 for none, or shares (rows, experts, classes).
     A signed ensemble has one more expert, the bias, whose output is always 1.
     """
-    xp = namespace(votes, signs)
-    if votes.ndim == 3:
-        result = matmul(votes, signs)
-    else:
-        result = xp.concatenate([signs, xp.zeros_like(signs[:1])])[votes]
+    result = matmul(votes, signs[:-1]) if votes.ndim == 3 else signs[votes]
     if signed:
+        xp = namespace(result)
         result = xp.concatenate([result, xp.ones_like(result[:, :1])], 1)
     return result.swapaxes(1, 2)
 
 
-def logits(odds: Tensor, signs: Tensor) -> Tensor:
+def membership(signs: np.ndarray) -> np.ndarray:
+    """(2 * contrasts, classes): the classes on each first side, and then on each second one."""
+    return np.maximum(np.r_[signs[:-1].T, -signs[:-1].T], 0)
+
+
+def logits(odds: Tensor, membership: np.ndarray) -> Tensor:
     """(..., classes), from each contrast's log-odds (..., contrasts) for its first side.
 
     A class gets the product of its side's chances, in all the contrasts that it is in.
     """
-    xp = namespace(odds, signs)
-    first, second = xp.maximum(signs, 0).T, xp.maximum(-signs, 0).T
-    return -matmul(xp.logaddexp(0, -odds), first) - matmul(xp.logaddexp(0, odds), second)
+    xp = namespace(odds)
+    return -matmul(xp.logaddexp(0, xp.concatenate([-odds, odds], -1)), membership)

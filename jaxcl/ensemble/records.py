@@ -26,7 +26,7 @@ def _is_tableau(part: Any) -> bool:
 
 
 def _rest(learner: Learner, state: Any) -> Record:
-    record = {}
+    record: dict[str, Array] = {}
     for path, part in jax.tree.leaves_with_path(state, _is_tableau):
         if _is_tableau(part):  # Its members differ only in their bases and their flags.
             each = jax.vmap(resting.rest)(part)

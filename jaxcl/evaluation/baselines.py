@@ -28,12 +28,13 @@ Step = Callable[[Any, Array, Array], tuple[Any, Array]]
 _jit = functools.partial(jax.jit, static_argnames="classes")
 
 
-def _follow(step: Step, start: Any, votes: Any, y: Any, classes: int | None) -> Array:
+def _follow(step: Step, start: Any, votes: Any, y: Any, classes: Any) -> Array:
     def turn(state: Any, row: tuple[Array, Array | None]) -> tuple[Any, Array]:
         votes, label = row
         if label is None:  # Agreements are votes between two classes, of which the first is true.
             agreement = as_float(votes)
-            state, weights = step(state, jnp.stack([1 + agreement, 1 - agreement], 1) / 2, 0)
+            shares = jnp.stack([1 + agreement, 1 - agreement], 1) / 2
+            state, weights = step(state, shares, jnp.int32(0))
             return state, matmul(weights, agreement)
         shares = as_float(votes if votes.ndim == 2 else votes[:, None] == jnp.arange(classes))
         # An abstention is an equal share for every class.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl._kernel import largest, minima, put, repeat, smallest, take, when
+from jaxcl._kernel import minima, nearly_largest, put, repeat, smallest, take, when
 from jaxcl.ist import _primal
 from jaxcl.ist._tableau import (
     Tableau,
@@ -61,7 +61,7 @@ def _turn(repair: _Repair, greatest: bool) -> _Repair:
         merit = violation * (jnp.minimum(prices, flip_price) + jnp.finfo(prices.dtype).eps)
     else:
         merit = violation**2 / (1 + matmul(jnp.ones_like(reduced), tableau.edges**2))
-    row, _ = largest(jnp.where(violation > 0, merit, 0))
+    row, _ = nearly_largest(jnp.where(violation > 0, merit, 0))
 
     lift = take(sense, row) * take(tableau.edges, row, axis=1)
     column, price = smallest(_prices(tableau, reduced, lift))
@@ -93,7 +93,7 @@ def _release(tableau: Tableau, residual: Array) -> Tableau:
     column = -1 - take(tableau.place, residual)
     row, blocked = _primal.ratio_test(tableau, column, tableau.reduced, tableau.values)
     # A cut-off dual phase can leave negative weights, and then nothing need block the way.
-    row = jnp.where(blocked, row, largest(jnp.abs(take(tableau.edges, column)))[0])
+    row = jnp.where(blocked, row, nearly_largest(jnp.abs(take(tableau.edges, column)))[0])
     pivot = pivot_at(tableau, column, row)
     return when(column >= 0, lambda old: break_ties(exchange(old, pivot), old.values < 0), tableau)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._kernel import largest
+from jaxcl._kernel import maximum
 from jaxcl.ist._state import Queue, Rows, State
 from jaxcl.ist._status import Status
 from jaxcl.ist._tableau import tolerances
@@ -13,9 +13,9 @@ from jaxcl.ist._tableau import tolerances
 LARGEST_AGREEMENT = 1 + 1e-5  # Differences of probabilities may round to just over 1.
 
 
-def screen(state: State, row: Rows, valid: Array, *, lockstep: bool) -> tuple[State, Array]:
+def screen(state: State, row: Rows, valid: Array) -> tuple[State, Array]:
     """Flag a row that cannot be learned. Returns whether it can."""
-    _, size = largest(jnp.abs(row.agreement), lockstep=lockstep)
+    size = maximum(jnp.abs(row.agreement))
     finite, in_range = jnp.isfinite(size) & jnp.isfinite(row.margin), size <= LARGEST_AGREEMENT
     usable = jnp.bool(True) if row.weight is None else jnp.isfinite(row.weight) & (row.weight >= 0)
     state = state.flag(valid & ~finite, Status.NOT_FINITE)

@@ -52,7 +52,7 @@ def alone(plan: Plan, wanted: Wanted, carry: Carry, rows: Rows, valid: Array) ->
     def one_turn(carry: Carry) -> Carry:
         progress, notes = carry
         at = progress.position
-        progress = turn(progress, rows.at(at), take(valid, at), jnp.bool(True), plan)
+        progress = turn(progress, rows.at(at), take(valid, at), ~progress.stale, plan)
         notes = wanted.map(
             lambda stride, kept, new: put(kept, lax.div(at, jnp.int32(stride)), new),
             notes,
@@ -107,9 +107,9 @@ def together(
         progress, notes = carry
         at = progress.position
         offered = jax.tree.map(lambda leaf: leaf.at[lanes, at].get(mode="clip"), (rows, valid))
-        offered = lax.optimization_barrier(offered)  # Or each reader would gather the row again.
+        row, real = lax.optimization_barrier(offered)  # Or each reader would gather it again.
         awake = (at < steps) & ~progress.stale
-        progress = jax.vmap(functools.partial(turn, plan=plan))(progress, *offered, awake)
+        progress = jax.vmap(functools.partial(turn, plan=plan))(progress, row, real, awake)
         notes = wanted.map(
             lambda stride, kept, new: kept.at[lanes, lax.div(at, jnp.int32(stride))].set(
                 new, mode="drop", unique_indices=True, wrap_negative_indices=False

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl._kernel import largest, minima, repeat, smallest, take, when
+from jaxcl._kernel import minima, nearly_largest, repeat, smallest, take, when
 from jaxcl.ist._tableau import Pivot, Tableau, break_ties, exchange, pivot_at, remeasure, tolerances
 from jaxcl.ist.methods import Plan
 
@@ -52,7 +52,7 @@ def _choose(tableau: Tableau, plan: Plan) -> Array:
         merit = gain * minima(_steps(tableau.values, motion), axis=1)
     else:
         merit = gain**2 / tableau.norms
-    column, best = largest(jnp.where(merit < jnp.inf, merit, 0), lockstep=plan.lockstep)
+    column, best = nearly_largest(jnp.where(merit < jnp.inf, merit, 0))
     return jnp.where(best > 0, column, NO_COLUMN)
 
 
@@ -130,9 +130,10 @@ def optimize(
 
 
 def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array, Array]:
-    """Raise negative weights to zero, whatever the loss: the result, the pivots, and if more remain.
+    """Raise negative weights to zero, whatever the loss.
 
-    `reduced` and `norms` are left to the caller.
+    It returns the tableau, the pivots, and whether more may remain. `reduced` and `norms` are left
+    to the caller.
     """
 
     def negative(tableau: Tableau) -> Array:
@@ -145,11 +146,11 @@ def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array
     def turn(carry: tuple[Tableau, Array, Array]) -> tuple[Tableau, Array, Array]:
         tableau, pivots, _ = carry
         reduced = matmul(tableau.edges, -negative(tableau).astype(tableau.edges.dtype))
-        column, gain = largest(_gains(tableau, reduced, 0))
+        column, gain = nearly_largest(_gains(tableau, reduced, 0))
         weights = jnp.where(tableau.basic < tableau.experts, tableau.values, 0)
         row, blocked = ratio_test(tableau, column, reduced, weights)
         pivot, goes = pivot_at(tableau, column, row), blocked & (gain > 0)
         return when(goes, lambda old: wander(old, pivot), tableau), pivots + goes, goes
 
-    start = tableau, jnp.int32(0), negative(tableau).any()
+    start = tableau, jnp.int32(0), jnp.bool(True)
     return repeat(turn, start, lambda carry: carry[2] & (carry[1] < budget))

@@ -7,7 +7,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcl._core import matmul
-from jaxcl._kernel import first, gather, largest, repeat, take, when
+from jaxcl._kernel import first, gather, nearly_largest, repeat, take, when
 from jaxcl.ist._primal import make_feasible
 from jaxcl.ist._state import State
 from jaxcl.ist._tableau import (
@@ -29,6 +29,13 @@ def basis_of(tableau: Tableau) -> Array:
     """For each variable: 0 if it is non-basic, else the side of zero that it lies on, 1 or -1."""
     sides = jnp.where(tableau.values < 0, -1, 1).astype(jnp.int8)
     return tableau.read(sides, tableau.place.size)
+
+
+def bearing(tableau: Tableau, basis: Array) -> Tableau:
+    """A tableau that is fit only to be rebuilt, of which `basis_of` gives this basis."""
+    signs = jnp.pad(jnp.array([1, -1], tableau.values.dtype), (0, tableau.values.size - 2))
+    place = jnp.where(basis == 0, -1, basis < 0).astype(tableau.place.dtype)
+    return replace(tableau, values=signs, place=place)
 
 
 def empty_tableau(experts: int, window: int, dtype: DTypeLike) -> Tableau:
@@ -65,7 +72,7 @@ def _eliminate(slack: Tableau, basis: Array, lockstep: bool) -> Tableau:
         may_enter = enters & (tableau.nonbasic < tableau.experts)
         row = first(must_leave)
         sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
-        column, size = largest(sizes, lockstep=lockstep)
+        column, size = nearly_largest(sizes)
         found = take(must_leave, row) & (size > tolerances(size).pivot / 10)
         pivot = pivot_at(tableau, column, row)
         return when(

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import container, matmul, static
-from jaxcl._kernel import largest, put, take, when
+from jaxcl._kernel import maximum, put, take, when
 from jaxcl.ist._tableau import Tableau
 
 
@@ -67,7 +67,7 @@ class Rows:
         """The tableau's. They are at most one, so that the weights' scale changes nothing."""
         if self.weight is None:
             return None
-        _, heaviest = largest(self.weight)
+        heaviest = maximum(jnp.abs(self.weight))  # -0.0 is a weight too.
         costs = self.weight / jnp.where(heaviest > 0, heaviest, 1)
         return jnp.pad(costs, (self.agreement.shape[-1], 1))
 
@@ -115,6 +115,7 @@ class State:
     queue: Queue | None
     status: Array
     method: str = static()
+    rested: bool = static(default=False)  # If so the tableau holds only a basis: see `resting`.
 
     @property
     def size(self) -> int:

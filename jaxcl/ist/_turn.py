@@ -61,7 +61,9 @@ class Progress:
         """A user at the first row of a call."""
         zero, no = jnp.int32(0), jnp.bool(False)
         score, moved = jnp.zeros((), state.weights.dtype), jnp.bool(phase == Phase.PIVOT)
-        return Progress(state, zero, jnp.int32(phase), score, zero, zero, zero, zero, moved, no, no)
+        stale, state = jnp.bool(state.rested), replace(state, rested=False)
+        begun = jnp.int32(phase)
+        return Progress(state, zero, begun, score, zero, zero, zero, zero, moved, no, stale)
 
 
 def _phase(condition: Array, yes: Phase, no: Phase | Array) -> Array:
@@ -81,7 +83,7 @@ def _outgoing(state: State) -> Array:
 
 def _offered(progress: Progress, row: Rows, valid: Array, fresh: Array, plan: Plan) -> Progress:
     """Score and screen a row that is `fresh`, and decide whether anything enters the window."""
-    state, sound = _offer.screen(progress.state, row, valid & fresh, lockstep=plan.lockstep)
+    state, sound = _offer.screen(progress.state, row, valid & fresh)
     score, enters = jnp.where(sound, matmul(row.agreement, state.weights), 0), sound
     if state.queue is not None:
         state, enters = _offer.gate(state, state.queue, row, sound, lockstep=plan.lockstep)

@@ -2,15 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._batching import batched
-from jaxcl.ist._rebuild import basis_of, rebuild
+from jaxcl.ist._rebuild import basis_of, bearing
 from jaxcl.ist._state import State
-from jaxcl.ist.methods import METHODS, Plan
 
 KEPT = ("weights", "entered", "seen", "status")
 
@@ -28,19 +26,16 @@ def rest(state: State) -> dict[str, Array]:
     return record
 
 
-def wake(new: State, record: Mapping[str, Array], margin: Array) -> State:
-    """The user who came to this rest, given a new user with the same options."""
+def wake(new: State, record: Mapping[str, Any], margin: Array) -> State:
+    """The user who came to this rest, given a new user with the same options.
+
+    The tableau is rebuilt by the next `simulate` or `settle`, which can do that anyway. Nothing
+    else may be done with this state, nor may it be differentiated.
+    """
     margins = jnp.where(jnp.arange(new.size) < record["entered"], margin, new.window.margin)
     window = replace(new.window, agreement=record["window"], margin=margins)
-    state = replace(new, window=window, **{name: record[name] for name in KEPT})
-    method = METHODS[state.method]
-    state = batched(
-        lambda *own: rebuild(*own, Plan(method, None, lockstep=False)),
-        jax.vmap(lambda *own: rebuild(*own, Plan(method, None, lockstep=True))),
-        state.tableau.place.size,
-        state,
-        record["basis"],
-    )
+    state = replace(new, window=window, tableau=bearing(new.tableau, record["basis"]), rested=True)
+    state = replace(state, **{name: record[name] for name in KEPT})
     if state.queue is None:
         return state
     margins = jnp.full_like(state.queue.rows.margin, margin)

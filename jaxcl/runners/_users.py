@@ -59,7 +59,7 @@ def simulate_users(
 
     Args:
         stream: A pure JAX function from a random key to one user's agreements (steps, experts),
-            for `ist.simulate`; or to a pair of that user's votes and labels, for `ensemble.simulate`.
+            for `ist.simulate`; or to a pair of votes and labels, for `ensemble.simulate`.
         users: How many.
         seed: With a user's number, this makes that user's key.
         chunk: The number of users in memory at a time.

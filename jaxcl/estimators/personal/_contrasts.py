@@ -19,11 +19,11 @@ class Contrasts:
         self.position = positions(classes)
         self.all: list[Contrast] = list(contrasts.sides(self.classes, kind))
         self.signs = contrasts.signs(len(classes), kind)
+        # For each class, the contrasts that it is in, and its side of each.
+        self.sides_of = [[(int(at), row[at]) for at in row.nonzero()[0]] for row in self.signs]
+        self._membership = contrasts.membership(self.signs).astype(float)
 
-    def probabilities(
-        self, outputs: np.ndarray, weights: np.ndarray, sharpness: float
-    ) -> np.ndarray:
+    def logits(self, outputs: np.ndarray, weights: np.ndarray, sharpness: float) -> np.ndarray:
         """(..., classes), for outputs and weights that broadcast to (..., contrasts, experts)."""
-        logits = contrasts.logits(sharpness * (outputs * weights).sum(-1, dtype=float), self.signs)
-        chances = np.exp(logits - logits.max(-1, keepdims=True))
-        return chances / chances.sum(-1, keepdims=True)
+        odds = sharpness * np.add.reduce(outputs * weights, -1, float)
+        return contrasts.logits(odds, self._membership)

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -45,8 +46,10 @@ def with_abstentions(population: Population, experts: list[int]) -> Population:
         return Lane(record.tobytes(), window)
 
     result = _edited(population, abstaining, recipe, population.columns)
-    everyone = User(result.starts), *result.users.values()
-    result.advance([(user, contrast) for user in everyone for contrast in user.lanes], None)
+    everyone: list[Any] = [User(result.starts), *result.users.values()]
+    work = [(user, contrast) for user in everyone for contrast in user.lanes]
+    for (user, contrast), lane in zip(work, result.advanced(work, None), strict=True):
+        user.lanes[contrast] = lane
     return result
 
 
@@ -110,6 +113,6 @@ def _same_starts(ours: Population, theirs: Population) -> bool:
     # Two machines may round the same fit differently.
     return all(
         np.array_equal(pair[0].window, pair[1].window)
-        and np.allclose(*_lanes.weights(ours.recipe, pair), atol=1e-4)
+        and np.ptp(_lanes.weights(ours.recipe, pair), 0).max() < 1e-4
         for pair in pairs
     )

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
@@ -20,6 +21,10 @@ from jaxcl.estimators.personal._recipe import Recipe
 from jaxcl.estimators.personal._votes import Votes, read_votes
 
 SHARE_THEM = "Share them among several models."
+_options_of = operator.attrgetter(
+    *("margin", "prior_share", "window", "contrasts", "method", "max_pivots"),
+    *("gate_threshold", "gate_batch", "signed", "settings"),
+)
 
 
 class PersonalizedEnsemble(Estimator):
@@ -157,14 +162,14 @@ class PersonalizedEnsemble(Estimator):
 
     def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
         """The label of each row. A user never seen gets the offline model, and no state."""
-        classes, probabilities = self._probabilities(votes, user, vote_classes)
-        return ids.as_array(classes)[probabilities.argmax(1)]
+        classes, logits = self._logits(votes, user, vote_classes)
+        return ids.as_array(classes)[logits.argmax(1)]
 
     def predict_proba(
         self, votes: Any, user: Any = None, *, vote_classes: Any = None
     ) -> np.ndarray:
         """Uncalibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
-        return self._probabilities(votes, user, vote_classes)[1]
+        return softmax(self._logits(votes, user, vote_classes)[1], axis=1)
 
     def score(self, votes: Any, y: Any, user: Any = None, sample_weight: Any = None) -> float:
         """The accuracy on these rows, which are not learned."""
@@ -279,10 +284,13 @@ class PersonalizedEnsemble(Estimator):
         return Population(recipe, self.contrasts == "tree", votes.columns, declared)
 
     def _check_options(self, population: Population, complaint: str) -> None:
-        own = population.recipe
+        own, given = population.recipe, _options_of(self)
+        if population.options and all(map(operator.is_, given, population.options)):
+            return  # These very objects have passed before.
         options = Recipe.of(self, own.experts, own.settings), self.contrasts == "tree"
         if options != (own, population.tree):
             raise ValueError(complaint)
+        population.options = given
 
     def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
@@ -292,9 +300,7 @@ class PersonalizedEnsemble(Estimator):
             self._check_options(population, changed)
         return read
 
-    def _probabilities(
-        self, votes: Any, user: Any, vote_classes: Any
-    ) -> tuple[list[Id], np.ndarray]:
+    def _logits(self, votes: Any, user: Any, vote_classes: Any) -> tuple[list[Id], np.ndarray]:
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
         population = self._fitted() if vote_classes is None else self._learned
         read = self._read(votes, vote_classes, population)
@@ -304,7 +310,7 @@ class PersonalizedEnsemble(Estimator):
         names, codes = ids.encode(user, "user", len(read.values))
         ids.check_kinds("votes", read.labels, population.classes)
         ids.check_kinds("user", names, population.some_users())
-        return population.probabilities(read, names, codes)
+        return population.logits(read, names, codes)
 
 
 def _positions(labels: list[Id], codes: np.ndarray, contrasts: Contrasts) -> np.ndarray:

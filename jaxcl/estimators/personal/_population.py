@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -35,6 +35,9 @@ class User(NamedTuple):
     offline_mistakes: int = 0
 
 
+NOBODY = User()  # who has the offline model's lanes
+
+
 @dataclass
 class Population:
     """Users change in place, since a copy of them all for each row would be slow.
@@ -53,6 +56,7 @@ class Population:
     def __post_init__(self) -> None:
         self.recipe = Recipe.from_fields(vars(self.recipe))  # An old pickle's lacks some.
         self.lock = threading.RLock()
+        self.options: tuple[Any, ...] = ()  # an estimator's, which last gave this recipe
         self.blank = _lanes.blank(self.recipe)
         self.users_by_class = Counter(label for user in self.users.values() for label in user.met)
         self.contrasts = Contrasts([], self.tree)
@@ -80,26 +84,33 @@ class Population:
 
     def contrasts_of(self, classes: Iterable[Id]) -> Contrasts:
         """The contrasts that these classes would have."""
-        classes = ids.ordered(set(classes))
+        classes = set(classes)
+        if classes == self.contrasts.position.keys():
+            return self.contrasts
         check_limit(
             "ensemble classes", len(classes), "Are the label column and the votes the right ones?"
         )
-        return self.contrasts if classes == self.classes else Contrasts(classes, self.tree)
+        return Contrasts(ids.ordered(classes), self.tree)
 
     def commit(
         self, changed: Mapping[Id, User | None], declared: frozenset[Id] = frozenset()
     ) -> None:
         """Replace or remove some users."""
         with self.lock:
+            classes_may_change = not declared <= self.declared
             for name, user in changed.items():
-                self.users_by_class.subtract(self.users.get(name, User()).met)
+                met = self.users.get(name, NOBODY).met, (user or NOBODY).met
+                if met[0] != met[1]:
+                    self.users_by_class.subtract(met[0])
+                    self.users_by_class.update(met[1])
+                    classes_may_change = True
                 if user is None:
                     del self.users[name]
                 else:
                     self.users[name] = user
-                    self.users_by_class.update(user.met)
-            self.declared |= declared
-            self.contrasts = self.contrasts_of(self.declared.union(+self.users_by_class))
+            if classes_may_change:
+                self.declared |= declared
+                self.contrasts = self.contrasts_of(self.declared.union(+self.users_by_class))
 
     def lane(self, user: User, contrast: Contrast) -> Lane:
         """A user's lane, which is the offline one until a row has taught it."""
@@ -121,18 +132,18 @@ class Population:
         length = max(NUMBERS_PER_PASS // (self.recipe.experts * max(len(contrasts.all), 2)), 1)
         return [rows[start : start + length] for start in range(0, len(rows), length)]
 
-    def probabilities(
+    def logits(
         self, votes: Votes, names: list[Id], codes: np.ndarray
     ) -> tuple[list[Id], np.ndarray]:
-        """The classes, and each row's probabilities of them."""
+        """The classes, and each row's logits for them."""
         with self.lock:
-            contrasts, users = self.contrasts, [self.users.get(name, User()) for name in names]
+            contrasts, users = self.contrasts, [self.users.get(name, NOBODY) for name in names]
         result = np.zeros((len(codes), len(contrasts.classes)))
         for rows in self.passes(np.argsort(codes, kind="stable"), contrasts):
             distinct, position = np.unique(codes[rows], return_inverse=True)
             weights = self.weights([users[code] for code in distinct], contrasts)[position]
             outputs = self._outputs(votes, rows, contrasts)
-            result[rows] = contrasts.probabilities(outputs, weights, self.sharpness)
+            result[rows] = contrasts.logits(outputs, weights, self.sharpness)
         return contrasts.classes, result
 
     def learn_offline(self, votes: Votes, label: np.ndarray) -> None:
@@ -157,12 +168,16 @@ class Population:
         declared: frozenset[Id],
     ) -> dict[Id, User]:
         """The users as these rows would leave them. Each round takes the next row of each."""
-        users = [self.users.get(name, User()) for name in names]
-        for _, rows in ids.rows_by_code(ids.ranks(codes)):
+        users = [self.users.get(name, NOBODY) for name in names]
+        rounds = [np.arange(len(codes))]
+        if len(codes) > len(names):
+            rounds = [rows for _, rows in ids.rows_by_code(ids.ranks(codes))]
+        for rows in rounds:
             for some in self.passes(rows, contrasts):
-                before = [users[code] for code in codes[some]]
-                taught = self._round(before, votes, some, label[some], contrasts, declared)
-                for code, user in zip(codes[some], taught, strict=True):
+                whose, true = codes[some].tolist(), label[some].tolist()
+                before = [users[code] for code in whose]
+                taught = self._round(before, votes, some, true, contrasts, declared)
+                for code, user in zip(whose, taught, strict=True):
                     users[code] = user
         return dict(zip(names, users, strict=True))
 
@@ -171,36 +186,45 @@ class Population:
         users: list[User],
         votes: Votes,
         rows: np.ndarray,
-        label: np.ndarray,
+        label: list[int],
         contrasts: Contrasts,
         declared: frozenset[Id],
     ) -> list[User]:
         outputs = self._outputs(votes, rows, contrasts)
-        weights = self.weights([*users, User()], contrasts)
-        both = weights[[range(len(users)), [-1] * len(users)],]
-        chances = contrasts.probabilities(outputs, both, self.sharpness)
-        own, offline = (chances.argmax(-1) != label).tolist()
-        after, work = [], []
-        for index, (user, row, true) in enumerate(zip(users, rows, label, strict=True)):
-            met = user.met.union([contrasts.classes[true]], votes.named_in(row))
-            mistakes = user.mistakes + own[index], user.offline_mistakes + offline[index]
-            after.append(User(dict(user.lanes), met, user.rows + 1, *mistakes))
-            for column in np.flatnonzero(contrasts.signs[true]):
-                involved = itertools.chain(*contrasts.all[column])
-                if all(each in met or each in declared for each in involved):
-                    work.append((index, column))
-        if work:
-            who, which = np.array(work).T
-            agreement = outputs[who, which] * contrasts.signs[label[who], which, None]
-            self.advance(
-                [(after[index], contrasts.all[column]) for index, column in work], agreement
+        met, own, work, agreement = [], [dict(user.lanes) for user in users], [], []
+        for index, (user, row, true) in enumerate(zip(users, rows.tolist(), label, strict=True)):
+            met.append(user.met.union([contrasts.classes[true]], votes.named_in(row)))
+            known = met[-1] | declared
+            for column, side in contrasts.sides_of[true]:
+                first, second = contrast = contrasts.all[column]
+                if known.issuperset(first + second):
+                    work.append((index, contrast))
+                    agreement.append(side * outputs[index, column])
+        taught = self.advanced([(users[index], contrast) for index, contrast in work], agreement)
+
+        # The rows are scored while that runs.
+        weights = self.weights([*users, *[NOBODY] * len(users)], contrasts)
+        logits = contrasts.logits(outputs, weights.reshape(2, *outputs.shape), self.sharpness)
+        after = [
+            User(
+                lanes,
+                seen,
+                user.rows + 1,
+                user.mistakes + wrong[0],
+                user.offline_mistakes + wrong[1],
             )
+            for user, lanes, seen, wrong in zip(
+                users, own, met, (logits.argmax(-1) != label).T.tolist(), strict=True
+            )
+        ]
+        for (index, contrast), lane in zip(work, taught, strict=True):
+            own[index][contrast] = lane
         return after
 
-    def advance(self, work: list[tuple[Any, Contrast]], agreement: np.ndarray | None) -> None:
-        """Replace some lanes of users who are not yet committed, by `_lanes.advance`."""
+    def advanced(
+        self, work: list[tuple[User, Contrast]], agreement: list[np.ndarray] | None
+    ) -> Iterator[Lane]:
+        """Some users' lanes after `_lanes.advance`."""
         lanes = [self.lane(*each) for each in work]
-        starts = [self.lane(User(), contrast) for _, contrast in work]
-        lanes = _lanes.advance(self.recipe, lanes, starts, agreement)
-        for (user, contrast), lane in zip(work, lanes, strict=True):
-            user.lanes[contrast] = lane
+        starts = [self.lane(NOBODY, contrast) for _, contrast in work]
+        return _lanes.advance(self.recipe, lanes, starts, agreement)

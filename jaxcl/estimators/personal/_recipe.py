@@ -45,7 +45,8 @@ def plain_settings(settings: Any) -> Settings:
     given = vars(settings) if isinstance(settings, Settings) else settings
     if not isinstance(given, Mapping):
         raise ValueError(f"settings must be ensemble.Settings or a dict, not {settings!r}")
-    defaults, plain = vars(Settings()), {}
+    defaults = vars(Settings())
+    plain: dict[str, Any] = {}
     check_known("setting", given, defaults)
     for name, value in (defaults | dict(given)).items():
         several, values = name in ONE_FOR_EACH_MEMBER, np.asarray(value)
@@ -103,7 +104,8 @@ class Recipe:
             for each in dataclasses.fields(Recipe)
             for value in [fields.get(each.name, each.default)]
         }
-        return Recipe(**known | {"settings": plain_settings(known["settings"])})
+        known["settings"] = plain_settings(known["settings"])
+        return Recipe(**known)
 
     @property
     def width(self) -> int:

@@ -52,7 +52,7 @@ def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
     if array.ndim == 3:
         return _probabilities(array, vote_classes, columns)
 
-    codes, distinct = pd.factorize(array.ravel())
+    codes, distinct = ids.factorize(array.ravel())
     labels = []
     for code, label in enumerate(distinct):
         if isinstance(

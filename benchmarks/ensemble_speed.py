@@ -44,24 +44,22 @@ def committee(_):
 
 def one_gradient(name, users):
     """Seconds for the value and for its gradient, and the most memory that the process held."""
-    random = np.random.default_rng(0)
-    agreement = np.tanh(0.3 + random.standard_normal((users, STEPS, 20), np.float32))
+    agreement = streams(users, STEPS)
     if name == "ist":
-        given = agreement
+        given = [agreement * jax.random.uniform(jax.random.key(0), (STEPS, 20), minval=0.5)]
 
         def loss(agreement):
             return jax.nn.softplus(-ist.simulate(agreement).scores).mean()
     else:
-        given, (votes, y) = ensemble.Settings(), ballots(np.sign(agreement).astype(np.int8), 2)
-        del agreement
+        given = [ensemble.Settings(), *ballots(agreement, 2)]
 
-        def loss(settings):
+        def loss(settings, votes, y):
             logits = ensemble.simulate(votes, y, 2, settings=settings).logits
             return -(jax.nn.log_softmax(logits) * jax.nn.one_hot(y, 2)).mean()
 
-    value, _ = harness.seconds(harness.compiled(loss, given)[0])
-    took, gradient = harness.seconds(harness.compiled(jax.grad(loss), given)[0])
-    if not all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient)[:1]):
+    value, _ = harness.seconds(harness.compiled(loss, *given)[0])
+    took, gradient = harness.seconds(harness.compiled(jax.grad(loss), *given)[0])
+    if not all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient)[:2]):
         raise RuntimeError("the gradient is zero or not finite")
     return value, took, harness.peak_gib()
 

@@ -6,17 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.common import harness, highs
+from benchmarks.common import harness, highs, release
 from benchmarks.common.users import MARGIN, streams
 from jaxcl import ist
-from jaxcl._kernel import one_at_a_time
+from jaxcl._batching import fused
 from jaxcl.evaluation import baselines
 
 SIZES = ((20, 100), (50, 200), (187, 100))
 USERS, STEPS = 4, 600  # timed steps, all on a full window
 
 
-def warm(agreement, window, **options):
+def warm(agreement, window, ist=ist, **options):
     """A compiled call on the rows after the first window, and its seconds of compiling."""
     method = options.pop("method", "primal")
     state = jax.vmap(lambda _: ist.init(agreement.shape[-1], window, method=method))(
@@ -37,15 +37,13 @@ def warm(agreement, window, **options):
 def rank_one(experts, window, count):
     """A call that makes `count` rank-one updates of a tableau, and nothing else."""
 
-    def program(edges, ratios, direction, *, lockstep):
+    def program(edges, ratios, direction):
         return jax.lax.fori_loop(
             0, count, lambda i, edges: edges - (ratios * i)[:, None] * direction, edges
         )
 
     shapes = (experts, window + 4), experts, window + 4
-    return harness.compiled(
-        functools.partial(one_at_a_time, program, window), *map(jnp.ones, shapes)
-    )[0]
+    return harness.compiled(functools.partial(fused, program, window), *map(jnp.ones, shapes))[0]
 
 
 def against_highs():
@@ -62,12 +60,11 @@ def against_highs():
             "mean pivots",
             "rank-one floor",
             "Hedge",
-            "compile, s",
         ),
     )
     for experts, window in SIZES:
         agreement = streams(USERS, window + STEPS, experts)
-        (exact, compiling), (budgeted, _) = (
+        (exact, _), (budgeted, _) = (
             warm(agreement, window),
             warm(agreement, window, max_pivots=4),
         )
@@ -102,8 +99,29 @@ def against_highs():
             f"{pivots.mean():.1f}",
             f"{floor:.1f}",
             f"{hedge:.2f}",
-            f"{compiling:.0f}",
         )
+
+
+def against_the_release():
+    row = harness.table(
+        f"Exact updates and compiling, at {release.COMMIT} / now",
+        *("experts, window", "µs", "times as fast", "compile, s", "times as fast"),
+    )
+    versions = release.module(".ist"), ist
+    for experts, window in SIZES:
+        agreement = streams(USERS, window + STEPS, experts)
+        compiling = np.zeros((3, 2))
+        for turn in range(len(compiling)):
+            jax.clear_caches()
+            calls, compiling[turn] = zip(
+                *(warm(agreement, window, v) for v in versions), strict=True
+            )
+        times = np.array([[harness.seconds(call)[0] for call in calls] for _ in range(31)])
+        cells = [
+            ("{:.1f} / {:.1f}".format(*np.median(each, 0)), f"{np.median(np.divide(*each.T)):.2f}")
+            for each in (1e6 * times / USERS / STEPS, compiling)
+        ]
+        row(f"{experts}, {window}", *cells[0], *cells[1])
 
 
 def methods():
@@ -208,7 +226,10 @@ def linearity():
         row(name, f"{1e6 * took / np.prod(shapes[name]):.1f}")
 
 
-PARTS = {part.__name__: part for part in (against_highs, methods, gate, linearity, other_solvers)}
+PARTS = {
+    part.__name__: part
+    for part in (against_highs, against_the_release, methods, gate, linearity, other_solvers)
+}
 
 
 def main(arguments):

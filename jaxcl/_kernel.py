@@ -112,12 +112,14 @@ def _folded(vector: Array, neutral: int) -> Array:
     return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
 
 
-def total(vector: Array) -> Array:
-    """The sum."""
-    if vector.size > 2 * FOLD:
-        folded = _folded(vector, 0)
-        vector = matmul(jnp.ones_like(folded[:, 0]), folded)
-    return matmul(vector, jnp.ones_like(vector))
+def total(array: Array, *, lockstep: bool = False) -> Array:
+    """The sum along the last axis. A CPU does it sooner as a product."""
+    if lockstep:
+        return array.sum(-1)
+    if array.ndim == 1 and array.size > 2 * FOLD:
+        folded = _folded(array, 0)
+        array = matmul(jnp.ones_like(folded[:, 0]), folded)
+    return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
 
 def _least(integers: Array) -> Array:

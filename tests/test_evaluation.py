@@ -3,8 +3,8 @@ import io
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import logsumexp, softmax
 
-from benchmarks.ensemble import BETAS, rival_mistakes
 from jaxcl import ContinualClassifier, oscl, plots
 from jaxcl.evaluation import Accuracies, Task, accuracy_matrix, baselines, mistakes
 from tests.estimators.samples import ballots, blobs
@@ -30,14 +30,46 @@ def test_knowing_the_task_removes_the_other_tasks_classes():
     assert known.forgetting == pytest.approx(0, abs=0.01)
 
 
-def test_baselines_equal_the_benchmarks_numpy_ones():
-    votes, y, _ = ballots(users=2)
-    agreement = np.where(votes == y[:, None], 1, -1)[None]
-    equal, hedged, adaptive, logistic = rival_mistakes(votes, y)
-    assert mistakes(baselines.fixed(agreement)).sum() == equal[0]
-    assert mistakes(baselines.hedge(agreement, BETAS[3])).sum() == hedged[3]
-    assert mistakes(baselines.adahedge(agreement)).sum() == adaptive[0]
-    assert mistakes(baselines.logistic(agreement, 0.1)).sum() == logistic[4]
+def test_baselines_for_many_classes_equal_their_definitions():
+    votes, y, _ = ballots(classes=4, users=2)
+    shares, wrong = np.eye(4)[votes], (votes != y[:, None]).astype(float)
+    before = wrong.cumsum(0) - wrong
+    adaptive, regression, gap = [], [np.full(5, 0.2)], 1e-9
+    for losses, loss, ballot, label in zip(before, wrong, shares, y, strict=True):
+        rate = np.log(5) / gap
+        adaptive.append(softmax(-rate * losses))
+        gap += max(adaptive[-1] @ loss + logsumexp(-rate * loss, b=adaptive[-1]) / rate, 0)
+        surprise = np.eye(4)[label] - softmax(regression[-1] @ ballot)
+        regression.append(regression[-1] + 0.1 * ballot @ surprise)
+
+    labels = {"y": y[None], "classes": 4}
+    for found, weights in [
+        (baselines.fixed(votes[None], **labels), np.full(wrong.shape, 0.2)),
+        (baselines.hedge(votes[None], 0.8, **labels), softmax(np.log(0.8) * before, 1)),
+        (baselines.adahedge(votes[None], **labels), adaptive),
+        (baselines.logistic(shares[None], 0.1, **labels), regression[:-1]),
+    ]:
+        assert_allclose(found[0], np.einsum("se,sec->sc", weights, shares), atol=1e-4)
+
+
+def test_baselines_treat_agreements_as_votes_between_two_classes():
+    votes, y, _ = ballots()
+    votes[::3, 0] = votes[5] = -1
+    agreement = np.where(votes == y[:, None], 1, -1) * (votes >= 0)
+    for baseline, *settings in [
+        (baselines.hedge, 0.8),
+        (baselines.adahedge,),
+        (baselines.logistic, 0.1),
+    ]:
+        support = baseline(votes[None], *settings, y=y[None], classes=2)[0]
+        lead = (support @ np.array([-1, 1])) * (2 * y - 1)
+        assert_allclose(baseline(agreement[None], *settings)[0], lead, atol=1e-5)
+
+
+def test_a_tie_is_a_guess():
+    assert mistakes([1, 0, -1]).tolist() == [0, 0.5, 1]
+    scores = [[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0], [0, 2, 1, 0]]
+    assert mistakes(scores, [3, 0, 2, 1]).tolist() == [0.75, 0.5, 1, 0]
 
 
 def test_plots_draw_what_they_are_given_and_names_stay_text():

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import features, ist, oscl, rules, stats
+from jaxcl import ensemble, features, ist, oscl, rules, stats
 from jaxcl.rules.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +53,14 @@ HOT_PATHS = {
         ),
         STREAMS,
     ),
+    "the ensemble and its gradient": (
+        jax.value_and_grad(
+            lambda shares: ensemble.simulate(
+                shares, np.zeros((3, 5), int), 3, True, window=3
+            ).logits.sum()
+        ),
+        np.ones((3, 5, 4, 3), np.float32) / 3,
+    ),
     "rules and their gradients": (
         jax.value_and_grad(gaussian, (0, 1)),
         ROWS,
@@ -81,7 +89,7 @@ import sys, jaxcl.cli
 assert not {"jax", "numpy"} & set(sys.modules)
 import jax
 settings = dict(jax.config.values)
-import jaxcl.ist, jaxcl.oscl, jaxcl.features, jaxcl.rules
+import jaxcl.ensemble, jaxcl.ist, jaxcl.oscl, jaxcl.features, jaxcl.rules
 upper = {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"}
 assert not upper & set(sys.modules)
 import jaxcl.plots

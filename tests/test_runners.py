@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxcl import ist, runners, sharding
-from jaxcl.evaluation import simulations
+from jaxcl import ensemble, ist, runners, sharding
+from jaxcl.evaluation import mistakes, simulations
 from jaxcl.runners._programs import PROGRAMS_KEPT
 
 
@@ -200,3 +200,21 @@ def test_a_simulation_goes_on_from_its_last_chunk(tmp_path, monkeypatch):
     assert np.mean(whole.weights, 0).argmax() == 0
     with pytest.raises(ValueError, match="another stream, seed"):
         simulate(11, folder=tmp_path, margin=0.1)
+
+
+def test_a_stream_of_votes_and_labels_is_an_ensembles():
+    def stream(key):
+        y = jax.random.randint(key, [30], 0, 3)
+        return jnp.stack([(y + 1) % 3, y, (y + 1) % 3], 1), y
+
+    options = {"classes": 3, "settings": ensemble.Hedge(0.5)}
+    results = runners.simulate_users(stream, 5, chunk=3, **options)
+    votes, y = jax.vmap(stream)(
+        jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), np.arange(5))
+    )
+    run = ensemble.simulate(votes, y, **options)
+    assert_allclose(results.weights, run.weights, atol=1e-6)
+    assert_allclose(results.errors, mistakes(run.logits, y).mean(1), atol=1e-6)
+    assert 0 < results.errors.min() <= results.errors.max() < 0.2
+    with pytest.raises(ValueError, match="number of classes"):
+        runners.simulate_users(stream, 5)

@@ -60,18 +60,22 @@ class Loop:
     inside: list["Loop"]  # in the order in which they run
     turns: int | None = 1  # None if the host is asked before each
 
-    def cost(self, turns_of=lambda loop: 0):
-        """One turn's kernels, bytes and waits. `turns_of` says how long the open loops run."""
+    def cost(self, *expected):
+        """One turn's kernels, bytes and waits.
+
+        `expected` are the turns of loops of unknown length, from the outside in; then none.
+        """
         total = Counter(self.own)
         for loop in self.inside:
-            turns = turns_of(loop) if loop.turns is None else loop.turns
-            total.update({name: turns * count for name, count in loop.cost(turns_of).items()})
-            total["waits"] += turns + 1 if loop.turns is None else 0
+            is_open = loop.turns is None
+            turns, *rest = (*expected, 0) if is_open else (loop.turns, *expected)
+            total.update({name: turns * count for name, count in loop.cost(*rest).items()})
+            total["waits"] += (turns + 1) * is_open
         return total
 
     def heaviest(self):
         """The loop directly inside this one whose turn moves the most bytes."""
-        return max(self.inside, key=lambda loop: loop.cost(lambda _: 1)["bytes"])
+        return max(self.inside, key=lambda loop: loop.cost()["bytes"])
 
 
 def _bytes(shape):

@@ -153,9 +153,9 @@ def _simulate(
     state = for_each_user(state) if state.seen.ndim == 0 else state
     state = state if learner is None else replace(state, learner=for_each_user(learner))
 
-    def user(_: None, own: tuple[State, Ballots]) -> Run:
+    def user(own: tuple[State, Ballots]) -> Run:
         state, logits, predictions, kept = follow(*own, weights_every)
         kept = None if kept is None else kept[..., : state.experts]
         return Run(predictions, logits, weights(state), bias(state), kept, status(state), state)
 
-    return sharding.map_batch(user, mesh, None, (state, ballots))
+    return sharding.map_users(user, mesh, (state, ballots))

@@ -1,6 +1,7 @@
 """Learners that take one small step for each row."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,16 @@ from jaxcl._kernel import repeat, total
 from jaxcl.ensemble._learner import SHARPNESS, Info, Learner, Row, numbers
 
 
-def _level(kept: Array, point: Array) -> Array:
+def _level(kept: Array, point: Array, add: Callable[[Array], Array] = jnp.sum) -> Array:
     """What must be taken from each of the kept entries, for them to sum to one."""
-    return (total(jnp.where(kept, point, 0)) - 1) / total(kept.astype(point.dtype))
+    return (add(jnp.where(kept, point, 0)) - 1) / add(kept.astype(point.dtype))
 
 
 def _level_by_dropping(point: Array) -> Array:
     """Michelot's method: drop the entries below the level, until it rises no more."""
 
     def turn(levels: tuple[Array, Array]) -> tuple[Array, Array]:
-        return levels[1], _level(point > levels[1], point)
+        return levels[1], _level(point > levels[1], point, total)
 
     start = jnp.full((), -2, point.dtype), jnp.full((), -1, point.dtype)
     return repeat(turn, varying_like(start, point), lambda levels: levels[1] > levels[0])[0]

@@ -101,7 +101,8 @@ def _release(tableau: Tableau, residual: Array) -> Tableau:
 def optimize(tableau: Tableau, budget: Array | int, plan: Plan) -> _primal.Walk:
     """Take up whatever work is left, in a tableau that need not be feasible."""
     tableau, first, infeasible = _primal.make_feasible(tableau, budget)
-    walk = _primal.optimize(remeasure(reprice(tableau)), budget - first, plan)
+    tableau = remeasure(reprice(tableau), lockstep=plan.lockstep)
+    walk = _primal.optimize(tableau, budget - first, plan)
     column = jnp.where(infeasible, 0, walk.column)
     return replace(walk, column=column, pivots=first + walk.pivots)
 

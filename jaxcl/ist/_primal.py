@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl._kernel import minima, nearly_largest, repeat, smallest, take, when
+from jaxcl._kernel import minima, nearly_largest, repeat, smallest, take, total, when
 from jaxcl.ist._tableau import Pivot, Tableau, break_ties, exchange, pivot_at, remeasure, tolerances
 from jaxcl.ist.methods import Plan
 
@@ -90,7 +90,8 @@ def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
 def _pivot_if(condition: Array, tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
     if lockstep:  # Measuring the new edges shares the kernel that writes them.
         moved = when(condition, lambda old: _descend(old, pivot, True), tableau, lockstep=True)
-        return replace(moved, norms=jnp.where(condition, remeasure(moved).norms, tableau.norms))
+        norms = remeasure(moved, lockstep=True).norms
+        return replace(moved, norms=jnp.where(condition, norms, tableau.norms))
     norms = _norms_after(tableau, pivot)
     return when(condition, lambda old: replace(_descend(old, pivot, False), norms=norms), tableau)
 
@@ -152,5 +153,5 @@ def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array
         pivot, goes = pivot_at(tableau, column, row), blocked & (gain > 0)
         return when(goes, lambda old: wander(old, pivot), tableau), pivots + goes, goes
 
-    start = tableau, jnp.int32(0), jnp.bool(True)
+    start = tableau, jnp.int32(0), total(negative(tableau).astype(tableau.values.dtype)) > 0
     return repeat(turn, start, lambda carry: carry[2] & (carry[1] < budget))

@@ -52,7 +52,8 @@ def rebuild(state: State, basis: Array, plan: Plan) -> State:
     tableau = break_ties(_refine(tableau, agreement, margins), gather(basis, tableau.basic) < 0)
     if not plan.method.dual:  # Primal pivots take feasibility for granted.
         tableau, _, _ = make_feasible(tableau, PIVOTS_PER_VARIABLE * tableau.place.size)
-    return replace(state, tableau=remeasure(reprice(replace(tableau, costs=state.window.costs()))))
+    tableau = reprice(replace(tableau, costs=state.window.costs()))
+    return replace(state, tableau=remeasure(tableau, lockstep=plan.lockstep))
 
 
 def most_eliminations(tableau: Tableau) -> int:

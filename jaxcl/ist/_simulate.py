@@ -168,10 +168,10 @@ def _simulate(
     wanted: Wanted,
     mesh: Mesh | None,
 ) -> Run:
-    def user(_: None, own: tuple[State, tuple[Array, Array, Array | None], Array]) -> Run:
+    def user(own: tuple[State, tuple[Array, Array, Array | None], Array]) -> Run:
         state, rows, valid = own
         state, notes = follow(max_pivots, wanted, *meet(state, *rows), valid)
         history = notes.score, notes.pivots
         return Run(state.weights, objective(state), *history, status(state), state, notes.weights)
 
-    return sharding.map_batch(user, mesh, None, (state, rows, valid))
+    return sharding.map_users(user, mesh, (state, rows, valid))

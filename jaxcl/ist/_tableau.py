@@ -180,9 +180,9 @@ def reprice(tableau: Tableau) -> Tableau:
     return replace(tableau, reduced=slopes(tableau, violated))
 
 
-def remeasure(tableau: Tableau) -> Tableau:
+def remeasure(tableau: Tableau, *, lockstep: bool) -> Tableau:
     """Compute the edges' squared lengths afresh."""
-    return replace(tableau, norms=1 + matmul(tableau.edges**2, jnp.ones_like(tableau.values)))
+    return replace(tableau, norms=1 + total(tableau.edges**2, lockstep=lockstep))
 
 
 def overwrite(
@@ -193,7 +193,7 @@ def overwrite(
     by_variable = jnp.pad(agreement, (0, 1))  # Every variable that is no weight reads the zero.
     by_row = gather(by_variable, tableau.basic)
     new = matmul(tableau.edges, by_row) + gather(by_variable, tableau.nonbasic)
-    value = total(tableau.values * by_row) - margin
+    value = total(tableau.values * by_row, lockstep=lockstep) - margin
     # A satisfied row in place of a satisfied one moves no reduced cost, unless it rescales them.
     repriced = (take(tableau.values, row) < 0) | (value < 0) | (tableau.costs is not None)
     in_row = jnp.arange(tableau.values.size) == row
@@ -204,7 +204,7 @@ def overwrite(
         return replace(old, edges=put(old.edges, row, new, axis=1, lockstep=lockstep))
 
     if lockstep:
-        return remeasure(reprice(write(tableau)))
+        return remeasure(reprice(write(tableau)), lockstep=True)
     norms = jnp.maximum(tableau.norms + new**2 - take(tableau.edges, row, axis=1) ** 2, 1)
     # The first branch is always taken. It puts the reads before the write, which saves a copy.
     tableau = when(row >= 0, lambda old: replace(write(old), norms=norms), tableau)

@@ -154,30 +154,33 @@ def _pivoted(
     ), walk.column != NO_COLUMN
 
 
-def _published(state: State) -> State:
+def _published(state: State, lockstep: bool) -> State:
     """Report the tableau's weights: negative ones as zero, and the rest rescaled."""
     tableau = state.tableau
     free = tableau.read(tableau.values, tableau.experts)
     free = jnp.where(free > tolerances(free).zero / 2, free, 0)
-    whole = total(free)
+    whole = total(free, lockstep=lockstep)
     usable = (whole > 0) & (whole < jnp.inf) & (state.entered > 0)
     return replace(state, weights=jnp.where(usable, state.prior.blend(free / whole), state.weights))
 
 
-def _drift(state: State) -> Array:
+def _drift(state: State, lockstep: bool) -> Array:
     """How far the tableau's loss is from the window's, in units of the tolerance."""
-    loss = total(jnp.maximum(state.window.shortfall(state.weights), 0))
-    gap = loss - (1 - state.prior.share) * total(jnp.maximum(-state.tableau.values, 0))
+    loss = total(jnp.maximum(state.window.shortfall(state.weights), 0), lockstep=lockstep)
+    believed = total(jnp.maximum(-state.tableau.values, 0), lockstep=lockstep)
+    gap = loss - (1 - state.prior.share) * believed
     allowed = tolerances(loss)
     return jnp.abs(gap) / jnp.maximum(allowed.drift, allowed.relative_drift * loss)
 
 
 def _concluded(progress: Progress, downhill: Array, plan: Plan) -> Progress:
     """Report the weights. An exact step that has drifted or stalled is rebuilt, and goes on."""
-    state, again = _published(progress.state), jnp.bool(False)
+    state, again = _published(progress.state, plan.lockstep), jnp.bool(False)
     if plan.max_pivots is None:
         none = jnp.zeros_like(progress.score)
-        drift = when(progress.moved, lambda _: _drift(state), none, lockstep=plan.lockstep)
+        drift = when(
+            progress.moved, lambda _: _drift(state, plan.lockstep), none, lockstep=plan.lockstep
+        )
         last = progress.retries == RETRIES
         state = state.flag(last & downhill, Status.STALLED)
         state = state.flag(last & ~(drift < FLAGGED_DRIFT), Status.INACCURATE)

@@ -46,6 +46,21 @@ def test_learn_predict_report_forget_and_merge(jaxcl):
     assert load("both").tasks_ == ["z"]
 
 
+def test_ensembles_of_different_users_merge(jaxcl):
+    table = pd.read_csv("votes.csv")
+    for name, rows in table.groupby(table["who"] == table["who"][0]):
+        rows.to_csv(f"{name}.csv", index=False)
+        jaxcl(f"adapt {name} {name}.csv --label truth --user who")
+    jaxcl("adapt whole votes.csv --label truth --user who")
+    jaxcl("merge both True False")
+    merged, whole = (
+        jaxcl(f"predict {name} votes.csv --user who --probabilities").out
+        for name in ("both", "whole")
+    )
+    assert merged == whole
+    assert "both models have user" in jaxcl("merge both both whole", fails=True).err
+
+
 def test_adapt_predict_report_and_forget(jaxcl):
     jaxcl("adapt users votes.csv --label truth --user who --offline votes.csv")
     votes, y, user = ballots()

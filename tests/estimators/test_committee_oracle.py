@@ -6,7 +6,8 @@ from numpy.testing import assert_allclose
 from scipy.optimize import brentq, linprog, minimize
 from scipy.special import expit, softmax
 
-from jaxcl import PersonalizedEnsemble
+from jaxcl import PersonalizedEnsemble, ensemble
+from jaxcl._batching import lockstep_everywhere
 from tests.estimators.samples import EXPERTS
 
 WINDOW = 100
@@ -40,11 +41,11 @@ def offline_optimum(agreement):
     return minimize(loss, EQUAL, bounds=[(0, 1)] * EXPERTS, constraints=total, tol=1e-14).x
 
 
-def vertex(window, prior, margin, share):
+def vertex(window, costs, prior, margin, share):
     """The weights, at least `share * prior`, with the least sum of shortfalls from the margin."""
     rows = len(window)
     solved = linprog(
-        np.r_[np.zeros(EXPERTS), np.ones(rows)],
+        np.r_[np.zeros(EXPERTS), costs],
         A_ub=-np.c_[window, np.eye(rows)],
         b_ub=np.full(rows, -margin),
         A_eq=[np.r_[np.ones(EXPERTS), np.zeros(rows)]],
@@ -56,19 +57,21 @@ def vertex(window, prior, margin, share):
     return solved.x[:EXPERTS]
 
 
-def committee(agreement, prior):
-    """The mixed weights after each row."""
+def committee(agreement, prior, weights=None):
+    """The mixed weights after each row, if rows have these weights."""
+    weights = np.ones(len(agreement)) if weights is None else weights
     averages, smooth = np.array([prior, prior]), np.array([prior, prior])
     losses, pull, squares = np.zeros(4), np.zeros(EXPERTS), 0.0
-    for seen, row in enumerate(agreement, 1):
-        losses = MEMORY * losses - np.log(expit(SHARPNESS * np.r_[averages, smooth] @ row))
+    for seen, (row, weight) in enumerate(zip(agreement, weights, strict=True), 1):
+        losses = MEMORY * losses - weight * np.log(expit(SHARPNESS * np.r_[averages, smooth] @ row))
 
-        slope = expit(-SLOPE * smooth.mean(0) @ row)
+        slope = weight * expit(-SLOPE * smooth.mean(0) @ row)
         pull, squares = MEMORY * pull + slope * row, MEMORY * squares + slope**2
         step = pull / np.sqrt(1 + squares)
         smooth = np.array([nearest_weights(prior + rate * step) for rate in RATES])
 
-        vertices = np.array([vertex(agreement[:seen][-WINDOW:], prior, *each) for each in TABLEAUS])
+        window = agreement[:seen][-WINDOW:], weights[:seen][-WINDOW:]
+        vertices = np.array([vertex(*window, prior, *each) for each in TABLEAUS])
         averages += max(2 / (seen + 2), LEAST_AVERAGING_RATE) * (vertices - averages)
         yield softmax(-TRUST * losses) @ np.r_[averages, smooth]
 
@@ -92,3 +95,23 @@ def test_the_weights_after_each_row(offline_rows, rows):
         model.partial_fit(votes[[row]], y[[row]], user="ann", vote_classes=[0, 1])
         assert_allclose(model.weights("ann")[0], expected, atol=2e-5, err_msg=f"row {row}")
     assert not model.summary()["status"].any()
+
+
+@pytest.mark.parametrize(("lockstep", "weighted"), [(False, True), (True, False)])
+def test_simulate_on_a_cpu_and_as_on_an_accelerator(lockstep, weighted):
+    random = np.random.default_rng(1)
+    offline = soft_votes(random, [0.2, 0.9, 0.4, 0.0, -0.5], 150)
+    votes, y, agreement = soft_votes(random, [0.9, 0.1, 0.6, 0.3, -0.6], 130)
+    agreement[0] = [0.1, -0.3, 0.2, -0.1, 0.0]
+    votes[0], y[0] = np.c_[1 + agreement[0], 1 - agreement[0]] / 2, 0
+    weights, prior = random.uniform(0.2, 3, 130) if weighted else None, offline_optimum(offline[2])
+    with lockstep_everywhere(lockstep):
+        state = ensemble.init(EXPERTS, 2, offline=offline[:2])
+        run = ensemble.simulate(
+            votes[None], y[None], 2, state=state, row_weights=weights, weights_every=1
+        )
+    expected = np.array([prior, *committee(agreement, prior, weights)])
+    assert_allclose(run.snapshots[0, :, 0], expected[1:], atol=2e-5)
+    chances = expit(SHARPNESS * (expected[:-1] * agreement).sum(1))
+    assert_allclose(softmax(run.logits[0], 1)[np.arange(130), y], chances, atol=1e-4)
+    assert not run.status.any()

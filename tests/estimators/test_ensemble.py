@@ -1,3 +1,4 @@
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -5,13 +6,14 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.special import softmax
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import RidgeClassifier
 from sklearn.naive_bayes import GaussianNB
 
 from benchmarks.common import awkward, highs
-from jaxcl import PersonalizedEnsemble, ist, votes_of
+from jaxcl import PersonalizedEnsemble, ensemble, ist, load, save, votes_of
 from jaxcl.evaluation import predict_then_learn
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
@@ -144,7 +146,103 @@ def test_votes_of_scikit_learn_classifiers():
     assert_allclose(shares[:, 0, :2], experts["bayes"].predict_proba(X)[:, ::-1], atol=1e-6)
 
 
+def test_signed_weights_use_a_liar_and_a_bias_and_are_those_of_simulate(tmp_path):
+    shares = np.random.default_rng(0).dirichlet([1, 1], (120, EXPERTS))
+    shares[:, 0] = 0.2 + 0.6 * shares[:, 0] * 0.5 + 0.3 * np.eye(2)[1 - Y]
+    model = PersonalizedEnsemble(signed=True, vote_classes=[0, 1])
+    run = ensemble.simulate(shares[None], Y[None], 2, signed=True)
+    assert_allclose(model.predict_proba(shares[:1]), softmax(run.logits[0, :1], 1), atol=1e-6)
+    save(model.partial_fit(shares[:50], Y[:50]), tmp_path / "model")
+    resumed = load(tmp_path / "model").partial_fit(shares[50:], Y[50:])
+    assert_array_equal(resumed.weights(), model.partial_fit(shares[50:], Y[50:]).weights())
+    assert_allclose(model.weights(), run.weights[0], atol=2e-3)
+    assert_allclose(model.bias(), run.bias[0], atol=2e-3)
+    assert model.weights()[0, 0] < -0.5
+
+    silent = np.full((30, EXPERTS, 2), np.nan)
+    assert model.partial_fit(silent, [1] * 30, user="bo").predict(silent[:1], "bo") == [1]
+    assert (
+        model.fit(shares, Y).score(shares, Y)
+        > 0.8
+        > PersonalizedEnsemble(vote_classes=[0, 1]).fit(shares, Y).score(shares, Y)
+    )
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"trust": 2, "rates": [0.2, 0.1]},
+        ensemble.Settings(trust=np.float32(2), rates=np.array([0.2, 0.1])),
+    ],
+)
+def test_settings_are_used_and_saved(settings, tmp_path):
+    model = PersonalizedEnsemble(settings=settings).partial_fit(VOTES[:60], Y[:60])
+    save(model, tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert type(loaded.settings) is type(settings)
+    # Without the option a model keeps the numbers that it recorded.
+    for each in (model, loaded, load(tmp_path / "model").set_params(settings=None)):
+        each.partial_fit(VOTES[60:], Y[60:])
+        assert_array_equal(each.weights(), model.weights())
+    assert (
+        abs(model.weights() - PersonalizedEnsemble().partial_fit(VOTES, Y).weights()).max() > 0.01
+    )
+
+
+def test_known_classes_are_enough_to_predict():
+    votes = [["b", "a", "b", None, "c"]]
+    told = PersonalizedEnsemble().partial_fit(np.empty((0, EXPERTS)), [], classes=["c", "b", "a"])
+    optioned = PersonalizedEnsemble(vote_classes=["c", "b", "a"])
+    assert told.predict(votes, "ann") == optioned.predict(votes, "ann") == ["b"]
+    assert_array_equal(told.predict_proba(votes), optioned.predict_proba(votes))
+    assert told.users_ == []
+    assert not hasattr(optioned, "classes_")
+
+
+def test_a_new_expert_changes_nothing_until_it_earns_its_weight():
+    votes, y, user = ballots(600, users=5)
+    named = pd.DataFrame(votes, columns=list("abcde"))
+    model = PersonalizedEnsemble(window=20).fit(named.iloc[:50, :4], y[:50])
+    before = model.partial_fit(named.iloc[:200, :4], y[:200], user=user[:200]).predict_proba(
+        named.iloc[:, :4], user
+    )
+    model.add_experts("e")
+    assert_allclose(model.predict_proba(named.iloc[:, ::-1], user), before, atol=1e-6)
+    model.partial_fit(named[200:], y[200:], user=user[200:])
+    assert [model.weights(each).argmax() for each in range(5)] == [0, 1, 2, 3, 4]
+    assert_allclose(model.weights(4).sum(), 1, atol=1e-5)
+    assert not model.summary()["status"].any()
+
+
+def test_merged_models_are_the_model_of_all_their_users():
+    start, ours = PersonalizedEnsemble().fit(NAMED[:30], Y[:30]), USER == 1
+    whole = copy.deepcopy(start).partial_fit(NAMED, Y, user=USER)
+    other = copy.deepcopy(start).partial_fit(NAMED[~ours], Y[~ours], user=USER[~ours], batch_id=7)
+    reordered = (
+        PersonalizedEnsemble().fit(NAMED.iloc[:30, ::-1], Y[:30]).partial_fit(NAMED, Y, user=9)
+    )
+    merged = start.partial_fit(NAMED[ours], Y[ours], user=1).merge(other).merge(reordered)
+    assert_allclose(merged.predict_proba(NAMED, 9), reordered.predict_proba(NAMED, 9), atol=1e-6)
+    for model in (merged, whole):
+        model.partial_fit(NAMED, Y, user=USER)
+    assert_array_equal(merged.predict_proba(NAMED, USER), whole.predict_proba(NAMED, USER))
+    assert other.summary()["rows"].sum() == (~ours).sum()
+    assert PersonalizedEnsemble().merge(other).users_ == other.users_
+    with pytest.warns(UserWarning, match="learned before"):
+        merged.partial_fit(NAMED, Y, batch_id=7)
+
+
 REFUSALS = {
+    "both models have user": lambda m: m.merge(m),
+    "different offline weights": lambda m: m.merge(clone(m).fit(NAMED, Y)),
+    "different options": lambda m: m.merge(clone(m).set_params(window=9).fit(NAMED, Y)),
+    "the users would mix": lambda m: m.merge(clone(m).partial_fit(NAMED, Y, user="1")),
+    "more than one expert 'a'": lambda m: m.add_experts("f", "a"),
+    "by its name": lambda m: m.add_experts(5),
+    "setting memory must": lambda m: clone(m).set_params(settings={"memory": 2}).fit(VOTES, Y),
+    "unknown setting": lambda m: clone(m).set_params(settings={"rate": 2}).fit(VOTES, Y),
+    "need margin='auto'": lambda m: clone(m).set_params(margin=0.3, signed=True).fit(VOTES, Y),
+    "options changed": lambda m: copy.copy(m).set_params(signed=True).partial_fit(VOTES, Y),
     "has 2 experts": lambda m: m.partial_fit(VOTES[:, :2], Y),
     "must have shape": lambda m: m.partial_fit(Y, Y),
     "0.5 in row 0, column 'a'": lambda m: m.partial_fit(VOTES * 0 + 0.5, Y),

@@ -24,6 +24,7 @@ every_model = pytest.mark.parametrize(
         "low-rank-format-1.jaxcl",
         "committee-format-1.jaxcl",
         "classifier-53b35d0.pickle",
+        "committee-53b35d0.pickle",
     ],
 )
 
@@ -32,7 +33,9 @@ def released(name):
     """What a file holds, and what the release recorded about it."""
     path = KEPT / name
     loaded = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else jaxcl.load(path)
-    return loaded, json.loads(path.with_suffix(".json").read_text())
+    # The release pickled the very committee that it had saved.
+    record = KEPT / "committee-format-1" if name.startswith("committee") else path
+    return loaded, json.loads(record.with_suffix(".json").read_text())
 
 
 def check_attributes(model, expected):

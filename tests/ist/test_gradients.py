@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import ist
+from jaxcl import ist, sharding
 
 random = np.random.default_rng(3)
 INPUTS = (
@@ -36,3 +36,25 @@ def test_gradients_match_finite_differences(x64, history):
         )
         assert abs((gradient * direction).sum()) > 1e-3
         assert (gradient * direction).sum() == pytest.approx(float(up - down) / 2e-7, rel=1e-5)
+
+
+def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
+    """The streams span three pieces, the users two groups, and one row is skipped for its NaN."""
+    random = np.random.default_rng(0)
+    agreement = np.tanh(random.normal(0, 1, (sharding.GROUP + 1, 131, 3)))
+    agreement[0, 70, 1] = np.nan
+    inputs = agreement, random.uniform(0.5, 2, agreement.shape[:2]), np.array(0.3)
+
+    def outputs(agreement, row_weights, share):
+        options = {"row_weights": row_weights, "prior_share": share, "weights_every": 50}
+        run = ist.simulate(agreement, 6, 0.95, **options)
+        return run.objective.sum() + (run.scores**2).sum() + (run.snapshots**2).sum()
+
+    evaluate = jax.jit(jax.value_and_grad(outputs, range(3)))
+    for index, gradient in enumerate(evaluate(*inputs)[1]):
+        step = 1e-9 * random.normal(size=gradient.shape)
+        up, down = (
+            evaluate(*inputs[:index], inputs[index] + sign * step, *inputs[index + 1 :])[0]
+            for sign in (1, -1)
+        )
+        assert float((gradient * step).sum()) == pytest.approx(float(up - down) / 2, rel=1e-3)

@@ -145,6 +145,38 @@ def test_peoples_own_shard_map():
     assert_optimal(jax.jit(spread)(HARD[:4]), HARD[:4])
 
 
+def test_snapshots_are_the_weights_after_every_kth_step():
+    snapshots = ist.simulate(HARD, WINDOW, weights_every=7).snapshots
+    assert snapshots.shape == (USERS, STEPS // 7, EXPERTS)
+    for index in range(STEPS // 7):
+        run = ist.simulate(HARD, WINDOW, valid=np.arange(STEPS) < 7 * (index + 1))
+        assert_array_equal(snapshots[:, index], run.weights)
+    assert run.snapshots is None
+
+
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_row_weights_of_any_scale_multiply_the_losses(scale):
+    weights = np.random.default_rng(0).choice([0, 0.01, 0.5, 1, 7], (USERS, STEPS))
+    run = ist.simulate(HARD, WINDOW, 0.7, row_weights=scale * weights)
+    assert not run.status.any()
+    for user, last in enumerate(weights[:, -WINDOW:]):
+        rows = last[:, None] * HARD[user, -WINDOW:]
+        best = pytest.approx(highs.optimum(rows, 0.7 * last), abs=1e-3)
+        assert awkward.loss(rows, 0.7 * last, run.weights[user]) == best
+        assert float(run.objective[user]) / scale == best
+
+
+def test_rows_without_a_weight_have_one_and_bad_weights_are_flagged():
+    late = np.arange(STEPS) >= STEPS - 5
+    weights = np.where(late, np.array([4, 4, -1, np.nan, np.inf])[:, None], 1)
+    state = ist.simulate(SOFT, WINDOW, 0.9, valid=~late).state
+    run = ist.simulate(SOFT, margin=0.9, valid=late, state=state, row_weights=weights)
+    assert run.status.tolist() == [0, 0, *[ist.Status.BAD_WEIGHT] * 3]
+    whole = ist.simulate(SOFT, WINDOW, 0.9, row_weights=weights)
+    assert_allclose(run.weights, whole.weights, atol=1e-4)
+    assert_array_equal(run.weights[2:], ist.weights(state)[2:])
+
+
 def test_new_values_compile_nothing(compilations):
     ist.simulate(HARD, WINDOW, 0.3)
     compilations.clear()
@@ -169,6 +201,8 @@ def test_a_users_state_is_under_20_kib():
         ({"method": "best"}, "method"),
         ({"prior": np.ones(3)}, "prior"),
         ({"prior_share": 1.0}, "prior_share"),
+        ({"row_weights": np.ones(3)}, "row_weights"),
+        ({"weights_every": 0}, "weights_every"),
         ({"gate": ist.Gate(0)}, "gate.batch"),
     ],
 )

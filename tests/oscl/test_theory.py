@@ -14,6 +14,7 @@ from scipy.special import log_ndtr, ndtr
 
 from benchmarks.common import scipy_oscl
 from jaxcl import oscl
+from jaxcl._batching import lockstep_everywhere
 from jaxcl.oscl._error import log_tail
 from tests.oscl.worlds import CLASSES, TASKS, cells_of, world
 
@@ -70,6 +71,15 @@ def test_theorem_2_one_more_task_never_hurts(seed):
 
 @pytest.mark.parametrize("optimizer", [None, optax.adam(0.05)])
 def test_the_loss_is_no_worse_than_scipys_bfgs(optimizer):
+    check_against_scipy(optimizer)
+
+
+def test_the_lock_step_program_of_accelerators_is_no_worse_either():
+    with lockstep_everywhere(True):
+        check_against_scipy(None)
+
+
+def check_against_scipy(optimizer):
     for seed in range(4):
         truth, weights = world(seed), np.random.default_rng(seed).dirichlet(np.ones(TASKS))
         problem = oscl.population(*truth)

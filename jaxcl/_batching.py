@@ -51,9 +51,13 @@ def batched(
     return _bind(functools.partial(_in_turn, alone, size), together, carry, *inputs)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     """`batched` for a function that is the same on all platforms, and can be differentiated."""
+    return _fused(function, size, *varying_like(arguments, arguments))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     return _bind(
         lambda _, *batch: _in_turn(function, size, *batch),
         lambda _, *batch: jax.vmap(function)(*batch),
@@ -62,10 +66,10 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     )
 
 
-@fused.defjvp
+@_fused.defjvp
 def _fused_jvp(function: Callable[..., T], size: int, primals: Any, tangents: Any) -> tuple[T, T]:
-    # The result must come from `fused` itself: `vmap` expects its batch axes where they were.
-    return fused(function, size, *primals), jax.jvp(function, primals, tangents)[1]
+    # The result must come from `_fused` itself: `vmap` expects its batch axes where they were.
+    return _fused(function, size, *primals), jax.jvp(function, primals, tangents)[1]
 
 
 def by_platform(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:

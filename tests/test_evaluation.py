@@ -66,6 +66,15 @@ def test_baselines_treat_agreements_as_votes_between_two_classes():
         assert_allclose(baseline(agreement[None], *settings)[0], lead, atol=1e-5)
 
 
+def test_baselines_learn_nothing_from_a_label_that_is_no_class():
+    votes, y, _ = ballots()
+    unlabelled = np.arange(len(y)) % 3 == 0
+    found = baselines.hedge(votes[None], 0.8, y=np.where(unlabelled, -1.0, y)[None], classes=2)
+    without = np.where(unlabelled[:, None], -1, votes)
+    expected = baselines.hedge(without[None], 0.8, y=y[None] > 0, classes=2)
+    assert_allclose(found[0, ~unlabelled], expected[0, ~unlabelled], atol=1e-5)
+
+
 def test_a_tie_is_a_guess():
     assert mistakes([1, 0, -1]).tolist() == [0, 0.5, 1]
     scores = [[1, 1, 1, 1], [1, 1, 0, 0], [1, 1, 0, 0], [0, 2, 1, 0]]

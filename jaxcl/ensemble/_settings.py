@@ -1,5 +1,6 @@
 """The default committee, and its numbers."""
 
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxcl._core import container
@@ -9,6 +10,10 @@ from jaxcl.ensemble._smooth import Logistic, Regression
 from jaxcl.ensemble._tableau import Tableau
 
 Numbers = ArrayLike | tuple[float, ...]
+
+
+def _count(numbers: Numbers) -> int:
+    return len(numbers) if isinstance(numbers, tuple | list) else jnp.size(numbers)
 
 
 @container
@@ -50,6 +55,9 @@ class Settings:
         method: str = "primal",
     ) -> Committee:
         """The learner with these numbers. The keywords are its `Tableau`'s."""
+        for first, second in [("margins", "prior_shares"), ("signed_rates", "signed_prior_shares")]:
+            if _count(getattr(self, first)) != _count(getattr(self, second)):
+                raise ValueError(f"the settings must have as many {second} as {first}")
         tableaus = Tableau(self.margins, self.prior_shares, None, window, max_pivots, method)
         members: tuple[Learner, ...] = (
             Averaged(tableaus, self.least_averaging_rate),

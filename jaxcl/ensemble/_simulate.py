@@ -61,14 +61,15 @@ def simulate(
         classes: How many there are.
         signed: Whether weights may be negative, and each contrast has a bias.
         settings: The default committee's `Settings`, or any `Learner` in its place. With a `state`
-            they replace that state's numbers, but for its prior shares.
+            they replace that state's numbers, but not its prior shares or a gate's threshold,
+            which `init` fixes.
         valid: (users, steps), false for padding, which changes nothing.
         state: Where to go on from: an earlier run's, or one from `init` for all users. It keeps its
             own `signed`, `settings` and the next three.
         mesh: Devices to share the users among.
         contrasts: As in `init`.
         window: As in `init`.
-        max_pivots: As in `init`. On an accelerator, 4 is several times as fast as `None`.
+        max_pivots: As in `init`. On an accelerator, 4 takes far fewer kernels than `None`.
         row_weights: What each row's loss is multiplied by; it broadcasts to (users, steps).
         weights_every: With k, `snapshots` holds the weights after steps k, 2k and so on.
 
@@ -133,7 +134,8 @@ def _renumbered(state: State, settings: Settings | Learner) -> Learner:
     def sizes(tree: Any, skipped: int) -> set[tuple[Any, ...]]:
         return {(path, leaf.shape[skipped:]) for path, leaf in jax.tree.leaves_with_path(tree)}
 
-    if not sizes(new, 0) <= sizes(state.learned, axes):
+    methods = {_tableau_options(each)["method"] for each in (learner, state.learner)}
+    if len(methods) > 1 or not sizes(new, 0) <= sizes(state.learned, axes):
         raise ValueError("settings has other members than those that the state was made with")
     return learner
 

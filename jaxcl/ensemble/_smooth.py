@@ -56,8 +56,9 @@ class Hedge(Learner):
     def weights(self, state: tuple[Array, Array]) -> Array:
         """The prior times `beta` to the power of the mistakes, rescaled."""
         prior, mistakes = state
-        logs = jnp.log(jnp.maximum(prior, jnp.finfo(prior.dtype).tiny))
-        return jax.nn.softmax(logs + jnp.log(numbers(self.beta, prior))[..., None] * mistakes)
+        tiny = jnp.finfo(prior.dtype).tiny
+        logs, fall = (jnp.log(jnp.maximum(x, tiny)) for x in (prior, numbers(self.beta, prior)))
+        return jax.nn.softmax(logs + fall[..., None] * mistakes)
 
     def step(self, state: tuple[Array, Array], row: Row) -> tuple[tuple[Array, Array], Info]:
         """An abstention is half a mistake."""

@@ -56,13 +56,13 @@ def screen(ballots: Ballots, classes: int) -> tuple[Ballots, Array, Array]:
     votes, y, weight = ballots.votes, ballots.y, ballots.weight
     finite = jnp.isfinite(votes).all(range(1, votes.ndim))
     if votes.ndim == 2:
-        readable = (_is_class(votes, classes) | (votes == NO_CLASS)).all(1)
+        readable = _is_whole(votes, NO_CLASS, classes).all(1)
         votes = jnp.where(readable[:, None], votes, 0).astype(jnp.int32)
     else:
         totals = lax.stop_gradient(votes.sum(2, keepdims=True))
         readable = ((votes >= 0) & (totals <= 1 + contrasts.ROUNDING)).all((1, 2))
         votes = jnp.where(readable[:, None, None], votes, 0) / jnp.fmax(totals, 1)
-    labelled = _is_class(y, classes)
+    labelled = _is_whole(y, 0, classes)
     usable = jnp.ones_like(labelled) if weight is None else jnp.isfinite(weight) & (weight >= 0)
 
     faults = {
@@ -77,9 +77,9 @@ def screen(ballots: Ballots, classes: int) -> tuple[Ballots, Array, Array]:
     return Ballots(votes, y.astype(jnp.int32), sound, weight), ballots.valid & readable, flags
 
 
-def _is_class(numbers: Array, classes: int) -> Array:
+def _is_whole(numbers: Array, least: int, beyond: int) -> Array:
     numbers = numbers.astype(jnp.result_type(numbers, jnp.int32))
-    return (numbers >= 0) & (numbers < classes) & (numbers == jnp.floor(numbers))
+    return (numbers >= least) & (numbers < beyond) & (numbers == jnp.floor(numbers))
 
 
 def _piece(state: State, ballots: Ballots) -> tuple[State, tuple[Array, Array, Array]]:

@@ -28,6 +28,8 @@ def encode(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
         return [encode(each, f"{path}.{index}", tensors) for index, each in enumerate(value)]
     if not dataclasses.is_dataclass(value):
         return value
+    if CONTAINERS.get(container_name(type(value))) is not type(value):
+        raise TypeError(f"only jaxcl's own containers can be saved, not {type(value).__name__}")
     fields = {
         field.name: encode(getattr(value, field.name), f"{path}.{field.name}", tensors)
         for field in dataclasses.fields(value)

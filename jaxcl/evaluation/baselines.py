@@ -4,8 +4,9 @@ Each takes agreements (users, steps, experts) as `ist.simulate` does, and return
 (users, steps) given before each row was learned. A row of zeros is padding: it teaches nothing.
 
 With `y=` and `classes=`, each takes votes as `ensemble.simulate` does, and returns every class's
-weighted vote (users, steps, classes), from one set of weights for all classes. There a row on
-which all abstain is padding. `evaluation.mistakes` reads both kinds of result.
+weighted vote (users, steps, classes), from one set of weights for all classes. There a row
+teaches nothing if all abstain, or if its label is no class. `evaluation.mistakes` reads both
+kinds of result.
 """
 
 import functools
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._core import as_float, check_count, check_shape, matmul
+from jaxcl._core import as_float, check_count, check_shape, matmul, select
 
 __all__ = ["adahedge", "fixed", "hedge", "logistic"]
 
@@ -38,8 +39,10 @@ def _follow(step: Step, start: Any, votes: Any, y: Any, classes: Any) -> Array:
             return state, matmul(weights, agreement)
         shares = as_float(votes if votes.ndim == 2 else votes[:, None] == jnp.arange(classes))
         # An abstention is an equal share for every class.
-        state, weights = step(state, shares + (1 - shares.sum(1, keepdims=True)) / classes, label)
-        return state, matmul(weights, shares)
+        spread = shares + (1 - shares.sum(1, keepdims=True)) / classes
+        is_label = label == jnp.arange(classes)
+        learned, weights = step(state, spread, is_label.argmax())
+        return select(is_label.any(), learned, state), matmul(weights, shares)
 
     return jax.vmap(lambda rows: lax.scan(turn, start, rows)[1])((jnp.asarray(votes), y))
 

@@ -77,7 +77,7 @@ def _turn(repair: _Repair, greatest: bool) -> _Repair:
 
 def _absorb(tableau: Tableau, residual: Array, budget: Array, plan: Plan) -> tuple[Tableau, Array]:
     """Repair a tableau that was optimal before this residual's row came: the result, the pivots."""
-    below = (tableau.values < 0) & (tableau.basic >= tableau.experts) & (tableau.basic != residual)
+    below = tableau.violated() & (tableau.basic != residual)
     # Dual pivots can circle among ties. Past this many, primal ones finish the work.
     budget = jnp.minimum(budget, tableau.place.size)
     repair = repeat(

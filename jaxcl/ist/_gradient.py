@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import einsum, matmul
+from jaxcl._core import einsum, matmul, varying_like
 from jaxcl._kernel import scan_in_pieces
 from jaxcl.ist._notes import NO_ROW, Notes, Vertex, Wanted
 from jaxcl.ist._pace import advance
@@ -70,11 +70,17 @@ def linearised_at(after: State, before: State) -> State:
     return replace(after.holding(before.held()), prior=before.prior, weights=weights)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def follow(
     max_pivots: int | None, wanted: Wanted, state: State, rows: Rows, valid: Array
 ) -> tuple[State, Notes]:
     """Take one user through a stream, differentiably. The rows' origins are ignored."""
+    return _follow(max_pivots, wanted, *varying_like((state, rows, valid), state, rows, valid))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _follow(
+    max_pivots: int | None, wanted: Wanted, state: State, rows: Rows, valid: Array
+) -> tuple[State, Notes]:
     return advance(*_numbered(state, rows), valid, max_pivots, wanted)
 
 
@@ -112,10 +118,10 @@ def _by_pieces(
     return replace(notes, score=scores, weights=weights[every - 1 :: every] if every else None)
 
 
-@follow.defjvp
+@_follow.defjvp
 def _follow_jvp(max_pivots: int | None, wanted: Wanted, primals: Any, tangents: Any) -> Any:
-    # The result must come from `follow` itself: `vmap` expects its batch axes where they were.
-    after, notes = follow(max_pivots, wanted, *primals)
+    # The result must come from `_follow` itself: `vmap` expects its batch axes where they were.
+    after, notes = _follow(max_pivots, wanted, *primals)
 
     def linearised(state: State, rows: Rows, valid: Array) -> tuple[State, Notes]:
         noted = wanted != Wanted() and valid.size > 0

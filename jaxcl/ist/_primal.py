@@ -10,8 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl._kernel import minima, nearly_largest, repeat, smallest, take, total, when
-from jaxcl.ist._tableau import Pivot, Tableau, break_ties, exchange, pivot_at, remeasure, tolerances
+from jaxcl._kernel import maximum, minima, nearly_largest, repeat, smallest, take, total, when
+from jaxcl.ist._tableau import (
+    Pivot,
+    Tableau,
+    break_ties,
+    exchange,
+    pivot_at,
+    remeasure,
+    reprice,
+    tolerances,
+)
 from jaxcl.ist.methods import Plan
 
 NO_COLUMN = -1
@@ -46,7 +55,12 @@ def _gains(tableau: Tableau, reduced: Array, hinge: Array | float) -> Array:
 
 def _choose(tableau: Tableau, plan: Plan) -> Array:
     """The column to enter."""
-    gain = _gains(tableau, tableau.reduced, tableau.cost(tableau.nonbasic))
+    reduced, hinge = tableau.reduced, tableau.cost(tableau.nonbasic)
+    if tableau.costs is not None:
+        # Slopes are judged beside the costs that make them up, which may all be small ones.
+        scale = maximum(jnp.where(tableau.violated(), tableau.cost(tableau.basic), 0))
+        reduced, hinge = (each / jnp.where(scale > 0, scale, 1) for each in (reduced, hinge))
+    gain = _gains(tableau, reduced, hinge)
     if plan.method.greatest:
         motion = -jnp.sign(tableau.reduced)[:, None] * tableau.edges
         merit = gain * minima(_steps(tableau.values, motion), axis=1)
@@ -76,7 +90,9 @@ def _descend(tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
     slope = take(tableau.reduced, pivot.column) - taken_on
     reduced = jnp.where(in_column, shed, tableau.reduced) - slope * pivot.ratios
     moved = replace(exchange(tableau, pivot, lockstep=lockstep), reduced=reduced)
-    return break_ties(moved, jnp.where(in_row, enters_below, tableau.values < 0), hold=True)
+    moved = break_ties(moved, jnp.where(in_row, enters_below, tableau.values < 0), hold=True)
+    # A heavy row that is satisfied at last would leave rounding error above the light ones' slopes.
+    return moved if tableau.costs is None else reprice(moved)
 
 
 def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:

@@ -67,8 +67,9 @@ class Rows:
         """The tableau's. They are at most one, so that the weights' scale changes nothing."""
         if self.weight is None:
             return None
-        heaviest = maximum(jnp.abs(self.weight))  # -0.0 is a weight too.
-        costs = self.weight / jnp.where(heaviest > 0, heaviest, 1)
+        weight = jnp.abs(self.weight)  # -0.0 is a weight too.
+        heaviest = maximum(weight)
+        costs = weight / jnp.where(heaviest > 0, heaviest, 1)
         return jnp.pad(costs, (self.agreement.shape[-1], 1))
 
     def shortfall(self, weights: Array) -> Array:

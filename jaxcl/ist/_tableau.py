@@ -75,6 +75,10 @@ class Tableau:
             return jnp.ones(variables.shape, self.values.dtype)
         return gather(self.costs, variables)
 
+    def violated(self) -> Array:
+        """Which rows hold a residual below zero."""
+        return (self.values < 0) & (self.basic >= self.experts)
+
     def read(self, values: Array, count: int) -> Array:
         """Rearrange one number a row into one for each of the first `count` variables."""
         place = self.place[:count]
@@ -176,8 +180,7 @@ def slopes(tableau: Tableau, below: Array) -> Array:
 
 def reprice(tableau: Tableau) -> Tableau:
     """Compute the reduced costs afresh."""
-    violated = (tableau.values < 0) & (tableau.basic >= tableau.experts)
-    return replace(tableau, reduced=slopes(tableau, violated))
+    return replace(tableau, reduced=slopes(tableau, tableau.violated()))
 
 
 def remeasure(tableau: Tableau, *, lockstep: bool) -> Tableau:

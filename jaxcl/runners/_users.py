@@ -114,8 +114,8 @@ def _ensemble_user(rows: tuple[Array, Array], options: dict[str, Any]) -> tuple[
     if "classes" not in options:
         raise ValueError("stream returns votes and labels, so give the number of classes")
     run = ensemble.simulate(*rows, **options)
-    predicted = run.predictions >= 0
-    error = (mistakes_of(run.logits, rows[1]) * predicted).sum() / predicted.sum()
+    judged = (run.predictions >= 0) & (rows[1] >= 0) & (rows[1].astype(int) < options["classes"])
+    error = (mistakes_of(run.logits, rows[1]) * judged).sum() / judged.sum()
     return run.weights[0], error, jnp.float32(jnp.nan), run.status[0]
 
 

@@ -1,5 +1,6 @@
 """`ensemble.simulate` and its learners. The default committee's oracle is among the estimator's."""
 
+import dataclasses
 import functools
 
 import jax
@@ -109,6 +110,29 @@ def test_a_signed_committee_of_other_learners_equals_its_definition():
         free += np.outer([3, 20] * slope / np.sqrt(1 + surprise) / (4 * len(row)), row)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Leader(ensemble.Learner):
+    """All the weight is on the expert who has been right most often."""
+
+    def init(self, prior):
+        return prior
+
+    def step(self, state, row):
+        return state + row.agreement, None
+
+    def weights(self, state):
+        return jax.nn.one_hot(state.argmax(), state.size)
+
+
+def test_a_learner_of_peoples_own_runs_but_is_not_saved(tmp_path):
+    run = simulate(VOTES, Y, settings=Leader())
+    assert_array_equal(run.weights[..., 0], 1)
+    with pytest.raises(TypeError, match="not Leader"):
+        jaxcl.save(run.state, tmp_path / "state")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_grid_of_settings_is_one_vmap_and_new_values_compile_nothing(compilations):
     def logits(trust, margin):
         return simulate(SOFT, Y, settings=Settings(trust=trust, margins=(margin, 0.8))).logits
@@ -174,6 +198,7 @@ def test_projection_finds_the_nearest_weights(lockstep):
         ({"settings": {"trust": 1}}, "settings"),
         ({"settings": Hedge((0.5, 0.9))}, "Committee"),
         ({"settings": Hedge(), "window": 5}, "window"),
+        ({"settings": Settings(margins=(0.1, 0.2, 0.3))}, "as many prior_shares"),
         ({"contrasts": "all"}, "contrasts"),
         ({"window": 0}, "window"),
         ({"row_weights": np.ones(3)}, "row_weights"),

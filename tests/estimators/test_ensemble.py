@@ -214,6 +214,14 @@ def test_a_new_expert_changes_nothing_until_it_earns_its_weight():
     assert not model.summary()["status"].any()
 
 
+def test_a_new_expert_that_is_wrong_gets_no_share_of_an_equal_prior(tmp_path):
+    model = PersonalizedEnsemble(window=20).partial_fit(VOTES[:, :4], Y).add_experts(4)
+    save(model, tmp_path / "model")
+    model = load(tmp_path / "model").partial_fit(np.c_[VOTES[:9, :4], 1 - Y[:9]], Y[:9])
+    assert model.weights()[0, 4] < 1e-6
+    assert_allclose(model.weights("new"), [[0.25] * 4 + [0]])
+
+
 def test_merged_models_are_the_model_of_all_their_users():
     start, ours = PersonalizedEnsemble().fit(NAMED[:30], Y[:30]), USER == 1
     whole = copy.deepcopy(start).partial_fit(NAMED, Y, user=USER)

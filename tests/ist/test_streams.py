@@ -143,6 +143,12 @@ def test_peoples_own_shard_map():
         out_specs=split,
     )
     assert_optimal(jax.jit(spread)(HARD[:4]), HARD[:4])
+    found, expected = (
+        jax.jit(jax.grad(lambda rows, run=run: (run(rows) ** 2).sum()))(SOFT[:4])
+        for run in (spread, lambda rows: ist.simulate(rows, WINDOW).weights)
+    )
+    assert expected.any()
+    assert_allclose(found, expected, atol=1e-4)
 
 
 def test_snapshots_are_the_weights_after_every_kth_step():
@@ -164,6 +170,18 @@ def test_row_weights_of_any_scale_multiply_the_losses(scale):
         best = pytest.approx(highs.optimum(rows, 0.7 * last), abs=1e-3)
         assert awkward.loss(rows, 0.7 * last, run.weights[user]) == best
         assert float(run.objective[user]) / scale == best
+
+
+def test_a_very_heavy_row_does_not_hide_the_others():
+    """It is then a constraint, which a weight of 100 already makes it."""
+    agreement, heavy = SOFT.copy(), np.arange(STEPS) == STEPS - 4
+    agreement[:, heavy] = [1, 1, 1, 1, -1, -1, -1, -1]
+    run = ist.simulate(agreement, WINDOW, 0.7, row_weights=np.where(heavy, 1e9, 1))
+    weights = np.where(heavy, 100, 1)[-WINDOW:]
+    for rows, found in zip(agreement[:, -WINDOW:] * weights[:, None], run.weights, strict=True):
+        assert awkward.loss(rows, 0.7 * weights, found) == pytest.approx(
+            highs.optimum(rows, 0.7 * weights), abs=1e-3
+        )
 
 
 def test_rows_without_a_weight_have_one_and_bad_weights_are_flagged():

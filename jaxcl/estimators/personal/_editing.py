@@ -59,7 +59,9 @@ def rearranged(population: Population, columns: Columns, order: list[int]) -> Po
     A `NEW` one has no weight, and has abstained so far. On the simplex only differences in the
     pull count, so it gets the others' mean: nothing speaks for it, or against it.
     """
-    old, recipe = population.recipe, replace(population.recipe, experts=columns.count)
+    old = population.recipe
+    added = tuple(at for at, was in enumerate(order) if was == NEW or was in old.added)
+    recipe = replace(old, experts=columns.count, added=added)
 
     def arrange(values: np.ndarray, name: str) -> np.ndarray:
         new = values.mean(-1, keepdims=True) if name == "pull" else 0
@@ -78,6 +80,8 @@ def rearranged(population: Population, columns: Columns, order: list[int]) -> Po
 def merged(ours: Population, theirs: Population) -> Population:
     """A model with the users of both, each just as they were."""
     ours, theirs = copy.copy(ours), _in_order_of(ours.columns, theirs)
+    if ours.recipe.added != theirs.recipe.added:
+        raise ValueError("the models began with different experts. Add the same ones to both.")
     if (ours.recipe, ours.tree) != (theirs.recipe, theirs.tree):
         raise ValueError("the models have different options or settings")
     if ours.tree and ours.classes != theirs.classes:

@@ -168,7 +168,10 @@ class PersonalizedEnsemble(Estimator):
     def predict_proba(
         self, votes: Any, user: Any = None, *, vote_classes: Any = None
     ) -> np.ndarray:
-        """Uncalibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
+        """Uncalibrated probabilities (rows, `classes_`). The largest is `predict`'s answer.
+
+        Before anything is learned, the columns are `vote_classes`, sorted.
+        """
         return softmax(self._logits(votes, user, vote_classes)[1], axis=1)
 
     def score(self, votes: Any, y: Any, user: Any = None, sample_weight: Any = None) -> float:
@@ -214,10 +217,9 @@ class PersonalizedEnsemble(Estimator):
         return self
 
     def add_experts(self, *experts: Any) -> Self:
-        """Add columns after the others, by their names, or by their positions if they have none.
+        """Add columns after the others, by name. Columns without names may be given by position.
 
-        A new expert has no weight until a user's rows speak for it. Only where neither `fit` nor
-        that user has taught a contrast do all experts, old and new, have equal weights.
+        A new expert has no weight until a user's rows speak for it, so no prediction changes.
         """
         population = self._fitted()
         old = population.columns
@@ -287,7 +289,7 @@ class PersonalizedEnsemble(Estimator):
         own, given = population.recipe, _options_of(self)
         if population.options and all(map(operator.is_, given, population.options)):
             return  # These very objects have passed before.
-        options = Recipe.of(self, own.experts, own.settings), self.contrasts == "tree"
+        options = Recipe.of(self, own.experts, own), self.contrasts == "tree"
         if options != (own, population.tree):
             raise ValueError(complaint)
         population.options = given

@@ -41,7 +41,8 @@ def _empty_lane(recipe: Recipe, arrays: Mapping[str, Any]) -> Lane:
 def blank(recipe: Recipe) -> Lane:
     """`records.first` for equal weights, written out so that predicting compiles nothing."""
     experts = recipe.experts
-    equal = padded(np.full(experts, 1 / experts), recipe.width)
+    founders = ~np.isin(np.arange(experts), recipe.added)
+    equal = padded(founders / founders.sum(), recipe.width)
     basis = np.r_[1, np.zeros(experts - 1), np.ones(recipe.window), 0]
     arrays = {"weights": equal, "averages": equal[:experts], "basis": basis}
     if recipe.signed:

@@ -56,10 +56,9 @@ def plain_settings(settings: Any) -> Settings:
             what = "numbers that are" if several else "one number that is"
             raise ValueError(f"the setting {name} must be {what} {allowed}, not {value!r}")
         plain[name] = tuple(map(float, values.flat)) if several else float(values)
-    for first, second in [("margins", "prior_shares"), ("signed_rates", "signed_prior_shares")]:
-        if np.shape(plain[first]) != np.shape(plain[second]):
-            raise ValueError(f"the settings must have as many {second} as {first}")
-    return Settings(**plain)
+    result = Settings(**plain)
+    result.committee()  # It refuses lengths that do not match.
+    return result
 
 
 @dataclass(frozen=True)
@@ -74,10 +73,11 @@ class Recipe:
     gate: tuple[int, float] | None
     signed: bool = False
     settings: Settings = FIRST_SETTINGS
+    added: tuple[int, ...] = ()  # experts that came later, and get no share of an equal prior
 
     @staticmethod
-    def of(model: Any, experts: int, recorded: Settings | None) -> "Recipe":
-        """Check a `PersonalizedEnsemble`'s options. Its settings default to the `recorded` ones."""
+    def of(model: Any, experts: int, recorded: "Recipe | None") -> "Recipe":
+        """Check a `PersonalizedEnsemble`'s options. What they leave open is as `recorded`."""
         check_count("window", model.window)
         check_limit("window", model.window, "A pivot's cost grows with it.")
         check_limit("experts", experts, "Are the columns all votes?")
@@ -92,8 +92,9 @@ class Recipe:
         threshold = model.gate_threshold
         gate = None if threshold is None else (int(model.gate_batch), float(threshold))
         given = model.settings
-        settings = (recorded or Settings()) if given is None else plain_settings(given)
-        options = model.method, model.max_pivots, gate, bool(model.signed), settings
+        settings, added = (recorded.settings, recorded.added) if recorded else (Settings(), ())
+        settings = settings if given is None else plain_settings(given)
+        options = model.method, model.max_pivots, gate, bool(model.signed), settings, added
         return Recipe(experts, int(model.window), _single(model), *options)
 
     @staticmethod

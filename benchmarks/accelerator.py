@@ -186,5 +186,5 @@ def main(arguments):
 if __name__ == "__main__":
     quick = {"lanes": 128, "users": 256, "weightings": 4}
     harness.run(
-        main, quick=quick, lanes=1024, users=COMPILED_USERS, weightings=256, parts=list(PARTS)
+        main, quick=quick, lanes=512, users=COMPILED_USERS, weightings=256, parts=list(PARTS)
     )

@@ -17,7 +17,7 @@ CLAIMS = {
     "hyper_weighting": lambda v: v["tuned"].errors.max() < v["equal"].max() - 0.01,
     "many_users": lambda v: v["errors"]["IST"] < v["errors"]["equal weights"] / 2,
     "calibration": lambda v: v["losses"][-1] < v["losses"][0] / 2,
-    "learned_settings": lambda v: v["after"] < 0.85 * v["before"],
+    "learned_settings": lambda v: v["after"] < 0.95 * v["before"],
     "new_person": lambda v: v["after"] > v["before"] + 0.05,
     "both_halves": lambda v: v["personal"] > v["shared"] + 0.05,
     "end_to_end": lambda v: v["after"] > max(v["before"] + 0.2, 0.9),

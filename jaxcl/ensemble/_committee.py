@@ -80,6 +80,11 @@ class Committee(StreamLearner):
         states = tuple(member.init(prior) for member in self.members)
         return Standing(states, jnp.zeros(len(self._proposals(states)), prior.dtype))
 
+    def losses_on(self, state: Standing, agreement: Array) -> Array:
+        """Each member's total loss on some rows (rows, experts), with its weights as they are."""
+        scores = matmul(agreement, self._proposals(state.members).T)
+        return jax.nn.softplus(-numbers(self.sharpness, scores) * scores).sum(0)
+
     def weights(self, state: Standing) -> Array:
         """The mixture."""
         return self._mixed(state.losses, self._proposals(state.members))

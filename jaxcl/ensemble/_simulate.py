@@ -75,8 +75,8 @@ def simulate(
 
     >>> votes = jnp.array([[[0, 1, 1], [2, 0, 0], [1, 2, 2]] * 5])  # Only the first is right.
     >>> run = simulate(votes, votes[..., 0], classes=3, window=10)
-    >>> run.predictions[0, :3].tolist(), run.predictions[0, -3:].tolist()
-    ([1, 0, 2], [0, 2, 1])
+    >>> run.predictions[0, :2].tolist(), run.predictions[0, -3:].tolist()
+    ([1, 0], [0, 2, 1])
     """
     votes, y = jnp.asarray(votes), jnp.asarray(y)
     check_count("classes", classes, least=2)

@@ -113,15 +113,17 @@ def _init(
     prior = jnp.where(sound, prior, 1) / jnp.where(sound, sizes, prior.shape[1])
     prior = jnp.pad(prior, ((0, 0), (0, int(signed))))
     flags = jnp.where(sound, 0, jnp.int32(Status.BAD_PRIOR))
-    if offline is not None:
+    learner = jax.tree.map(lambda number: jnp.asarray(number, prior.dtype), learner)
+    if offline is None:
+        learned = jax.vmap(learner.init)(prior)
+    else:
         offline, _, flags = screen(offline, classes)
         signs = jnp.asarray(_contrasts.signs(classes, contrasts), prior.dtype)
         outputs = _contrasts.outputs(offline.votes, signs, signed).astype(prior.dtype)
         agreement = outputs * (signs[offline.y] * offline.valid[:, None])[..., None]
-        prior = jax.vmap(lambda rows: _offline.prior(rows, settings, signed), 1)(agreement)
-
-    learner = jax.tree.map(lambda number: jnp.asarray(number, prior.dtype), learner)
-    learned = jax.vmap(learner.init)(prior)
+        learned = jax.vmap(lambda rows: _offline.start(learner, rows, settings, signed), 1)(
+            agreement
+        )
     first = jax.vmap(learner.weights)(learned)
     if first.shape != prior.shape:
         raise ValueError("a learner with several members must be put in a Committee")

@@ -4,6 +4,7 @@ The tableaus are rebuilt for every row, so a result cannot depend on where a str
 or batched. A record's arrays are named as the fields of the learners' states are.
 """
 
+import functools
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,8 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl import ist
+from jaxcl.ensemble import offline
 from jaxcl.ensemble._committee import Average
 from jaxcl.ensemble._learner import Learner, Row
+from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._tableau import Tableau, parts_of
 from jaxcl.ist import resting
 
@@ -52,10 +55,10 @@ def _wake(learner: Learner, record: Record, prior: Array) -> Any:
     return jax.tree.map_with_path(part, learner.init(prior), is_leaf=_is_tableau)
 
 
-@jax.jit
-def first(learner: Learner, prior: Array) -> Record:
-    """The record of a user with no rows."""
-    return _rest(learner, learner.init(prior))
+@functools.partial(jax.jit, static_argnames="signed")
+def first(learner: Learner, agreement: Array, settings: Settings, signed: bool) -> Record:
+    """The record of `offline.start`."""
+    return _rest(learner, offline.start(learner, agreement, settings, signed))
 
 
 def taught(learner: Learner, record: Record, prior: Array, agreement: Array) -> Record:

@@ -28,10 +28,11 @@ def mistakes_of(scores: ArrayLike, y: ArrayLike | None = None) -> Array:
     scores = jnp.asarray(scores)
     if y is None:
         return jnp.where(jnp.abs(scores) <= TIE, 0.5, scores < 0).astype(jnp.float32)
-    if jnp.shape(y) != scores.shape[:-1]:
-        raise ValueError(f"y must have shape {scores.shape[:-1]}, not {jnp.shape(y)}")
+    y = jnp.asarray(y)
+    if y.shape != scores.shape[:-1]:
+        raise ValueError(f"y must have shape {scores.shape[:-1]}, not {y.shape}")
     leaders = scores >= scores.max(-1, keepdims=True) - TIE
-    right = leaders & (jnp.asarray(y)[..., None] == jnp.arange(scores.shape[-1]))
+    right = leaders & (y[..., None] == jnp.arange(scores.shape[-1]))
     return (1 - right.sum(-1) / leaders.sum(-1)).astype(jnp.float32)
 
 

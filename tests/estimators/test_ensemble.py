@@ -161,11 +161,10 @@ def test_signed_weights_use_a_liar_and_a_bias_and_are_those_of_simulate(tmp_path
 
     silent = np.full((30, EXPERTS, 2), np.nan)
     assert model.partial_fit(silent, [1] * 30, user="bo").predict(silent[:1], "bo") == [1]
-    assert (
-        model.fit(shares, Y).score(shares, Y)
-        > 0.8
-        > PersonalizedEnsemble(vote_classes=[0, 1]).fit(shares, Y).score(shares, Y)
-    )
+    # Its one useful expert is always wrong, which the offline model must know.
+    hard = np.eye(2)[np.c_[1 - Y, shares.argmax(2)[:, 1:]]]
+    unsigned = PersonalizedEnsemble(vote_classes=[0, 1]).fit(hard, Y)
+    assert model.fit(hard, Y).score(hard, Y) > 0.85 > 0.6 > unsigned.score(hard, Y)
 
 
 @pytest.mark.parametrize(

@@ -178,10 +178,10 @@ def test_a_very_heavy_row_does_not_hide_the_others():
     agreement[:, heavy] = [1, 1, 1, 1, -1, -1, -1, -1]
     run = ist.simulate(agreement, WINDOW, 0.7, row_weights=np.where(heavy, 1e9, 1))
     weights = np.where(heavy, 100, 1)[-WINDOW:]
-    for rows, found in zip(agreement[:, -WINDOW:] * weights[:, None], run.weights, strict=True):
-        assert awkward.loss(rows, 0.7 * weights, found) == pytest.approx(
-            highs.optimum(rows, 0.7 * weights), abs=1e-3
-        )
+    for rows, found in zip(agreement[:, -WINDOW:], np.asarray(run.weights), strict=True):
+        best = highs.optimum(rows * weights[:, None], 0.7 * weights)
+        assert awkward.loss(rows, 0.7, found) == pytest.approx(best, abs=1e-4)
+        assert rows[-4] @ found > 0.7 - 1e-4
 
 
 def test_rows_without_a_weight_have_one_and_bad_weights_are_flagged():

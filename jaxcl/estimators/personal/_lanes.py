@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcl.ensemble import offline, records
+from jaxcl.ensemble import records
 from jaxcl.estimators._padding import bucket, padded
 from jaxcl.estimators.personal._program import program
 from jaxcl.estimators.personal._recipe import Recipe
@@ -39,7 +39,7 @@ def _empty_lane(recipe: Recipe, arrays: Mapping[str, Any]) -> Lane:
 
 
 def blank(recipe: Recipe) -> Lane:
-    """`records.first` for equal weights, written out so that predicting compiles nothing."""
+    """A user with equal weights and no rows, written out so that predicting compiles nothing."""
     experts = recipe.experts
     founders = ~np.isin(np.arange(experts), recipe.added)
     equal = padded(founders / founders.sum(), recipe.width)
@@ -60,8 +60,8 @@ def start(recipe: Recipe, agreement: np.ndarray) -> Lane:
     """
     if not recipe.single or recipe.single[1] > 0:
         rows = padded(agreement, bucket(len(agreement), 1024, 4))
-        prior = np.asarray(offline.prior(rows, recipe.settings, recipe.signed))
-        return _empty_lane(recipe, jax.device_get(records.first(recipe.learner(), prior)))
+        first = records.first(recipe.learner(), rows, recipe.settings, recipe.signed)
+        return _empty_lane(recipe, jax.device_get(first))
     rows, record = agreement[-recipe.window :], table(recipe, [blank(recipe)])
     record["entered"] = len(rows)
     lane = Lane(record.tobytes(), padded(rows, recipe.window))

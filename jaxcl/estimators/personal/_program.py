@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.sharding import SingleDeviceSharding
 
 from jaxcl._batching import fused
 from jaxcl._kernel import put, take, total
@@ -93,7 +92,7 @@ def _compiled(layout: np.dtype, structure: Any, room: int) -> Callable[[np.ndarr
         return lax.fori_loop(0, count[0].astype(int), turn, jnp.zeros((room, written), np.uint8))
 
     # A small program with many branches: an accelerator would only add latency.
-    cpu = SingleDeviceSharding(jax.local_devices(backend="cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
     longest = max(math.prod(record[name].shape) for name in names)
     whole = functools.partial(fused, every_lane, longest)
     return jax.jit(whole, in_shardings=cpu, out_shardings=cpu)

@@ -13,6 +13,7 @@ of `vmap`s around it make one batch.
 """
 
 import functools
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -37,18 +38,26 @@ lockstep_everywhere = jax.make_user_context(False)
 
 
 def batched(
-    alone: Callable[..., T], together: Callable[..., T], size: int, carry: T, *inputs: Any
+    alone: Callable[..., T],
+    in_lockstep: Callable[..., T],
+    size: int,
+    carry: T,
+    *inputs: Any,
+    whole_batch: bool = False,
 ) -> T:
     """Update one item's `carry`, so that `vmap` over this call suits the platform.
 
     Args:
         alone: From one item's carry and inputs to its new carry, of the same shapes and types.
-        together: The same for a batch, on the first axis. Neither may close over a traced value.
+        in_lockstep: The same on an accelerator. Neither may close over a traced value.
         size: The length of the program's longest vector.
         carry: What is updated.
         *inputs: What is only read.
+        whole_batch: Whether `in_lockstep` takes all items at once, on one first axis.
     """
-    return _bind(functools.partial(_in_turn, alone, size), together, carry, *inputs)
+    cpu = functools.partial(_along, lax.map, _as_one_kernel(alone, size))
+    spread = _all_at_once if whole_batch else functools.partial(_along, _vmap)
+    return _bind(cpu, functools.partial(spread, in_lockstep), carry, *inputs)
 
 
 def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
@@ -58,9 +67,10 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
+    kernel = _as_one_kernel(function, size)
     return _bind(
-        lambda _, *batch: _in_turn(function, size, *batch),
-        lambda _, *batch: jax.vmap(function)(*batch),
+        functools.partial(_along, lax.map, lambda _, *arguments: kernel(*arguments)),
+        functools.partial(_along, _vmap, lambda _, *arguments: function(*arguments)),
         jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments)),
         *arguments,
     )
@@ -79,66 +89,93 @@ def by_platform(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments
     return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
-def _bind(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:
-    """Call a batch's program on a batch of one. The result is typed as the first argument is."""
-    arguments = jax.tree.map(jnp.asarray, arguments)
-    leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))
-    results = _batch.bind(
-        *(leaf[None] for leaf in leaves),
-        cpu=accelerator if lockstep_everywhere.value else cpu,
-        accelerator=accelerator,
-        structure=structure,
-    )
-    return jax.tree.unflatten(jax.tree.structure(arguments[0]), [result[0] for result in results])
-
-
-def _in_turn(alone: Callable[..., T], size: int, *batch: Any) -> T:
-    fuse = size <= LONGEST_FUSED_VECTOR and os.environ.get("JAXCL_FUSE") != "0"
-
+def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
     @jax.jit
     def witnessed(*arguments: Any) -> tuple[T, Array]:
         # XLA aborts if such a function ignores an argument, so one result reads them all.
         corners = [leaf.ravel()[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
-        return alone(*arguments), jnp.concatenate(corners)
+        return program(*arguments), jnp.concatenate(corners)
 
-    def one(arguments: tuple[Any, ...]) -> T:
-        if not fuse or any(leaf.size == 0 for leaf in jax.tree.leaves(arguments)):
-            return alone(*arguments)
+    def kernel(*arguments: Any) -> T:
+        empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arguments))
+        if empty or size > LONGEST_FUSED_VECTOR or os.environ.get("JAXCL_FUSE") == "0":
+            return program(*arguments)
         result, witness = witnessed(*arguments)
         witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
         return lax.optimization_barrier((result, witness))[0]
 
-    return lax.map(one, batch)
+    return kernel
 
 
-def _run(platform: str, *leaves: Array, structure: Any, **programs: Any) -> list[Array]:
-    arguments = jax.tree.unflatten(structure, leaves)
-    return jax.tree.leaves(programs[platform](*arguments) if len(leaves[0]) else arguments[0])
+# The primitive's arguments have a first axis for each `vmap`, and the first argument has them in
+# full. Where items share another argument its axis has length one, so that it is not copied.
+
+
+def _vmap(function: Callable[[Any], T], items: Any) -> T:
+    return jax.vmap(function)(items)
+
+
+def _along(mapper: Callable[..., T], program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Map one item's program over the batch's axes."""
+    if axes == 0:
+        return program(*arguments)
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def inner(own: dict[int, Array]) -> T:
+        item = [own[at] if at in own else leaf[0] for at, leaf in enumerate(leaves)]
+        return _along(mapper, program, axes - 1, *jax.tree.unflatten(structure, item))
+
+    return mapper(
+        inner, {at: leaf for at, leaf in enumerate(leaves) if len(leaf) == len(leaves[0])}
+    )
+
+
+def _all_at_once(program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Run a batch's program on the batch's axes made one."""
+    shape = jax.tree.leaves(arguments)[0].shape[:axes]
+
+    def merged(leaf: Array) -> Array:
+        own = leaf.shape[axes:]
+        return jnp.broadcast_to(leaf, shape + own).reshape(math.prod(shape), *own)
+
+    result = program(*jax.tree.map(merged, arguments))
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), result)
+
+
+def _bind(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:
+    """The result is typed as the first argument is."""
+    arguments = jax.tree.map(jnp.asarray, arguments)
+    leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))
+    cpu = accelerator if lockstep_everywhere.value else cpu
+    results = _batch.bind(*leaves, cpu=cpu, accelerator=accelerator, structure=structure, axes=0)
+    return jax.tree.unflatten(jax.tree.structure(arguments[0]), results)
+
+
+def _run(platform: str, *leaves: Array, structure: Any, axes: int, **programs: Any) -> list[Array]:
+    arguments, empty = jax.tree.unflatten(structure, leaves), 0 in leaves[0].shape[:axes]
+    return jax.tree.leaves(arguments[0] if empty else programs[platform](axes, *arguments))
 
 
 def _result_types(*types: Any, structure: Any, **_: Any) -> Sequence[Any]:
     return types[: structure.children()[0].num_leaves]
 
 
-def _one_batch(leaves: Sequence[Array], axes: Sequence[int | None], **options: Any) -> Any:
-    """Merge the axis of a `vmap` with the batch's own."""
-    outer = next(x.shape[axis] for x, axis in zip(leaves, axes, strict=True) if axis is not None)
-    leaves = [
-        jnp.broadcast_to(leaf, (outer, *leaf.shape))
-        if axis is None
-        else jnp.moveaxis(leaf, axis, 0)
-        for leaf, axis in zip(leaves, axes, strict=True)
+def _one_more_axis(leaves: Sequence[Array], places: Sequence[int | None], **options: Any) -> Any:
+    pairs = list(zip(leaves, places, strict=True))
+    length = next(leaf.shape[place] for leaf, place in pairs if place is not None)
+    leaves = [leaf[None] if at is None else jnp.moveaxis(leaf, at, 0) for leaf, at in pairs]
+    full = [
+        jnp.broadcast_to(leaf, (length, *leaf.shape[1:]))
+        for leaf in _result_types(*leaves, **options)
     ]
-    inner = leaves[0].shape[1]
-    merged = [lax.collapse(leaf, 0, 2) for leaf in leaves]
-    results = _batch.bind(*merged, **options)
-    return [each.reshape(outer, inner, *each.shape[1:]) for each in results], [0] * len(results)
+    results = _batch.bind(*full, *leaves[len(full) :], **options | {"axes": options["axes"] + 1})
+    return results, [0] * len(results)
 
 
 _batch = Primitive("jaxcl_batch")
 _batch.multiple_results = True
 _batch.def_impl(functools.partial(_run, "cpu"))
 _batch.def_abstract_eval(_result_types)
-batching.primitive_batchers[_batch] = _one_batch
+batching.primitive_batchers[_batch] = _one_more_axis
 mlir.register_lowering(_batch, mlir.lower_fun(functools.partial(_run, "cpu")), platform="cpu")
 mlir.register_lowering(_batch, mlir.lower_fun(functools.partial(_run, "accelerator")))

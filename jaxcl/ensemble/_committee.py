@@ -69,8 +69,9 @@ class Committee(StreamLearner):
     def _mixed(self, losses: Array, proposals: Array) -> Array:
         return matmul(jax.nn.softmax(-numbers(self.trust, losses) * losses), proposals)
 
-    def _judge(self, losses: Array, offered: tuple[Array, Row, Array]) -> tuple[Array, Array]:
-        proposals, row, valid = offered
+    def _judge(self, losses: Array, offered: tuple[Any, Row, Array]) -> tuple[Array, Array]:
+        each, row, valid = offered
+        proposals = jnp.vstack(each)
         odds = numbers(self.sharpness, losses) * matmul(proposals, row.agreement)
         judged = numbers(self.memory, losses) * losses + row.weighted(jax.nn.softplus(-odds))
         return jnp.where(valid, judged, losses), self._mixed(losses, proposals)
@@ -95,12 +96,10 @@ class Committee(StreamLearner):
         states, paths = zip(
             *(member.follow(own, rows, valid) for member, own in pairs), strict=True
         )
-        proposals = jnp.hstack([path.reshape(len(path), -1, path.shape[-1]) for path in paths])
-        offered = proposals[:-1], rows, valid
-        losses, earlier = scan_rows(
-            Committee._judge, self, state.losses, offered, proposals[0].size
-        )
-        return Standing(states, losses), joined(earlier, self._mixed(losses, proposals[-1]))
+        offered = [path[:-1] for path in paths], rows, valid
+        last = jnp.vstack([path[-1] for path in paths])
+        losses, earlier = scan_rows(Committee._judge, self, state.losses, offered, last.size)
+        return Standing(states, losses), joined(earlier, self._mixed(losses, last))
 
 
 @container

@@ -40,8 +40,9 @@ def advance(
     if steps > 0:
         in_turn = functools.partial(alone, Plan(method, max_pivots, False), wanted)
         at_once = functools.partial(together, Plan(method, max_pivots, True), wanted)
+        size = state.tableau.place.size
         carry = batched(
-            in_turn, lambda *batch: at_once(*batch)[0], state.tableau.place.size, carry, rows, valid
+            in_turn, lambda *batch: at_once(*batch)[0], size, carry, rows, valid, whole_batch=True
         )
     return carry[0].state, wanted.map(lambda stride, leaf: leaf[: steps // stride], carry[1])
 

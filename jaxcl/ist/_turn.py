@@ -207,27 +207,31 @@ def _concluded(progress: Progress, downhill: Array, plan: Plan) -> Progress:
     )
 
 
-def turn(progress: Progress, row: Rows, valid: Array, awake: Array, plan: Plan) -> Progress:
-    """Take the row in hand as far as one turn can. A user who is not `awake` does nothing."""
-    row = replace(row, agreement=row.agreement.astype(progress.score.dtype))
-    progress = _offered(progress, row, valid, awake & (progress.phase == Phase.OFFER), plan)
+def _worked(progress: Progress, row: Rows, awake: Array, plan: Plan) -> Progress:
+    """Every phase between `OFFER` and `DONE`."""
     if plan.whole_rows:
         progress, _ = _pivoted(progress, awake & (progress.phase == Phase.ENTER), False, 1, plan)
     progress = _entered(progress, row, awake, plan)
 
     pivoting = awake & (progress.phase == Phase.PIVOT)
     if plan.whole_rows:
-        progress, downhill = _pivoted(progress, False, pivoting, plan.max_pivots or 0, plan)
+        progress, _ = _pivoted(progress, False, pivoting, plan.max_pivots or 0, plan)
+        downhill, ends = jnp.bool(False), pivoting  # No budget asks whether the way still falls.
     else:
         forcing = awake & (progress.phase == Phase.ENTER)
         progress, downhill = _pivoted(progress, forcing, pivoting, 1, plan)
-    ends = pivoting & (~downhill | (progress.spent >= _allowance(progress.state, plan)))
-    return when(
-        pivoting if plan.whole_rows else ends,
-        lambda progress: _concluded(progress, downhill, plan),
-        progress,
-        lockstep=plan.lockstep,
-    )
+        ends = pivoting & (~downhill | (progress.spent >= _allowance(progress.state, plan)))
+    return when(ends, lambda old: _concluded(old, downhill, plan), progress, lockstep=plan.lockstep)
+
+
+def turn(progress: Progress, row: Rows, valid: Array, awake: Array, plan: Plan) -> Progress:
+    """Take the row in hand as far as one turn can. A user who is not `awake` does nothing."""
+    row = replace(row, agreement=row.agreement.astype(progress.score.dtype))
+    progress = _offered(progress, row, valid, awake & (progress.phase == Phase.OFFER), plan)
+    if plan.lockstep or progress.state.queue is None:
+        return _worked(progress, row, awake, plan)
+    # The gate drops most rows, and a CPU can skip the rest of their turn.
+    return when(progress.phase != Phase.DONE, lambda old: _worked(old, row, awake, plan), progress)
 
 
 def advanced(progress: Progress) -> Progress:

@@ -104,8 +104,7 @@ def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> F
     start = x, jnp.array(jnp.inf, x.dtype), jnp.bool(False)
     if not small:
         return program(start, parameters)
-    together = jax.vmap(functools.partial(program, lockstep=True))
-    return batched(program, together, x.size, start, parameters)
+    return batched(program, functools.partial(program, lockstep=True), x.size, start, parameters)
 
 
 def damping(x: Array) -> float:

@@ -55,7 +55,7 @@ def batched(
         *inputs: What is only read.
         whole_batch: Whether `in_lockstep` takes all items at once, on one first axis.
     """
-    cpu = functools.partial(_along, lax.map, _as_one_kernel(alone, size))
+    cpu = functools.partial(_in_turn, _as_one_kernel(alone, size))
     spread = _all_at_once if whole_batch else functools.partial(_along, _vmap)
     return _bind(cpu, functools.partial(spread, in_lockstep), carry, *inputs)
 
@@ -69,7 +69,7 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     kernel = _as_one_kernel(function, size)
     return _bind(
-        functools.partial(_along, lax.map, lambda _, *arguments: kernel(*arguments)),
+        functools.partial(_in_turn, lambda _, *arguments: kernel(*arguments)),
         functools.partial(_along, _vmap, lambda _, *arguments: function(*arguments)),
         jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments)),
         *arguments,
@@ -120,14 +120,27 @@ def _along(mapper: Callable[..., T], program: Callable[..., T], axes: int, *argu
     if axes == 0:
         return program(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
+    own = {at: leaf for at, leaf in enumerate(leaves) if len(leaf) == len(leaves[0])}
+    shared = {at: leaf[0] for at, leaf in enumerate(leaves) if at not in own}
 
-    def inner(own: dict[int, Array]) -> T:
-        item = [own[at] if at in own else leaf[0] for at, leaf in enumerate(leaves)]
+    def inner(one: dict[int, Array]) -> T:
+        item = [(one | shared)[at] for at in range(len(leaves))]
         return _along(mapper, program, axes - 1, *jax.tree.unflatten(structure, item))
 
-    return mapper(
-        inner, {at: leaf for at, leaf in enumerate(leaves) if len(leaf) == len(leaves[0])}
-    )
+    return mapper(inner, own)
+
+
+def _in_turn(program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Each turn of a loop copies its item, so the axis with the largest items goes outermost."""
+    leaves = jax.tree.leaves(arguments)
+
+    def size(axis: int) -> int:
+        return sum(math.prod(leaf.shape[axes:]) for leaf in leaves if leaf.shape[axis] > 1)
+
+    order, places = sorted(range(axes), key=size, reverse=True), range(axes)
+    arguments = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, order, places), arguments)
+    result = _along(lax.map, program, axes, *arguments)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, places, order), result)
 
 
 def _all_at_once(program: Callable[..., T], axes: int, *arguments: Any) -> T:

@@ -24,7 +24,7 @@ from jaxcl.ist._rebuild import PIVOTS_PER_VARIABLE, basis_of, rebuild
 from jaxcl.ist._state import Rows, State
 from jaxcl.ist._status import Status
 from jaxcl.ist._tableau import overwrite, tolerances
-from jaxcl.ist.methods import Plan
+from jaxcl.ist.methods import METHODS, Plan
 
 ROWS_BETWEEN_REBUILDS = 256  # A rebuild costs about five rows' pivots.
 RETRIES = 2  # An exact step that has drifted is rebuilt and solved again, this often.
@@ -228,9 +228,9 @@ def turn(progress: Progress, row: Rows, valid: Array, awake: Array, plan: Plan) 
     """Take the row in hand as far as one turn can. A user who is not `awake` does nothing."""
     row = replace(row, agreement=row.agreement.astype(progress.score.dtype))
     progress = _offered(progress, row, valid, awake & (progress.phase == Phase.OFFER), plan)
-    if plan.lockstep or progress.state.queue is None:
+    # A branch pays where the gate drops most rows, or where even an idle turn's pricing is dear.
+    if plan.lockstep or (progress.state.queue is None and plan.method == METHODS["primal"]):
         return _worked(progress, row, awake, plan)
-    # The gate drops most rows, and a CPU can skip the rest of their turn.
     return when(progress.phase != Phase.DONE, lambda old: _worked(old, row, awake, plan), progress)
 
 

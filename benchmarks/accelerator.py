@@ -118,7 +118,7 @@ def exactness(_):
         for each in zip(kinds[:, -WINDOW:], [MARGIN] * 16, run.weights, strict=True)
     ]
 
-    # With soft votes and a margin out of reach every optimum is unique, so paths can be compared.
+    # With soft votes nearly every optimum is unique, so paths can be compared.
     votes, y = random.dirichlet([1, 1], (16, 200, EXPERTS)), random.integers(0, 2, (16, 200))
     committee = jax.jit(lambda votes, y: ensemble.simulate(votes, y, 2).logits)
     gaps = np.abs(committee(votes, y) - on_the_cpu(committee, votes, y))
@@ -132,7 +132,7 @@ def exactness(_):
     for of, beside, error, allowed in [
         ("IST's worst objective", "HiGHS", (abs(losses - best) / best.clip(1)).max(), 1e-3),
         ("IST's flags", "none", np.count_nonzero(run.status), 0),
-        ("the committee's median logit", "the CPU's", np.median(gaps), 0.05),
+        ("the committee's median logit", "the CPU's", np.median(gaps), 1e-3),
         (
             "OSCL's mean loss",
             "the CPU's",

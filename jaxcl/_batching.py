@@ -56,7 +56,7 @@ def batched(
         whole_batch: Whether `in_lockstep` takes all items at once, on one first axis.
     """
     cpu = functools.partial(_in_turn, _as_one_kernel(alone, size))
-    spread = _all_at_once if whole_batch else functools.partial(_along, _vmap)
+    spread: Callable[..., T] = _all_at_once if whole_batch else functools.partial(_along, _vmap)
     return _bind(cpu, functools.partial(spread, in_lockstep), carry, *inputs)
 
 

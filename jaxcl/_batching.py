@@ -68,12 +68,13 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     kernel = _as_one_kernel(function, size)
-    return _bind(
+    result: Any = _bind(
         functools.partial(_in_turn, lambda _, *arguments: kernel(*arguments)),
         functools.partial(_along, _vmap, lambda _, *arguments: function(*arguments)),
         jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments)),
         *arguments,
     )
+    return result
 
 
 @_fused.defjvp

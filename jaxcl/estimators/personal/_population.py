@@ -205,18 +205,11 @@ class Population:
         # The rows are scored while that runs.
         weights = self.weights([*users, *[NOBODY] * len(users)], contrasts)
         logits = contrasts.logits(outputs, weights.reshape(2, *outputs.shape), self.sharpness)
-        after = [
-            User(
-                lanes,
-                seen,
-                user.rows + 1,
-                user.mistakes + wrong[0],
-                user.offline_mistakes + wrong[1],
-            )
-            for user, lanes, seen, wrong in zip(
-                users, own, met, (logits.argmax(-1) != label).T.tolist(), strict=True
-            )
-        ]
+        wrong, offline_wrong = (logits.argmax(-1) != label).tolist()
+        after = []
+        for index, user in enumerate(users):
+            mistakes = user.mistakes + wrong[index], user.offline_mistakes + offline_wrong[index]
+            after.append(User(own[index], met[index], user.rows + 1, *mistakes))
         for (index, contrast), lane in zip(work, taught, strict=True):
             own[index][contrast] = lane
         return after

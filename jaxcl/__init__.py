@@ -6,6 +6,8 @@ The estimators load on first use, so that `import jaxcl.ist` needs nothing but J
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from jaxcl import _forks as _forks  # It must be watching before any fork.
+
 if TYPE_CHECKING:
     from jaxcl.estimators._files import load, save
     from jaxcl.estimators.continual._classifier import ContinualClassifier

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import warnings
 from numbers import Integral
 from typing import Any, Self, TypeVar, dataclass_transform
 
@@ -107,3 +108,13 @@ def broadcast(name: str, array: ArrayLike, **axes: int) -> Array:
     except ValueError:
         wanted = ", ".join(f"{axis}={n}" for axis, n in axes.items())
         raise ValueError(f"{name} must broadcast to ({wanted}), not {jnp.shape(array)}") from None
+
+
+def by_user_and_step(name: str, array: Array, users: int, steps: int) -> Array:
+    """`broadcast` to (users, steps). A vector is one for each step, which is easily overlooked."""
+    if array.shape == (users,) and users > 1:
+        advice = f"For one a user pass {name}[:, None], and for one a step {name}[None]."
+        if users != steps:
+            raise ValueError(f"{name} of shape ({users},) does not fit {steps} steps. {advice}")
+        warnings.warn(f"{name} is read as one for each step. {advice}", stacklevel=4)
+    return broadcast(name, array, users=users, steps=steps)

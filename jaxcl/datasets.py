@@ -71,7 +71,7 @@ def _images(place: Path, source: str) -> Dataset:
 
 def mnist(folder: Folder = None) -> Dataset:
     """MNIST (LeCun, Cortes and Burges), from its four IDX files in `mnist/`, gzipped or not."""
-    return _images(locate(folder, "mnist"), "https://yann.lecun.com/exdb/mnist/")
+    return _images(locate(folder, "mnist"), "https://github.com/cvdfoundation/mnist")
 
 
 def fashion_mnist(folder: Folder = None) -> Dataset:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import as_float, check_count, check_shape, matmul
+from jaxcl._meshes import any_mesh
 
 __all__ = ["hog", "random_convolutions", "random_relu"]
 
@@ -17,6 +18,7 @@ HOG_CLIP = 0.2
 IMAGES_PER_CHUNK = 64  # Bounds the memory of the intermediate maps.
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames=("cell", "block", "orientations"))
 def hog(images: ArrayLike, cell: int = 4, block: int = 2, orientations: int = 9) -> Array:
     """Histograms of oriented gradients with L2-Hys normalisation, equal to scikit-image's.
@@ -81,6 +83,7 @@ def relu_weights(features: int, count: int, seed: int) -> np.ndarray:
     return _normal(seed, features, count) / np.float32(np.sqrt(features))
 
 
+@any_mesh
 def random_relu(X: ArrayLike, count: int, seed: int = 0) -> Array:
     """`max(0, X @ W)` for `count` Gaussian directions. Give it columns of like scale."""
     X = as_float(X)
@@ -89,6 +92,7 @@ def random_relu(X: ArrayLike, count: int, seed: int = 0) -> Array:
     return jax.nn.relu(matmul(X, relu_weights(X.shape[1], count, seed)))
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames=("filters", "size", "grid", "seed"))
 def random_convolutions(
     images: ArrayLike, filters: int = 128, size: int = 5, grid: int = 4, seed: int = 0

@@ -8,9 +8,12 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec
+
+from jaxcl._meshes import to_use, without_mesh
 
 __all__ = ["mesh", "to_host", "use_all_cores"]
 
@@ -35,8 +38,8 @@ def use_all_cores() -> None:
 
 def mesh(devices: Sequence[Any] | None = None) -> Mesh:
     """A one-axis mesh of these devices; by default all, in every process."""
-    devices = jax.devices() if devices is None else devices
-    return jax.make_mesh((len(devices),), ("batch",), (AxisType.Auto,), devices=devices)
+    # `jax.make_mesh` would refuse the devices of several hosts.
+    return Mesh(np.array(jax.devices() if devices is None else devices), ("batch",))
 
 
 def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
@@ -51,9 +54,10 @@ def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
 
 def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
     """Call `function(shared, shard)` on each device, and join the results' first axes."""
-    split = PartitionSpec(mesh.axis_names)
+    used = to_use(mesh)
+    split = PartitionSpec(used.axis_names)
     specs = (PartitionSpec(), split)
-    return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)(
+    return jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)(
         shared, batch
     )
 
@@ -62,7 +66,7 @@ def _spread(batched: Callable[..., T], mesh: Mesh | None, shared: Any, batch: An
     size = len(jax.tree.leaves(batch)[0])
     if mesh is None or size == 0:
         return batched(shared, batch)
-    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, mesh.size))
+    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
     return jax.tree.map(lambda leaf: leaf[:size], result)
 
 
@@ -111,13 +115,19 @@ def _grouped_jvp(function: Callable[[Any], T], primals: Any, tangents: Any) -> t
 
 def to_host(tree: T) -> T:
     """Fetch results as NumPy arrays, whole in every process."""
-    if jax.process_count() == 1:
-        return jax.device_get(tree)
-    return multihost_utils.process_allgather(tree, tiled=True)
+
+    def gathered(leaf: Any) -> Any:
+        # What a process has worked out alone, it has whole.
+        if getattr(leaf, "is_fully_addressable", True):
+            return leaf
+        return multihost_utils.process_allgather(leaf, tiled=True)
+
+    with without_mesh():
+        return jax.device_get(jax.tree.map(gathered, tree))
 
 
-def everywhere(condition: bool) -> bool:
-    """Whether a condition holds in every process, so that all of them take the same branch."""
-    if jax.process_count() == 1:
+def everywhere(condition: bool, mesh: Mesh | None) -> bool:
+    """Whether a condition holds in all of a mesh's processes, so that they take the same branch."""
+    if mesh is None or not mesh.is_multi_process:
         return condition
     return bool(multihost_utils.process_allgather(condition).all())

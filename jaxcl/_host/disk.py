@@ -2,28 +2,43 @@
 
 import contextlib
 import os
-import secrets
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+LONGEST_NAME = 50  # characters of a file's name that its temporary folder repeats
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a name to write to, then put that file in the path's place, whole or not at all."""
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    try:
-        temporary.touch(exist_ok=False)
-        mode = (path if path.exists() else temporary).stat().st_mode
-        yield temporary
-        temporary.chmod(mode)
-        with temporary.open("rb") as file:
+    """Yield a name to write to, then put that file in the path's place, whole or not at all.
+
+    A link stays a link, and the file keeps its mode and, where that is allowed, its owner.
+    """
+    if path.exists() and not path.is_file() and not path.is_dir():  # a pipe or a device
+        with tempfile.TemporaryDirectory() as folder:
+            yield Path(folder, "new")
+            path.write_bytes(Path(folder, "new").read_bytes())
+        return
+    path = path.resolve()
+    # In a folder, since a writer may make temporary files of its own beside the one it is given.
+    with tempfile.TemporaryDirectory(
+        ".tmp", f".{path.name[:LONGEST_NAME]}.", path.parent
+    ) as folder:
+        new = Path(folder, "new")
+        new.touch()
+        like = (path if path.exists() else new).stat()
+        yield new
+        with new.open("r+b") as file:  # Windows syncs only a file that is open for writing.
             os.fsync(file.fileno())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
-    if os.name == "posix":  # The new name must reach the disk too.
-        folder = os.open(path.parent, os.O_RDONLY)
+        for owner in ((-1, like.st_gid), (like.st_uid, -1)) if hasattr(os, "chown") else ():
+            with contextlib.suppress(OSError):  # Only root may give a file away.
+                os.chown(new, *owner)
+        new.chmod(like.st_mode)
+        os.replace(new, path)
+    with contextlib.suppress(OSError):  # The new name must reach the disk too, where it can.
+        descriptor = os.open(path.parent, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(descriptor)
         finally:
-            os.close(folder)
+            os.close(descriptor)

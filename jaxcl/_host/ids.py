@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._host.notices import warn
+
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
 NAMES_SHOWN = 8
 FEW = 256  # values, for which Python's own dict is quicker than pandas
@@ -59,12 +61,26 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
         raise ValueError(
             f"{name} must have one value for each of {rows} rows, not shape {array.shape}"
         )
-    codes, distinct = factorize(array)
+    try:
+        codes, distinct = factorize(array)
+    except TypeError:
+        raise ValueError(f"{name} must be text, numbers or booleans, not lists of them") from None
     if array.dtype.kind not in "biuU" and (codes < 0).any():
         raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
     ids = [plain(value, name) for value in distinct]
     if array.dtype == object:  # Hashing takes True for 1, so look at every type that is there.
         check_kinds(name, [plain(value, name) for value in {type(v): v for v in array}.values()])
+    return ids, codes
+
+
+def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
+    """`encode` for task or user ids, which stand where scikit-learn takes weights."""
+    ids, codes = encode(values, name, rows)
+    if ids and isinstance(ids[0], float) and np.ndim(values):
+        warn(
+            f"{name} holds floats ({listing(ids, 3)}), and each is taken for the id of a {name}. "
+            "If they are weights, pass them as sample_weight=. If not, give integers or text."
+        )
     return ids, codes
 
 
@@ -102,11 +118,11 @@ def as_array(ids: Collection[Id]) -> np.ndarray:
     return array if exact else np.array(list(ids), object)
 
 
-def listing(ids: Iterable[Id]) -> str:
+def listing(ids: Iterable[Id], most: int = NAMES_SHOWN) -> str:
     """A few ids, for a message."""
     ids = list(ids)
-    more = f" and {len(ids) - NAMES_SHOWN:,} more" if len(ids) > NAMES_SHOWN else ""
-    return ", ".join(map(repr, ids[:NAMES_SHOWN])) + more if ids else "none"
+    more = f" and {len(ids) - most:,} more" if len(ids) > most else ""
+    return ", ".join(map(repr, ids[:most])) + more if ids else "none"
 
 
 def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: str = "") -> None:

@@ -24,7 +24,9 @@ app = typer.Typer(
 )
 
 Model = Annotated[Path, Argument(help="The model's file.")]
-Data = Annotated[str, Argument(help="A CSV, TSV, NPZ or Parquet table, or - for standard input.")]
+Data = Annotated[
+    str, Argument(help="A CSV, xlsx, JSON Lines, NPZ or Parquet table, or - for standard input.")
+]
 Label = Annotated[str, Option(metavar="COLUMN", help="The column of true labels.")]
 Task = Annotated[str | None, Option(metavar="COLUMN", help="The column of task ids.")]
 TaskName = Annotated[str | None, Option(metavar="NAME", help="One task id for all rows.")]

@@ -1,18 +1,20 @@
 """A table's columns as a model's inputs: features or votes, and ids."""
 
 import contextlib
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import Id, listing
-from jaxcl.cli._models import like
+from jaxcl.cli._models import ENSEMBLE, kind_of, like
 from jaxcl.cli._terminal import say
-from jaxcl.cli.tables import Chunk, Table
+from jaxcl.cli.tables import Chunk, Fault, Table, is_number
 
 ROWS_TO_SUSPECT = 20  # A column that names no class in this many rows holds no votes.
 
@@ -31,7 +33,7 @@ def ids(chunk: Chunk, column: int, kind: Iterable[Id]) -> np.ndarray:
     """A column that may have no gaps, in the kind of some known ids."""
     values = _converted(chunk.text(column), kind)
     if (gaps := pd.isna(values)).any():
-        raise chunk.fault(int(gaps.argmax()), column, "the value is missing")
+        raise chunk.error(Fault(int(gaps.argmax()), column, "the value is missing"))
     return values
 
 
@@ -44,7 +46,7 @@ def weights(chunk: Chunk, column: int) -> np.ndarray:
     """A column of numbers that are not negative."""
     values = chunk.numbers([column])[:, 0]
     if (values < 0).any():
-        raise chunk.fault(int((values < 0).argmax()), column, "a weight cannot be negative")
+        raise chunk.error(Fault(int((values < 0).argmax()), column, "a weight cannot be negative"))
     return values
 
 
@@ -54,12 +56,18 @@ def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:
     return np.array([*(like(value, example) for value in distinct.tolist()), None], object)[codes]
 
 
+def _looks(name: Id) -> Any:
+    """What is left of an id once case, accents' encoding and the spelling of numbers are gone."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
+    return Decimal(text.replace(",", ".")) if re.fullmatch(r"[-+]?\d+([.,]\d+)?", text) else text
+
+
 def warn_of_lookalikes(kind: str, before: Iterable[Id], after: Iterable[Id]) -> None:
     """Ids are kept as typed, so say when a new one differs from another only as a slip would."""
     alike, old = defaultdict(list), set(before)
     for name in after:
         if isinstance(name, str):
-            alike[unicodedata.normalize("NFKC", name).casefold().rstrip(".")].append(name)
+            alike[_looks(name)].append(name)
     twins = [names for names in alike.values() if len(names) > 1 and not old.issuperset(names)]
     if twins:
         say(f"warning: {kind} that look alike are kept apart: {listing(twins)}")
@@ -81,10 +89,8 @@ class Inputs:
     def __init__(
         self, table: Table, model: Any, roles: Iterable[int | None], *, extra_allowed: bool = False
     ) -> None:
-        taken = {*roles, *table.ignored}
-        self.columns = [column for column in range(len(table.columns)) if column not in taken]
+        self.columns = spare = table.others(set(roles))
         self.names: list[str] | None = known(model, "feature_names_in_") or None
-        spare = self.columns
         if self.names:
             self.columns = table.find_all(self.names)
             spare = [] if extra_allowed else sorted(set(spare) - set(self.columns))
@@ -96,14 +102,16 @@ class Inputs:
                 )
         elif not hasattr(model, "n_features_in_"):
             self.names = [table.columns[column] for column in self.columns]
+        elif table.delimiter or table.ids_are_text:
+            _check_header(
+                table, [table.header[at] for at in spare if at < len(table.header)], model
+            )
         if not self.columns:
             raise ValueError(f"{table.name} has no columns but {listing(table.columns)}")
-        for column in table.unnamed.intersection(spare):
-            name = table.columns[column]
-            raise ValueError(
-                f"{table.name}: column {column + 1} has no name, so is probably an index. "
-                f"Leave it out with --ignore {name!r}."
-            )
+        self._faults = [
+            Fault(None, column, "it has no name, so is probably an index", ignorable=True)
+            for column in sorted(table.unnamed.intersection(spare))
+        ]
 
     def _framed(self, values: np.ndarray) -> Any:
         if not self.names:
@@ -112,30 +120,52 @@ class Inputs:
 
     def features(self, chunk: Chunk) -> Any:
         """Numbers (rows, features)."""
-        return self._framed(chunk.numbers(self.columns))
+        return self._framed(chunk.numbers(self.columns, self._faults))
 
     def votes(self, chunk: Chunk, classes: list[Id]) -> Any:
         """Labels (rows, experts), with None where a cell is empty."""
-        votes = np.column_stack(
-            [_converted(chunk.text(column), classes) for column in self.columns]
-        )
-        labels, spellings = set(classes), {_as_number(label): label for label in classes}
+        votes = np.column_stack([_respelled(chunk.text(at), classes) for at in self.columns])
+        labels, faults = set(classes), list(self._faults)
         for column, own in zip(self.columns, votes.T, strict=True):
             given = own[~pd.isna(own)]
-            if len(given) and labels.isdisjoint(given):
-                row, twin = int(pd.isna(own).argmin()), _as_number(given[0])
-                if twin is not None and twin in spellings:
-                    label = spellings[twin]
-                    what = f"the vote {given[0]!r} is not spelled like the label {label!r}"
-                    raise chunk.fault(row, column, what)
-                if len(given) >= ROWS_TO_SUSPECT and len(set(given)) > len(labels) > 1:
-                    what = "no value in this column is a label"
-                    raise chunk.fault(row, column, what, ignorable=True)
+            if len(given) and labels.isdisjoint(given) and column not in chunk.table.unnamed:
+                row, looks = int(pd.isna(own).argmin()), _looks(given[0])
+                twins = [
+                    each for each in classes if isinstance(looks, Decimal) and _looks(each) == looks
+                ]
+                if twins:
+                    what = f"the vote {given[0]!r} is not spelled like the label {twins[0]!r}"
+                    faults.append(Fault(row, column, what))
+                elif len(given) >= ROWS_TO_SUSPECT and len(set(given)) > len(labels) > 1:
+                    faults.append(Fault(row, column, "no value in this column is a label", True))
+        if faults:
+            raise chunk.error(*faults)
         return self._framed(votes)
 
 
-def _as_number(value: Id) -> float | None:
-    try:
-        return float(value)
-    except ValueError:
-        return None
+def _respelled(votes: np.ndarray, classes: list[Id]) -> np.ndarray:
+    """Beside a gap whole numbers are written as `1.0`. They get the spelling of the labels."""
+    labels, (codes, distinct) = set(classes), pd.factorize(votes)
+    spellings = {each.removesuffix(".0"): each for each in classes if isinstance(each, str)}
+    decimals = any(each.endswith(".0") for each in spellings.values())
+
+    def respelled(vote: Id) -> Id:
+        whole = vote not in labels and re.fullmatch(r"(-?\d+)([.,]0+)?", str(vote))
+        if not whole:
+            return vote
+        return spellings.get(whole[1], vote if decimals else whole[1])
+
+    return _converted(np.array([*map(respelled, distinct.tolist()), None], object), classes)[codes]
+
+
+def _check_header(table: Table, names: list[str], model: Any) -> None:
+    """A model with no column names cannot show a missing header by the names that it lacks."""
+    names = [name.strip() for name in names]
+    if names in ([str(n) for n in range(first, first + len(names))] for first in (0, 1)):
+        return  # pandas and R number columns so.
+    classes = {_looks(each) for each in known_classes(model)} if kind_of(model) in ENSEMBLE else ()
+    if all(not name or is_number(name) or _looks(name) in classes for name in names):
+        raise ValueError(
+            f"{table.name} seems to have no header: its first row is {listing(names)}. "
+            "Add a row of names above it."
+        )

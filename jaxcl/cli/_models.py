@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from jaxcl.estimators._files import load, load_to_predict, save
 from jaxcl.estimators.continual._predictor import Predictor
 
 CLASSIFIER, ENSEMBLE = ["ContinualClassifier"], ["PersonalizedEnsemble"]
+BOOLEANS = {"true": True, "false": False}
 
 
 @contextlib.contextmanager
@@ -23,12 +25,18 @@ def locked(path: Path) -> Iterator[None]:
     path = path.resolve()
     if not path.parent.is_dir():
         raise ValueError(f"the folder {path.parent} does not exist")
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"))
+    # Whoever may replace the model must be able to open its lock, which holds nothing.
+    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
         say(f"Waiting for another command to finish with {path.name}.")
         lock.acquire()
+    except PermissionError:
+        if not os.path.exists(lock.lock_file):
+            raise ValueError(f"the folder {path.parent} may not be written to") from None
+        advice = "If no command is using the model, delete it"
+        raise ValueError(f"{lock.lock_file} belongs to another user. {advice}.") from None
     try:
         yield
     finally:
@@ -81,11 +89,16 @@ def like(value: Id, known: Iterable[Id]) -> Id:
     example = next((each for each in known if each is not None), None)
     if value is None or example is None:
         return value
+    if isinstance(example, bool):
+        return BOOLEANS.get(value.casefold(), value) if isinstance(value, str) else value
     if isinstance(example, str):
+        if isinstance(value, bool) and example.casefold() in BOOLEANS:
+            spelling = next(x for x in (str.lower, str.upper, str) if x(example) == example)
+            return spelling(str(value))
         return str(value)
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
-            parsed = value == "True" if isinstance(example, bool) else json.loads(value)
+            parsed = json.loads(value)
             if isinstance(parsed, int | float) and str(parsed) == value:
                 return parsed
     return value

@@ -1,19 +1,24 @@
 """`jaxcl predict`. Nothing is written until the whole table has been read."""
 
 import csv
+import io
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from jaxcl._host.ids import listing, ordered
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE
 from jaxcl.cli._terminal import printable, say
 from jaxcl.cli.tables import Source, Table
 
-FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+MOST_IDS_COMPARED = 100_000  # for warnings, so that memory does not grow with the rows
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def _is_formula(cell: Any) -> bool:
@@ -46,9 +51,14 @@ def _rows(
         )
     yield header
 
+    voted, named = set(), set()
     for chunk in table.chunks():
         X = inputs.features(chunk) if is_classifier else inputs.votes(chunk, classes)
         whose = _inputs.owners(chunk, ids_at, task_name, known_ids)
+        if not is_classifier and len(voted) < MOST_IDS_COMPARED:
+            voted.update(np.ravel(X))
+        if len(named) < MOST_IDS_COMPARED:
+            named.update([whose] if ids_at is None else whose)
         with blaming(table):
             if probabilities:
                 shares = model.predict_proba(X, whose)
@@ -56,6 +66,21 @@ def _rows(
             else:
                 answers = [model.predict(X, whose)]
         yield from zip(*map(chunk.text, kept), *(each.tolist() for each in answers), strict=True)
+
+    if strays := ordered(voted - {None, *classes}):
+        say(f"warning: votes that name no class of the model are abstentions: {listing(strays)}")
+        _inputs.warn_of_lookalikes("classes", classes, [*classes, *strays])
+    owners = model.tasks_ if is_classifier else model.users_
+    if strangers := ordered(named.difference([None], owners)):
+        kind = "tasks" if is_classifier else "users"
+        _inputs.warn_of_lookalikes(kind, owners, [*owners, *strangers])
+
+
+def _line(cells: Iterable[Any]) -> str:
+    """A row of CSV. The writer quotes only the line breaks that it would itself write."""
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\r\n").writerow(cells)
+    return text.getvalue()[:-2] + "\n"
 
 
 def predict(
@@ -83,12 +108,11 @@ def predict(
         tables.read(source, known(model, "feature_names_in_")) as table,
         tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as output,
     ):
-        writer = csv.writer(output, lineterminator="\n")
         for row in _rows(model, table, task or user, task_name, keep, probabilities):
             formula = formula or next(filter(_is_formula, row), None)
             if spreadsheet:
                 row = [f"'{cell}" if _is_formula(cell) else cell for cell in row]
-            writer.writerow([printable(cell) if on_terminal and cell else cell for cell in row])
+            output.write(_line(printable(x) if on_terminal and x else x for x in row))
         output.seek(0)
         sys.stdout.buffer.writelines(line.encode() for line in output)
         sys.stdout.flush()

@@ -1,6 +1,7 @@
 """`jaxcl report`: the facts about a model, and the same facts as tables."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,15 @@ import numpy as np
 from jaxcl import ist
 from jaxcl._host.disk import replacing
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, load_as
-from jaxcl.cli._page import Section, page
+from jaxcl.cli._page import MOST_SHADED, Section, page
 from jaxcl.cli._terminal import counted, printable, say, show_table
+from jaxcl.estimators._disk_format import is_model
 from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
 TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
 LEADING_EXPERTS = 4
+TABLE_SUFFIXES = (".jaxcl", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".parquet", ".gz", ".zip")
 
 
 def classifier_facts(model: ContinualClassifier) -> dict[str, Any]:
@@ -35,7 +38,7 @@ def classifier_facts(model: ContinualClassifier) -> dict[str, Any]:
         ],
         "forecast": {name: getattr(forecast, name) for name in ("error", "low", "high", "rows")}
         | {"text": str(forecast)},
-        "confusion": forecast.confusion.tolist(),
+        "confusion": forecast.confusion,
     }
 
 
@@ -78,7 +81,7 @@ def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section
     def error(value: float) -> str:
         return f"{value:.1%}" if told else "?"
 
-    confusion = np.array(facts["confusion"])
+    confusion = facts["confusion"]
     counts = np.array([task["rows_by_class"] for task in tasks])
     by_task = [
         (_name(task["task"]), f"{task['rows']:,}", np.count_nonzero(own), error(task["error"]))
@@ -94,7 +97,8 @@ def _classifier_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section
     ]
     if told:
         rows = [
-            (label, *(f"{share:.0%}" if share >= 0.005 else "" for share in row))
+            # Past that size it is only ever drawn.
+            (label, *(f"{x:.0%}" * bool(x >= 0.005) for x in row[: MOST_SHADED + 1]))
             for label, row in zip(classes, confusion, strict=True)
         ]
         title = "Confusion: each true class, by what it is taken for"
@@ -148,14 +152,16 @@ def report(path: Path, html: Path | None, as_json: bool) -> None:
     model = load_as(path, CLASSIFIER + ENSEMBLE, "report")
     if not model.__sklearn_is_fitted__():
         raise ValueError(f"{path} has learned nothing")
-    if html and html.resolve() == path.resolve():
-        raise ValueError("--html names the model's own file")
+    if html and html.is_file() and (is_model(html) or html.suffix.lower() in TABLE_SUFFIXES):
+        raise ValueError(f"--html names {html}, a model or a table, which would be lost")
     if isinstance(model, ContinualClassifier):
         facts, arrange = classifier_facts(model), _classifier_sections
     else:
         facts, arrange = ensemble_facts(model), _ensemble_sections
     if as_json:
-        print(json.dumps(facts))
+        # An array is taken a row at a time, as lists of all its numbers would be large.
+        json.dump(facts, sys.stdout, default=lambda x: list(x) if x.ndim > 1 else x.tolist())
+        print()
         return
     lines, sections = arrange(facts)
     if html:

@@ -18,6 +18,7 @@ from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._batches import RepeatedBatchWarning
 from jaxcl.estimators._files import save
 from jaxcl.estimators.continual._classifier import ContinualClassifier
+from jaxcl.estimators.continual._slips import WildRowWarning
 from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
 MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
@@ -26,12 +27,14 @@ MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not chang
 def _open(path: Path, kind: type, command: str, settings: list[str]) -> Any:
     model = _models.load_as(path, [kind.__name__], command) if path.exists() else kind()
     _models.configure(model, settings)
+    model._check()  # A table that was learned before would not show a wrong option.
     return model
 
 
 def _feed(
     model: Any,
     table: Table,
+    inputs: Inputs,
     arguments: Callable[[Chunk], dict[str, Any]],
     role: object,
     again: bool,
@@ -40,17 +43,27 @@ def _feed(
     identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
     learned = repeated = offered = 0
     before = _names(model)
+    told: dict[object, str] = {}  # one warning of each kind, however many chunks there are
     for number, chunk in enumerate(table.chunks()):
         given = arguments(chunk)
-        try:
-            with blaming(table), warnings.catch_warnings():
-                warnings.simplefilter("error", RepeatedBatchWarning)
-                model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
-            weights = given.get("sample_weight")
-            learned += len(chunk) if weights is None else int(np.count_nonzero(weights))
-            offered += len(chunk)
-        except RepeatedBatchWarning:
+        with blaming(table), warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
+        notices = [each.message for each in caught]
+        if any(isinstance(each, RepeatedBatchWarning) for each in notices):
             repeated += len(chunk)
+            continue
+        weights = given.get("sample_weight")
+        learned += len(chunk) if weights is None else int(np.count_nonzero(weights))
+        offered += len(chunk)
+        for notice in notices:
+            if isinstance(notice, WildRowWarning):
+                where = chunk.where(notice.row, inputs.columns[notice.column])
+                told.setdefault(WildRowWarning, f"{table.name}, {where}: {notice.what}.")
+            else:
+                told[str(notice)[:20]] = str(notice)
+    for notice in told.values():
+        say(f"warning: {notice}")
     if repeated:
         say(
             f"Skipped {counted(repeated, 'row')} of {table.name}: they were already learned. "
@@ -103,9 +116,11 @@ def learn(
                 "sample_weight": None if weight_at is None else _inputs.weights(chunk, weight_at),
             }
 
-        rows = _feed(model, table, arguments, (label_at, task_at, task_name), again)
-        if rows:
+        rows = _feed(model, table, inputs, arguments, (label_at, task_at, task_name), again)
+        if rows or settings:
             _models.save_ready(model, path)
+    if settings and not rows:
+        say(f"Set {', '.join(settings)}.")
     if rows:
         say(
             f"Learned {counted(rows, 'row')}. "
@@ -141,14 +156,15 @@ def adapt(
             users.extend(given["user"][:1])  # Later chunks must read ids as the same kind.
             return given
 
-        rows = _feed(model, table, arguments, (label_at, user_at), again)
+        rows = _feed(model, table, inputs, arguments, (label_at, user_at), again)
         if strays := [each for each in known_classes(model) if each not in labels]:
             say(
                 f"warning: votes named new classes that no label did: {listing(strays)}. "
                 "If a column holds no votes, it needs --ignore."
             )
-        if rows:
+        if rows or settings:
             save(model, path)
+        if rows:
             say(f"Learned {counted(rows, 'row')}. {path} has {counted(len(model.users_), 'user')}.")
 
 

@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, broadcast, check_count, check_shape, container
+from jaxcl._core import as_float, by_user_and_step, check_count, check_shape, container
+from jaxcl._meshes import any_mesh_by_user
 from jaxcl.ensemble._learner import Learner
 from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._stream import Ballots, State, follow, status
@@ -32,6 +33,7 @@ class Run:
     state: State  # to go on from
 
 
+@any_mesh_by_user
 def simulate(
     votes: ArrayLike,
     y: ArrayLike,
@@ -101,8 +103,8 @@ def simulate(
     valid = jnp.asarray(True if valid is None else valid, bool)
     if row_weights is not None:
         row_weights = jnp.asarray(row_weights, state.weights.dtype)
-        row_weights = broadcast("row_weights", row_weights, users=users, steps=steps)
-    ballots = Ballots(votes, y, broadcast("valid", valid, users=users, steps=steps), row_weights)
+        row_weights = by_user_and_step("row_weights", row_weights, users, steps)
+    ballots = Ballots(votes, y, by_user_and_step("valid", valid, users, steps), row_weights)
     return _simulate(state, learner, ballots, weights_every, mesh)
 
 

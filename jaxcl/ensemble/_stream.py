@@ -60,7 +60,7 @@ def screen(ballots: Ballots, classes: int) -> tuple[Ballots, Array, Array]:
         votes = jnp.where(readable[:, None], votes, 0).astype(jnp.int32)
     else:
         totals = lax.stop_gradient(votes.sum(2, keepdims=True))
-        readable = ((votes >= 0) & (totals <= 1 + contrasts.ROUNDING)).all((1, 2))
+        readable = contrasts.are_shares(votes).all(1)
         votes = jnp.where(readable[:, None, None], votes, 0) / jnp.fmax(totals, 1)
     labelled = _is_whole(y, 0, classes)
     usable = jnp.ones_like(labelled) if weight is None else jnp.isfinite(weight) & (weight >= 0)

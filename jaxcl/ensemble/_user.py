@@ -9,6 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import as_float, broadcast, check_choice, check_count, check_shape, container
+from jaxcl._meshes import any_mesh, first_state
 from jaxcl.ensemble import contrasts as _contrasts
 from jaxcl.ensemble import offline as _offline
 from jaxcl.ensemble._learner import Learner
@@ -48,6 +49,7 @@ def check_votes(name: str, votes: Array, classes: int, **axes: int | None) -> No
         raise ValueError(f"{name} must have at least one expert")
 
 
+@first_state
 def init(
     experts: int,
     classes: int,
@@ -130,6 +132,7 @@ def _init(
     return State(learner, learned, first, jnp.int32(0), flags, classes, contrasts, signed)
 
 
+@any_mesh
 def step(
     state: State, votes: ArrayLike, y: ArrayLike, valid: ArrayLike = True
 ) -> tuple[State, Info]:

@@ -13,7 +13,9 @@ from jaxcl._arrays import Tensor, matmul, namespace
 
 T = TypeVar("T")
 KINDS = ("pairs", "tree")
-ROUNDING = 1e-3  # by which an expert's probabilities may sum to more than one
+# Probabilities may sum to more than one: by this for each, if it was rounded to two decimals, and
+# by no more in all if they were rounded to bfloat16.
+ROUNDING = 0.005
 
 
 def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tuple[T, ...]]]:
@@ -37,6 +39,11 @@ def signs(classes: int, kind: str) -> np.ndarray:
     for index, (first, second) in enumerate(contrasts):
         result[first, index], result[second, index] = 1, -1
     return result
+
+
+def are_shares(votes: Tensor) -> Tensor:
+    """Whether probabilities (..., classes) are not negative, and sum to at most 1 but for rounding."""
+    return (votes >= 0).all(-1) & (votes.sum(-1) <= 1 + ROUNDING * (1 + (votes > 0).sum(-1)))
 
 
 def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxcl._host.ids import listing
+from jaxcl.estimators._frames import Frame
 
 FLOATS = (np.float64, np.float32)
-LARGEST_VALUE = 1e15  # Sums of squares must fit float32.
+LARGEST_VALUE, MOST_WEIGHT = 1e15, 1e18  # Weighted sums of squares must fit float32.
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,10 @@ class Columns:
     names: tuple[str, ...] | None
 
     @staticmethod
-    def of(table: Any, count: int) -> "Columns":
-        """Remember a table's names if all are text."""
-        names = tuple(table.columns) if isinstance(table, pd.DataFrame) else ()
-        named = names and all(isinstance(name, str) for name in names)
-        return Columns(count, names if named else None)
+    def of(frame: Frame | None, count: int) -> "Columns":
+        """Remember a frame's names if all are text."""
+        named = frame and frame.names and all(isinstance(name, str) for name in frame.names)
+        return Columns(count, frame.names if frame and named else None)
 
     def order_in(self, names: tuple[Any, ...]) -> list[int]:
         """Where each of these columns stands among those names."""
@@ -45,12 +44,12 @@ class Columns:
             )
         return [position[name] for name in self.names]
 
-    def arrange(self, table: Any) -> Any:
-        """Put a data frame's columns in this order."""
-        names = Columns.of(table, 0).names
-        if names in (None, self.names):
-            return table
-        return table.iloc[:, self.order_in(tuple(table.columns))]
+    def among(self, frame: Frame | None) -> list[int] | slice:
+        """The index that puts a frame's columns in this order, if it has any names."""
+        if frame is None or self.names in (None, frame.names):
+            return slice(None)
+        named = any(isinstance(name, str) for name in frame.names)
+        return self.order_in(frame.names) if named else slice(None)
 
     def extended(self, new: tuple[Any, ...], what: str) -> "Columns":
         """These columns and some more, given by name or, if these have none, also by position."""
@@ -68,36 +67,38 @@ class Columns:
         return repr(self.names[index]) if self.names else str(index)
 
 
+class WrongTypeError(ValueError, TypeError):
+    """Bad input is a `ValueError` here, and this kind of it a `TypeError` in scikit-learn."""
+
+
 def _as_floats(X: Any, estimator: str) -> np.ndarray:
-    if isinstance(X, pd.DataFrame):
-        kinds = set(X.dtypes)
-        if len(kinds) == 1 and kinds.pop() in FLOATS:
-            return X.to_numpy()
-        for name, dtype in X.dtypes.items():
-            if dtype.kind in "mM" or (dtype.kind not in "biuf" and _has_text(X[name])):
-                raise ValueError(
-                    f"column {name!r} is not numeric. Drop it, or encode it as numbers."
-                )
     if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
         return X
     # For one row of floats, loading or calling this would take longer than all the rest.
     from sklearn.utils.validation import check_array
 
-    return check_array(
-        X,
-        dtype=FLOATS,
-        ensure_all_finite=False,
-        ensure_min_samples=0,
-        estimator=estimator,
-        input_name="X",
-    )
+    X = X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X
+    if getattr(getattr(X, "dtype", None), "kind", None) in ("m", "M"):
+        raise ValueError("X holds dates or times. Encode them as numbers.")
+    try:
+        return check_array(
+            X,
+            dtype=FLOATS,
+            ensure_all_finite=False,
+            ensure_min_samples=0,
+            estimator=estimator,
+            input_name="X",
+        )
+    except TypeError as error:
+        raise WrongTypeError(str(error)) from None
 
 
 def read_features(X: Any, known: Columns | None, estimator: str) -> tuple[np.ndarray, Columns]:
     """Rows as finite floats, in the order of the known columns. Messages name the `estimator`."""
-    X = known.arrange(X) if known else X
-    array = _as_floats(X, estimator)
-    columns = known or Columns.of(X, array.shape[1])
+    frame = Frame.of(X)
+    order = known.among(frame) if known else slice(None)
+    array = _as_floats(frame.numbers() if frame else X, estimator)[:, order]
+    columns = known or Columns.of(frame, array.shape[1])
     if array.shape[1] != columns.count:
         raise ValueError(
             f"X has {array.shape[1]} features, but {estimator} is expecting "
@@ -117,5 +118,22 @@ def read_features(X: Any, known: Columns | None, estimator: str) -> tuple[np.nda
     return array, columns
 
 
-def _has_text(column: Any) -> bool:
-    return any(isinstance(value, str) for value in np.ravel(column))
+def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    """A finite weight that is not negative for each row, or None if none were given."""
+    if sample_weight is None:
+        return None
+    try:
+        weights = np.array(sample_weight, float)
+    except (TypeError, ValueError):
+        raise ValueError("sample_weight must hold numbers") from None
+    if weights.shape not in ((), (rows,)):
+        raise ValueError(
+            f"sample_weight must have one value for each of {rows} rows, not shape {weights.shape}"
+        )
+    weights = np.broadcast_to(weights, rows)
+    if (bad := ~((weights >= 0) & (weights <= MOST_WEIGHT))).any():
+        raise ValueError(
+            f"sample_weight holds {weights[bad.argmax()]:g} in row {bad.argmax()}. "
+            f"Weights must be finite, not negative and at most {MOST_WEIGHT:g}."
+        )
+    return weights

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,15 +39,21 @@ def _plain(value: Any) -> Any:
     raise ValueError(f"an option or id of type {type(value).__name__} cannot be saved")
 
 
+def as_read(contents: Contents) -> Contents:
+    """Contents as they would be once written and read."""
+    text = json.dumps(contents.description, default=_plain)
+    return contents._replace(description=json.loads(text))
+
+
 def write(path: Path, contents: Contents) -> None:
     """Whatever happens, the path then holds the old file or the new one, whole."""
     # The description grows with the ids, and safetensors caps its header, so it is a tensor too.
-    text = json.dumps(contents.description, default=_plain).encode()
+    text = json.dumps(contents.description).encode()
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in contents.tensors.items()}
     tensors["description"] = np.frombuffer(text, np.uint8)
     metadata = {"format": "jaxcl", "version": str(VERSION), "sha256": _checksum("", tensors)}
     try:
-        with replacing(path.resolve()) as temporary:
+        with replacing(path) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -77,7 +83,31 @@ def read(path: Path) -> Contents:
     if version != its_version or metadata.get("sha256") != _checksum(in_header, tensors):
         raise _altered(path)
     text = in_header or tensors.pop("description").tobytes()
-    return Contents(json.loads(text), tensors, int(version))
+    with as_damage(path):
+        return Contents(json.loads(text), tensors, int(version))
+
+
+@contextlib.contextmanager
+def as_damage(path: Path, verdict: str = "is damaged ({}). Restore a backup.") -> Iterator[None]:
+    """Name the file in whatever goes wrong with what it holds."""
+    try:
+        yield
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} {verdict.format(cause)}") from None
+
+
+def is_model(path: Path) -> bool:
+    """Whether a file begins as one of these does, even if it is damaged."""
+    with path.open("rb") as file:
+        return file.read(64)[8:].startswith(b'{"__metadata__"')
 
 
 def _unreadable(path: Path) -> ValueError:

@@ -10,15 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import jaxcl
-from jaxcl._core import container_name
-from jaxcl.estimators import _disk_format, _trees
+from jaxcl._core import check_choice, container_name
+from jaxcl.estimators import _disk_format, _soundness, _trees
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._disk_format import Contents
+from jaxcl.estimators._disk_format import Contents, as_damage
 from jaxcl.estimators.continual import _codec as continual_codec
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
 
-ESTIMATORS = ("ContinualClassifier", "PersonalizedEnsemble")
+ESTIMATORS = {
+    "ContinualClassifier": _soundness.check_classifier,
+    "PersonalizedEnsemble": _soundness.check_ensemble,
+}
 CONTAINERS = (
     "stats.Cells",
     "rules.Rule",
@@ -52,21 +55,47 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         )
     else:
         contents = _encode_estimator(model)
-    _disk_format.write(Path(path), contents)
+    path, contents = Path(path), _disk_format.as_read(contents)
+    with as_damage(path, "was not written, as it could not be read again ({})."):
+        _checked(contents)
+    _disk_format.write(path, contents)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
     """Read whatever `save` wrote, with any release. Nothing in the file is executed."""
-    return _decode(_disk_format.read(Path(path)))
+    contents = _disk_format.read(Path(path))
+    with as_damage(Path(path)):
+        return _decode(_checked(contents))
 
 
 def load_to_predict(path: Path) -> Any:
     """As `load`, but a classifier that has learned comes as its `Predictor`."""
     contents = _disk_format.read(path)
-    if contents.description["kind"] != "ContinualClassifier" or not contents.description["state"]:
-        return _decode(contents)
-    options = _options(contents)
-    return Predictor.of(_learned(contents, options), Options(**options))
+    with as_damage(path):
+        contents = _checked(contents)
+        description = contents.description
+        if description["kind"] != "ContinualClassifier" or not description["state"]:
+            return _decode(contents)
+        options = _options(contents)
+        state = _learned(contents, options), Options(**options)
+    return Predictor.of(*state)
+
+
+def _checked(contents: Contents) -> Contents:
+    """Sound contents, in the latest format."""
+    description, tensors, version = contents
+    kind = description["kind"]
+    check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
+    _soundness.check_tree(description["value" if kind in CONTAINERS else "options"], tensors)
+    if kind in CONTAINERS:
+        return contents
+    _options(contents)
+    if (state := description["state"]) is not None:
+        if version == 1:
+            state, tensors = _codec(kind).from_version_1(state, tensors)
+        _soundness.check_columns(*description["columns"])
+        ESTIMATORS[kind](state, tensors, description["columns"][0])
+    return Contents(description | {"state": state}, tensors)
 
 
 def _codec(kind: str) -> Any:
@@ -84,6 +113,7 @@ def _encode_estimator(model: Any) -> Contents:
             f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
             f"not {type(model).__name__}"
         )
+    model = model._snapshot()
     options, learned = model.get_params(), model._learned
     state, tensors = _codec(kind).encode(learned, model) if learned else (None, {})
     for name, value in options.items():
@@ -106,15 +136,10 @@ def _options(contents: Contents) -> dict[str, Any]:
 
 
 def _learned(contents: Contents, options: dict[str, Any]) -> Any:
-    description, tensors, version = contents
-    codec, state, (count, names) = (
-        _codec(description["kind"]),
-        description["state"],
-        description["columns"],
-    )
-    if version == 1:
-        state, tensors = codec.from_version_1(state, tensors)
-    return codec.decode(state, tensors, Columns(count, names and tuple(names)), options)
+    description, tensors, _ = contents
+    count, names = description["columns"]
+    columns = Columns(count, names and tuple(names))
+    return _codec(description["kind"]).decode(description["state"], tensors, columns, options)
 
 
 def _decode(contents: Contents) -> Any:

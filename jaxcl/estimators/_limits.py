@@ -8,7 +8,12 @@ LIMITS = {
     "window": 10_000,
     "ensemble classes": 256,
     "users": 1_000_000,
+    "bytes of a user": 2**29,
 }
+
+
+class WouldNotFitError(ValueError, MemoryError):
+    """A size is past a limit, and so past the memory that may be used."""
 
 
 def check_limit(what: str, size: int, advice: str) -> None:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl._core import CONTAINERS, container_name
+from jaxcl._forks import check_not_forked
+from jaxcl.estimators._soundness import describe
 
 # What to import so that a container of this name, or of this package, is known.
 HOMES = {
@@ -23,7 +25,7 @@ def encode(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
     """A value's JSON. Its arrays go into `tensors`, under names that begin with `path`."""
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         tensors[path] = np.asarray(value)
-        return {"tensor": path}
+        return {"tensor": path, **describe(tensors[path])}
     if isinstance(value, tuple):
         return [encode(each, f"{path}.{index}", tensors) for index, each in enumerate(value)]
     if not dataclasses.is_dataclass(value):
@@ -57,6 +59,7 @@ def decode(
 
 def to_jax(array: np.ndarray) -> Any:
     """A JAX array, unless that would round it: float64 stays NumPy's while x64 is off."""
+    check_not_forked()
     return (
         jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
     )

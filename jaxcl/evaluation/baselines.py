@@ -19,6 +19,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import as_float, check_count, check_shape, matmul, select
+from jaxcl._meshes import any_mesh_by_user
 
 __all__ = ["adahedge", "fixed", "hedge", "logistic"]
 
@@ -64,6 +65,7 @@ def _start(votes: Any, y: Any, classes: int | None, prior: ArrayLike | None = No
     return (prior / prior.sum()).astype(as_float(votes).dtype)
 
 
+@any_mesh_by_user
 @_jit
 def fixed(
     agreement: ArrayLike,
@@ -77,6 +79,7 @@ def fixed(
     return _follow(lambda weights, *_: (weights, weights), start, agreement, y, classes)
 
 
+@any_mesh_by_user
 @_jit
 def hedge(
     agreement: ArrayLike,
@@ -94,6 +97,7 @@ def hedge(
     return _follow(step, jnp.log(_start(agreement, y, classes, prior)), agreement, y, classes)
 
 
+@any_mesh_by_user
 @_jit
 def adahedge(
     agreement: ArrayLike, *, y: ArrayLike | None = None, classes: int | None = None
@@ -115,6 +119,7 @@ def adahedge(
     return _follow(step, (0 * equal, 0 * equal[0]), agreement, y, classes)
 
 
+@any_mesh_by_user
 @_jit
 def logistic(
     agreement: ArrayLike,

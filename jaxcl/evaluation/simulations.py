@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl import stats
+from jaxcl._meshes import any_mesh
 
 __all__ = ["agreements", "gaussian_cells", "related_means", "shifted_users"]
 
@@ -16,6 +17,7 @@ USER_ACCURACY = (0.50, 0.80)
 BROKEN_ACCURACY = (0.20, 0.50)
 
 
+@any_mesh
 def agreements(key: Array, accuracies: ArrayLike, steps: int) -> Array:
     """Agreements (..., steps, experts), as int8, of independent experts with these accuracies."""
     accuracies = jnp.asarray(accuracies)[..., None, :]
@@ -31,6 +33,7 @@ class Users(NamedTuple):
     accuracies: Array  # (users, experts)
 
 
+@any_mesh
 def shifted_users(
     key: Array,
     users: int,
@@ -58,6 +61,7 @@ def shifted_users(
     return Users(offline, agreements(keys[5], accuracies, steps), accuracies)
 
 
+@any_mesh
 def related_means(relatedness: ArrayLike, features: int) -> Array:
     """Means (tasks, 2, features), opposite for the two classes, for each task's relatedness.
 
@@ -69,6 +73,7 @@ def related_means(relatedness: ArrayLike, features: int) -> Array:
     return jnp.stack([mean, -mean], 1)
 
 
+@any_mesh
 def gaussian_cells(key: Array, means: Array, rows: ArrayLike, most_rows: int) -> stats.Cells:
     """The statistics of rows drawn about `means` (tasks, classes, features) with unit covariance.
 

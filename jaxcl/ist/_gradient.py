@@ -21,6 +21,7 @@ from jaxcl.ist._pace import advance
 from jaxcl.ist._state import Prior, Rows, State
 
 SHORTEST_PIECE = 64
+EXACT_ORDERS = 3  # Each step back to the tight rows makes one more order of derivative exact.
 
 
 def _numbered(state: State, rows: Rows) -> tuple[State, Rows]:
@@ -43,13 +44,15 @@ def _pool(state: State, rows: Rows) -> Rows:
 
 
 def _weights(vertices: Vertex, pool: Rows, prior: Prior, otherwise: Array) -> Array:
-    """The weights (vertices, experts), following the rows and the prior to first order."""
-    residuals = matmul(vertices.free, pool.agreement.T) - prior.margin(pool)
-    tight = jnp.take_along_axis(residuals, vertices.tight, 1, mode="clip")
-    moved = jnp.where(vertices.tight == NO_ROW, 0, tight - lax.stop_gradient(tight))
-    change = einsum("vc,vcr->vr", moved, vertices.edges)
-    change = jnp.take_along_axis(change, vertices.place, 1, mode="clip")
-    free = jnp.where(vertices.free > 0, vertices.free - change, 0)
+    """The weights (vertices, experts), following the rows and the prior."""
+    free, margins = vertices.free, prior.margin(pool)
+    for _ in range(EXACT_ORDERS):
+        residuals = matmul(free, pool.agreement.T) - margins
+        tight = jnp.take_along_axis(residuals, vertices.tight, 1, mode="clip")
+        moved = jnp.where(vertices.tight == NO_ROW, 0, tight - lax.stop_gradient(tight))
+        change = einsum("vc,vcr->vr", moved, vertices.edges)
+        change = jnp.take_along_axis(change, vertices.place, 1, mode="clip")
+        free = jnp.where(vertices.free > 0, free - change, 0)
     weights = prior.blend(free / free.sum(1, keepdims=True))
     return jnp.where(vertices.entered[:, None] > 0, weights, otherwise)
 
@@ -87,7 +90,7 @@ def _follow(
 def _piece(
     max_pivots: int | None, before: State, offered: tuple[Rows, Array]
 ) -> tuple[State, tuple[Array, Array]]:
-    """The state, and each row's score and the weights after it, to first order."""
+    """The state, and each row's score and the weights after it, with their derivatives."""
     rows, valid = offered
     fixed = lax.stop_gradient(_numbered(before, rows))
     after, notes = advance(*fixed, valid, max_pivots, Wanted(vertices=True))

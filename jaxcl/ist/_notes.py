@@ -22,7 +22,7 @@ class Vertex:
 
     free: Array  # (experts,) the weights, without the prior
     tight: Array  # (columns,) the origin of the row that each column holds tight, or `NO_ROW`
-    edges: Array  # (columns, experts) or, where that is smaller, (columns, rows)
+    edges: Array  # (columns, experts) or, if smaller, (columns, rows); right for tight columns
     place: Array  # (experts,) each weight's position along an edge; negative if it is non-basic
     entered: Array
     seen: Array
@@ -37,7 +37,7 @@ class Vertex:
             place = jnp.where(place >= 0, jnp.arange(experts, dtype=place.dtype), -1)
         origins = jnp.pad(state.window.origin, (experts, 1), constant_values=NO_ROW)
         free, tight = tableau.read(tableau.values, experts), gather(origins, tableau.nonbasic)
-        return Vertex(free, tight, edges, place, state.entered, state.seen)
+        return Vertex(free, tight, tableau.zoomed(edges), place, state.entered, state.seen)
 
 
 @container

@@ -29,7 +29,8 @@ def gate(
     state: State, queue: Queue, row: Rows, sound: Array, *, lockstep: bool
 ) -> tuple[State, Array]:
     """Queue an unfitted row, and at the end of a batch drop the queue, or say that it enters."""
-    loss = row.weighted(row.shortfall(state.weights) - tolerances(row.margin).gain)
+    rounding = tolerances(row.margin).gain / state.tableau.zoomed(jnp.ones_like(row.margin))
+    loss = row.weighted(row.shortfall(state.weights) - rounding)
     unfitted = sound & (loss > queue.mean_loss)
     rows = queue.rows.set(unfitted, queue.length, row, lockstep=lockstep)
     length = queue.length + unfitted

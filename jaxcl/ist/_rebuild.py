@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 
 from jaxcl._core import matmul
 from jaxcl._kernel import first, gather, nearly_largest, repeat, take, when
+from jaxcl.ist import _zoom
 from jaxcl.ist._primal import make_feasible
 from jaxcl.ist._state import State
 from jaxcl.ist._tableau import (
@@ -41,18 +42,20 @@ def bearing(tableau: Tableau, basis: Array) -> Tableau:
 def empty_tableau(experts: int, window: int, dtype: DTypeLike) -> Tableau:
     """The tableau of an empty window, with all the weight on the first expert."""
     slack = slack_tableau(jnp.zeros((window, experts), dtype), jnp.full(window, -1, dtype))
-    slack = replace(slack, norms=slack.norms + 1)
+    slack = replace(slack, norms=slack.norms + 1, zoom=jnp.ones((), dtype))
     return exchange(slack, pivot_at(slack, jnp.int32(0), jnp.int32(0)))
 
 
 def rebuild(state: State, basis: Array, plan: Plan) -> State:
     """Make a user's tableau anew, at this basis or, if that is singular or infeasible, near it."""
-    agreement, margins = state.window.agreement, state.prior.margin(state.window)
+    zoom = None if state.tableau.zoom is None else _zoom.suiting(state.window)
+    rows = state.window.agreement, state.prior.margin(state.window)
+    agreement, margins = map(replace(state.tableau, zoom=zoom).zoomed, rows)
     tableau = _eliminate(slack_tableau(agreement, margins), basis, plan.lockstep)
     tableau = break_ties(_refine(tableau, agreement, margins), gather(basis, tableau.basic) < 0)
     if not plan.method.dual:  # Primal pivots take feasibility for granted.
         tableau, _, _ = make_feasible(tableau, PIVOTS_PER_VARIABLE * tableau.place.size)
-    tableau = reprice(replace(tableau, costs=state.window.costs()))
+    tableau = reprice(replace(tableau, costs=state.window.costs(), zoom=zoom))
     return replace(state, tableau=remeasure(tableau, lockstep=plan.lockstep))
 
 

@@ -10,7 +10,8 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, broadcast, check_count, check_shape, container
+from jaxcl._core import as_float, broadcast, by_user_and_step, check_count, check_shape, container
+from jaxcl._meshes import any_mesh_by_user
 from jaxcl.ist._gradient import follow
 from jaxcl.ist._notes import Wanted
 from jaxcl.ist._state import Gate, State
@@ -32,6 +33,7 @@ class Run:
     snapshots: Array | None = None  # (users, steps // k, experts), after every k-th step
 
 
+@any_mesh_by_user
 def simulate(
     agreement: ArrayLike,
     window: int | None = None,
@@ -63,7 +65,8 @@ def simulate(
             0 for an abstention. Integers, such as int8, are computed with in float32.
         window: The number of rows kept (n): 100, or with a `state` that state's.
         margin: The score (rho) below which a row has a loss: one number, or an array that
-            broadcasts to (users, steps). A row keeps the margin that it entered with.
+            broadcasts to (users, steps). For one margin a user, pass `margin[:, None]`: a vector
+            is one for each step. A row keeps the margin that it entered with.
         max_pivots: The budget (C) for each row learned; `None` reaches the optimum every time.
         valid: (users, steps), false for padding, which changes nothing.
         state: Where to go on from: an earlier run's, or one from `init` for all users.
@@ -105,13 +108,13 @@ def simulate(
         prior = prior.astype(as_float(agreement[:0]).dtype)
         state = _start_all(prior, share, gate, users, experts, window, method)
     # Arguments of one shape and type, however they were given, compile one program.
-    margin = broadcast("margin", jnp.asarray(margin, state.weights.dtype), users=users, steps=steps)
-    valid = broadcast(
-        "valid", jnp.asarray(True if valid is None else valid, bool), users=users, steps=steps
+    margin = by_user_and_step("margin", jnp.asarray(margin, state.weights.dtype), users, steps)
+    valid = by_user_and_step(
+        "valid", jnp.asarray(True if valid is None else valid, bool), users, steps
     )
     if row_weights is not None:
         row_weights = jnp.asarray(row_weights, margin.dtype)
-        row_weights = broadcast("row_weights", row_weights, users=users, steps=steps)
+        row_weights = by_user_and_step("row_weights", row_weights, users, steps)
     wanted = Wanted(bool(history), weights_every)
     return _simulate(state, (agreement, margin, row_weights), valid, max_pivots, wanted, mesh)
 

@@ -58,6 +58,7 @@ class Tableau:
     nonbasic: Array  # (columns,) the variable in each column
     place: Array  # (variables,) each variable's row, or -1 - its column
     costs: Array | None = None  # (variables,) with row weights: each residual's, at most one
+    zoom: Array | None = None  # what its rows are multiplied by; None in a state from before that
 
     @property
     def experts(self) -> int:
@@ -74,6 +75,10 @@ class Tableau:
         if self.costs is None:
             return jnp.ones(variables.shape, self.values.dtype)
         return gather(self.costs, variables)
+
+    def zoomed(self, values: Array) -> Array:
+        """Agreements, margins or losses in the tableau's own units."""
+        return values if self.zoom is None else self.zoom * values
 
     def violated(self) -> Array:
         """Which rows hold a residual below zero."""

@@ -18,7 +18,7 @@ from jax import Array
 
 from jaxcl._core import container, matmul
 from jaxcl._kernel import take, total, when
-from jaxcl.ist import _dual, _offer, _primal
+from jaxcl.ist import _dual, _offer, _primal, _zoom
 from jaxcl.ist._primal import NO_COLUMN
 from jaxcl.ist._rebuild import PIVOTS_PER_VARIABLE, basis_of, rebuild
 from jaxcl.ist._state import Rows, State
@@ -110,7 +110,7 @@ def _entered(progress: Progress, row: Rows, awake: Array, plan: Plan) -> Progres
     def enter(progress: Progress) -> Progress:
         state = progress.state
         tableau = replace(state.tableau, costs=window.costs())
-        new = residual, row.agreement, state.prior.margin(row)
+        new = residual, *map(tableau.zoomed, (row.agreement, state.prior.margin(row)))
         if plan.method.dual:
             tableau, spent = _dual.slide(tableau, *new, _allowance(state, plan), plan)
         else:
@@ -124,7 +124,8 @@ def _entered(progress: Progress, row: Rows, awake: Array, plan: Plan) -> Progres
             dequeued=progress.dequeued + 1,
             retries=jnp.int32(0),
             moved=progress.moved | plan.method.dual,
-            due=(state.entered + 1) % ROWS_BETWEEN_REBUILDS == 0,
+            due=((state.entered + 1) % ROWS_BETWEEN_REBUILDS == 0)
+            | _zoom.is_outgrown(tableau, window, row, lockstep=lockstep),
         )
 
     progress = when(enters, enter, progress, lockstep=lockstep)
@@ -167,6 +168,7 @@ def _published(state: State, lockstep: bool) -> State:
 def _drift(state: State, lockstep: bool) -> Array:
     """How far the tableau's loss is from the window's, in units of the tolerance."""
     loss = total(jnp.maximum(state.window.shortfall(state.weights), 0), lockstep=lockstep)
+    loss = state.tableau.zoomed(loss)
     believed = total(jnp.maximum(-state.tableau.values, 0), lockstep=lockstep)
     gap = loss - (1 - state.prior.share) * believed
     allowed = tolerances(loss)

@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core import as_float, check_choice, check_count, check_shape, container
+from jaxcl._meshes import any_mesh, first_state
 from jaxcl.ist._gradient import follow, linearised_at
 from jaxcl.ist._notes import Wanted
 from jaxcl.ist._pace import advance
@@ -93,6 +94,7 @@ def meet(
     return state, weighted(rows, jnp.ones_like(margin))
 
 
+@first_state
 def init(
     experts: int,
     window: int = 100,
@@ -154,6 +156,7 @@ def _init(
     return replace(learned, queue=queue, seen=state.seen)
 
 
+@any_mesh
 def step(
     state: State,
     agreement: ArrayLike,
@@ -186,6 +189,7 @@ def _step(
     return state, Info(notes.score[0], notes.pivots[0])
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames="max_pivots")
 def settle(state: State, max_pivots: int | None = None) -> State:
     """Spend idle pivots on work that a budget cut off, for one user or many.
@@ -207,11 +211,13 @@ def weights(state: State) -> Array:
     return state.weights
 
 
+@any_mesh
 def objective(state: State) -> Array:
     """The window's loss at those weights: the sum of `max(0, margin - agreement . weights)`."""
     return _objective(state) if state.weights.ndim == 1 else jax.vmap(objective)(state)
 
 
+@any_mesh
 def status(state: State) -> Array:
     """The `Status` flags."""
     return state.flag((state.seen == 0) & (state.entered == 0), Status.EMPTY).status

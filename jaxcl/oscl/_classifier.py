@@ -19,6 +19,7 @@ from jaxcl._core import (
     matmul,
     varying_like,
 )
+from jaxcl._meshes import any_mesh
 from jaxcl.oscl import _error, _minimize
 from jaxcl.oscl._contrast import (
     Contrast,
@@ -66,6 +67,9 @@ def _threshold_loss(x: Array, parameters: tuple[Any, ...]) -> Array:
 def _shared_threshold(weights: Array, means: Array, variances: Array) -> Array:
     """The one threshold that is best for all tasks."""
     mean, variance = _pooled(weights, means, variances)
+    # Between sides that have next to no spread the loss is flat, and any threshold would seem best.
+    least = lax.stop_gradient(((mean[0] - mean[1]) * 10 / _error.FAR) ** 2)
+    variance, variances = jnp.maximum(variance, least), jnp.maximum(variances, least)
     origin, width = lax.stop_gradient((mean.mean(), jnp.sqrt(variance).mean()))
     moments = (means - origin) / width, variances / width**2, weights
     frozen = lax.stop_gradient(moments)
@@ -119,6 +123,7 @@ def _place(
     )
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames="placement")
 def classifier(problem: Problem, fit: Fit, *, placement: str = "optimal") -> Classifier:
     """Turn labels into directions and thresholds.
@@ -161,6 +166,7 @@ def _columns(classifier: Classifier, X: ArrayLike, task: ArrayLike | None) -> Ar
     return jnp.where((task >= 0) & (task < unknown), task, unknown)
 
 
+@any_mesh
 @jax.jit
 def scores(classifier: Classifier, X: ArrayLike, task: ArrayLike | None = None) -> Array:
     """Scores (rows, contrasts), for a `task` that is unknown, one number, or one for each row.
@@ -176,6 +182,7 @@ def scores(classifier: Classifier, X: ArrayLike, task: ArrayLike | None = None) 
     return orientation * (raw - classifier.thresholds.T[column])
 
 
+@any_mesh
 @jax.jit
 def tally(classifier: Classifier, X: ArrayLike, task: ArrayLike | None, allowed: Array) -> Array:
     """(rows, classes): each `allowed` class's wins or one-vs-all score; the others have -inf."""
@@ -189,6 +196,7 @@ def tally(classifier: Classifier, X: ArrayLike, task: ArrayLike | None, allowed:
     return jnp.where(allowed, points, -jnp.inf)
 
 
+@any_mesh
 @jax.jit
 def predict(classifier: Classifier, X: ArrayLike, task: ArrayLike | None = None) -> Array:
     """Class numbers (rows,), among the task's classes. A tied vote goes to the smallest."""
@@ -229,6 +237,7 @@ def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array
     return means, variances, side_priors(layout, side_counts(layout, counts))
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames="known_task")
 def evaluate(classifier: Classifier, cells: stats.Cells, *, known_task: bool = True) -> Array:
     """This classifier's error (contrasts, tasks) on other cells, taking them to be Gaussian.

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import check_shape
+from jaxcl._meshes import any_mesh
 from jaxcl.oscl._contrast import Contrast, map_contrasts, score_unit
 from jaxcl.oscl._problem import Problem
 
@@ -148,6 +149,7 @@ def check_labels(problem: Problem, labels: ArrayLike) -> Array:
     return jnp.asarray(labels, problem.gram.dtype)
 
 
+@any_mesh
 @jax.jit
 def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
     """The mean and variance (contrasts, tasks, 2) of a fresh row's score on each side (Theorem 1).
@@ -165,6 +167,7 @@ def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
     return means * unit, variances * unit * unit
 
 
+@any_mesh
 @jax.jit
 def error(problem: Problem, labels: ArrayLike) -> Array:
     """The predicted error (contrasts, tasks), with each task's own threshold and orientation.

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import check_choice, check_count, check_shape, container, matmul
+from jaxcl._meshes import any_mesh
 from jaxcl.oscl import _minimize
 from jaxcl.oscl._contrast import Contrast, map_contrasts
 from jaxcl.oscl._error import SIDES, is_complete, log_loss, side_weights
@@ -166,6 +167,7 @@ def normalised(problem: Problem, task_weights: ArrayLike | None) -> tuple[Array,
     return weights / weights.sum(), jnp.where(sound, 0, Status.BAD_WEIGHTS).astype(jnp.int32)
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames=("threshold", "optimizer", "steps", "diagnose"))
 def optimize(
     problem: Problem,
@@ -203,6 +205,7 @@ def optimize(
     return Fit(labels, statuses | status, weights)
 
 
+@any_mesh
 @jax.jit
 def closed_form(problem: Problem) -> Array:
     """Each task's own best labels (tasks, contrasts, slots), if its sides' covariances are equal.
@@ -226,6 +229,7 @@ def closed_form(problem: Problem) -> Array:
     return map_contrasts(one, problem, choosing=True).swapaxes(0, 1)
 
 
+@any_mesh
 @jax.jit
 def plain(problem: Problem) -> Fit:
     """Plain supervised PCA, which forgets: +1 for one side and -1 for the other in every task."""

@@ -18,6 +18,7 @@ from jaxcl import stats
 from jaxcl._arrays import divide
 from jaxcl._choices import CONTRASTS, CORRECTIONS, PRIORS, SPANS
 from jaxcl._core import as_float, check_choice, check_shape, container, einsum, matmul, static
+from jaxcl._meshes import any_mesh
 
 FEWEST_ROWS = 3  # A cell with fewer borrows the pooled covariance.
 
@@ -109,6 +110,7 @@ def side_counts(layout: Layout, counts: Array) -> Array:
     return counts[..., pairs(counts.shape[-1])].swapaxes(-2, -3)
 
 
+@any_mesh
 def problem(
     cells: stats.Cells,
     span: str = "pair",
@@ -179,6 +181,7 @@ def _estimate(
     return assemble(products, bias)
 
 
+@any_mesh
 def population(
     means: ArrayLike,
     covariances: ArrayLike,

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxcl import stats
 from jaxcl._core import check_choice, check_count, check_shape, container, select, varying_like
+from jaxcl._meshes import any_mesh
 from jaxcl.oscl._classifier import classifier, moments_on, side_errors
 from jaxcl.oscl._contrast import problem_priors
 from jaxcl.oscl._error import moments
@@ -33,6 +34,7 @@ class Weighting:
     status: Array  # (...) `Status` flags, of all contrasts together
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames="known_task")
 def task_errors(
     problem: Problem, fit: Fit, held_out: stats.Cells | None = None, *, known_task: bool = True
@@ -77,6 +79,7 @@ def _weighting(
     return Weighting(fit.task_weights, errors, jnp.bitwise_or.reduce(fit.status))
 
 
+@any_mesh
 def tune_weights(
     problem: Problem,
     goal: str = "worst",
@@ -157,6 +160,7 @@ def _tune(
     return Weighting(best.task_weights, best.errors, best.status | unmet)
 
 
+@any_mesh
 @functools.partial(jax.jit, static_argnames=("first", "second", "threshold"))
 def trade_off(
     problem: Problem,

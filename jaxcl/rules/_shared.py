@@ -32,9 +32,8 @@ def target_diagonal(moments: Moments, target: str) -> Tensor:
 def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     """`(1 - shrinkage) S + shrinkage * mean(diag(S) / T) * diag(T)`, with S pooled `by` this."""
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
-    level = namespace(covariance).maximum(
-        (diagonal(covariance) / toward).mean(), LEAST_VARIANCE * (moments.variances / toward).mean()
-    )
+    level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
+    level = namespace(covariance).where(level > 0, level, LEAST_VARIANCE * overall)
     return add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
 
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcl._arrays import Tensor, matmul, namespace
 from jaxcl._core import Flags, broadcast, check_shape, container
+from jaxcl._meshes import any_mesh
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import of_cells
 
@@ -59,12 +60,13 @@ def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
 
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
     """`logits` without checks, for arrays that are all NumPy's or all JAX's."""
-    X = ((expanded(X, rule.projection) - rule.centre) * rule.gain).astype(rule.gain.dtype)
+    X = ((expanded(X, rule.projection) - rule.centre) * rule.gain).astype(rule.temperature.dtype)
     allowed = allowed & rule.present
     scores = rule.scorer.scores(X, task, allowed)
     return namespace(scores).where(allowed, scores / rule.temperature, ABSENT)
 
 
+@any_mesh
 def logits(
     rule: Rule, X: ArrayLike, task: ArrayLike | None = None, *, allowed: ArrayLike | None = None
 ) -> Array:
@@ -100,6 +102,7 @@ def _logits(rule: Rule, X: Array, task: Array | None, allowed: Array) -> Array:
     return evaluate(rule, X, task, allowed != 0)
 
 
+@any_mesh
 def from_cells(
     fit: Callable[..., Scorer],
     cells: Cells,

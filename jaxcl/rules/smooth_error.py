@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxcl._arrays import cholesky, divide, matmul
 from jaxcl._core import check_count, check_shape
+from jaxcl._meshes import any_mesh
 from jaxcl.rules.fitted import ABSENT, Rule, evaluate
 from jaxcl.stats import Cells, covariances
 
@@ -36,6 +37,7 @@ def smooth_mistakes(scores: Array, label: Array, weights: Array, smoothing: floa
     return jnp.where(contested, jax.nn.sigmoid(-margins / width), own <= ABSENT / 2)
 
 
+@any_mesh
 def error(
     rule: Rule, other_cells: Cells, key: Array, *, known_task: bool = False, draws: int = 512
 ) -> Array:

@@ -14,12 +14,14 @@ from jax.sharding import Mesh
 
 from jaxcl import sharding
 from jaxcl._host.sizes import format_bytes, parse_bytes
+from jaxcl._meshes import on_host
 from jaxcl.runners import _programs
 
 # JAX and jaxcl refuse a traced value with many types of exception, but all in such words.
 ABOUT_TRACING = re.compile(r"tracer|traced|concrete|static", re.IGNORECASE)
 
 
+@on_host
 def sweep(
     function: Callable[..., Any],
     axes: Mapping[str, Any],

@@ -19,6 +19,7 @@ from rich.progress import track
 from jaxcl import ensemble, ist, sharding
 from jaxcl._core import check_count
 from jaxcl._host.disk import replacing
+from jaxcl._meshes import on_host
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 
@@ -45,6 +46,7 @@ class UserResults(NamedTuple):
     status: np.ndarray  # (users,) `ist.Status` flags
 
 
+@on_host
 def simulate_users(
     stream: Callable[[Array], Any],
     users: int,
@@ -90,7 +92,7 @@ def simulate_users(
     hidden = not (progress and console.is_terminal)
     for first in track(range(0, users, chunk), "Simulating", console=console, disable=hidden):
         path = folder and folder / f"users-{first}.npz"
-        if path and sharding.everywhere(path.exists()):
+        if path and sharding.everywhere(path.exists(), mesh):
             with np.load(path) as saved:
                 parts.append([saved[name] for name in UserResults._fields])
             continue

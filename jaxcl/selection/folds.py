@@ -23,6 +23,7 @@ class Folds:
     rows: np.ndarray
     form: str  # of the storage
     emphasis: np.ndarray | None = None  # what each part's weights are multiplied by
+    few: bool = False  # whether there are only `few_rows`
 
     def emphasised(self, emphasis: np.ndarray | None) -> "Folds":
         """The same rows with other task and class weights."""

@@ -1,5 +1,6 @@
 """Choosing a rule and its settings: first a linear one, then mixtures, then for a known task."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,9 @@ import numpy as np
 
 from jaxcl.rules.families import FAMILIES, tasks_differ
 from jaxcl.rules.fitted import Scorer
-from jaxcl.selection import allowances, surrogates
+from jaxcl.selection import allowances, few_rows, surrogates
 from jaxcl.selection.choice import Choice, KnownTask, Settings
-from jaxcl.selection.folds import Folds, Splits
+from jaxcl.selection.folds import FEWEST_ROWS, Folds, Splits
 from jaxcl.selection.sizes import mixture_kinds, rank_setting
 from jaxcl.selection.spread import final_spread
 from jaxcl.selection.trial import Trial
@@ -26,15 +27,19 @@ def fit(settings: Settings, moments: Moments) -> Scorer:
     return FAMILIES[settings.rule].fit(moments, **settings.keywords)
 
 
-def rows_per_pass(scorer: Scorer) -> int:
+def rows_per_pass(scorer: Scorer, classes: int) -> int:
     """How many rows to score at a time."""
-    directions, (least, most) = getattr(scorer, "directions", np.zeros((1, 1))), ROWS_PER_PASS
+    directions, (least, most) = getattr(scorer, "directions", np.zeros((classes, 1))), ROWS_PER_PASS
     return max(least, min(NUMBERS_PER_PASS * directions.shape[-1] // directions.size, most))
+
+
+def _passes(scorer: Scorer, X: np.ndarray, classes: int) -> list[np.ndarray]:
+    return np.array_split(X, -(-len(X) // rows_per_pass(scorer, classes)))
 
 
 def scores(scorer: Scorer, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:
     """(..., rows, classes), with -inf for the classes that are not allowed."""
-    passes = np.array_split(X, -(-len(X) // rows_per_pass(scorer)))
+    passes = _passes(scorer, X, len(allowed))
     result = np.concatenate([scorer.scores(some, task, allowed) for some in passes], axis=-2)
     return result if allowed.all() else np.where(allowed, result, -np.inf)
 
@@ -62,7 +67,7 @@ class Search:
         kinds = (
             mixture_kinds(self.folds, self.strangers) if self.rule in ("auto", "mixture") else []
         )
-        if not kinds:
+        if not kinds or (self.rule == "auto" and not self._has_spread):
             return linear
         mixtures = self._mixtures(linear.settings, kinds)
         trial = self._trial(self._own, [linear.settings, *mixtures])
@@ -73,7 +78,7 @@ class Search:
             best = linear.settings
         else:
             best = mixtures[-1].but(**linear.settings.keywords, blend=0.5)
-        return trial.assess(Choice(best, baseline=linear.settings, spread=linear.spread))
+        return self._assessed(trial, Choice(best, baseline=linear.settings, spread=linear.spread))
 
     def choose_known(self, chosen: Choice) -> KnownTask:
         """How the chosen rule fares once it is told the task, beside the transfer rule."""
@@ -86,7 +91,7 @@ class Search:
         rivals = [each for each in (shared, transfer) if each]
         trial = self._trial(self._own, _needed_for(rivals), known=True)
         best = trial.best([each.settings for each in rivals]) if trial else rivals[-1].settings
-        shared, transfer = (each and trial.assess(each) for each in (shared, transfer))
+        shared, transfer = (each and self._assessed(trial, each) for each in (shared, transfer))
         return KnownTask(shared, transfer, best.rule == "transfer")
 
     def trial_of(self, choice: Choice, splits: Splits, *, known: bool) -> Trial:
@@ -97,19 +102,44 @@ class Search:
     def _own(self) -> Splits:
         return Splits(self.folds, self.folds)
 
+    @functools.cached_property
+    def _has_spread(self) -> bool:
+        """Whether held-out folds can show how far rows stray from their classes."""
+        whole = self.folds.whole
+        freedom = np.maximum(whole.by_class.counts - 1, 0).sum()
+        return not self.folds.few or bool(freedom >= FEWEST_ROWS and whole.scatter("class").any())
+
+    def _assessed(self, trial: Trial, choice: Choice) -> Choice:
+        choice, whole = trial.assess(choice), self.folds.whole
+        # With two or three rows, the class that one is held out from is at too great a loss.
+        judged = choice.outcomes is not None and (choice.outcomes.fold >= 0).any()
+        if not self.folds.few or (
+            self._has_spread and judged and whole.by_class.counts.max() > 3.5
+        ):
+            return choice
+        return replace(choice, temperature=few_rows.temperature(fit(choice.settings, whole), whole))
+
     def _best_of(self, rule: str) -> Choice:
         """The best of a rule's own candidates, and how much wider its real margins are."""
         whole = self.folds.whole
         among = [
             Settings.of(rule, **each) for each in FAMILIES[rule].candidates(whole, self.shrinkage)
         ]
+        if self.folds.few and rule == "discriminant" and self.shrinkage is None:
+            among.insert(0, among[0].but(shrinkage=few_rows.shrinkage(whole)))
+        among = among if self._has_spread else among[:1]
         trial = self._trial(self._own, among)
         if not trial:
-            return Choice(among[0])
+            return self._assessed(trial, Choice(among[0]))
         best = trial.best(among, handicap=allowances.handicap)
-        fitted = scores(fit(best, whole), whole.means, None, whole.by_class.weights > 0)
+        scorer, present = fit(best, whole), whole.by_class.weights > 0
+
+        def fitted(classes: np.ndarray) -> np.ndarray:
+            passes = _passes(scorer, whole.means, len(present))
+            return np.concatenate([scorer.scores(X, None, present)[:, classes] for X in passes])
+
         spread = final_spread(self.folds, trial.margins(best), fitted)
-        return trial.assess(Choice(best, spread=spread))
+        return self._assessed(trial, Choice(best, spread=spread))
 
     def _mixtures(self, linear: Settings, kinds: list[str]) -> list[Settings]:
         """The mixtures with a discriminant's target, and down to as little shrinkage as it has."""

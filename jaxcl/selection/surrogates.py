@@ -18,6 +18,7 @@ from jaxcl.stats.scatter import MOST_FACTOR_ROWS, Scatter, principal_rows
 
 DRAWS, FEW_DRAWS, FEW_ROWS = 4000, 1000, 200  # Few rows are noisier than few draws.
 MOST_EXACT_NUMBERS = 2**26
+MOST_SCORES = 2**22  # of one candidate: surrogates * classes
 MOST_TASKS_JUDGED = 32
 
 
@@ -50,6 +51,7 @@ def turns(splits: Splits, *, exact: bool = False) -> Iterator[tuple[Moments, Sur
     """For each of the splits' turns, what is learned and the surrogates to judge it by."""
     judged, every = splits.judged, splits.turns(exact=exact)
     draws = DRAWS if judged.rows[judged.parts].sum() > FEW_ROWS else FEW_DRAWS
+    draws = max(min(draws, MOST_SCORES // judged.natural.classes), FEW_DRAWS)
     weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for _, parts in every)
     make = _matched if exact and can_be_exact(judged) else _sampled
     for fold, parts in every:

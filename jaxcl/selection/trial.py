@@ -50,6 +50,7 @@ class Trial:
         """The candidate with the least Brier score; the earliest of those that all but tie.
 
         A `handicap` multiplies a score, and `optimism` is a share of a mixture's gain to take back.
+        With few rows, one of many would win by luck, so it must beat the first by a standard error.
         """
         briers, good_enough = {}, np.inf
         for candidate in among:
@@ -60,6 +61,9 @@ class Trial:
                 brier += allowances.lost_in_ranking(
                     self._folds, gain, self._overdispersion(candidate), optimism(candidate)
                 )
+            if self._folds.few and briers:
+                rows = max(self._panel.rows, 1)
+                brier += ((briers[among[0]] + 1 / rows) / (2 * rows)) ** 0.5
             briers[candidate] = brier * handicap(candidate)
             good_enough = min(good_enough, briers[candidate] * NEAR_TIE + 1e-6)
         return next((each for each in among if briers[each] <= good_enough), among[0])

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
@@ -23,6 +24,7 @@ from jaxcl._core import (
     matmul,
     varying_like,
 )
+from jaxcl._meshes import any_mesh, first_state, to_use
 
 ROWS_PER_BLOCK = 128  # Enough for an efficient product; each cell pads at most one block.
 
@@ -45,6 +47,7 @@ class Cells:
         vars(self).update(state, **{name: each.astype(dtype) for name, each in unweighted.items()})
 
 
+@first_state
 def init(
     tasks: int,
     classes: int,
@@ -53,11 +56,15 @@ def init(
     covariance: str = "cell",
     dtype: DTypeLike | None = None,
 ) -> Cells:
-    """Make empty cells, with a `covariance` for each `"cell"`, each `"task"`, or one `"shared"`."""
+    """Make empty cells, with a `covariance` for each `"cell"`, each `"task"`, or one `"shared"`.
+
+    Sums would stall in a `dtype` narrower than float32, so it gives float32. Rows may be of any.
+    """
     for name, size in {"tasks": tasks, "classes": classes, "features": features}.items():
         check_count(name, size)
     groups = {"cell": (tasks, classes), "task": (tasks, 1), "shared": (1, 1)}
     check_choice("covariance", covariance, groups)
+    dtype = None if dtype is None else np.float64 if np.dtype(dtype) == np.float64 else np.float32
     return Cells(
         counts=jnp.zeros((tasks, classes), jnp.int32),
         means=jnp.zeros((tasks, classes, features), dtype),
@@ -68,6 +75,7 @@ def init(
     )
 
 
+@any_mesh
 def update(
     cells: Cells,
     X: ArrayLike,
@@ -112,7 +120,7 @@ def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
     def shard(cells: Cells, rows: tuple[Array, ...]) -> Cells:
         return jax.tree.map(lambda leaf: leaf[None], _summarise(cells, *rows))
 
-    rows = sharding.pad_to_multiple(rows, mesh.size, "constant")
+    rows = sharding.pad_to_multiple(rows, to_use(mesh).size, "constant")
     parts = sharding.on_shards(shard, mesh, cells, rows)
     return _combine(jax.tree.map(lambda old, new: jnp.concatenate([old[None], new]), cells, parts))
 
@@ -198,6 +206,7 @@ def _combine(parts: Cells) -> Cells:
     )
 
 
+@any_mesh
 @jax.jit
 def merge(a: Cells, b: Cells) -> Cells:
     """The statistics of both sets of rows."""
@@ -211,6 +220,7 @@ def merge(a: Cells, b: Cells) -> Cells:
     return replace(between, scatter=a.scatter + b.scatter + between.scatter)
 
 
+@any_mesh
 def decay(cells: Cells, factor: ArrayLike) -> Cells:
     """Multiply the weight of every row so far by one `factor`, so that later rows count for more.
 
@@ -238,6 +248,7 @@ def freedom(cells: Cells) -> Array:
     return _by_covariance(cells, jnp.maximum(effective_rows(cells) - 1, 0))
 
 
+@any_mesh
 def covariances(cells: Cells) -> Array:
     """Unbiased covariances (tasks or 1, classes or 1, features, features); zero below two rows.
 

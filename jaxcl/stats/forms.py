@@ -60,6 +60,14 @@ class Ragged:
     scale: np.ndarray  # (features,) what the columns are divided by
     gain: np.ndarray  # (features,) its inverse, or zero for a column that is ignored
 
+    @staticmethod
+    def of(scatters: list[Scatter], scale: np.ndarray, gain: np.ndarray) -> "Ragged":
+        """Scatters in float64 are copied, in units that suit float32."""
+        if all(each.dtype == np.float32 for each in (gain, *scatters)):
+            return Ragged(scatters, scale, gain)
+        ones = np.ones(len(gain), np.float32)
+        return Ragged([each.standardised(gain) for each in scatters], ones, ones * (gain > 0))
+
     def total(self, multipliers: np.ndarray) -> np.ndarray:
         """The sum of all (features, features)."""
         return self._matrix(

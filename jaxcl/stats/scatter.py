@@ -30,6 +30,18 @@ class Scatter:
     full: np.ndarray | None = None
     diagonal: np.ndarray | None = None
 
+    @staticmethod
+    def empty(features: int) -> "Scatter":
+        """The sum of no rows."""
+        return Scatter(np.zeros((0, features), np.float32))
+
+    @property
+    def dtype(self) -> np.dtype:
+        """float32, or float64 for columns whose squares are too small for that."""
+        return np.result_type(
+            *(x for x in (self.factor, self.full, self.diagonal) if x is not None)
+        )
+
     def __add__(self, other: "Scatter") -> "Scatter":
         def add(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
             return b if a is None else a if b is None else a + b
@@ -52,9 +64,24 @@ class Scatter:
             self.factor[:, order], full, None if self.diagonal is None else self.diagonal[order]
         )
 
+    def standardised(self, gain: np.ndarray) -> "Scatter":
+        """The sum, in float32, with each column multiplied by its gain."""
+        gain = gain.astype(float)
+        full = None if self.full is None else (self.full * gain[:, None] * gain).astype(np.float32)
+        diagonal = None if self.diagonal is None else (self.diagonal * gain**2).astype(np.float32)
+        return Scatter((self.factor * gain).astype(np.float32), full, diagonal)
+
+    def variances(self, columns: np.ndarray | None = None) -> np.ndarray:
+        """The diagonal of the sum, or these columns of it, in float64."""
+        some = slice(None) if columns is None else columns
+        total = np.square(self.factor[:, some], dtype=float).sum(0)
+        for each in (None if self.full is None else self.full.diagonal(), self.diagonal):
+            total += 0 if each is None else each[some]
+        return total
+
     def matrix(self) -> np.ndarray:
         """The whole sum, as a new array."""
-        total = self.factor.T @ self.factor
+        total = (self.factor.T @ self.factor).astype(self.dtype, copy=False)
         if self.full is not None:
             total += self.full
         if self.diagonal is not None:
@@ -86,7 +113,7 @@ class Scatter:
         if self.full is None and rows <= rank:
             return self._triangular()
         variances = np.einsum("ij,ij->j", self.factor, self.factor)
-        variances += 0 if self.full is None else self.full.diagonal()
+        variances = variances if self.full is None else variances + self.full.diagonal()
         if rank == 0:
             factor = np.zeros((0, features), np.float32)
         elif self.full is None and rows <= thin_limit(features):
@@ -117,7 +144,7 @@ class Scatter:
 
 def total(scatters: Iterable[Scatter], features: int) -> Scatter:
     """The sum of any number, whose factors are stacked once, or folded in if they are many."""
-    result, waiting, rows = Scatter(np.zeros((0, features), np.float32)), [], 0
+    result, waiting, rows = Scatter.empty(features), [], 0
     for scatter in scatters:
         result += Scatter(result.factor, scatter.full, scatter.diagonal)
         waiting.append(scatter.factor)

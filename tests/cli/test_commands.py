@@ -75,7 +75,7 @@ def test_adapt_predict_report_and_forget(jaxcl):
     jaxcl("forget users --user-name 1")
     assert sorted(load("users").users_) == ["0", "2"]
     assert (
-        "not spelled like" in jaxcl("predict users -", b"a,b,c,d,e\n1,0,1.0,1,\n", fails=True).err
+        "not spelled like" in jaxcl("predict users -", b"a,b,c,d,e\n1,0,01,1,\n", fails=True).err
     )
     assert (
         "needs a ContinualClassifier" in jaxcl("learn users data.csv --label kind", fails=True).err

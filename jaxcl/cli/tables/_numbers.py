@@ -3,6 +3,9 @@
 import contextlib
 import itertools
 import re
+import reprlib
+from decimal import Decimal
+from typing import Any
 
 import numpy as np
 
@@ -43,52 +46,61 @@ def _reading(text: str, mark: str) -> float | None:
     return None
 
 
+def is_number(cell: Any) -> bool:
+    """Whether a cell holds one, with either mark."""
+    readings = (_reading(str(cell), mark) for mark in OTHER)
+    return any(each is not None and each == each for each in readings)
+
+
 class NumberReader:
     """Reads one table's columns, all with one decimal mark."""
 
-    def __init__(self, mark: str | None) -> None:
+    def __init__(self, mark: str | None, delimiter: str | None) -> None:
         if mark not in (None, *OTHER):
             raise ValueError(f"--decimal must be . or , not {mark!r}")
-        self.mark = mark
+        self.mark, self._delimiter = mark, delimiter
 
     def infer(self, columns: list[np.ndarray]) -> None:
-        """Take the mark from the first cells with one, if those with a single reading agree."""
-        cells = (
-            cell
-            for column in columns
-            if self.mark is None and column.dtype.kind in "OU"
-            for cell in column
-        )
-        marked = itertools.islice(
-            (c for c in cells if isinstance(c, str) and ("," in c or "." in c)), CELLS_TO_INFER
-        )
-        possible = [[mark for mark in OTHER if _reading(cell, mark) is not None] for cell in marked]
-        only = {marks[0] for marks in possible if len(marks) == 1}
-        if len(only) == 1:
+        """Take the mark from the first cells with a single reading, if they agree."""
+        texts = (own for own in columns if self.mark is None and own.dtype.kind in "OU")
+        marked = (c for own in texts for c in own if isinstance(c, str) and ("," in c or "." in c))
+        possible = ([mark for mark in OTHER if _reading(c, mark) is not None] for c in marked)
+        sure = (marks[0] for marks in possible if len(marks) == 1)
+        if len(only := set(itertools.islice(sure, CELLS_TO_INFER))) == 1:
             self.mark = only.pop()
 
     def read(self, values: np.ndarray) -> np.ndarray:
         """A column as floats, with NaN for an empty cell."""
         if values.dtype.kind in "biuf":
             return values
-        if values.dtype.kind in "OU" and self.mark != ",":
+        doubtful = self._doubtful(values)
+        if values.dtype.kind in "OU" and self.mark != "," and "." not in doubtful:
             with contextlib.suppress(ValueError, TypeError):
                 if "_" not in "".join(values):  # Python would read 1_000.
                     return values.astype(float)
-        return np.array(
-            [self._cell("" if cell is None else str(cell), row) for row, cell in enumerate(values)]
-        )
+        return np.array([self._cell(cell, row, doubtful) for row, cell in enumerate(values)])
 
-    def _cell(self, cell: str, row: int) -> float:
-        mark = self.mark or "."
+    def _doubtful(self, values: np.ndarray) -> str:
+        """The marks that may stand between thousands, where no cell has said which does."""
+        if self.mark is not None:
+            return ""
+        # Semicolons go with decimal commas. Elsewhere only whole numbers beside 1.250 raise doubt.
+        if self._delimiter in (None, ",") or not any("." in cell for cell in values):
+            return ","
+        return ",." if self._delimiter == ";" or not all("." in cell for cell in values) else ","
+
+    def _cell(self, cell: Any, row: int, doubtful: str) -> float:
+        if isinstance(cell, float | Decimal):
+            return float(cell)
+        cell, mark = "" if cell is None else str(cell), self.mark or "."
         value = _reading(cell, mark)
         other = _reading(cell, OTHER[mark]) if "," in cell or "." in cell else None
-        if other is not None and (value is None or (self.mark is None and "," in cell)):
+        if other is not None and (value is None or any(each in cell for each in doubtful)):
             message = (
                 f"the decimal mark of {cell!r} is in doubt. Say which with --decimal . "
                 "or --decimal ,"
             )
             raise NotANumberError(message, row, ignorable=False)
         if value is None:
-            raise NotANumberError(f"{cell!r} is not a number", row, ignorable=True)
+            raise NotANumberError(f"{reprlib.repr(cell)} is not a number", row, ignorable=True)
         return value

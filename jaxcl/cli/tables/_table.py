@@ -1,20 +1,23 @@
 """What every format of table has in common: named columns, chunks, and faults with an address."""
 
+import contextlib
 import hashlib
+import itertools
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from rich.markup import escape
 
 from jaxcl._host.ids import listing
 from jaxcl.cli import _terminal
-from jaxcl.cli.tables._numbers import NotANumberError, NumberReader
-from jaxcl.estimators._columns import LARGEST_VALUE
+from jaxcl.cli.tables._chunk import Chunk
+from jaxcl.cli.tables._numbers import NumberReader
 
 CELLS_PER_CHUNK, MOST_ROWS = 2**20, 2**15
 
@@ -28,6 +31,26 @@ class Source:
     encoding: str | None = None
     decimal: str | None = None
 
+    def __str__(self) -> str:
+        return "standard input" if self.name == "-" else self.name
+
+
+class Block(NamedTuple):
+    """Some consecutive rows, as a format gives them."""
+
+    columns: list[np.ndarray]
+    rows: Sequence[int]  # their numbers as the user would count them
+    done: float  # the share of the table that has been read
+
+
+@contextlib.contextmanager
+def readable(source: Source, kind: str) -> Iterator[None]:
+    """Name the file in whatever a library raises for a damaged one, which may be anything."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"{source} cannot be read as {kind}: {error}") from None
+
 
 def folded(name: str) -> str:
     """A column's name without regard to case or padding."""
@@ -35,44 +58,61 @@ def folded(name: str) -> str:
 
 
 class Table(ABC):
-    """A table that can be read from start to end."""
+    """A table that can be read from start to end.
+
+    A column of lists of numbers also gives one for each place in them: `name0`, `name1` and so on.
+    """
+
+    delimiter: str | None = None
+    ids_are_text = False  # whether a number that is a label or an id is taken as it is spelled
+    first_row: Sequence[Any] = ()  # where a cell can be a list
 
     def __init__(self, source: Source, path: Path, expected: Sequence[str]) -> None:
-        self.source, self.path = source, path
-        self.name = "standard input" if source.name == "-" else source.name
-        self.number_reader = NumberReader(source.decimal)
-        header = [name.strip() for name in self._header(expected)]
+        self.source, self.path, self.name = source, path, str(source)
+        self.header = self._header(expected)
+        if not self.header:
+            raise ValueError(f"{self.name} is empty, or is not a table")
+        self.number_reader = NumberReader(source.decimal, self.delimiter)
+        names = [name.strip() for name in self.header]
         self.unnamed = {
             index
-            for index, name in enumerate(header)
+            for index, name in enumerate(names)
             if not name or name.startswith(("Unnamed: ", "__index_level_"))
         }
-        seen: Counter[str] = Counter()
-        self.columns, self._positions = [], defaultdict(list)
-        for index, name in enumerate(header):
-            # A repeated name is numbered as pandas does, so models carry over to data frames.
-            self.columns.append(
-                f"#{index + 1}" if not name else f"{name}.{seen[name]}" if seen[name] else name
-            )
-            self._positions[folded(self.columns[-1])].append(index)
-            seen[name] += 1
-        self._repeated = {folded(name) for name, count in seen.items() if count > 1}
+        self.places: dict[int, range] = {}
+        ignored = set(map(folded, source.ignore))
+        for index, cell in enumerate(self.first_row):
+            numeric = isinstance(cell, list) and cell and isinstance(cell[0], Real)
+            if numeric and folded(names[index]) not in ignored:
+                self.places[index] = range(len(names), len(names) + len(cell))
+                names += [f"{names[index]}{place}" for place in range(len(cell))]
+
+        self.columns, self._positions = _distinct(names), defaultdict(list)
+        for index, name in enumerate(self.columns):
+            self._positions[folded(name)].append(index)
+        self._repeated = {folded(name) for name, count in Counter(names).items() if count > 1}
         self.ignored = set(self.find_all(source.ignore))
-        self.chunk_rows = min(max(CELLS_PER_CHUNK // max(len(header), 1), 1), MOST_ROWS)
+        self.chunk_rows = min(max(CELLS_PER_CHUNK // len(names), 1), MOST_ROWS)
 
     @abstractmethod
     def _header(self, expected: Sequence[str]) -> list[str]:
         """The columns' names as they are written."""
 
     @abstractmethod
-    def _chunks(self) -> Iterator[tuple["Chunk", float]]:
-        """Each chunk, with the share of the table that has then been read."""
+    def _blocks(self) -> Iterator[Block]:
+        """All rows, `chunk_rows` at a time."""
 
     @property
     def digest(self) -> str:
         """A hash of the table's bytes."""
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def others(self, taken: set[int | None]) -> list[int]:
+        """The columns that are neither these nor ignored, with each list's places for the list."""
+        taken = taken | self.ignored
+        own = (index for index in range(len(self.header)) if index not in taken)
+        return [at for index in own for at in self.places.get(index, [index]) if at not in taken]
 
     def position(self, name: str) -> int | None:
         """The column with just this name, or else the only one like it."""
@@ -96,59 +136,22 @@ class Table(ABC):
             raise ValueError(f"{self.name} has more than one column {name!r}")
         return self.find_all([name])[0]
 
-    def chunks(self) -> Iterator["Chunk"]:
+    def chunks(self) -> Iterator[Chunk]:
         """The rows, with a progress bar on a terminal."""
         with _terminal.progress() as progress:
             bar = progress.add_task(escape(_terminal.printable(self.name)), total=1)
-            for chunk, done in self._chunks():
-                yield chunk
+            for number, (columns, rows, done) in enumerate(self._blocks()):
+                yield Chunk(self, columns, rows, first=number == 0)
                 progress.update(bar, completed=done)
 
 
-@dataclass(frozen=True)
-class Chunk:
-    """Some consecutive rows."""
-
-    table: Table
-    columns: Sequence[np.ndarray]
-    rows: Sequence[int]  # their numbers as the user would count them: in text, the lines
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def fault(self, row: int, column: int, what: str, *, ignorable: bool = False) -> ValueError:
-        """An error that names the file, the row and the column."""
-        name = self.table.columns[column]
-        advice = (
-            f" If it is not an input, leave it out with --ignore {name!r}." if ignorable else ""
-        )
-        return ValueError(
-            f"{self.table.name}, row {self.rows[row]}, column {name!r}: {what}.{advice}"
-        )
-
-    def text(self, column: int) -> np.ndarray:
-        """A column as typed but for padding, with None for an empty cell."""
-        values = self.columns[column]
-        codes, distinct = pd.factorize(values.astype(str) if values.dtype.kind in "SmM" else values)
-        cleaned = [
-            value.strip() or None if isinstance(value, str) else value
-            for value in distinct.tolist()
-        ]
-        return np.array([*cleaned, None], object)[codes]
-
-    def numbers(self, columns: Sequence[int]) -> np.ndarray:
-        """Some columns (rows, columns) as finite numbers."""
-        self.table.number_reader.infer([self.columns[column] for column in columns])
-        result = np.empty((len(columns), len(self)))
-        for values, column in zip(result, columns, strict=True):
-            try:
-                values[:] = self.table.number_reader.read(self.columns[column])
-            except NotANumberError as error:
-                raise self.fault(error.row, column, str(error), ignorable=error.ignorable) from None
-            if (bad := ~(np.abs(values) <= LARGEST_VALUE)).any():
-                value = values[bad.argmax()]
-                what = (
-                    "the value is missing (NaN)" if np.isnan(value) else f"{value:g} is too large"
-                )
-                raise self.fault(int(bad.argmax()), column, what)
-        return result.T
+def _distinct(names: Sequence[str]) -> list[str]:
+    """A repeated name is numbered as pandas does it, so that models carry over to data frames."""
+    taken, counters, result = set(names), {}, []
+    for index, name in enumerate(names):
+        if name in counters and name:
+            name = next(each for n in counters[name] if (each := f"{name}.{n}") not in taken)
+            taken.add(name)
+        counters[name] = itertools.count(1)
+        result.append(name or f"#{index + 1}")
+    return result

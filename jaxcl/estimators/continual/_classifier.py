@@ -6,12 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcl._forks import check_not_forked
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators._base import Estimator
+from jaxcl._meshes import without_mesh
+from jaxcl.estimators._base import Estimator, update
 from jaxcl.estimators._batches import is_repeat
 from jaxcl.estimators._columns import Columns, read_features
 from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.continual import _slips
 from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
@@ -21,7 +24,7 @@ from jaxcl.selection.forecast import Forecast
 
 
 class ContinualClassifier(Estimator):
-    """Learns new tasks and classes at any time, keeping means and covariances and no rows.
+    """Learns new tasks and classes at any time, from their means and covariances.
 
     >>> model = ContinualClassifier()
     >>> model = model.partial_fit([[0, 0], [0, 1], [4, 4]], ["a", "a", "b"], task="monday")
@@ -30,7 +33,9 @@ class ContinualClassifier(Estimator):
     ['b', 'c']
 
     Every option may be changed after learning, except `folds`, `rank`, `random_features` and
-    `seed`. `covariance` may only move to a cheaper form.
+    `seed`. `covariance` may only move to a cheaper form. Any threads may learn and predict.
+
+    It keeps no rows as such, but the statistics of a cell with few rows reveal them.
 
     Args:
         rule: `"auto"` chooses among `"discriminant"`, `"mixture"` and, for a known task,
@@ -63,7 +68,8 @@ class ContinualClassifier(Estimator):
         optimizer: For `"oscl"`: `"lbfgs"`, or `"adam"` or `"sgd"` before it.
     """
 
-    __metadata_request__fit = __metadata_request__partial_fit = {"task": True}  # noqa: RUF012
+    __metadata_request__fit = {"task": True, "groups": True}  # noqa: RUF012
+    __metadata_request__partial_fit = __metadata_request__fit
     __metadata_request__predict = __metadata_request__predict_proba = {"task": True}  # noqa: RUF012
     __metadata_request__score = {"task": True}  # noqa: RUF012
 
@@ -116,6 +122,7 @@ class ContinualClassifier(Estimator):
         self.placement = placement
         self.optimizer = optimizer
 
+    @update
     def fit(
         self, X: Any, y: Any, task: Any = None, *, groups: Any = None, sample_weight: Any = None
     ) -> Self:
@@ -127,6 +134,7 @@ class ContinualClassifier(Estimator):
         self._learned = learned
         return self
 
+    @update
     def partial_fit(
         self,
         X: Any,
@@ -176,21 +184,21 @@ class ContinualClassifier(Estimator):
         """
         return self._predictor().forecast(known_task)
 
+    @update
     def forget(self, *tasks: Any) -> Self:
         """Become the model that never saw these tasks."""
         learned = self._fitted()
         gone = {ids.plain(task, "task") for task in tasks}
         ids.check_known("task", gone, learned.store.limits)
-        if gone == set(learned.store.limits):
-            self._learned = None
-        elif gone:
-            self._learned = learned.without(gone)
-        if gone and isinstance(self.task_weights, Mapping):
-            self.task_weights = {
-                task: weight for task, weight in self.task_weights.items() if task not in gone
-            }
+        if gone:
+            rest = None if gone == set(learned.store.limits) else learned.without(gone)
+            weights = self.task_weights
+            if isinstance(weights, Mapping):
+                weights = {task: weight for task, weight in weights.items() if task not in gone}
+            vars(self).update(_learned=rest, task_weights=weights)
         return self
 
+    @update
     def merge(self, other: "ContinualClassifier") -> Self:
         """Become the model of both models' rows: exactly, or in the low-rank form approximately."""
         if not isinstance(other, ContinualClassifier):
@@ -202,6 +210,7 @@ class ContinualClassifier(Estimator):
         self._learned = ours.merged(theirs, budget)
         return self
 
+    @update
     def tune_task_weights(
         self,
         goal: str = "worst",
@@ -242,8 +251,8 @@ class ContinualClassifier(Estimator):
 
         `second` takes the rest, and other tasks none. The options are `tune_task_weights`'s.
         """
-        tuner = self._tuner(held_out, known_task, errors)
-        return tuner.trade_off(first, second, shares)
+        with without_mesh():
+            return self._tuner(held_out, known_task, errors).trade_off(first, second, shares)
 
     @property
     def tasks_(self) -> list[Id]:
@@ -285,7 +294,7 @@ class ContinualClassifier(Estimator):
         budget = self._options(learned).budget
         X, columns = read_features(X, learned.columns if learned else None, type(self).__name__)
         labels, label = ids.encode_labels(y, len(X), self)
-        tasks, task = ids.encode(task, "task", len(X))
+        tasks, task = ids.encode_owners(task, "task", len(X))
         weights = read_sample_weight(sample_weight, X)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         taught = task if weights is None else task[weights > 0]
@@ -296,18 +305,24 @@ class ContinualClassifier(Estimator):
         ids.check_kinds("task", tasks, learned.store.limits)
 
         groups = None if groups is None else ids.encode(groups, "groups", len(X))
-        learned = learned.with_rows(X, (labels, label), (tasks, task), groups, weights, budget)
-        batches = learned.batches
+        batches, before = learned.batches, learned.store
         if batch_id is not None:
-            taught = frozenset(tasks[code] for code in np.unique(taught))
+            taught = tuple(tasks[code] for code in np.unique(taught))
             batches = {**batches, ids.plain(batch_id, "batch_id"): taught}
-        return replace(learned, declared=learned.declared.union(declared), batches=batches)
+        rows = X, (labels, label), (tasks, task), groups, weights
+        learned = learned.with_rows(*rows, frozenset(declared), budget)
+        _slips.warn_of_wild_rows(X, label, weights, columns, before)
+        return replace(learned, batches=batches)
+
+    def _check(self) -> None:
+        Options.of(self).checked(self._learned)
 
     def _options(self, learned: Learned | None) -> Options:
-        return Options.of(self).checked(learned)
+        return Options.of(self).checked(learned).noting_unused()
 
     def _predictor(self) -> Predictor:
-        return Predictor.of(self._fitted(), Options.of(self))
+        now = self._snapshot()
+        return Predictor.of(now._fitted(), Options.of(now))
 
     def _tuner(self, held_out: Any, known_task: bool, errors: str) -> Any:
         from jaxcl.estimators.continual._tuning import Tuner  # Only tuning loads optax.
@@ -315,5 +330,6 @@ class ContinualClassifier(Estimator):
         if not isinstance(held_out, ContinualClassifier | None):
             kind = type(held_out).__name__
             raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
+        check_not_forked()
         other = None if held_out is None else held_out._fitted()
         return Tuner(self._predictor(), other, known_task, errors)

@@ -31,7 +31,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
 
     def stacked(name: str, *shape: int) -> np.ndarray:
         arrays = [getattr(each, name) for each in scatters if getattr(each, name) is not None]
-        return np.array(arrays, np.float32).reshape(-1, *shape)
+        return np.array(arrays, store.dtype).reshape(-1, *shape)
 
     state = {
         "tasks": tasks,
@@ -53,7 +53,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
             [[len(s.factor), s.full is not None, s.diagonal is not None] for s in scatters],
             np.int64,
         ),
-        "factors": np.concatenate([each.factor for each in scatters], dtype=np.float32),
+        "factors": np.concatenate([each.factor for each in scatters], dtype=store.dtype),
         "fulls": stacked("full", width, width),
         "diagonals": stacked("diagonal", width),
     }

@@ -25,7 +25,7 @@ class Gaussian:
         weights = _weights.by_task(options.task_weights, learned.tasks)
         ignored = set() if weights is None else set(itertools.compress(learned.tasks, weights == 0))
         self.view = View(learned.store, learned.classes, ignored)
-        folds = self.view.folds(learned.store)
+        folds = self.view.folds
         moments = folds.natural
         folds = folds if weights is None else folds.emphasised(weights[moments.task])
         self.class_weights = _weights.by_class(options.class_weight, learned.classes, folds.whole)

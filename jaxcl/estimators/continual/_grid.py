@@ -26,7 +26,12 @@ def dense_bytes(cells: int, features: int) -> int:
 class Grid:
     """Where each task's cells lie."""
 
-    def __init__(self, moments: Moments, budget: int, share_layers: bool) -> None:
+    def __init__(self, view: View, budget: int, share_layers: bool) -> None:
+        moments = view.folds.natural
+        # OSCL heeds the columns' ratios, but not a factor that they share. It takes fourth powers,
+        # so a power of two brings very large or small columns near 1.
+        size = np.log2(float(np.max(view.scale * (view.gain > 0))) or 1)
+        self._unit = 2.0 ** round(size) if abs(size) > 10 else 1.0
         classes, features = moments.classes, moments.features
         taken: list[np.ndarray] = []
         self.layer = np.zeros(moments.tasks, int)
@@ -44,6 +49,11 @@ class Grid:
         self.owner = np.zeros(shape, np.int32)
         self.owner[: len(taken), :classes] = np.maximum(taken, 0)
         self.weight_slots = bucket(moments.tasks, 16)
+
+    def units(self, view: View) -> tuple[np.ndarray, np.ndarray]:
+        """What to add to a view's rows, and before that to multiply them by."""
+        scale = view.scale * (view.gain > 0) / self._unit
+        return (view.centre / self._unit).astype(np.float32), scale.astype(np.float32)
 
     def cells(
         self, moments: Moments, view: View, budget: int, layer: np.ndarray | None = None
@@ -64,8 +74,9 @@ class Grid:
             scatter = on_grid(moments.own_scatter("cell"))
         else:
             scatter = moments.scatter("cell")[None, None].copy()
-        scatter *= view.scale[:, None] * view.scale
-        means = (pooling.weights > 0)[:, None] * (pooling.means * view.scale + view.centre)
+        centre, scale = self.units(view)
+        scatter *= scale[:, None] * scale
+        means = (pooling.weights > 0)[:, None] * (pooling.means * scale + centre)
         counts = np.rint(np.bincount(moments.cell, moments.counts * (moments.weights > 0)))
         # Rounded, so that a cell of three rows does not seem to have just under three.
         typical = pooling.weights / np.maximum(pooling.counts.round(2), 1)

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,8 +14,9 @@ from jaxcl._host.ids import Id
 from jaxcl.estimators._batches import Batches, batches_without
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators.continual._selection import Selection
-from jaxcl.estimators.continual.storage.budget import Budget
-from jaxcl.estimators.continual.storage.store import Store, assign_folds
+from jaxcl.estimators.continual.storage.budget import Budget, check_counts
+from jaxcl.estimators.continual.storage.hashing import assign_folds
+from jaxcl.estimators.continual.storage.store import Store
 from jaxcl.rules.fitted import expanded
 
 Encoded = tuple[list[Id], np.ndarray]  # distinct ids, and each row's position among them
@@ -46,6 +47,12 @@ class Learned:
     def task_rows(self, task: int) -> np.ndarray:
         """The rows of each class in the task with this number."""
         labels, rows = self._rows_by_task[task]
+        return np.bincount(labels, rows, len(self.classes)).astype(int)
+
+    @functools.cached_property
+    def class_rows(self) -> np.ndarray:
+        """The rows of each class, over all tasks."""
+        labels, rows = np.concatenate(self._rows_by_task, axis=1)
         return np.bincount(labels, rows, len(self.classes)).astype(int)
 
     @functools.cached_property
@@ -81,13 +88,19 @@ class Learned:
         task: Encoded,
         groups: Encoded | None,
         weights: np.ndarray | None,
+        declared: frozenset[Id],
         budget: Budget,
     ) -> "Learned":
         """The state once these rows are learned. Those with no weight are passed over."""
         (labels, label), (tasks, task_code), store = y, task, self.store
-        fold = assign_folds(X, groups, store.folds)
-        part = (task_code * len(labels) + label) * store.folds + fold
+        cell = task_code * len(labels) + label
         used = np.arange(len(X)) if weights is None else np.flatnonzero(weights)
+        # Going through very many cells would take a while, so first they are only counted.
+        cells, taught = len(np.unique(cell[used])), np.unique(label[used]).tolist()
+        classes = declared.union(self.classes, map(labels.__getitem__, taught))
+        check_counts(len(classes), cells, max(len(classes), cells) * store.least_part_size)
+        fold = assign_folds(X, groups, store.folds)
+        part = cell * store.folds + fold
         by_part = (used[rows] for _, rows in ids.rows_by_code(part[used]))
         rows_of = {
             (int(fold[rows[0]]), tasks[task_code[rows[0]]], labels[label[rows[0]]]): rows
@@ -96,9 +109,9 @@ class Learned:
         counts = store.counts() + Counter({key: len(rows) for key, rows in rows_of.items()})
         store = store.in_form(budget.form(store, counts))
         store = store.learn(X, weights, rows_of, lambda X: expanded(X, self.relu_weights))
-        return replace(self, store=store, kept=self.selection)
+        return replace(self, store=store, declared=self.declared | declared, kept=self.selection)
 
-    def without(self, tasks: Collection[Id]) -> "Learned":
+    def without(self, tasks: Set[Id]) -> "Learned":
         """The state that never saw these tasks. Others must remain."""
         if self.store.form == "shared":
             raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
@@ -114,6 +127,8 @@ class Learned:
             )
         ids.check_kinds("the classes", other.classes, self.classes)
         ids.check_kinds("the tasks", theirs.limits, self.store.limits)
+        classes = len({*self.classes, *other.classes})
+        check_counts(classes, 0, classes * theirs.least_part_size)
         form = budget.merged_form(self.store, theirs)
         return replace(
             self,

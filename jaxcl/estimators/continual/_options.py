@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from jaxcl._choices import CONTRASTS, CORRECTIONS, PLACEMENTS, PRIORS, SPANS
 from jaxcl._core import check_choice, check_count
-from jaxcl._host.ids import Id
+from jaxcl._host.ids import Id, listing
+from jaxcl._host.notices import warn
 from jaxcl._host.sizes import parse_bytes
 from jaxcl.estimators.continual._weights import check_class_weight, check_numbers
 from jaxcl.estimators.continual.storage.budget import Budget
@@ -30,6 +31,16 @@ CHOICES = {
     "correction": CORRECTIONS,
     "placement": PLACEMENTS,
     "optimizer": ("lbfgs", "adam", "sgd"),
+}
+# Options that only some rules use: the default, and those rules.
+PARTICULAR: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "shrinkage": (None, ("auto", "discriminant", "mixture", "transfer")),
+    "span": ("pair", VOTING_RULES),
+    "contrasts": ("one-vs-one", VOTING_RULES),
+    "priors": ("equal", VOTING_RULES),
+    "correction": ("trace", VOTING_RULES),
+    "placement": ("midpoint", ("spca",)),
+    "optimizer": ("lbfgs", ("oscl",)),
 }
 
 
@@ -89,6 +100,17 @@ class Options:
             for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
                 if getattr(self, name) != value:
                     raise ValueError(f"{name} was {value} while learning; only fit can change it")
+        return self
+
+    def noting_unused(self) -> "Options":
+        """Warn of options that were set, and that this rule does not read."""
+        for name, (default, rules) in PARTICULAR.items():
+            if (value := getattr(self, name)) != default and self.rule not in rules:
+                advice = " This rule takes class_weight." * (name == "priors")
+                warn(
+                    f"{name}={value!r} has no effect with rule={self.rule!r}. "
+                    f"It is for {listing(rules)}.{advice}"
+                )
         return self
 
     @property

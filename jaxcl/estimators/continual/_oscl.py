@@ -1,7 +1,6 @@
 """OSCL and plain SPCA, as a `Predictor` uses them."""
 
 import functools
-import warnings
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -10,6 +9,8 @@ import optax
 from sklearn.exceptions import ConvergenceWarning
 
 from jaxcl import oscl
+from jaxcl._forks import check_not_forked
+from jaxcl._host.notices import warn
 from jaxcl._host.sizes import format_bytes
 from jaxcl.estimators.continual import _weights
 from jaxcl.estimators.continual._grid import Grid
@@ -25,6 +26,7 @@ from jaxcl.selection.trial import Trial
 from jaxcl.selection.votes_proxy import VotesProxy
 from jaxcl.stats.moments import Moments
 
+FAR_ORIGIN = 200  # ranges away: products of means then round off the classes' differences
 OPTIMIZERS = {"lbfgs": None, "adam": optax.adam(0.02), "sgd": optax.sgd(0.3, momentum=0.5)}
 
 
@@ -32,12 +34,19 @@ class Oscl:
     """`rule="oscl"` and `rule="spca"`. Task and class weights enter the loss, not the moments."""
 
     def __init__(self, learned: Learned, options: Options) -> None:
+        check_not_forked()
         self.options, self.budget = options, options.budget.memory
         self.view = View(learned.store, learned.classes)
-        self.folds = self.view.folds(learned.store)
+        self.folds = self.view.folds
         moments = self.folds.natural
-        self.grid = Grid(moments, self.budget, options.contrasts == "one-vs-one")
+        self.grid = Grid(self.view, self.budget, options.contrasts == "one-vs-one")
         self._check_size(moments.features)
+        centre, ranges = self.grid.units(self.view)
+        if np.abs(centre).max() > FAR_ORIGIN * ranges.max() > 0:
+            warn(
+                f"rule={options.rule!r} works about the origin, in float32, and these rows lie too "
+                "far from it. Centre the columns, or use rule='auto'."
+            )
         self._task_weights = _weights.by_task(options.task_weights, learned.tasks)
         self._class_weights = _weights.by_class(options.class_weight, learned.classes, moments)
         self.present = moments.by_class.weights > 0
@@ -123,7 +132,7 @@ class Oscl:
 
     @property
     def _placed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return self.grid.layer, np.asarray(self.view.centre, np.float32), self.view.scale
+        return self.grid.layer, *self.grid.units(self.view)
 
     @property
     def _own(self) -> Splits:
@@ -146,7 +155,7 @@ class Oscl:
             if oscl.Status.NOT_FINITE in status:
                 raise ValueError(status.message)
             if status:
-                warnings.warn(status.message, ConvergenceWarning, stacklevel=2)
+                warn(ConvergenceWarning(status.message))
         return Votes(oscl.classifier(problem, fit, placement=self.placement), *self._placed)
 
     def _check_size(self, features: int) -> None:

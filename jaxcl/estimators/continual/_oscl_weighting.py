@@ -28,7 +28,7 @@ class PairErrors:
         if held_out is not None:
             view, number = View(held_out, learned.classes), ids.positions(learned.tasks)
             layer = method.grid.layer[[number[task] for task in ids.ordered(held_out.limits)]]
-            cells = method.grid.cells(view.folds(held_out).natural, view, method.budget, layer)
+            cells = method.grid.cells(view.folds.natural, view, method.budget, layer)
         self._cells, self._threshold = cells, "task" if known_task else "shared"
 
     def tune(self, goal: str, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:

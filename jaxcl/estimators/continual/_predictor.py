@@ -12,8 +12,10 @@ import numpy as np
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl._meshes import without_mesh
 from jaxcl.estimators._columns import read_features
 from jaxcl.estimators._fitted import Fitted
+from jaxcl.estimators.continual import _slips
 from jaxcl.estimators.continual._gaussian import Gaussian
 from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
@@ -52,15 +54,18 @@ class Predictor(Fitted):
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """The label of each row."""
-        return self._labels[self._outputs(X, task, probabilities=False)]
+        with without_mesh():
+            return self._labels[self._outputs(X, task, probabilities=False)]
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
         """Calibrated probabilities (rows, classes)."""
-        return self._outputs(X, task, probabilities=True)
+        with without_mesh():
+            return self._outputs(X, task, probabilities=True)
 
     def forecast(self, known_task: bool) -> Forecast:
         """The error to expect. With task or class weights, rows are judged again without them."""
-        choice = self.choice(self.middling_task if known_task else None)
+        with without_mesh():
+            choice = self.choice(self.middling_task if known_task else None)
         if self._is_weighted:
             folds = self.method.folds
             splits = Splits(folds, folds.emphasised(None))
@@ -114,7 +119,7 @@ class Predictor(Fitted):
     @functools.cached_property
     def method(self) -> "Gaussian | Oscl":
         """What chooses and fits the kind of rule that the options name."""
-        if not self.options.votes:
+        if not self.options.noting_unused().votes:
             return Gaussian(self.learned, self.options)
         from jaxcl.estimators.continual._oscl import Oscl
 
@@ -171,7 +176,7 @@ class Predictor(Fitted):
         X, _ = read_features(X, learned.columns, "ContinualClassifier")
         if task is None:
             return self._answers(X, np.arange(len(X)), None, probabilities)
-        tasks, codes = ids.encode(task, "task", len(X))
+        tasks, codes = ids.encode_owners(task, "task", len(X))
         ids.check_kinds("task", tasks, learned.tasks[-1:])
         if self.options.unknown_task == "error":
             advice = ". unknown_task='shared' allows others."
@@ -193,7 +198,7 @@ class Predictor(Fitted):
         if len(rows) == 0:
             return result
         rule = self.rule(task, calibrated=probabilities)
-        allowed, length = rule.present, search.rows_per_pass(rule.scorer)
+        allowed, length = rule.present, search.rows_per_pass(rule.scorer, len(rule.present))
         if task is not None and self.options.task_classes == "own":
             allowed = allowed & (self.learned.task_rows(task) > 0)
             if not allowed.any():
@@ -201,6 +206,9 @@ class Predictor(Fitted):
                     f"no class of task {self.learned.tasks[task]!r} has any weight. "
                     "See task_weights and class_weight."
                 )
+            _slips.warn_of_unlearned_classes(
+                self.learned, task, self.options.unknown_task == "shared"
+            )
         for start in range(0, len(rows), length):
             some = rows[start : start + length]
             with np.errstate(all="ignore"):

@@ -29,8 +29,9 @@ class Selection:
     def holds_for(self, options: Options, extent: Extent) -> bool:
         """Whether there is no need to choose again."""
         growth = extent.rows / self.extent.rows - 1
+        one_row_each = self.extent.rows == self.extent.classes_with_rows  # No spread was known.
         return (
             self.options.give_same_rule(options)
             and self.extent._replace(rows=extent.rows) == extent
-            and (growth == 0 or growth < options.retune - 1e-12)
+            and (growth == 0 or (growth < options.retune - 1e-12 and not one_row_each))
         )

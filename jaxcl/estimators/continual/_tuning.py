@@ -122,7 +122,7 @@ class Tuner:
     def _splits(self, predictor: Predictor) -> Splits:
         """Every judged task gets the same weight, and so as many surrogates as any other."""
         method, held_out = predictor.method, self._held_out
-        judged = method.folds if held_out is None else method.view.folds(held_out)
+        judged = method.folds if held_out is None else method.view.folds_of(held_out)
         task, weights = judged.natural.task, judged.natural.weights
         totals = np.bincount(task, weights)
         judged = judged.emphasised((totals.min() / totals)[task])

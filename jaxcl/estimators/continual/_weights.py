@@ -1,6 +1,5 @@
 """Weights as users give them: by row, by task id and by label."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
@@ -10,32 +9,18 @@ import numpy as np
 from jaxcl._arrays import divide
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators._columns import LARGEST_VALUE
+from jaxcl._host.notices import warn
+from jaxcl.estimators._columns import LARGEST_VALUE, MOST_WEIGHT, read_weights
 from jaxcl.stats.moments import Moments
 
-# Weighted sums of squares must fit float32. A smaller weight counts as zero.
-LEAST_WEIGHT, MOST_WEIGHT = 1e-18, 1e18
+LEAST_WEIGHT = 1 / MOST_WEIGHT  # A smaller one counts as zero.
 
 
 def read_sample_weight(sample_weight: Any, X: np.ndarray) -> np.ndarray | None:
-    """A finite weight that is not negative for each row, or None if none were given."""
-    if sample_weight is None:
+    """`read_weights`, for rows whose weighted squares are to be summed."""
+    weights = read_weights(sample_weight, len(X))
+    if weights is None:
         return None
-    try:
-        weights = np.array(sample_weight, float)
-    except (TypeError, ValueError):
-        raise ValueError("sample_weight must hold numbers") from None
-    if weights.shape not in ((), (len(X),)):
-        raise ValueError(
-            f"sample_weight must have one value for each of {len(X)} rows, "
-            f"not shape {weights.shape}"
-        )
-    weights = np.broadcast_to(weights, len(X))
-    if (bad := ~((weights >= 0) & (weights <= MOST_WEIGHT))).any():
-        raise ValueError(
-            f"sample_weight holds {weights[bad.argmax()]:g} in row {bad.argmax()}. "
-            f"Weights must be finite, not negative and at most {MOST_WEIGHT:g}."
-        )
     if (bad := np.sqrt(weights) * np.maximum(X.max(1), -X.min(1)) > LARGEST_VALUE).any():
         raise ValueError(
             f"sample_weight {weights[bad.argmax()]:g} is too large for the values in row "
@@ -93,6 +78,5 @@ def by_class(class_weight: Any, classes: Sequence[Id], moments: Moments) -> np.n
         return weights / weights.max()
     ids.check_kinds("class_weight and the classes", class_weight, classes)
     if unknown := class_weight.keys() - set(classes):  # They may be slips, or yet to come.
-        message = f"class_weight names classes that were not learned: {ids.listing(unknown)}"
-        warnings.warn(message, stacklevel=2)
+        warn(f"class_weight names classes that were not learned: {ids.listing(unknown)}")
     return _in_order("the weights in class_weight", class_weight, classes)

@@ -1,6 +1,5 @@
 """An ensemble's state as JSON and tensors, and back."""
 
-import copy
 import dataclasses
 import itertools
 from typing import Any
@@ -13,6 +12,7 @@ from jaxcl.estimators._columns import Columns
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrasts
 from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._ledger import Ledger
 from jaxcl.estimators.personal._population import Population, User
 from jaxcl.estimators.personal._recipe import Recipe
 
@@ -21,7 +21,6 @@ OFFLINE = -1  # the owner of the lanes that users start from
 
 def encode(population: Population, model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Users, classes and contrasts are numbered by their positions."""
-    population = copy.copy(population)  # Another thread may be learning.
     recipe, users, classes = population.recipe, population.users, population.classes
     contrast_number = {contrast: number for number, contrast in enumerate(population.contrasts.all)}
     owned = [(OFFLINE, population.starts), *enumerate(user.lanes for user in users.values())]
@@ -47,7 +46,7 @@ def encode(population: Population, model: Any) -> tuple[dict[str, Any], dict[str
     }
     return state, {
         **encode_batches(population.batches, list(users)),
-        "tallies": np.array([user[2:] for user in users.values()], np.int64).reshape(-1, 3),
+        "tallies": np.array([user[2:5] for user in users.values()], np.int64).reshape(-1, 3),
         "met": np.array(
             [[label in user.met for label in classes] for user in users.values()], bool
         ).reshape(-1, len(classes)),
@@ -82,12 +81,11 @@ def decode(
     for record, (owner, contrast, soft) in zip(records, tensors["lanes"].tolist(), strict=True):
         lanes[owner][contrasts[contrast]] = Lane(record.tobytes(), next(windows[soft]).copy())
     users = {
-        name: User(own, frozenset(itertools.compress(classes, met)), *tallies)
+        name: User(own, frozenset(itertools.compress(classes, met)), *tallies, name)
         for name, own, met, tallies in zip(
             names, lanes[:OFFLINE], tensors["met"], tensors["tallies"].tolist(), strict=True
         )
     }
     batches = decode_batches(state["batches"], tensors, names)
-    return Population(
-        recipe, state["tree"], columns, frozenset(state["declared"]), lanes[OFFLINE], users, batches
-    )
+    fields = recipe, state["tree"], columns, frozenset(state["declared"]), lanes[OFFLINE]
+    return Population(*fields, Ledger(users), Ledger(batches))

@@ -1,6 +1,6 @@
 """An ensemble's contrasts, by the labels of their classes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +8,7 @@ from jaxcl._host.ids import Id, positions
 from jaxcl.ensemble import contrasts
 
 Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side
+CERTAIN = 1e4  # log-odds
 
 
 class Contrasts:
@@ -21,9 +22,26 @@ class Contrasts:
         self.signs = contrasts.signs(len(classes), kind)
         # For each class, the contrasts that it is in, and its side of each.
         self.sides_of = [[(int(at), row[at]) for at in row.nonzero()[0]] for row in self.signs]
+        self.most_of_a_class = max(map(len, self.sides_of))
         self._membership = contrasts.membership(self.signs).astype(float)
 
-    def logits(self, outputs: np.ndarray, weights: np.ndarray, sharpness: float) -> np.ndarray:
-        """(..., classes), for outputs and weights that broadcast to (..., contrasts, experts)."""
+    def logits(
+        self,
+        outputs: np.ndarray,
+        weights: np.ndarray,
+        sharpness: float,
+        strangers: Mapping[int, list[bool]] = {},
+    ) -> np.ndarray:
+        """(..., rows, classes), for outputs and weights (..., rows, contrasts, experts).
+
+        Some rows may have `strangers`: a mask of classes that are to play no part.
+        """
         odds = sharpness * np.add.reduce(outputs * weights, -1, float)
-        return contrasts.logits(odds, self._membership)
+        if not strangers:
+            return contrasts.logits(odds, self._membership)
+        rows, masks = list(strangers), np.array(list(strangers.values()))
+        lost = masks @ self.signs[:-1]  # A stranger loses every contrast for certain.
+        odds[..., rows, :] = np.where(lost == 0, odds[..., rows, :], -CERTAIN * lost)
+        logits = contrasts.logits(odds, self._membership)
+        logits[..., rows, :] = np.where(masks, -np.inf, logits[..., rows, :])
+        return logits

@@ -1,6 +1,5 @@
 """Changes to all users at once: experts that are retrained or added, and two models made one."""
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -12,6 +11,7 @@ from jaxcl.estimators._columns import Columns
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrast
 from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._ledger import Ledger
 from jaxcl.estimators.personal._population import Population, User
 from jaxcl.estimators.personal._recipe import Recipe
 
@@ -29,9 +29,9 @@ def _edited(
     def each(lanes: Mapping[Contrast, Lane]) -> dict[Contrast, Lane]:
         return {contrast: edit(lane) for contrast, lane in lanes.items()}
 
-    old = copy.copy(population)  # Another thread may be learning.
-    users = {name: user._replace(lanes=each(user.lanes)) for name, user in old.users.items()}
-    return replace(old, recipe=recipe, columns=columns, starts=each(old.starts), users=users)
+    users = {name: user._replace(lanes=each(user.lanes)) for name, user in population.users.items()}
+    starts = each(population.starts)
+    return replace(population, recipe=recipe, columns=columns, starts=starts, users=Ledger(users))
 
 
 def with_abstentions(population: Population, experts: list[int]) -> Population:
@@ -79,7 +79,7 @@ def rearranged(population: Population, columns: Columns, order: list[int]) -> Po
 
 def merged(ours: Population, theirs: Population) -> Population:
     """A model with the users of both, each just as they were."""
-    ours, theirs = copy.copy(ours), _in_order_of(ours.columns, theirs)
+    theirs = _in_order_of(ours.columns, theirs)
     if ours.recipe.added != theirs.recipe.added:
         raise ValueError("the models began with different experts. Add the same ones to both.")
     if (ours.recipe, ours.tree) != (theirs.recipe, theirs.tree):
@@ -92,12 +92,11 @@ def merged(ours: Population, theirs: Population) -> Population:
         )
     if both := [name for name in theirs.users if name in ours.users]:
         raise ValueError(f"both models have user {listing(both)}. Forget them in one of the two.")
-    batches = ours.batches | {
-        batch: users | ours.batches.get(batch, frozenset())
-        for batch, users in theirs.batches.items()
-    }
-    declared = ours.declared | theirs.declared
-    return replace(ours, declared=declared, users=ours.users | theirs.users, batches=batches)
+    batches = ours.batches.updated(
+        {batch: (*users, *ours.batches.get(batch, ())) for batch, users in theirs.batches.items()}
+    )
+    declared, users = ours.declared | theirs.declared, ours.users.updated(theirs.users)
+    return replace(ours, declared=declared, users=users, batches=batches)
 
 
 def _in_order_of(columns: Columns, population: Population) -> Population:
@@ -105,9 +104,7 @@ def _in_order_of(columns: Columns, population: Population) -> Population:
     order = columns.order_in(own.names) if own.names else list(range(own.count))
     if own.count != columns.count:
         raise ValueError(f"the models have {columns.count} and {own.count} experts")
-    return (
-        copy.copy(population) if order == sorted(order) else rearranged(population, columns, order)
-    )
+    return population if order == sorted(order) else rearranged(population, columns, order)
 
 
 def _same_starts(ours: Population, theirs: Population) -> bool:

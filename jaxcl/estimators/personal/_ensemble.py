@@ -1,8 +1,8 @@
 """The estimator for each user's own weights."""
 
-import copy
 import functools
 import operator
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,16 +11,17 @@ from scipy.special import softmax
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators._base import Estimator
-from jaxcl.estimators._batches import batches_without, is_repeat
+from jaxcl.estimators._base import Estimator, update
+from jaxcl.estimators._batches import is_repeat
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.personal import _editing, _lanes
+from jaxcl.estimators.personal import _editing, _lanes, _sizes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
-from jaxcl.estimators.personal._population import Population, User
+from jaxcl.estimators.personal._population import NOBODY, Population, User
 from jaxcl.estimators.personal._recipe import Recipe
 from jaxcl.estimators.personal._votes import Votes, read_votes
 
 SHARE_THEM = "Share them among several models."
+CHANGED = "the options changed after learning began; only fit can change them"
 _options_of = operator.attrgetter(
     *("margin", "prior_share", "window", "contrasts", "method", "max_pivots"),
     *("gate_threshold", "gate_batch", "signed", "settings"),
@@ -37,8 +38,8 @@ class PersonalizedEnsemble(Estimator):
     >>> users.predict([["cat", "dog"]] * 2, user=["ann", "bo"]).tolist()
     ['cat', 'dog']
 
-    Only `fit` can change the options of a model that has learned. One thread may learn while any
-    number predict.
+    Only `fit` can change the options of a model that has learned. Any threads may learn and
+    predict.
 
     Args:
         margin: `"auto"` mixes tableaus of several margins and prior shares with smoother learners,
@@ -93,6 +94,7 @@ class PersonalizedEnsemble(Estimator):
         self.signed = signed
         self.settings = settings
 
+    @update
     def fit(self, votes: Any, y: Any, *, vote_classes: Any = None) -> Self:
         """Start afresh, with the offline model that every new user starts from."""
         read = self._read(votes, vote_classes, None)
@@ -101,10 +103,12 @@ class PersonalizedEnsemble(Estimator):
             raise ValueError("votes has 0 rows, and fit needs at least one")
         ids.check_kinds("y and votes", labels + read.labels)
         population = self._blank(read, frozenset(labels + read.labels))
-        population.learn_offline(read, _positions(labels, codes, population.contrasts))
-        self._learned = population
+        _sizes.check_batch(population.recipe, population.contrasts, read, users=1)
+        label = _positions(labels, codes, population.contrasts)
+        self._learned = population.with_offline_rows(read, label)
         return self
 
+    @update
     def partial_fit(
         self,
         votes: Any,
@@ -132,7 +136,7 @@ class PersonalizedEnsemble(Estimator):
             return self
         read = self._read(votes, vote_classes, population)
         labels, codes = ids.encode_labels(y, len(read.values), self)
-        names, user = ids.encode(user, "user", len(codes))
+        names, user = ids.encode_owners(user, "user", len(codes))
         declared = frozenset(
             [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         )
@@ -150,14 +154,12 @@ class PersonalizedEnsemble(Estimator):
         newcomers = sum(name not in population.users for name in names)
         check_limit("users", len(population.users) + newcomers, SHARE_THEM)
 
-        contrasts = population.contrasts_of([*population.classes, *named])
+        contrasts = population.contrasts_of([*population.classes, *(named if names else declared)])
+        _sizes.check_batch(population.recipe, contrasts, read, len(names))
         label, told = _positions(labels, codes, contrasts), declared | population.declared
         taught = population.taught(read, label, names, user, contrasts, told)
-        with population.lock:
-            population.commit(taught, declared)
-            if batch_id is not None and names:
-                population.batches[ids.plain(batch_id, "batch_id")] = frozenset(names)
-        self._learned = population
+        batch_id = ids.plain(batch_id, "batch_id")
+        self._learned = population.with_users(taught, told, contrasts, batch_id)
         return self
 
     def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
@@ -188,18 +190,17 @@ class PersonalizedEnsemble(Estimator):
         experts, weights = self._weights(user)
         return weights[:, experts:].sum(1)
 
+    @update
     def forget(self, *users: Any) -> Self:
         """Drop all that these users taught."""
         population = self._fitted()
         gone = {ids.plain(user, "user"): None for user in users}
         ids.check_known("user", gone, population.users)
-        with population.lock:
-            population.commit(gone)
-            population.batches = batches_without(population.batches, gone)
-        if not population.classes:
-            self._learned = None
+        rest = population.without(gone.keys())
+        self._learned = rest if rest.classes else None
         return self
 
+    @update
     def reset_experts(self, *experts: Any) -> Self:
         """Turn retrained experts' stored votes into abstentions. Give names or positions."""
         population = self._fitted()
@@ -216,6 +217,7 @@ class PersonalizedEnsemble(Estimator):
             self._learned = _editing.with_abstentions(population, positions)
         return self
 
+    @update
     def add_experts(self, *experts: Any) -> Self:
         """Add columns after the others, by name. Columns without names may be given by position.
 
@@ -225,10 +227,13 @@ class PersonalizedEnsemble(Estimator):
         old = population.columns
         columns = old.extended(experts, "expert")
         check_limit("experts", columns.count, "A pivot's cost grows with them.")
+        recipe = replace(population.recipe, experts=columns.count)
+        _sizes.check_classes(recipe, len(population.classes), population.tree)
         order = [*range(old.count), *[_editing.NEW] * len(experts)]
         self._learned = _editing.rearranged(population, columns, order)
         return self
 
+    @update
     def merge(self, other: "PersonalizedEnsemble") -> Self:
         """Take in the users of a model with other users, and the same options and offline rows."""
         if not isinstance(other, PersonalizedEnsemble):
@@ -240,7 +245,8 @@ class PersonalizedEnsemble(Estimator):
             ids.check_kinds("the classes", theirs.classes, ours.classes)
             ids.check_kinds("the users", theirs.some_users(), ours.some_users())
             check_limit("users", len(ours.users) + len(theirs.users), SHARE_THEM)
-        self._learned = copy.copy(theirs) if ours is None else _editing.merged(ours, theirs)
+            ours.contrasts_of([*ours.classes, *theirs.classes])  # It refuses too many.
+        self._learned = theirs if ours is None else _editing.merged(ours, theirs)
         return self
 
     def summary(self) -> pd.DataFrame:
@@ -249,8 +255,7 @@ class PersonalizedEnsemble(Estimator):
         The status holds `ist.Status` flags.
         """
         population = self._fitted()
-        with population.lock:
-            users = dict(population.users)
+        users = population.users
 
         def status(user: User) -> int:
             flags = _lanes.table(population.recipe, list(user.lanes.values()))["status"]
@@ -277,29 +282,33 @@ class PersonalizedEnsemble(Estimator):
         population = self._fitted()
         name = ids.plain(user, "user")
         ids.check_kinds("user", [name], population.some_users())
-        with population.lock:
-            weights = population.weights([population.users.get(name, User())], population.contrasts)
+        weights = population.weights([population.users.get(name, NOBODY)], population.contrasts)
         return population.recipe.experts, weights[0]
 
     def _blank(self, votes: Votes, declared: frozenset[Id]) -> Population:
         recipe = Recipe.of(self, votes.columns.count, None)
+        _sizes.check_classes(recipe, len(declared), self.contrasts == "tree")
         return Population(recipe, self.contrasts == "tree", votes.columns, declared)
 
-    def _check_options(self, population: Population, complaint: str) -> None:
+    def _check(self) -> None:
+        if self._learned:
+            self._check_options(self._learned)
+
+    def _check_options(self, population: Population, complaint: str = CHANGED) -> None:
         own, given = population.recipe, _options_of(self)
-        if population.options and all(map(operator.is_, given, population.options)):
-            return  # These very objects have passed before.
+        passed = population.passed_options
+        if passed and all(map(operator.is_, given, passed)) and not isinstance(self.settings, dict):
+            return
         options = Recipe.of(self, own.experts, own), self.contrasts == "tree"
         if options != (own, population.tree):
             raise ValueError(complaint)
-        population.options = given
+        passed[:] = given
 
     def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
         read = read_votes(votes, vote_classes, population.columns if population else None)
         if population:
-            changed = "the options changed after learning began; only fit can change them"
-            self._check_options(population, changed)
+            self._check_options(population)
         return read
 
     def _logits(self, votes: Any, user: Any, vote_classes: Any) -> tuple[list[Id], np.ndarray]:
@@ -309,7 +318,7 @@ class PersonalizedEnsemble(Estimator):
         if population is None:
             classes, _ = ids.encode(vote_classes, "vote_classes", len(vote_classes))
             population = self._blank(read, frozenset(classes))
-        names, codes = ids.encode(user, "user", len(read.values))
+        names, codes = ids.encode_owners(user, "user", len(read.values))
         ids.check_kinds("votes", read.labels, population.classes)
         ids.check_kinds("user", names, population.some_users())
         return population.logits(read, names, codes)

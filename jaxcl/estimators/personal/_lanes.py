@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxcl._forks import check_not_forked
 from jaxcl.ensemble import records
 from jaxcl.estimators._padding import bucket, padded
 from jaxcl.estimators.personal._program import program
@@ -58,6 +59,7 @@ def start(recipe: Recipe, agreement: np.ndarray) -> Lane:
     One tableau without a prior share starts at the optimum of the last rows, as published.
     Otherwise the rows give the prior, and the window is left for the user's own.
     """
+    check_not_forked()
     if not recipe.single or recipe.single[1] > 0:
         rows = padded(agreement, bucket(len(agreement), 1024, 4))
         first = records.first(recipe.learner(), rows, recipe.settings, recipe.signed)

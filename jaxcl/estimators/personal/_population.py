@@ -1,10 +1,9 @@
 """All that a `PersonalizedEnsemble` knows: the offline model, and every user."""
 
+import functools
 import itertools
-import threading
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +11,14 @@ import numpy as np
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.ensemble.contrasts import outputs as outputs_of
+from jaxcl.estimators._batches import batches_without
 from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.personal import _lanes
 from jaxcl.estimators.personal._contrasts import Contrast, Contrasts
 from jaxcl.estimators.personal._lanes import Lane
+from jaxcl.estimators.personal._ledger import Ledger
 from jaxcl.estimators.personal._recipe import Recipe
+from jaxcl.estimators.personal._sizes import check_classes
 from jaxcl.estimators.personal._votes import Votes
 
 NUMBERS_PER_PASS = 2**22  # Bounds rows * experts * contrasts at any one time.
@@ -33,39 +34,57 @@ class User(NamedTuple):
     rows: int = 0
     mistakes: int = 0  # made before each row was learned
     offline_mistakes: int = 0
+    name: Id = None  # one object, which every batch that taught this user shares
 
 
 NOBODY = User()  # who has the offline model's lanes
 
 
-@dataclass
+@dataclass(frozen=True)
 class Population:
-    """Users change in place, since a copy of them all for each row would be slow.
-
-    Work is done on new objects, and `commit` makes it visible all at once.
-    """
+    """It never changes. Learning gives a new one, which shares all that was not touched."""
 
     recipe: Recipe
     tree: bool
     columns: Columns
     declared: frozenset[Id] = frozenset()
-    starts: dict[Contrast, Lane] = field(default_factory=dict)
-    users: dict[Id, User] = field(default_factory=dict)
-    batches: dict[Id, frozenset[Id]] = field(default_factory=dict)
+    starts: Mapping[Contrast, Lane] = field(default_factory=dict)
+    users: Ledger[User] = field(default_factory=Ledger)
+    batches: Ledger[Collection[Id]] = field(default_factory=Ledger)
 
     def __post_init__(self) -> None:
-        self.recipe = Recipe.from_fields(vars(self.recipe))  # An old pickle's lacks some.
-        self.lock = threading.RLock()
-        self.options: tuple[Any, ...] = ()  # an estimator's, which last gave this recipe
-        self.blank = _lanes.blank(self.recipe)
-        self.users_by_class = Counter(label for user in self.users.values() for label in user.met)
-        self.contrasts = Contrasts([], self.tree)
-        self.contrasts = self.contrasts_of(self.declared.union(self.users_by_class))
+        if not isinstance(self.users, Ledger):  # A pickle holds dicts, and maybe an old recipe.
+            recipe = Recipe.from_fields(vars(self.recipe))
+            users = Ledger({name: user._replace(name=name) for name, user in self.users.items()})
+            vars(self).update(recipe=recipe, users=users, batches=Ledger(self.batches))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        with self.lock:
-            changing = dict(self.starts), dict(self.users), dict(self.batches)
-            return Population, (self.recipe, self.tree, self.columns, self.declared, *changing)
+        ledgers = dict(self.users.items()), dict(self.batches.items())
+        return Population, (
+            self.recipe,
+            self.tree,
+            self.columns,
+            self.declared,
+            self.starts,
+            *ledgers,
+        )
+
+    @functools.cached_property
+    def contrasts(self) -> Contrasts:
+        """Those of all its classes."""
+        return Contrasts(
+            ids.ordered(self.declared.union(*(u.met for u in self.users.values()))), self.tree
+        )
+
+    @functools.cached_property
+    def blank(self) -> Lane:
+        """The lane of a contrast that no offline row taught."""
+        return _lanes.blank(self.recipe)
+
+    @functools.cached_property
+    def passed_options(self) -> list[Any]:
+        """The very objects, an estimator's options, that last gave this recipe."""
+        return []
 
     @property
     def classes(self) -> list[Id]:
@@ -79,38 +98,36 @@ class Population:
 
     def some_users(self) -> list[Id]:
         """Enough ids to show their kind: one of any two is not None."""
-        with self.lock:
-            return list(itertools.islice(self.users, 2))
+        return list(itertools.islice(self.users, 2))
 
     def contrasts_of(self, classes: Iterable[Id]) -> Contrasts:
         """The contrasts that these classes would have."""
         classes = set(classes)
         if classes == self.contrasts.position.keys():
             return self.contrasts
-        check_limit(
-            "ensemble classes", len(classes), "Are the label column and the votes the right ones?"
-        )
+        check_classes(self.recipe, len(classes), self.tree)
         return Contrasts(ids.ordered(classes), self.tree)
 
-    def commit(
-        self, changed: Mapping[Id, User | None], declared: frozenset[Id] = frozenset()
-    ) -> None:
-        """Replace or remove some users."""
-        with self.lock:
-            classes_may_change = not declared <= self.declared
-            for name, user in changed.items():
-                met = self.users.get(name, NOBODY).met, (user or NOBODY).met
-                if met[0] != met[1]:
-                    self.users_by_class.subtract(met[0])
-                    self.users_by_class.update(met[1])
-                    classes_may_change = True
-                if user is None:
-                    del self.users[name]
-                else:
-                    self.users[name] = user
-            if classes_may_change:
-                self.declared |= declared
-                self.contrasts = self.contrasts_of(self.declared.union(+self.users_by_class))
+    def with_users(
+        self, taught: dict[Id, User], declared: frozenset[Id], contrasts: Contrasts, batch_id: Id
+    ) -> "Population":
+        """The population once a batch has been learned, given what its `contrasts` then are."""
+        batches = self.batches
+        if batch_id is not None and taught:
+            batches = batches.updated({batch_id: tuple(user.name for user in taught.values())})
+        fields = self.recipe, self.tree, self.columns, declared, self.starts
+        new = Population(*fields, self.users.updated(taught), batches)
+        vars(new).update(contrasts=contrasts, blank=self.blank, passed_options=self.passed_options)
+        return new
+
+    def without(self, gone: Set[Id]) -> "Population":
+        """The population that never met these users."""
+        users = dict(self.users.items())
+        for name in gone:
+            del users[name]
+        return replace(
+            self, users=Ledger(users), batches=Ledger(batches_without(self.batches, gone))
+        )
 
     def lane(self, user: User, contrast: Contrast) -> Lane:
         """A user's lane, which is the offline one until a row has taught it."""
@@ -136,8 +153,7 @@ class Population:
         self, votes: Votes, names: list[Id], codes: np.ndarray
     ) -> tuple[list[Id], np.ndarray]:
         """The classes, and each row's logits for them."""
-        with self.lock:
-            contrasts, users = self.contrasts, [self.users.get(name, NOBODY) for name in names]
+        contrasts, users = self.contrasts, [self.users.get(name, NOBODY) for name in names]
         result = np.zeros((len(codes), len(contrasts.classes)))
         for rows in self.passes(np.argsort(codes, kind="stable"), contrasts):
             distinct, position = np.unique(codes[rows], return_inverse=True)
@@ -146,9 +162,9 @@ class Population:
             result[rows] = contrasts.logits(outputs, weights, self.sharpness)
         return contrasts.classes, result
 
-    def learn_offline(self, votes: Votes, label: np.ndarray) -> None:
-        """Make the lanes that users start from. `label` holds positions among the classes."""
-        contrasts = self.contrasts
+    def with_offline_rows(self, votes: Votes, label: np.ndarray) -> "Population":
+        """With the lanes that users start from. `label` holds positions among the classes."""
+        contrasts, starts = self.contrasts, {}
         for signs, contrast in zip(contrasts.signs.T, contrasts.all, strict=True):
             agreement = []
             for rows in self.passes(np.flatnonzero(signs[label]), contrasts):
@@ -156,7 +172,8 @@ class Population:
                 outputs = outputs_of(numbered, signs[:, None], self.recipe.signed)[:, 0]
                 agreement.append(outputs * signs[label[rows], None])
             if agreement:
-                self.starts[contrast] = _lanes.start(self.recipe, np.concatenate(agreement))
+                starts[contrast] = _lanes.start(self.recipe, np.concatenate(agreement))
+        return replace(self, starts=starts)
 
     def taught(
         self,
@@ -168,7 +185,7 @@ class Population:
         declared: frozenset[Id],
     ) -> dict[Id, User]:
         """The users as these rows would leave them. Each round takes the next row of each."""
-        users = [self.users.get(name, NOBODY) for name in names]
+        users = [self.users.get(name) or User(name=name) for name in names]
         rounds = [np.arange(len(codes))]
         if len(codes) > len(names):
             rounds = [rows for _, rows in ids.rows_by_code(ids.ranks(codes))]
@@ -192,9 +209,14 @@ class Population:
     ) -> list[User]:
         outputs = self._outputs(votes, rows, contrasts)
         met, own, work, agreement = [], [dict(user.lanes) for user in users], [], []
+        strangers, foreseen = {}, []
         for index, (user, row, true) in enumerate(zip(users, rows.tolist(), label, strict=True)):
-            met.append(user.met.union([contrasts.classes[true]], votes.named_in(row)))
+            named, its_class = user.met.union(votes.named_in(row)), contrasts.classes[true]
+            foreseen.append(its_class in named or its_class in declared)
+            met.append(named if its_class in named else named | {its_class})
             known = met[-1] | declared
+            if len(known) < len(contrasts.classes):
+                strangers[index] = [each not in known for each in contrasts.classes]
             for column, side in contrasts.sides_of[true]:
                 first, second = contrast = contrasts.all[column]
                 if known.issuperset(first + second):
@@ -202,14 +224,15 @@ class Population:
                     agreement.append(side * outputs[index, column])
         taught = self.advanced([(users[index], contrast) for index, contrast in work], agreement)
 
-        # The rows are scored while that runs.
+        # The rows are scored while that runs, each among the classes that its user knows.
         weights = self.weights([*users, *[NOBODY] * len(users)], contrasts)
-        logits = contrasts.logits(outputs, weights.reshape(2, *outputs.shape), self.sharpness)
-        wrong, offline_wrong = (logits.argmax(-1) != label).tolist()
+        weights = weights.reshape(2, *outputs.shape)
+        logits = contrasts.logits(outputs, weights, self.sharpness, strangers)
+        wrong, offline_wrong = ((logits.argmax(-1) != label) | np.logical_not(foreseen)).tolist()
         after = []
         for index, user in enumerate(users):
             mistakes = user.mistakes + wrong[index], user.offline_mistakes + offline_wrong[index]
-            after.append(User(own[index], met[index], user.rows + 1, *mistakes))
+            after.append(User(own[index], met[index], user.rows + 1, *mistakes, user.name))
         for (index, contrast), lane in zip(work, taught, strict=True):
             own[index][contrast] = lane
         return after

@@ -16,6 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl._batching import fused
+from jaxcl._forks import check_not_forked
 from jaxcl._kernel import put, take, total
 from jaxcl.ensemble import records
 from jaxcl.estimators.personal._recipe import Recipe
@@ -55,6 +56,7 @@ class Program:
     def _start(self, lanes: Iterator[bytes]) -> tuple[int, Array | None]:
         if not (some := list(itertools.islice(lanes, self._room))):
             return 0, None
+        check_not_forked()
         unused = [self._blank] * (self._room - len(some))
         given = b"".join([*some, *unused, self._numbers, bytes([len(some)])])
         return len(some), self._call(np.frombuffer(given, np.uint8))
@@ -92,10 +94,17 @@ def _compiled(layout: np.dtype, structure: Any, room: int) -> Callable[[np.ndarr
         return lax.fori_loop(0, count[0].astype(int), turn, jnp.zeros((room, written), np.uint8))
 
     # A small program with many branches: an accelerator would only add latency.
-    cpu = jax.sharding.make_single_device_sharding(jax.local_devices(backend="cpu")[0])
+    cpu = jax.sharding.make_single_device_sharding(_host_device())
     longest = max(math.prod(record[name].shape) for name in names)
     whole = functools.partial(fused, every_lane, longest)
     return jax.jit(whole, in_shardings=cpu, out_shardings=cpu)
+
+
+def _host_device() -> Any:
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # `JAX_PLATFORMS` leaves the CPU out.
+        return jax.local_devices()[0]
 
 
 def _unpacked(data: Array, kind: np.dtype) -> Any:

@@ -9,8 +9,9 @@ import pandas as pd
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.ensemble.contrasts import ROUNDING
+from jaxcl.ensemble.contrasts import are_shares
 from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._frames import Frame
 
 
 @dataclass(frozen=True)
@@ -37,22 +38,26 @@ class Votes:
 
 def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
     """Check votes, and put the experts in the known order."""
-    votes = known.arrange(votes) if known else votes
-    mixed = isinstance(votes, list | tuple) or (
-        isinstance(votes, pd.DataFrame) and votes.dtypes.nunique() > 1
-    )
-    array = np.asarray(votes, object if mixed else None)
+    frame = Frame.of(votes)
+    order = known.among(frame) if known else slice(None)
+    if frame:
+        array = frame.labels()[:, order]
+    else:
+        array = np.asarray(votes, object if isinstance(votes, list | tuple) else None)
     if array.ndim not in (2, 3) or array.shape[1] == 0:
         raise ValueError(
             f"votes must have shape (rows, experts) or (rows, experts, classes), not {array.shape}"
         )
-    columns = known or Columns.of(votes, array.shape[1])
+    columns = known or Columns.of(frame, array.shape[1])
     if array.shape[1] != columns.count:
         raise ValueError(f"votes has {array.shape[1]} experts, but the model has {columns.count}")
     if array.ndim == 3:
         return _probabilities(array, vote_classes, columns)
 
-    codes, distinct = ids.factorize(array.ravel())
+    try:
+        codes, distinct = ids.factorize(array.ravel())
+    except TypeError:
+        raise ValueError("votes must hold one label for each row and expert, not lists") from None
     labels = []
     for code, label in enumerate(distinct):
         if isinstance(
@@ -84,8 +89,7 @@ def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Vo
     shares = array.astype(np.float32)
     shares[np.isnan(shares).all(2)] = 0  # an abstention
     totals = shares.sum(2)
-    bad = ~((shares >= 0).all(2) & (totals <= 1 + ROUNDING))
-    if bad.any():
+    if (bad := ~are_shares(shares)).any():
         row, expert = np.argwhere(bad)[0]
         raise ValueError(
             f"votes holds {array[row, expert].tolist()} in row {row}, "

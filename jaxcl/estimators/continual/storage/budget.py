@@ -18,6 +18,16 @@ CHEAPER = {
 ROOM_TO_GROW = 4  # Low rank is chosen only with this much room, as no later form is exact again.
 
 
+def check_counts(classes: int, cells: int, needed: int) -> None:
+    """Refuse too many classes or cells, whose statistics would need at least these bytes."""
+    advice = (
+        f"They would need at least {format_bytes(needed)}. "
+        "Are the labels and the tasks (--label, --task, classes=) the right ones?"
+    )
+    check_limit("classes", classes, advice)
+    check_limit("cells", cells, advice)
+
+
 @dataclass(frozen=True)
 class Budget:
     """The options of the same names, with `memory` in bytes."""
@@ -33,12 +43,7 @@ class Budget:
             return replace(store, form=form).size(counts, at_most=at_most)
 
         needed = size(store.form)
-        advice = (
-            f"They would need {format_bytes(needed)} before any rule is built. "
-            "Are the label and task columns (--label, --task) the right ones?"
-        )
-        check_limit("classes", len({key[2] for key in counts}), advice)
-        check_limit("cells", len({key[1:] for key in counts}), advice)
+        check_counts(len({key[2] for key in counts}), len({key[1:] for key in counts}), needed)
 
         forms = self._allowed(store.form)
         if (needed if forms[0] == store.form else size(forms[0])) <= self.memory:

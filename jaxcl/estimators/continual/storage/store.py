@@ -5,11 +5,10 @@ call loses nothing and a reader in another thread sees the old model or the new.
 """
 
 import functools
-import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from jaxcl.stats.scatter import Scatter, thin_limit, total
 FORMS = {"cell": "cell", "low_rank": "cell", "task": "task", "shared": "all", "diagonal": "task"}
 KEY_LENGTHS = {"all": 1, "task": 2, "cell": 3}
 BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
+TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
 
 Key = tuple[int, Id, Id]  # a *part*: fold, task, class
 Group = tuple[Id, ...]  # the start of a key
@@ -38,34 +38,15 @@ class Part(NamedTuple):
         """The sum of its rows' weights."""
         return self.rows * self.mean_weight
 
-
-@functools.lru_cache(4)
-def _odd_numbers(count: int) -> np.ndarray:
-    return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
-
-
-def assign_folds(
-    X: np.ndarray, groups: tuple[list[Id], np.ndarray] | None, folds: int
-) -> np.ndarray:
-    """Hash each row, or its group, so that order, batching and merging never change its fold."""
-    if groups is None:
-        odd = _odd_numbers(X.shape[1])
-        bits = np.ascontiguousarray(X, np.float32).view(np.uint32)
-        # Whole numbers have only high bits, and a product moves nothing down.
-        chunks = (bits[start : start + 64] for start in range(0, len(X), 64))
-        hashes = np.concatenate([np.einsum("ij,j->i", c ^ (c >> 16), odd) for c in chunks])
-    else:
-        ids, codes = groups
-        hashes = np.array([zlib.crc32(str(each).encode()) for each in ids], np.uint32)[codes]
-    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
-        hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
-    return ((hashes >> 8) % folds).astype(np.intp)
+    def times(self, factor: float) -> "Part":
+        """The part with every row's weight multiplied."""
+        return self._replace(mean_weight=self.mean_weight * factor, typical=self.typical * factor)
 
 
 def widths(limits: np.ndarray) -> np.ndarray:
     """Each column's range, from its (2, features) least and greatest values; 1 if constant."""
-    width = (limits[1] - limits[0]).astype(np.float32)
-    return np.where(width > 1e-15, width, np.float32(1))
+    width = limits[1] - limits[0]
+    return np.where(width > 0, width, 1)
 
 
 def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
@@ -90,9 +71,28 @@ class Store:
         """Whose scatter a part's rows go into."""
         return key[: KEY_LENGTHS[FORMS[self.form]]]
 
+    def extremes(self, tasks: Iterable[Id]) -> np.ndarray:
+        """Each column's least and greatest value (2, features) in these tasks."""
+        return functools.reduce(_joined, map(self.limits.__getitem__, tasks))
+
+    @functools.cached_property
+    def dtype(self) -> type:
+        """The type that holds its scatters, and the inverse of each column's range."""
+        tiny = self.limits and widths(self.extremes(self.limits)).min() < TINY
+        wide = tiny or any(each.dtype == np.float64 for each in self.scatters.values())
+        return np.float64 if wide else np.float32
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "dtype"}
+
     def counts(self) -> Counter[Key]:
         """The rows in each part."""
         return Counter({key: part.rows for key, part in self.parts.items()})
+
+    @property
+    def least_part_size(self) -> int:
+        """The bytes that a part takes in any form."""
+        return 8 * self.features + BOOKKEEPING
 
     def size(self, counts: Mapping[Key, int], *, at_most: bool = False) -> int:
         """The bytes that parts with these counts take in this form; `at_most`, with any counts."""
@@ -107,10 +107,11 @@ class Store:
         numbers = 2 * len(counts) + 4 * len({key[1] for key in counts}) + vectors.sum()
         return int(4 * self.features * numbers) + BOOKKEEPING * (len(counts) + len(rows))
 
-    def _compact(self, scatter: Scatter, group: Group) -> Scatter:
+    def _compact(self, pieces: list[Scatter], group: Group) -> Scatter:
+        scatter = total(pieces, self.features)
         if self.form in ("low_rank", "diagonal"):
             rank = self.rank if self.form == "low_rank" else 0
-            return scatter.truncated(rank, widths(self.limits[group[1]]))
+            return scatter.truncated(rank, widths(self.limits[group[1]]).astype(scatter.dtype))
         return scatter.exact()
 
     def in_form(self, form: str) -> "Store":
@@ -120,24 +121,24 @@ class Store:
         store, members = replace(self, form=form), defaultdict(list)
         for group, scatter in self.scatters.items():
             members[store.group(group)].append(scatter)
-        return replace(
-            store,
-            scatters={
-                g: store._compact(total(each, self.features), g) for g, each in members.items()
-            },
-        )
+        return replace(store, scatters={g: store._compact(each, g) for g, each in members.items()})
 
-    def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> np.ndarray:
-        """Chan's update of a part, in place. Returns the factor that it adds to the scatter."""
+    def _piece(self, factor: np.ndarray, task: Id, weight: float) -> Scatter:
+        """What some of a task's rows, of about this weight, add to a scatter."""
+        tiny = widths(self.limits[task]).min() * min(weight, 1) ** 0.5 < TINY
+        return Scatter(factor.astype(np.float64 if tiny else np.float32, copy=False))
+
+    def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> Scatter:
+        """Chan's update of a part, in place. Returns what it adds to the scatter."""
         old = parts.get(key)
         if old is None:
             parts[key] = new
-            return np.zeros((0, self.features), np.float32)
+            return Scatter.empty(self.features)
         rows, weight, shift = old.rows + new.rows, old.weight + new.weight, new.mean - old.mean
         share = new.weight / weight
         typical = old.typical + share * (new.typical - old.typical)
         parts[key] = Part(rows, old.mean + share * shift, weight / rows, typical)
-        return (np.sqrt(old.weight * share) * shift).astype(np.float32)[None]
+        return self._piece(np.sqrt(old.weight * share) * shift[None], key[1], weight / rows)
 
     def learn(
         self,
@@ -159,9 +160,9 @@ class Store:
                 extremes = np.array([rows.min(0), rows.max(0)], float)
                 limits[key[1]] = _joined(limits.get(key[1]), extremes)
                 centred, part = _centre(rows, None if weights is None else weights[rows_of[key]])
-                shift = self._absorb(parts, key, part)
-                pieces += [Scatter(centred), Scatter(shift)]
-            scatters[group] = store._compact(total(pieces, self.features), group)
+                pieces += [store._piece(centred, key[1], part.typical)] * (part.rows > 1)
+                pieces += [store._absorb(parts, key, part)]
+            scatters[group] = store._compact(pieces, group)
         return store
 
     def merge(self, other: "Store") -> "Store":
@@ -172,10 +173,10 @@ class Store:
             limits[task] = _joined(limits.get(task), more)
         pieces = {group: [scatter] for group, scatter in other.scatters.items()}
         for key, part in other.parts.items():
-            pieces[self.group(key)].append(Scatter(self._absorb(parts, key, part)))
+            pieces[self.group(key)].append(store._absorb(parts, key, part))
         for group, each in pieces.items():
             known = [scatters[group]] if group in scatters else []
-            scatters[group] = store._compact(total(known + each, self.features), group)
+            scatters[group] = store._compact(known + each, group)
         return store
 
     def with_columns(self, order: np.ndarray) -> "Store":
@@ -213,4 +214,4 @@ def _centre(rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, P
     if weights is not None:
         rows *= np.sqrt(weights)[:, None]
         part = part._replace(mean_weight=float(weights.mean()), typical=float(shares @ weights))
-    return (rows if len(rows) > 1 else rows[:0]).astype(np.float32, copy=False), part
+    return rows, part

@@ -1,22 +1,14 @@
-"""NumPy's NPZ, and Parquet."""
+"""Tables that are read a block of columns at a time: NumPy's NPZ, and Parquet."""
 
 import contextlib
+import itertools
 import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
-from jaxcl.cli.tables._table import Chunk, Table
-
-
-@contextlib.contextmanager
-def _readable(table: Table, kind: str, *errors: type[Exception]) -> Iterator[None]:
-    try:
-        yield
-    except errors as error:
-        raise ValueError(f"{table.name} cannot be read as {kind}: {error}") from None
+from jaxcl.cli.tables._table import Block, Table, readable
 
 
 def _layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -29,10 +21,8 @@ def _layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 class NpzTable(Table):
     """Each array as long as the largest gives columns: `name`, or `name0`, `name1` and so on."""
 
-    _ERRORS = (ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-
     def _header(self, expected: Sequence[str]) -> list[str]:
-        with _readable(self, "NPZ", *self._ERRORS), zipfile.ZipFile(self.path) as archive:
+        with readable(self.source, "NPZ"), zipfile.ZipFile(self.path) as archive:
             layouts = {
                 name: _layout(archive.open(name))
                 for name in archive.namelist()
@@ -40,7 +30,9 @@ class NpzTable(Table):
             }
             shapes = {name: layout[0] for name, layout in layouts.items() if layout[0]}
             if not shapes:
-                raise ValueError("it holds no arrays. Save a workbook as CSV first")
+                raise ValueError(
+                    "it holds no arrays. If it is an archive of several tables, unpack it"
+                )
             self.length = max(shapes.values(), key=np.prod)[0]
             self.members = [name for name, shape in shapes.items() if shape[0] == self.length]
             for name in self.members:
@@ -55,7 +47,7 @@ class NpzTable(Table):
             for index in range(int(np.prod(shapes[name][1:])))
         ]
 
-    def _blocks(self, file: IO[bytes]) -> Iterator[np.ndarray]:
+    def _pieces(self, file: IO[bytes]) -> Iterator[np.ndarray]:
         shape, by_columns, dtype = _layout(file)
         width = int(np.prod(shape[1:]))
         whole = np.frombuffer(file.read(), dtype).reshape(shape, order="F") if by_columns else None
@@ -67,17 +59,13 @@ class NpzTable(Table):
                 block = whole[start : start + rows]
             yield block.reshape(rows, width)
 
-    def _chunks(self) -> Iterator[tuple[Chunk, float]]:
-        with _readable(self, "NPZ", *self._ERRORS), zipfile.ZipFile(self.path) as archive:
+    def _blocks(self) -> Iterator[Block]:
+        with readable(self.source, "NPZ"), zipfile.ZipFile(self.path) as archive:
             done = 0
-            for blocks in zip(
-                *(self._blocks(archive.open(name)) for name in self.members), strict=True
-            ):
-                rows, done = range(done + 1, done + 1 + len(blocks[0])), done + len(blocks[0])
-                yield (
-                    Chunk(self, [column for block in blocks for column in block.T], rows),
-                    done / self.length,
-                )
+            for pieces in zip(*(self._pieces(archive.open(x)) for x in self.members), strict=True):
+                rows, done = range(done + 1, done + 1 + len(pieces[0])), done + len(pieces[0])
+                columns = [column for piece in pieces for column in piece.T]
+                yield Block(columns, rows, done / self.length)
 
 
 class ParquetTable(Table):
@@ -90,25 +78,30 @@ class ParquetTable(Table):
         except ImportError:
             raise ValueError(f"{self.name} is Parquet, which needs: pip install pyarrow") from None
         with (
-            _readable(self, "Parquet", pyarrow.ArrowException),
+            readable(self.source, "Parquet"),
             pyarrow.parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file,
         ):
             yield file
 
     def _header(self, expected: Sequence[str]) -> list[str]:
         with self._open() as file:
+            for batch in itertools.islice(file.iter_batches(1), 1):
+                nested = (hasattr(column, "value_lengths") for column in batch.columns)
+                self.first_row = [
+                    c[0].as_py() if x else None for c, x in zip(batch.columns, nested, strict=True)
+                ]
             return file.schema_arrow.names
 
-    def _chunks(self) -> Iterator[tuple[Chunk, float]]:
+    def _blocks(self) -> Iterator[Block]:
         with self._open() as file:
             done = 0
             for batch in file.iter_batches(self.chunk_rows):
                 rows, done = range(done + 1, done + 1 + len(batch)), done + len(batch)
                 # NumPy would turn whole numbers beside a gap into floats.
                 columns = [
-                    np.array(c.to_pylist(), object)
+                    np.fromiter(c.to_pylist(), object)
                     if c.null_count
                     else c.to_numpy(zero_copy_only=False)
                     for c in batch.columns
                 ]
-                yield Chunk(self, columns, rows), done / file.metadata.num_rows
+                yield Block(columns, rows, done / file.metadata.num_rows)

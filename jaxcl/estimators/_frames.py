@@ -1,0 +1,75 @@
+"""A data frame of any library, as names and an array."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from jaxcl._host.ids import listing
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Columns whose names may repeat, as pandas allows and narwhals does not."""
+
+    names: tuple[Any, ...]
+    _columns: nw.DataFrame[Any]
+
+    @staticmethod
+    def of(table: Any) -> "Frame | None":
+        """None for an array, or anything else whose columns have no names."""
+        if isinstance(table, np.ndarray | list | tuple):
+            return None
+        if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
+            numbered = table.set_axis(range(table.shape[1]), axis=1)
+            return Frame(tuple(table.columns), nw.from_native(numbered))
+        frame = nw.from_native(table, pass_through=True)
+        if isinstance(frame, nw.LazyFrame):
+            frame = frame.collect()
+        elif frame is table and hasattr(table, "schema") and hasattr(table, "__arrow_c_stream__"):
+            frame = nw.from_arrow(table, backend="pyarrow")  # such as a record batch
+        return Frame(tuple(frame.columns), frame) if isinstance(frame, nw.DataFrame) else None
+
+    def numbers(self) -> np.ndarray:
+        """(rows, columns), with NaN for a gap."""
+        frame = self._columns
+        # Asking pandas for each column's type takes longer than a prediction.
+        if frame.implementation.is_pandas() and _are_plain(set(frame.to_native().dtypes), "iuf"):
+            return frame.to_numpy()
+        unusable = [
+            name
+            for name, (own, dtype) in zip(self.names, frame.schema.items(), strict=True)
+            if not (dtype.is_numeric() or dtype == nw.Boolean or _holds_numbers(frame[:, [own]]))
+        ]
+        if unusable:
+            one = len(unusable) == 1
+            raise ValueError(
+                f"column{'s' * (not one)} {listing(unusable, most=len(unusable))} "
+                f"{'is' if one else 'are'} not numeric. "
+                f"Drop {'it, or encode it' if one else 'them, or encode them'} as numbers."
+            )
+        values = frame.to_numpy()
+        return np.where(pd.isna(values), np.nan, values) if values.dtype == object else values
+
+    def labels(self) -> np.ndarray:
+        """(rows, columns), each value of its own type."""
+        frame = self._columns
+        if frame.implementation.is_pandas() and len(kinds := set(frame.to_native().dtypes)) == 1:
+            if _are_plain(kinds, "biufO"):
+                return np.asarray(frame.to_native())
+        values = np.empty(frame.shape, object)
+        for column, series in zip(values.T, frame.iter_columns(), strict=True):
+            column[:] = np.fromiter(series.to_list(), object)
+        return values
+
+
+def _are_plain(dtypes: set[Any], kinds: str) -> bool:
+    return all(isinstance(dtype, np.dtype) and dtype.kind in kinds for dtype in dtypes)
+
+
+def _holds_numbers(frame: nw.DataFrame[Any]) -> bool:
+    """Whether a column of objects or of categories holds nothing else."""
+    values = next(frame.iter_columns()).drop_nulls().to_list()
+    return all(hasattr(kind, "__float__") for kind in set(map(type, values)) - {np.str_})

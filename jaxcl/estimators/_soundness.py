@@ -1,0 +1,147 @@
+"""Whether a file's contents make a model. It is asked before one is read, and before it is written.
+
+A checksum shows only that the bytes are those that some program wrote. Each check raises
+`ValueError`, or whatever a description of the wrong form leads to.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcl._core import check_choice, check_count
+from jaxcl._host import ids
+from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.continual.storage.store import FORMS, KEY_LENGTHS
+
+Tensors = Mapping[str, np.ndarray]
+LARGEST = float(np.finfo(np.float32).max)
+
+
+def _require(holds: Any, what: str) -> None:
+    if not holds:
+        raise ValueError(what)
+
+
+def _tensor(
+    tensors: Tensors, name: str, kind: str, *shape: int, low: Any = -LARGEST, high: Any = LARGEST
+) -> np.ndarray:
+    """A tensor of this kind of number, shape and range. The bounds may differ by column."""
+    _require(name in tensors, f"it lacks the tensor {name!r}")
+    tensor = tensors[name]
+    _require(tensor.dtype.kind == kind, f"{name!r} holds {tensor.dtype}")
+    _require(tensor.shape == shape, f"{name!r} has shape {tensor.shape}, not {shape}")
+    if tensor.size:
+        inside = (tensor.min(0) >= low).all() and (tensor.max(0) <= high).all()
+        _require(inside, f"{name!r} holds NaN, or a number that is out of range")
+    return tensor
+
+
+def _ids(state: dict[str, Any], name: str) -> int:
+    """The length of a list of different ids."""
+    values = state[name]
+    _require(isinstance(values, list) and len(set(values)) == len(values), f"its {name} repeat")
+    if name != "batches":
+        ids.check_kinds(f"its {name}", values)
+    return len(values)
+
+
+def _batches(state: dict[str, Any], tensors: Tensors, owners: int) -> None:
+    sizes = _tensor(tensors, "batches.sizes", "i", _ids(state, "batches"), low=0)
+    _tensor(tensors, "batches.members", "i", int(sizes.sum()), low=0, high=owners - 1)
+
+
+def check_tree(tree: Any, tensors: Tensors) -> None:
+    """Each of a tree's tensors must be as the tree says. Early files say only its name."""
+    if isinstance(tree, dict) and "tensor" in tree:
+        name = tree["tensor"]
+        _require(name in tensors, f"it lacks the tensor {name!r}")
+        now = describe(tensors[name])
+        _require({**now, **tree} == {**tree, **now}, f"{name!r} is not as it was saved")
+    elif isinstance(tree, dict | list):
+        for each in tree.values() if isinstance(tree, dict) else tree:
+            check_tree(each, tensors)
+
+
+def describe(tensor: np.ndarray) -> dict[str, Any]:
+    """What a tree records of a tensor."""
+    finite = bool(np.isfinite(tensor).all())
+    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
+
+
+def check_columns(count: Any, names: Any) -> None:
+    """Names, if there are any, are text and are as many as the columns."""
+    check_count("its number of columns", count)
+    named = names is None or (len(names) == count and all(isinstance(x, str) for x in names))
+    _require(named, "its columns' names are not one for each")
+
+
+def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+    """A `ContinualClassifier`'s."""
+    width, folds, form, rank = state["store"]
+    random_features, seed = state["projection"]
+    for name, value, least in [("folds", folds, 1), ("rank", rank, 1), ("seed", seed, 0)]:
+        check_count(name, value, least)
+    check_choice("its form", form, FORMS)
+    _require(width == columns + random_features >= columns, "its features are not its columns")
+    tasks, classes, length = _ids(state, "tasks"), _ids(state, "classes"), KEY_LENGTHS[FORMS[form]]
+    _batches(state, tensors, tasks)
+
+    count, last = len(tensors.get("parts", ())), np.array([folds, tasks, classes]) - 1
+    parts = _tensor(tensors, "parts", "i", count, 3, low=0, high=last)
+    _require(len(np.unique(parts, axis=0)) == count > 0, "its parts repeat, or it has none")
+    _require(len(np.unique(parts[:, 1])) == tasks, "a task has no rows")
+    taught = {state["classes"][number] for number in np.unique(parts[:, 2])}
+    _require(ids.ordered(taught.union(state["declared"])) == state["classes"], "its classes differ")
+    _tensor(tensors, "counts", "i", count, low=1)
+    _tensor(tensors, "weights", "f", count, 2, low=1 / LARGEST)
+    _tensor(tensors, "means", "f", count, width)
+    limits = _tensor(tensors, "limits", "f", tasks, 2, width)
+    _require((limits[:, 0] <= limits[:, 1]).all(), "a least value is above the greatest")
+
+    needed = np.unique(parts[:, :length], axis=0)
+    groups = _tensor(tensors, "groups", "i", *needed.shape)
+    _require(np.array_equal(np.unique(groups, axis=0), needed), "its scatters are not its parts'")
+    layouts = _tensor(tensors, "layouts", "i", len(groups), 3, low=0, high=[LARGEST, 1, 1])
+    rows, fulls, diagonals = layouts.sum(0).tolist()
+    _tensor(tensors, "factors", "f", rows, width)
+    _tensor(tensors, "diagonals", "f", diagonals, width, low=0)
+    variances = _tensor(tensors, "fulls", "f", fulls, width, width).diagonal(0, 1, 2)
+    _require((variances >= 0).all(), "a variance is negative")
+    check_tree([state["selection"], state["rules"]], tensors)
+
+
+def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+    """A `PersonalizedEnsemble`'s."""
+    # Only an ensemble's file loads its solver.
+    from jaxcl.estimators.personal._recipe import Recipe
+    from jaxcl.ist.methods import METHODS
+
+    recipe = Recipe.from_fields(state["recipe"])
+    check_count("window", recipe.window)
+    check_limit("window", recipe.window, "")
+    check_choice("method", recipe.method, METHODS)
+    _require(recipe.experts == columns, "its experts are not its columns")
+    _require(all(0 <= each <= 1 for each in recipe.single or ()), "its margin is out of range")
+    users, classes = _ids(state, "users"), _ids(state, "classes")
+    check_limit("ensemble classes", classes, "")
+    _batches(state, tensors, users)
+    tallies = _tensor(tensors, "tallies", "i", users, 3, low=[1, 0, 0])
+    _require((tallies <= tallies[:, :1]).all(), "a user has more mistakes than rows")
+    met = _tensor(tensors, "met", "b", users, classes, low=0, high=1)
+    named = {state["classes"][number] for number in np.flatnonzero(met.any(0))}
+    _require(ids.ordered(named.union(state["declared"])) == state["classes"], "its classes differ")
+
+    contrasts = classes - 1 if state["tree"] else classes * (classes - 1) // 2
+    count, last = len(tensors.get("lanes", ())), [users - 1, contrasts - 1, 1]
+    lanes = _tensor(tensors, "lanes", "i", count, 3, low=[-1, 0, 0], high=last)
+    _require(len(np.unique(lanes[:, 0] * contrasts + lanes[:, 1])) == count, "its lanes repeat")
+    soft, window, most = int(lanes[:, 2].sum()), (recipe.window, recipe.experts), 1 + 1e-5
+    _tensor(tensors, "hard_windows", "i", count - soft, *window, low=-1, high=1)
+    _tensor(tensors, "soft_windows", "f", soft, *window, low=-most, high=most)
+    ranges: dict[str, Any] = dict.fromkeys(["entered", "seen", "status", "squares"], (0, LARGEST))
+    ranges |= {"basis": (-1, 1), "queued": (0, recipe.gate[0] if recipe.gate else 0)}
+    ranges |= {} if recipe.signed else {"weights": (-1e-3, 1 + 1e-3)}
+    for name in recipe.fields.names or ():
+        field, (low, high) = recipe.fields[name], ranges.get(name, (-LARGEST, LARGEST))
+        _tensor(tensors, f"record.{name}", field.base.kind, count, *field.shape, low=low, high=high)

@@ -1,0 +1,63 @@
+"""What some of a store's parts say about each column, without any matrix."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcl.estimators.continual.storage.store import Key, Store
+
+
+class Squares(NamedTuple):
+    """Each column's weighted sums of squares."""
+
+    within: np.ndarray  # of the rows about their classes' means
+    between: np.ndarray  # of those means about the mean of all
+    freedom: int  # of the first
+
+
+def centre(store: Store, keys: Sequence[Key]) -> np.ndarray:
+    """The mean of all rows."""
+    parts = [store.parts[key] for key in keys]
+    weight = sum(part.weight for part in parts)
+    return np.asarray(sum(part.weight / weight * part.mean for part in parts))
+
+
+def within_parts(store: Store, keys: Sequence[Key], some: np.ndarray | None = None) -> np.ndarray:
+    """The diagonal of the scatters, or `some` of it."""
+    groups = dict.fromkeys(map(store.group, keys))
+    return np.asarray(sum(store.scatters[group].variances(some) for group in groups))
+
+
+def by_class(store: Store, keys: Sequence[Key]) -> Squares:
+    """The analysis of variance."""
+    within, between, freedom = within_parts(store, keys), np.zeros(store.features), 0
+    overall = centre(store, keys)
+    for _, own in itertools.groupby(sorted(keys, key=lambda key: key[2]), lambda key: key[2]):
+        parts = [store.parts[key] for key in own]
+        weights = np.array([part.weight for part in parts])
+        offsets = np.array([part.mean - parts[0].mean for part in parts])
+        mean = weights @ offsets / weights.sum()
+        within += weights @ (offsets - mean) ** 2
+        between += weights.sum() * (parts[0].mean - overall + mean) ** 2
+        freedom += sum(part.rows for part in parts) - 1
+    return Squares(within, between, freedom)
+
+
+def varying(store: Store, keys: Sequence[Key], limits: np.ndarray) -> np.ndarray:
+    """Which columns, with these least and greatest values, hold more than one number rounded."""
+    size, width = np.abs(limits).max(0), limits[1] - limits[0]
+    varies = width > 4 * np.finfo(float).eps * size
+    # One limit may be the other in a narrower type. It may also be an origin with real rows just
+    # beside it, and then they are whole numbers, or are not all at the two limits.
+    with np.errstate(over="ignore"):
+        narrower = [limits.astype(dtype) == limits[::-1] for dtype in (np.float32, np.float16)]
+    rounded = (np.any(narrower, 0) & (limits != limits.round())).any(0) & (width < size / 2**10)
+    if len(some := np.flatnonzero(rounded & varies)):
+        weights = np.array([store.parts[key].weight for key in keys])
+        means = np.array([store.parts[key].mean[some] for key in keys])
+        inside = weights @ ((means - limits[0, some]) * (limits[1, some] - means))
+        inside -= within_parts(store, keys, some)  # the sum of (x - least) * (greatest - x)
+        varies[some] = inside > 1e-4 * weights.sum() * width[some] ** 2
+    return varies

@@ -13,7 +13,7 @@ else
 INSTALL := uv pip install --quiet --python $(BIN)/python
 endif
 
-.PHONY: demo test lint pytest wheel benchmarks
+.PHONY: demo test lint pytest wheel oldest benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxcl demo
@@ -33,6 +33,10 @@ pytest: $(VENV)/installed-test
 # Installs the wheel where nothing else is, and runs the demo from outside the checkout.
 wheel:
 	PYTHON=$(PYTHON) bash .ci/wheel
+
+# Installs the least version allowed of each dependency, and runs the commands on them. Needs uv.
+oldest:
+	PYTHON=$(PYTHON) bash .ci/oldest
 
 # Installs the peers that the benchmarks compare with. docs/results.md has the commands.
 benchmarks: $(VENV)/installed-benchmarks

@@ -9,17 +9,17 @@ from collections import defaultdict
 
 import numpy as np
 
-from benchmarks.common import gaussian_peers, harness
+from benchmarks.common import gaussian_peers, harness, tables
 from benchmarks.common.image_streams import STREAMS
-from jaxcl import ContinualClassifier, datasets
+from jaxcl import ContinualClassifier
 from jaxcl.evaluation import Accuracies, Task
 
 
 def table_stream(name, folder, seed):
-    """Two classes a task, from `name/name.npz`: X, y, and `is_test` or a random third."""
-    with np.load(datasets.locate(folder, name) / f"{name}.npz") as data:
-        X, y, random = data["X"].astype(np.float32), data["y"], np.random.default_rng(seed)
-        is_test = data["is_test"] if "is_test" in data else random.random(len(y)) < 1 / 3
+    """Two classes a task, tested on the standard test rows or on a random third."""
+    data = tables.load(name, folder)
+    X, y, random = data["X"].astype(np.float32), data["y"], np.random.default_rng(seed)
+    is_test = data["is_test"] if "is_test" in data else random.random(len(y)) < 1 / 3
     tasks = []
     for task in np.unique(y // 2):
         own = y // 2 == task
@@ -28,12 +28,12 @@ def table_stream(name, folder, seed):
     return tasks
 
 
-CHECKS = {"USPS": "usps", "WISDM": "wisdm"}
+CHECKS = ("USPS", "WISDM")
 
 
 def stream(name, arguments, seed):
     if name in CHECKS:
-        return table_stream(CHECKS[name], arguments.data, seed)
+        return table_stream(name, arguments.data, seed)
     options = {} if "split" in name else {"stride": arguments.stride}
     return STREAMS[name](arguments.data, seed, **options)
 

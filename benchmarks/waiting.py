@@ -17,19 +17,18 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
 
-from benchmarks.common import harness
-from jaxcl import ContinualClassifier, datasets
+from benchmarks.common import harness, tables
+from jaxcl import ContinualClassifier
 
 SHRINKAGES = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
-FILES = {"WISDM": ("wisdm", "wisdm.npz"), "Banking77": ("text", "banking77_minilm.npz")}
 
 
 def rows_of(name, folder):
     if name == "digits":
         return load_digits(return_X_y=True)
-    with np.load(datasets.locate(folder, FILES[name][0]) / FILES[name][1]) as data:
-        train = ~data["is_test"] if "is_test" in data else slice(None)
-        return data["X"][train].astype(np.float32), data["y"][train]
+    data = tables.load(name, folder)
+    train = ~data["is_test"] if "is_test" in data else slice(None)
+    return data["X"][train].astype(np.float32), data["y"][train]
 
 
 def first_prediction(is_ours, name, folder):
@@ -127,5 +126,5 @@ if __name__ == "__main__":
         one_core=True,
         rounds=3,
         parts=list(PARTS),
-        tables=["digits", *FILES],
+        tables=["digits", "WISDM", "Banking77"],
     )

@@ -25,6 +25,17 @@ def main(address, rank):
     assert_allclose(cells.scatter[0, 0] / 8, np.cov(X[0].T), atol=1e-6)
     assert runners.sweep(lambda a: a * a, {"a": [1, 2, 3]}, mesh=mesh).tolist() == [1, 4, 9]
 
+    # With no mesh each process works alone, in however many chunks.
+    assert runners.sweep(lambda a: a, {"a": range(4)}).tolist() == [0, 1, 2, 3]
+    alone, spread = (
+        runners.simulate_users(
+            lambda key: jax.random.uniform(key, (9, 3)) - 0.5, 4, chunk=2, mesh=own, window=4
+        )
+        for own in (None, jax.make_mesh((mesh.size,), ("u",)))
+    )
+    assert len(np.unique(alone.weights, axis=0)) == 4
+    assert_allclose(alone.weights, spread.weights, atol=1e-6)
+
 
 if __name__ == "__main__":
     main(sys.argv[1], int(sys.argv[2]))

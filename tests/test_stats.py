@@ -100,3 +100,10 @@ def test_a_cell_that_has_all_but_faded_leaves_gradients_finite():
         return cells.means.sum() + stats.covariances(cells).sum()
 
     assert float(jax.jit(jax.grad(summary))(0.9)) == pytest.approx(0, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, np.float16])
+def test_a_narrow_type_stalls_no_sum(dtype):
+    rows = (1 + np.random.default_rng(0).normal(size=(4000, 2))).astype(dtype)
+    cells = stats.update(stats.init(1, 1, 2, dtype=dtype), rows, np.zeros(4000, int), 0)
+    assert_allclose(cells.means[0, 0], rows.astype(float).mean(0), atol=1e-5)

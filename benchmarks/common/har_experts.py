@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.preprocessing import scale
 
+from benchmarks.common import tables
 from jaxcl import datasets
 
 PAIRS = {"upstairs/downstairs": (2, 3), "laying/standing": (6, 5), "sitting/standing": (4, 5)}
@@ -68,7 +69,7 @@ def expert_votes(data, classes, experts=187):
 
 
 def wisdm_votes(folder):
-    """The same for WISDM's 36 subjects and 14 triples, from `wisdm/wisdm.npz`."""
-    with np.load(datasets.locate(folder, "wisdm") / "wisdm.npz") as saved:
-        data = datasets.Dataset(scale(saved["X"].astype(float)), saved["y"], None, saved["subject"])
+    """The same for WISDM's 36 subjects and 14 triples."""
+    saved = tables.load("WISDM", folder)
+    data = datasets.Dataset(scale(saved["X"].astype(float)), saved["y"], None, saved["subject"])
     return expert_votes(data, range(6), 14)

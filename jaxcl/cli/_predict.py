@@ -51,7 +51,8 @@ def _rows(
         )
     yield header
 
-    voted, named = set(), set()
+    voted: set[Any] = set()
+    named: set[Any] = set()
     for chunk in table.chunks():
         X = inputs.features(chunk) if is_classifier else inputs.votes(chunk, classes)
         whose = _inputs.owners(chunk, ids_at, task_name, known_ids)

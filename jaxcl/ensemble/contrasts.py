@@ -42,7 +42,7 @@ def signs(classes: int, kind: str) -> np.ndarray:
 
 
 def are_shares(votes: Tensor) -> Tensor:
-    """Whether probabilities (..., classes) are not negative, and sum to at most 1 but for rounding."""
+    """Whether probabilities (..., classes) are >= 0, and sum to at most 1 but for rounding."""
     return (votes >= 0).all(-1) & (votes.sum(-1) <= 1 + ROUNDING * (1 + (votes > 0).sum(-1)))
 
 

@@ -77,7 +77,7 @@ def _as_floats(X: Any, estimator: str) -> np.ndarray:
     # For one row of floats, loading or calling this would take longer than all the rest.
     from sklearn.utils.validation import check_array
 
-    X = X.astype(float).filled(np.nan) if isinstance(X, np.ma.MaskedArray) else X
+    X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
     if getattr(getattr(X, "dtype", None), "kind", None) in ("m", "M"):
         raise ValueError("X holds dates or times. Encode them as numbers.")
     try:

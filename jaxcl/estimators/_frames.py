@@ -56,9 +56,9 @@ class Frame:
     def labels(self) -> np.ndarray:
         """(rows, columns), each value of its own type."""
         frame = self._columns
-        if frame.implementation.is_pandas() and len(kinds := set(frame.to_native().dtypes)) == 1:
-            if _are_plain(kinds, "biufO"):
-                return np.asarray(frame.to_native())
+        kinds = set(frame.to_native().dtypes) if frame.implementation.is_pandas() else set()
+        if len(kinds) == 1 and _are_plain(kinds, "biufO"):
+            return np.asarray(frame.to_native())
         values = np.empty(frame.shape, object)
         for column, series in zip(values.T, frame.iter_columns(), strict=True):
             column[:] = np.fromiter(series.to_list(), object)

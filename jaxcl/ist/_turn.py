@@ -110,7 +110,7 @@ def _entered(progress: Progress, row: Rows, awake: Array, plan: Plan) -> Progres
     def enter(progress: Progress) -> Progress:
         state = progress.state
         tableau = replace(state.tableau, costs=window.costs())
-        new = residual, *map(tableau.zoomed, (row.agreement, state.prior.margin(row)))
+        new = residual, tableau.zoomed(row.agreement), tableau.zoomed(state.prior.margin(row))
         if plan.method.dual:
             tableau, spent = _dual.slide(tableau, *new, _allowance(state, plan), plan)
         else:

@@ -52,7 +52,8 @@ class Trial:
         A `handicap` multiplies a score, and `optimism` is a share of a mixture's gain to take back.
         With few rows, one of many would win by luck, so it must beat the first by a standard error.
         """
-        briers, good_enough = {}, np.inf
+        briers: dict[Settings, float] = {}
+        good_enough = np.inf
         for candidate in among:
             brier = self._brier(candidate)
             # Taking back a gain only adds, so one that is already behind needs no more work.

@@ -63,7 +63,7 @@ class Ragged:
     @staticmethod
     def of(scatters: list[Scatter], scale: np.ndarray, gain: np.ndarray) -> "Ragged":
         """Scatters in float64 are copied, in units that suit float32."""
-        if all(each.dtype == np.float32 for each in (gain, *scatters)):
+        if {gain.dtype, *(each.dtype for each in scatters)} == {np.dtype(np.float32)}:
             return Ragged(scatters, scale, gain)
         ones = np.ones(len(gain), np.float32)
         return Ragged([each.standardised(gain) for each in scatters], ones, ones * (gain > 0))

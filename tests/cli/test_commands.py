@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save, stats
 from jaxcl.cli import _models
+from jaxcl.cli._app import app
 from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
@@ -74,9 +75,7 @@ def test_adapt_predict_report_and_forget(jaxcl):
     assert "offline model" in jaxcl("report users").out
     jaxcl("forget users --user-name 1")
     assert sorted(load("users").users_) == ["0", "2"]
-    assert (
-        "not spelled like" in jaxcl("predict users -", b"a,b,c,d,e\n1,0,01,1,\n", fails=True).err
-    )
+    assert "not spelled like" in jaxcl("predict users -", b"a,b,c,d,e\n1,0,01,1,\n", fails=True).err
     assert (
         "needs a ContinualClassifier" in jaxcl("learn users data.csv --label kind", fails=True).err
     )
@@ -206,3 +205,57 @@ def test_a_file_of_cells_is_no_model_for_a_command(jaxcl):
     save(stats.init(1, 2, 3), "cells")
     for command in ("predict cells data.csv", "report cells"):
         assert "holds a Cells" in jaxcl(command, fails=True).err
+
+
+@pytest.mark.parametrize("command", ["learn", "learn model data.csv", "predict model"])
+def test_a_missing_argument_is_refused(command, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["jaxcl", *command.split()])
+    with pytest.raises(SystemExit, match="2"):
+        app()
+    assert "Missing" in capsys.readouterr().err
+
+
+def test_predict_warns_of_votes_and_users_that_look_like_known_ones(jaxcl):
+    jaxcl("adapt users - --label y --user u", b"a,b,y,u\ncat,dog,cat,ann\n")
+    notices = jaxcl("predict users - --user u", b"a,b,u\nDog,cat,Ann\n").err
+    assert "['dog', 'Dog']" in notices
+    assert "['ann', 'Ann']" in notices
+    assert not jaxcl("predict users - --user u", b"a,b,u\ndog,,bo\n").err
+
+
+def test_a_number_spelled_two_ways_and_a_wild_row_get_warnings(jaxcl):
+    jaxcl("learn model data.csv --label kind --ignore day")
+    notices = jaxcl("learn model - --label kind", b"a,b,c,d,e,f,kind\n\n0,-9999,0,0,0,0,1.0\n").err
+    assert "['1', '1.0']" in notices
+    assert "standard input, row 3, column 'b': -9999 lies far outside" in notices
+
+
+def test_a_carriage_return_stays_within_its_cell(jaxcl):
+    table = b'a,y\n0,"x\r=1+1"\n9,z\n'
+    jaxcl("learn model - --label y", table)
+    output = jaxcl("predict model - --keep y --spreadsheet", table).out
+    assert output == 'y,prediction\n"x\r=1+1","x\r=1+1"\nz,z\n'
+
+
+def test_set_is_applied_even_if_the_table_was_learned(jaxcl):
+    command = "learn model data.csv --label kind"
+    jaxcl(command)
+    jaxcl(f"{command} --set rule=ridge")
+    assert "rule must be" in jaxcl(f"{command} --set rule=best", fails=True).err
+    assert (load("model").rule, load("model").counts_.sum()) == ("ridge", len(X))
+
+
+def test_a_page_replaces_no_model_table_or_link(jaxcl):
+    for name in ("model", "other"):
+        jaxcl(f"learn {name} data.csv --label kind")
+    for name in ("model", "other", "data.csv"):
+        assert "would be lost" in jaxcl(f"report model --html {name}", fails=True).err
+    Path("link").symlink_to("page.html")
+    jaxcl("report model --html link")
+    assert Path("link").is_symlink()
+    assert "<table>" in Path("page.html").read_text()
+
+
+def test_any_user_may_open_the_lock():
+    with _models.locked(Path("model")):
+        assert Path(".model.lock").stat().st_mode & 0o666 == 0o666

@@ -53,6 +53,7 @@ def test_files_of_every_format_version_still_predict_the_same(saved):
         pd.Categorical(["z", "a", "m"]),
     ],
 )
+@pytest.mark.filterwarnings("ignore:task holds floats")
 def test_labels_and_ids_come_back_as_given(path, names):
     given = pd.Series(names).take(Y)
     model = reloaded(
@@ -160,6 +161,9 @@ jaxcl.save(model, {str(path)!r})"""
     assert path.read_bytes() == before
     if killed:
         assert result.returncode == -signal.SIGXFSZ
+        assert all(
+            each == path or each.match(".model.jaxcl.*.tmp") for each in path.parent.iterdir()
+        )
     else:
         assert "was not written" in result.stderr
         assert list(path.parent.iterdir()) == [path]

@@ -63,6 +63,27 @@ def test_awkward_streams(method, experts, window, dtype):
                 check_every_step(stream, margin, window, method, dtype)
 
 
+@pytest.mark.parametrize("method", ["primal", "published"])
+def test_faint_windows_are_solved_as_exactly_as_any(method):
+    stream = awkward.streams(np.random.default_rng(0), STEPS, 8)["soft"]
+    for scales in (1e-5, 1e-20, np.repeat([1e-5, 1, 1e-7], [8, 8, 24])):
+        scales = np.broadcast_to(scales, STEPS)
+        rows, margins = np.float32(stream * scales[:, None]), np.float32(0.3 * scales)
+        weights, status = jax.device_get(trajectory(rows, margins, 12, method))
+        assert status == 0
+        for step, found in enumerate(weights):
+            own = slice(max(step - 11, 0), step + 1)
+            window = rows[own] / scales[own].max(), margins[own] / scales[own].max()
+            assert awkward.loss(*window, found) == pytest.approx(highs.optimum(*window), abs=1e-3)
+
+
+def test_a_vector_of_margins_says_how_to_give_one_a_user():
+    with pytest.raises(ValueError, match=r"margin\[:, None\]"):
+        ist.simulate(np.ones((2, 3, 1)), margin=np.ones(2))
+    with pytest.warns(UserWarning, match=r"margin\[:, None\]"):
+        jax.eval_shape(lambda: ist.simulate(np.ones((2, 2, 1)), margin=np.ones(2)))
+
+
 @given(st.data(), st.sampled_from([("primal", 8, 12), ("published", 8, 12), ("primal", 30, 8)]))
 def test_ties_and_a_margin_for_each_row(data, setting):
     method, experts, window = setting

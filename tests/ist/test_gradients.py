@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -58,3 +59,26 @@ def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
             for sign in (1, -1)
         )
         assert float((gradient * step).sum()) == pytest.approx(float(up - down) / 2, rel=1e-3)
+
+
+def test_a_second_derivative_is_the_vertexs_own():
+    def first_weight(a):
+        return ist.simulate(jnp.array([[[a, -0.5], [-0.2, 0.1]]]), margin=0.0).weights[0, 0]
+
+    # The first row is tight, so the weight is 0.5 / (a + 0.5).
+    assert float(jax.jit(jax.grad(jax.grad(first_weight)))(0.5)) == pytest.approx(1.0, rel=1e-5)
+
+
+def test_a_hessian_of_faint_scores_over_pieces_matches_finite_differences(x64):
+    rows, direction = np.tanh(np.random.default_rng(0).normal(size=(2, 1, 70, 3)))
+
+    def scores(z):
+        return ist.simulate(1e-4 * (rows + z * direction), 5, 1e-4 * (0.3 + z)).scores.sum()
+
+    derivatives = jax.jit(lambda z: jax.jvp(jax.value_and_grad(scores), [z], [1.0]))
+    ((_, first), (_, second)), up, down = (
+        derivatives(0.0),
+        derivatives(1e-7)[0],
+        derivatives(-1e-7)[0],
+    )
+    np.testing.assert_allclose([first, second], np.subtract(up, down) / 2e-7, rtol=1e-5)

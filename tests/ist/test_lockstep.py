@@ -65,3 +65,9 @@ def test_users_out_of_step_share_few_rebuilds():
     assert_array_equal(work.state.entered, had.sum(1) + STEPS)
     # Each user needs one or two. To rebuild the batch whenever one does would take 19 each.
     assert 1 <= work.rebuilds <= 3
+
+
+def test_faint_streams_reach_the_optimum():
+    run = simulate(1e-5 * SOFT, margin=3e-6, valid=RAGGED, method="primal")
+    for rows, weights in zip(SOFT[:, -WINDOW:], run.weights, strict=True):
+        assert awkward.loss(rows, 0.3, weights) == pytest.approx(highs.optimum(rows, 0.3), abs=1e-3)

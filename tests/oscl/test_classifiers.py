@@ -140,3 +140,13 @@ def test_bad_arguments_are_named():
     }.items():
         with pytest.raises(ValueError, match=named):
             call()
+
+
+def test_cells_of_one_row_get_a_shared_threshold_between_them():
+    random, (task, y) = np.random.default_rng(0), np.divmod(np.arange(TASKS * CLASSES), CLASSES)
+    means, fresh = 30 * np.eye(CLASSES, FEATURES), np.arange(300) % CLASSES
+    problem = oscl.problem(cells_of(means[y] + random.normal(size=(len(y), FEATURES)), y, task))
+    classifier = oscl.classifier(problem, oscl.optimize(problem, threshold="shared"))
+    assert_array_equal(
+        oscl.predict(classifier, means[fresh] + random.normal(size=(300, FEATURES))), fresh
+    )

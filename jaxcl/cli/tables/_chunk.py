@@ -98,7 +98,7 @@ class Chunk:
             return result.T
         if self.first and len(self) > 1 and _are_units(cells):
             raise ValueError(
-                f"{self.table.name}, row {self.rows[0]}: it holds {listing(own[0] for own in cells)} "
+                f"{self.table.name}, row {self.rows[0]}: it holds {listing(x[0] for x in cells)} "
                 "and no number, as a row of units or a second header would. Delete that row."
             )
         raise self.error(*faults.values())

@@ -81,7 +81,8 @@ class RowTable(Table):
                 continue
             if len(cells) < width or _filled(cells[width:]):
                 raise ValueError(
-                    f"{self.name}, row {line}: it has {len(cells)} cells, but the header has {width}"
+                    f"{self.name}, row {line}: it has {len(cells)} cells, "
+                    f"but the header has {width}"
                 )
             last = named and isinstance(cells[width - 1], str) and folded(cells[width - 1])
             if last != header[-1] or list(map(folded, _names(cells))) != header:
@@ -90,6 +91,8 @@ class RowTable(Table):
 
 class TextTable(RowTable):
     """Rows are numbered by the line that they end on."""
+
+    delimiter: str
 
     def _header(self, expected: Sequence[str]) -> list[str]:
         csv.field_size_limit(LONGEST_CELL)
@@ -158,7 +161,7 @@ class Workbook(RowTable):
 
         warnings.filterwarnings("ignore", module="openpyxl")  # They are all about formatting.
         with readable(self.source, "xlsx"):
-            sheets = {}
+            sheets: dict[str, Iterator[Row]] = {}
             for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
                 sheet.reset_dimensions()  # Some programs record too few rows.
                 sheets[sheet.title] = enumerate(sheet.iter_rows(values_only=True), 1)

@@ -147,11 +147,11 @@ class Table(ABC):
 
 def _distinct(names: Sequence[str]) -> list[str]:
     """A repeated name is numbered as pandas does it, so that models carry over to data frames."""
-    taken, counters, result = set(names), {}, []
+    taken, seen, result = set(names), set(), []
     for index, name in enumerate(names):
-        if name in counters and name:
-            name = next(each for n in counters[name] if (each := f"{name}.{n}") not in taken)
+        if name in seen and name:
+            name = next(each for n in itertools.count(1) if (each := f"{name}.{n}") not in taken)
             taken.add(name)
-        counters[name] = itertools.count(1)
+        seen.add(name)
         result.append(name or f"#{index + 1}")
     return result

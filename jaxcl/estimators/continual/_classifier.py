@@ -195,7 +195,7 @@ class ContinualClassifier(Estimator):
             weights = self.task_weights
             if isinstance(weights, Mapping):
                 weights = {task: weight for task, weight in weights.items() if task not in gone}
-            vars(self).update(_learned=rest, task_weights=weights)
+            self.__dict__.update(_learned=rest, task_weights=weights)
         return self
 
     @update

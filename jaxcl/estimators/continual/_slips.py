@@ -64,7 +64,7 @@ def _usual(X: np.ndarray, store: Store) -> np.ndarray | None:
     if len(store.parts) < FEWEST_ROWS and store.counts().total() < FEWEST_ROWS:
         return None
     limits = store.extremes(store.limits)[:, : X.shape[1]]
-    if ((X >= limits[0]) & (X <= limits[1])).all():
+    if (X.min(0) >= limits[0]).all() and (X.max(0) <= limits[1]).all():
         return None
     # A column that is nearly always at a limit, as a rare flag is, has shown no usual spread.
     means = np.array(

@@ -81,8 +81,10 @@ def decode(
     for record, (owner, contrast, soft) in zip(records, tensors["lanes"].tolist(), strict=True):
         lanes[owner][contrasts[contrast]] = Lane(record.tobytes(), next(windows[soft]).copy())
     users = {
-        name: User(own, frozenset(itertools.compress(classes, met)), *tallies, name)
-        for name, own, met, tallies in zip(
+        name: User(
+            own, frozenset(itertools.compress(classes, met)), rows, wrong, offline_wrong, name
+        )
+        for name, own, met, (rows, wrong, offline_wrong) in zip(
             names, lanes[:OFFLINE], tensors["met"], tensors["tallies"].tolist(), strict=True
         )
     }

@@ -32,8 +32,8 @@ class View:
             squares = columns.by_class(store, heeded)
             share = few_rows.unlikeness(squares.within[varies], squares.freedom)
             scale = scale**share * scale[varies].max() ** (1 - share)
-        self.scale = scale.astype(store.dtype)
-        self.gain = np.where(varies, 1 / self.scale, 0).astype(store.dtype)
+        self.scale: np.ndarray = scale.astype(store.dtype)
+        self.gain: np.ndarray = np.where(varies, 1 / self.scale, 0).astype(store.dtype)
         self.folds = self._folds(store, keys, few)
 
     def folds_of(self, other: Store) -> Folds:

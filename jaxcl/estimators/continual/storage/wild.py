@@ -59,7 +59,7 @@ def _spare(store: Store) -> dict[Group, float]:
 
 
 def _suspect_columns(store: Store, keys: Sequence[Key]) -> np.ndarray:
-    """Those whose range is far wider than most of some parts are. It spares most stores the rest."""
+    """Those whose range is far wider than most parts of a sample are. Usually there are none."""
     some, spare = keys[:: -(-len(keys) // SAMPLED_PARTS)], _spare(store)
     groups = [group for group in dict.fromkeys(map(store.group, some)) if spare[group] > 0]
     if len(groups) > 1:
@@ -90,14 +90,14 @@ def _survey(
     group = parts["group"].to_numpy()
     squares = np.array([store.scatters[each].variances(suspect) for each in dict.fromkeys(of_key)])
     # A part whose rows are all alike has no scatter, so only its mean shows where they lie.
-    alike = (parts["rows"] == 1) | ~squares.any(1)[group]
+    alike = (parts["rows"] == 1) | ~squares[group].any(1)
     means = pd.DataFrame(np.array([store.parts[key].mean[suspect] for key in keys]))
     offsets = (means - _centres(means, parts)).to_numpy()
     np.add.at(squares, group, (alike * parts["weight"]).to_numpy()[:, None] * offsets**2)
 
     groups = parts.groupby("group").agg({"siblings": "first", "rows": "sum", "weight": "sum"})
     spoils = _outweighing(squares, groups)
-    wild = spoils.any(1)[group]
+    wild = spoils[group].any(1)
     if not wild.any():
         return {}, set()
     counts = parts[["rows"]].assign(kept=parts["rows"] * ~wild)
@@ -108,7 +108,7 @@ def _survey(
     spoiled = np.flatnonzero(wild & replaceable)
     return (
         {of_key[at]: suspect[spoils[group[at]]] for at in spoiled},
-        {keys[at] for at in np.flatnonzero(wild & (of_class["rows"] == 1))},
+        {keys[at] for at in np.flatnonzero(wild & (of_class["rows"] == 1)).tolist()},
     )
 
 

@@ -1,0 +1,175 @@
+"""Every format gives the CSV's answers, and every damaged or doubtful file a message."""
+
+import bz2
+import gzip
+import importlib
+import io
+import json
+import lzma
+import re
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save
+from jaxcl.cli import tables
+from jaxcl.cli.tables import _rows, _table
+from tests.estimators.samples import ballots, blobs
+
+X, Y, _ = blobs(90)
+FRAME = pd.DataFrame(X, columns=[f"x{n}" for n in range(6)]).assign(
+    kind=np.array(["007", "1", "é"])[Y]
+)
+CSV = FRAME.to_csv(index=False).encode()
+LISTS = pd.DataFrame({"x": X.tolist(), "kind": FRAME["kind"]})
+
+
+def zipped(**members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return file.getvalue()
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook(write_only=True)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(list(row))
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def json_lines(frame):
+    return "\n".join(map(json.dumps, frame.to_dict("records"))).encode()
+
+
+FORMATS = {
+    "gzip": gzip.compress(CSV),
+    "bzip2": bz2.compress(CSV),
+    "xz": lzma.compress(CSV),
+    "zstd": importlib.import_module(tables.ZSTD).compress(CSV),
+    "zip": zipped(**{"a.csv": CSV, "__MACOSX/._a.csv": b"\0"}),
+    "header again": CSV[:-1].replace(b"\n", b"\n\xef\xbb\xbf" + CSV.split()[0] + b"\n", 5) + b"\n",
+    "JSON Lines": json_lines(FRAME.replace({"kind": {"1": 1}})),
+    "JSON Lines with lists, gzipped": gzip.compress(json_lines(LISTS)),
+    "Parquet with lists": LISTS.to_parquet(),
+    "xlsx": workbook(
+        notes=[["Made on Monday"]],
+        data=[["Week 3"], [], FRAME.columns, *FRAME.replace({"kind": {"1": 1}}).to_numpy()],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_gives_the_csvs_model(jaxcl, monkeypatch, name):
+    monkeypatch.setattr(_table, "MOST_ROWS", 40)
+    jaxcl("learn clean - --label kind", CSV)
+    jaxcl("learn other - --label kind", FORMATS[name])
+    clean, other = load("clean"), load("other")
+    assert other.classes_.tolist() == ["007", "1", "é"]
+    assert_array_equal(other.feature_names_in_, clean.feature_names_in_)
+    assert_allclose(other.predict_proba(X), clean.predict_proba(X), atol=1e-5)
+    assert jaxcl("predict clean -", FORMATS[name]).out == jaxcl("predict clean -", CSV).out
+
+
+PARQUET = FRAME.to_parquet()
+REFUSED = {
+    "cannot be read as a compressed file": gzip.compress(CSV)[:-30],
+    "cannot be read as Parquet": PARQUET[:60] + bytes(900) + PARQUET[960:],
+    "as Parquet: .*magic": PARQUET[:-9],
+    "cannot be read as xlsx": zipped(**{"xl/workbook.xml": "<", "other": ""}),
+    "several tables": zipped(a=CSV, b=CSV),
+    "is ARFF": b"% weather\n\n@RELATION weather\n@attribute a real\n@data\n1\n",
+    "not one object on each line": FRAME.to_json(orient="records").encode(),
+    "row 2: it is no JSON object": b'{"a": 1, "kind": 0}\n{"a": 2,\n',
+    "row 2, column 'a': the value is missing": b'{"a": 1, "kind": 0}\n{"kind": 1}\n',
+    "row 1, column 'kind': it holds a list": LISTS.assign(kind=X.tolist()).to_parquet(),
+    "row 3, column 'x': it is not a list of 2": pd.DataFrame(
+        {"x": [[1, 2], [3, 4], [5]], "kind": 0}
+    ).to_parquet(),
+    "row 3, column 'a': 'x' is not a number": workbook(s=[["a", "kind"], [1, 0], ["x", 1]]),
+    "row 2: it holds 'cm', 'kg' .* units": b"a,b,kind\ncm,kg,\n1,2,x\n",
+    "'#1'.*column 'day'.*column 'note'.*--ignore '#1' --ignore 'day' --ignore 'note'": (
+        b",a,day,note,kind\n0,1,2024-01-02,fine,x\n"
+    ),
+    "'1.250' is in doubt": b"a;kind\n600;x\n900;x\n1.250;y\n",
+    "--encoding, such as cp1251": "a,kind\n1,кошка\n2,да\n".encode("cp1251"),
+    "Give its --encoding": "a,kind\n1,猫\n2,犬\n3,ネコ\n".encode("shift_jis"),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_a_refusal_names_the_file_and_the_cause(jaxcl, message):
+    Path("table").write_bytes(REFUSED[message])
+    error = jaxcl("learn model table --label kind", fails=True).err
+    assert re.match(f"error: table.*{message}", error), error
+    assert not Path("model").exists()
+
+
+def test_doubts_are_settled_by_other_cells_or_by_options(jaxcl):
+    for table, options, greatest in [
+        (b"a;kind\n600;x\n1.250;y\n", "--decimal ,", 1250),
+        (b"a;kind\n0,5;x\n1.250;y\n", "", 1250),
+        (b"a;kind\n0.5;x\n1.250;y\n", "", 1.25),
+        (b"a\tkind\n1.125\tx\n1.250\ty\n", "", 1.25),
+    ]:
+        Path("model").unlink(missing_ok=True)
+        jaxcl(f"learn model - --label kind {options}", table)
+        assert load("model")._learned.store.limits[None].max() == greatest
+    jaxcl("learn other - --label kind --encoding cp1251", "a,kind\n1,кошка\n".encode("cp1251"))
+    assert load("other").classes_.tolist() == ["кошка"]
+    assert "koèka" in jaxcl("learn third - --label kind", "a,kind\n1,kočka\n".encode("cp1250")).err
+
+
+def test_long_cells_cut_characters_and_repeated_names(jaxcl, monkeypatch):
+    jaxcl("learn model - --label y --ignore t", b"a,a,a.1,t,y\n1,2,3," + b"z" * 140_000 + b",p\n")
+    assert load("model").feature_names_in_.tolist() == ["a", "a.2", "a.1"]
+    table = ("a,y\n" + "1,😊\n2,🙂\n" * 9).encode("utf-16")
+    for size in range(60, 74, 2):
+        monkeypatch.setattr(_rows, "SAMPLE_BYTES", size)
+        jaxcl(f"learn m{size} - --label y", table)
+        assert load(f"m{size}").classes_.tolist() == ["😊", "🙂"]
+
+
+def test_a_missing_header_costs_no_row_in_silence(jaxcl):
+    votes, y, _ = ballots()
+    save(ContinualClassifier().fit(X, Y), "model")
+    save(
+        PersonalizedEnsemble().partial_fit(
+            np.array(["no", "yes"])[votes], np.where(y, "yes", "no")
+        ),
+        "users",
+    )
+    for model, table in {
+        "model": pd.DataFrame(X),
+        "users": pd.DataFrame(np.where(votes, "yes", "no")),
+    }.items():
+        bare, headed = (table.to_csv(index=False, header=each).encode() for each in (False, True))
+        assert "no header" in jaxcl(f"predict {model} -", bare, fails=True).err
+        assert len(jaxcl(f"predict {model} -", headed).out.split()) == 1 + len(table)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_booleans_are_the_same_classes_in_any_format(jaxcl, first):
+    both = [pd.DataFrame({"a": [0, 9], "y": [False, True]}).to_parquet(), b"a,y\n1,false\n8,true\n"]
+    for table in (both[first], both[1 - first]):
+        jaxcl("learn model - --label y", table)
+    assert load("model").counts_.tolist() == [[2, 2]]
+
+
+def test_votes_written_as_floats_beside_gaps(jaxcl):
+    votes, y, user = ballots()
+    table = pd.DataFrame(votes, columns=list("abcde")).mask(np.eye(120, 5, dtype=bool))
+    jaxcl(
+        "adapt users - --label y --user u", table.assign(y=y, u=user).to_csv(index=False).encode()
+    )
+    expected = PersonalizedEnsemble().partial_fit(table, y, user=user)
+    assert load("users").classes_.tolist() == ["0", "1"]
+    assert_array_equal(load("users").weights("1"), expected.weights(1))

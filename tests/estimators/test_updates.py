@@ -1,0 +1,167 @@
+"""An update is one step: against other threads, Ctrl-C and forks."""
+
+import copy
+import itertools
+import pickle
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+from jaxcl import ContinualClassifier, PersonalizedEnsemble
+from jaxcl.estimators.personal import _program
+from jaxcl.estimators.personal._ledger import Ledger
+from tests.estimators.samples import ballots, blobs
+
+(X, Y, _), (VOTES, LABELS, USER) = blobs(12), ballots(12)
+KINDS = {
+    "task": (
+        ContinualClassifier,
+        (X, Y),
+        lambda m: dict(zip(m.tasks_, m.counts_.sum(1), strict=True)),
+    ),
+    "user": (PersonalizedEnsemble, (VOTES, LABELS), lambda m: m.summary()["rows"].to_dict()),
+}
+
+
+@pytest.mark.parametrize("role", KINDS)
+def test_threads_take_turns(role):
+    kind, rows, counts = KINDS[role]
+    model, together = kind().partial_fit(*rows, **{role: "kept"}), threading.Barrier(3)
+
+    def learn(name):
+        together.wait()
+        for batch in range(20):
+            model.partial_fit(*rows, **{role: "kept"}, batch_id=f"{name}{batch // 2}")
+
+    def come_and_go():
+        together.wait()
+        for _ in range(20):
+            model.partial_fit(*rows, **{role: "gone"}).forget("gone")
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with pytest.warns(UserWarning, match="learned before"), ThreadPoolExecutor() as pool:  # noqa: PT031
+            jobs = [pool.submit(learn, "a"), pool.submit(learn, "b"), pool.submit(come_and_go)]
+            for job in jobs:
+                job.result()
+    finally:
+        sys.setswitchinterval(interval)
+    assert counts(model) == {"kept": 21 * 12}
+
+
+def interrupted(action, model, lines):
+    """Raise Ctrl-C at this line of the estimators' code. Returns whether it got so far."""
+    count = itertools.count()
+
+    def trace(frame, event, _):
+        if "estimators" not in frame.f_globals.get("__name__", "").split(".")[1:2]:
+            return None
+        # Python lets no signal in between the end of a `with` block and its exit.
+        if event == "line" and frame.f_code.co_name != "in_turn" and next(count) == lines:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        action(model)
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+    return False
+
+
+@pytest.mark.parametrize("role", KINDS)
+@pytest.mark.parametrize("call", ["partial_fit", "forget"])
+def test_ctrl_c_at_any_line_leaves_the_old_model_or_the_new(role, call):
+    kind, (inputs, y), counts = KINDS[role]
+    start = kind().partial_fit(inputs[:3], y[:3], **{role: [0, 1, 2]}, batch_id="first")
+    start.set_params(**{"task_weights": {0: 2}} if role == "task" else {})
+
+    def action(model):
+        if call == "forget":
+            return model.forget(0, 1)
+        return model.partial_fit(inputs[:2], y[:2], **{role: [1, 9]}, batch_id="second")
+
+    def state(model):
+        return str([counts(model), list(model._learned.batches), model.get_params()])
+
+    seen, new = set(), state(action(copy.copy(start)))
+    for lines in itertools.count():
+        model = copy.copy(start)
+        stopped = interrupted(action, model, lines)
+        seen.add(state(model))
+        if not stopped:
+            break
+    assert seen == {state(start), new}
+    assert lines > 10
+
+
+def test_a_forgotten_user_leaves_no_trace_in_anothers_summary():
+    votes, y, _ = ballots(60)
+    votes = np.where(np.arange(60)[:, None] % 3 == 0, np.nan, votes)
+    start = PersonalizedEnsemble().fit(*ballots(40, 1)[:2])
+    alone = copy.copy(start).partial_fit(votes, y, user="ann")
+    start.partial_fit(-1 - ballots(9)[0], [-1] * 9, user="bo").partial_fit(votes, y, user="ann")
+    assert start.forget("bo").summary().equals(alone.summary())
+    assert alone.summary()["offline_error"].item() > 0
+
+
+def test_a_ledger_is_a_dict_whose_earlier_copies_stay_as_they_were():
+    random, history = np.random.default_rng(0), [(Ledger(), {})]
+    for value in range(200):
+        changes = dict.fromkeys(random.integers(0, 150, 3).tolist(), value)
+        history.append((history[-1][0].updated(changes), history[-1][1] | changes))
+    for ledger, expected in history:
+        assert (list(ledger.items()), list(ledger), len(ledger)) == (
+            list(expected.items()),
+            list(expected),
+            len(expected),
+        )
+        assert [ledger.get(key) for key in range(150)] == list(map(expected.get, range(150)))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
+def test_a_forked_worker_answers_or_names_spawn():
+    program = """
+import multiprocessing, pickle, sys, jax, jaxcl
+classifier, users, X, votes = pickle.load(sys.stdin.buffer)
+jax.numpy.ones(2).block_until_ready()
+def work(job):
+    try:
+        return str(eval(job))
+    except RuntimeError as error:
+        return str(error)
+jobs = ["len(classifier.predict(X))", "len(users.predict(votes))", "users.partial_fit(votes, votes[:, 0])",
+        "classifier.set_params(rule='oscl').predict(X)", "__import__('jaxcl.ist').ist.init(2)"]
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    print(*pool.map_async(work, jobs).get(100), sep="\\n")
+"""  # noqa: E501
+    models = ContinualClassifier().fit(X, Y), PersonalizedEnsemble().partial_fit(VOTES, LABELS)
+    given = pickle.dumps((*models, X, VOTES))
+    result = subprocess.run([sys.executable, "-c", program], input=given, capture_output=True)
+    lines = result.stdout.decode().splitlines()
+    assert lines[:2] == ["12", "12"], result.stderr
+    assert ["spawn" in line for line in lines[2:]] == [True] * 3
+
+
+def test_an_ensemble_learns_where_jax_has_no_cpu(monkeypatch):
+    expected, devices = PersonalizedEnsemble().partial_fit(VOTES, LABELS), jax.local_devices()
+
+    def only_an_accelerator(backend=None):
+        if backend == "cpu":
+            raise RuntimeError("Unknown backend cpu")
+        return devices
+
+    monkeypatch.setattr(jax, "local_devices", only_an_accelerator)
+    monkeypatch.setattr(_program, "_compiled", _program._compiled.__wrapped__)
+    _program.program.cache_clear()
+    found = PersonalizedEnsemble().partial_fit(VOTES, LABELS)
+    np.testing.assert_array_equal(found.weights(), expected.weights())

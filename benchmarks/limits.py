@@ -28,8 +28,8 @@ def ensemble(rows, experts, classes, user=0, **options):
 
 
 def features(more):
-    """16,384 features, 8 rows of 2 classes."""
-    return classifier(8, 16_384 + more, 2)
+    """16,384 features, 40 rows of 2 classes."""
+    return classifier(40, 16_384 + more, 2)
 
 
 def values(more):

@@ -17,6 +17,7 @@ from jaxcl.cli._terminal import say
 from jaxcl.cli.tables import Chunk, Fault, Table, is_number
 
 ROWS_TO_SUSPECT = 20  # A column that names no class in this many rows holds no votes.
+NUMBER = r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?"  # as a spreadsheet may have written it
 
 
 def known(model: Any, attribute: str) -> list[Any]:
@@ -59,7 +60,7 @@ def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:
 def _looks(name: Id) -> Any:
     """What is left of an id once case, accents' encoding and the spelling of numbers are gone."""
     text = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
-    return Decimal(text.replace(",", ".")) if re.fullmatch(r"[-+]?\d+([.,]\d+)?", text) else text
+    return Decimal(text.replace(",", ".")) if re.fullmatch(NUMBER, text) else text
 
 
 def warn_of_lookalikes(kind: str, before: Iterable[Id], after: Iterable[Id]) -> None:

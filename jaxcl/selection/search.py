@@ -19,6 +19,7 @@ from jaxcl.stats.moments import Moments
 
 GAUSSIAN = ("auto", "mixture", "transfer")  # These start from the best discriminant.
 NUMBERS_PER_PASS = 2**20  # of a mixture's projections, so that they stay in a core's cache
+VERY_WIDE = 4096
 ROWS_PER_PASS = (256, 8192)  # at least and at most
 
 
@@ -67,7 +68,7 @@ class Search:
         kinds = (
             mixture_kinds(self.folds, self.strangers) if self.rule in ("auto", "mixture") else []
         )
-        if not kinds or (self.rule == "auto" and not self._has_spread):
+        if not kinds or (self.rule == "auto" and not self._is_worth_a_search):
             return linear
         mixtures = self._mixtures(linear.settings, kinds)
         trial = self._trial(self._own, [linear.settings, *mixtures])
@@ -109,6 +110,11 @@ class Search:
         freedom = np.maximum(whole.by_class.counts - 1, 0).sum()
         return not self.folds.few or bool(freedom >= FEWEST_ROWS and whole.scatter("class").any())
 
+    @property
+    def _is_worth_a_search(self) -> bool:
+        """With very many features it would take an hour, and a few rows could not tell much."""
+        return self._has_spread and not (self.folds.few and self.folds.natural.features > VERY_WIDE)
+
     def _assessed(self, trial: Trial, choice: Choice) -> Choice:
         choice, whole = trial.assess(choice), self.folds.whole
         # With two or three rows, the class that one is held out from is at too great a loss.
@@ -127,7 +133,7 @@ class Search:
         ]
         if self.folds.few and rule == "discriminant" and self.shrinkage is None:
             among.insert(0, among[0].but(shrinkage=few_rows.shrinkage(whole)))
-        among = among if self._has_spread else among[:1]
+        among = among if self._is_worth_a_search else among[:1]
         trial = self._trial(self._own, among)
         if not trial:
             return self._assessed(trial, Choice(among[0]))

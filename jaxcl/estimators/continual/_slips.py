@@ -40,6 +40,10 @@ def warn_of_wild_rows(
         ladder = np.r_[1, np.sort(distances[distances > 1])]
         if len(gaps := np.flatnonzero(ladder[1:] > GAP * ladder[:-1])):
             wild = distances > ladder[gaps[0]]
+            # Among pixels, one that is seldom bright is not wild for being as bright as most.
+            values = X[wild, column, None]
+            common = ((values >= low - width) & (values <= high + width))[:, width > 0]
+            wild[wild] = common.mean(1) <= 0.5
             # A class of several rows that all lie far out is just unlike the others.
             rows, its_wild = np.bincount(label), np.bincount(label, wild)
             wild &= ((rows == 1) | (its_wild < rows))[label]
@@ -47,7 +51,7 @@ def warn_of_wild_rows(
             found = dict.fromkeys(np.flatnonzero(wild).tolist(), column) | found
     if found:
         row, column = min(found.items())
-        others = f", as do values in {len(found) - 1:,} more rows" * (len(found) > 1)
+        others = f", and {len(found):,} rows in all hold such values" * (len(found) > 1)
         what = (
             f"{X[row, column]:g} lies far outside the column's usual {low[column]:.3g} to "
             f"{high[column]:.3g}{others}. If it stands for a missing value, leave such rows out"

@@ -24,6 +24,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcl._core import varying_like
 
@@ -90,6 +91,18 @@ def by_platform(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments
     return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
+def _whole(tree: T) -> T:
+    """One function cannot hold the communication that an item split over devices would need."""
+
+    def replicated(leaf: Array) -> Array:
+        mesh = jax.typeof(leaf).sharding.mesh
+        if mesh.empty or not mesh.are_all_axes_auto:
+            return leaf
+        return lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
+
+    return jax.tree.map(replicated, tree)
+
+
 def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
     @jax.jit
     def witnessed(*arguments: Any) -> tuple[T, Array]:
@@ -101,7 +114,7 @@ def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
         empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arguments))
         if empty or size > LONGEST_FUSED_VECTOR or os.environ.get("JAXCL_FUSE") == "0":
             return program(*arguments)
-        result, witness = witnessed(*arguments)
+        result, witness = _whole(witnessed(*_whole(arguments)))
         witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
         return lax.optimization_barrier((result, witness))[0]
 

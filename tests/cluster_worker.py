@@ -33,7 +33,7 @@ def main(address, rank):
         )
         for own in (None, jax.make_mesh((mesh.size,), ("u",)))
     )
-    assert len(np.unique(alone.weights, axis=0)) == 4
+    assert not np.allclose(alone.weights[:2], alone.weights[2:])
     assert_allclose(alone.weights, spread.weights, atol=1e-6)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 TESTS = [
     "tests/ist/test_exactness.py::test_awkward_streams[primal-8-12-float32]",
+    "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
     "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
 ]
 # It looks at the flags after the tests, when every `conftest.py` has had its turn.

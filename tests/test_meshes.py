@@ -100,3 +100,8 @@ def test_a_scan_from_init_under_shard_map():
 def test_a_mesh_of_several_hosts_needs_no_topology(monkeypatch):
     monkeypatch.delattr(jax, "make_mesh")  # It refuses devices that are not of one slice.
     assert sharding.mesh().devices.tolist() == jax.devices()
+
+
+def test_streams_that_are_split_along_their_steps(explicit):
+    split = jax.device_put(STREAMS[:, :4], NamedSharding(explicit, PartitionSpec(None, "u")))
+    assert_allclose(ist.simulate(split, 4).weights, ist.simulate(STREAMS[:, :4], 4).weights, 1e-5)

@@ -94,6 +94,7 @@ class Inputs:
         self.names: list[str] | None = known(model, "feature_names_in_") or None
         if self.names:
             self.columns = table.find_all(self.names)
+            _check_lists(table, set(self.columns))
             spare = [] if extra_allowed else sorted(set(spare) - set(self.columns))
             if spare:
                 names = listing(table.columns[column] for column in spare)
@@ -159,11 +160,24 @@ def _respelled(votes: np.ndarray, classes: list[Id]) -> np.ndarray:
     return _converted(np.array([*map(respelled, distinct.tolist()), None], object), classes)[codes]
 
 
+def _check_lists(table: Table, used: set[int]) -> None:
+    """The start of a longer embedding means nothing."""
+    for source, places in table.places.items():
+        given = set(places) - table.ignored
+        if 0 < len(given & used) < len(given):
+            raise ValueError(
+                f"{table.name}: column {table.columns[source]!r} holds lists of {len(given)} "
+                f"numbers, but the model learned from {len(given & used)}"
+            )
+
+
 def _check_header(table: Table, names: list[str], model: Any) -> None:
     """A model with no column names cannot show a missing header by the names that it lacks."""
     names = [name.strip() for name in names]
-    if names in ([str(n) for n in range(first, first + len(names))] for first in (0, 1)):
-        return  # pandas and R number columns so.
+    if all(map(str.isdecimal, names)):
+        steps = set(np.diff(list(map(int, names))).tolist())
+        if names in (["0"], ["1"]) or (len(steps) == 1 and min(steps) > 0):
+            return  # pandas and R number columns so, and spectra name them by wavelength.
     classes = {_looks(each) for each in known_classes(model)} if kind_of(model) in ENSEMBLE else ()
     if all(not name or is_number(name) or _looks(name) in classes for name in names):
         raise ValueError(

@@ -18,7 +18,6 @@ from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
 TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
 LEADING_EXPERTS = 4
-TABLE_SUFFIXES = (".jaxcl", ".csv", ".tsv", ".jsonl", ".xlsx", ".npz", ".parquet", ".gz", ".zip")
 
 
 def classifier_facts(model: ContinualClassifier) -> dict[str, Any]:
@@ -147,13 +146,20 @@ def _ensemble_sections(facts: dict[str, Any]) -> tuple[list[str], list[Section]]
     return lines, [Section("Bad statuses", ("user", "what to do"), bad)] * bool(bad) + sections
 
 
+def _is_replaceable(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(64).lstrip()
+    is_page = path.suffix.lower() in (".html", ".htm") or start[:1] in (b"", b"<")
+    return is_page and not is_model(path)
+
+
 def report(path: Path, html: Path | None, as_json: bool) -> None:
     """`jaxcl report`."""
     model = load_as(path, CLASSIFIER + ENSEMBLE, "report")
     if not model.__sklearn_is_fitted__():
         raise ValueError(f"{path} has learned nothing")
-    if html and html.is_file() and (is_model(html) or html.suffix.lower() in TABLE_SUFFIXES):
-        raise ValueError(f"--html names {html}, a model or a table, which would be lost")
+    if html and html.is_file() and not _is_replaceable(html):
+        raise ValueError(f"--html names {html}, which is no page, and would be lost")
     if isinstance(model, ContinualClassifier):
         facts, arrange = classifier_facts(model), _classifier_sections
     else:

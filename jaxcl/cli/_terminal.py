@@ -31,6 +31,7 @@ def say(message: Any) -> None:
 def progress() -> Progress:
     """Progress bars, which show only on a terminal and vanish when done."""
     console = Console(stderr=True)
+    console.quiet = not console.is_terminal  # An older rich ends even a hidden bar with a new line.
     return Progress(
         console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     )

@@ -19,12 +19,16 @@ class Columns:
 
     count: int
     names: tuple[str, ...] | None
+    spelled: tuple[str, ...] | None = None  # a frame's names, if they were not all text
 
     @staticmethod
     def of(frame: Frame | None, count: int) -> "Columns":
-        """Remember a frame's names if all are text."""
-        named = frame and frame.names and all(isinstance(name, str) for name in frame.names)
-        return Columns(count, frame.names if frame and named else None)
+        """Remember a frame's names."""
+        if frame is None or not frame.names:
+            return Columns(count, None)
+        if all(isinstance(name, str) for name in frame.names):
+            return Columns(count, frame.names)
+        return Columns(count, None, tuple(map(str, frame.names)))
 
     def order_in(self, names: tuple[Any, ...]) -> list[int]:
         """Where each of these columns stands among those names."""
@@ -46,9 +50,14 @@ class Columns:
 
     def among(self, frame: Frame | None) -> list[int] | slice:
         """The index that puts a frame's columns in this order, if it has any names."""
+        if frame is not None and self.spelled:
+            # As in scikit-learn, such names need not be the same. If they are, they are heeded.
+            given = tuple(map(str, frame.names))
+            if len(set(given)) == len(given) and sorted(given) == sorted(self.spelled):
+                return Columns(self.count, self.spelled).order_in(given)
         if frame is None or self.names in (None, frame.names):
             return slice(None)
-        named = any(isinstance(name, str) for name in frame.names)
+        named = any(isinstance(name, str | tuple) for name in frame.names)
         return self.order_in(frame.names) if named else slice(None)
 
     def extended(self, new: tuple[Any, ...], what: str) -> "Columns":

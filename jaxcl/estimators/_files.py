@@ -121,7 +121,7 @@ def _encode_estimator(model: Any) -> Contents:
             options[name] = list(value.items())
         elif dataclasses.is_dataclass(value):
             options[name] = _trees.encode(value, f"options.{name}", tensors)
-    columns = learned and [learned.columns.count, learned.columns.names]
+    columns = learned and dataclasses.astuple(learned.columns)
     return Contents({"kind": kind, "options": options, "columns": columns, "state": state}, tensors)
 
 
@@ -137,8 +137,8 @@ def _options(contents: Contents) -> dict[str, Any]:
 
 def _learned(contents: Contents, options: dict[str, Any]) -> Any:
     description, tensors, _ = contents
-    count, names = description["columns"]
-    columns = Columns(count, names and tuple(names))
+    count, *names = description["columns"]
+    columns = Columns(count, *(each and tuple(each) for each in names))
     return _codec(description["kind"]).decode(description["state"], tensors, columns, options)
 
 

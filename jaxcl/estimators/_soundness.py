@@ -15,6 +15,8 @@ from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.continual.storage.store import FORMS, KEY_LENGTHS
 
 Tensors = Mapping[str, np.ndarray]
+OPTIONAL = {"selection", "outcomes", "baseline", "shared", "transfer", "pairs", "projection"}
+OPTIONAL |= {"labels", "tasks"}
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -41,6 +43,10 @@ def _ids(state: dict[str, Any], name: str) -> int:
     """The length of a list of different ids."""
     values = state[name]
     _require(isinstance(values, list) and len(set(values)) == len(values), f"its {name} repeat")
+    for value in values:
+        _require(
+            ids.plain(value, f"its {name}") is not None or name != "classes", "a class is null"
+        )
     if name != "batches":
         ids.check_kinds(f"its {name}", values)
     return len(values)
@@ -63,17 +69,27 @@ def check_tree(tree: Any, tensors: Tensors) -> None:
             check_tree(each, tensors)
 
 
+def _check_filled(tree: Any, name: str) -> None:
+    """What a search found has no NaN, and null only where it is optional."""
+    if isinstance(tree, dict | list):
+        for key, each in tree.items() if isinstance(tree, dict) else ((name, x) for x in tree):
+            _check_filled(each, key)
+    else:
+        _require(tree == tree and (tree is not None or name in OPTIONAL), f"its {name} is {tree}")
+
+
 def describe(tensor: np.ndarray) -> dict[str, Any]:
     """What a tree records of a tensor."""
     finite = bool(np.isfinite(tensor).all())
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
 
 
-def check_columns(count: Any, names: Any) -> None:
+def check_columns(count: Any, names: Any, spelled: Any = None) -> None:
     """Names, if there are any, are text and are as many as the columns."""
     check_count("its number of columns", count)
-    named = names is None or (len(names) == count and all(isinstance(x, str) for x in names))
-    _require(named, "its columns' names are not one for each")
+    for each in (names, spelled):
+        named = each is None or (len(each) == count and all(isinstance(x, str) for x in each))
+        _require(named, "its columns' names are not one for each")
 
 
 def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
@@ -109,6 +125,7 @@ def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> N
     variances = _tensor(tensors, "fulls", "f", fulls, width, width).diagonal(0, 1, 2)
     _require((variances >= 0).all(), "a variance is negative")
     check_tree([state["selection"], state["rules"]], tensors)
+    _check_filled([state["selection"] or [], state["rules"]], "selection")
 
 
 def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> None:

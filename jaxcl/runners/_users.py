@@ -89,7 +89,7 @@ def simulate_users(
         _claim(folder, (seed, chunk, sorted(options.items()), first_streams))
 
     parts, console = [], Console(stderr=True)
-    hidden = not (progress and console.is_terminal)
+    hidden = console.quiet = not (progress and console.is_terminal)
     for first in track(range(0, users, chunk), "Simulating", console=console, disable=hidden):
         path = folder and folder / f"users-{first}.npz"
         if path and sharding.everywhere(path.exists(), mesh):

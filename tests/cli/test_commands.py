@@ -248,7 +248,8 @@ def test_set_is_applied_even_if_the_table_was_learned(jaxcl):
 def test_a_page_replaces_no_model_table_or_link(jaxcl):
     for name in ("model", "other"):
         jaxcl(f"learn {name} data.csv --label kind")
-    for name in ("model", "other", "data.csv"):
+    Path("table").write_bytes(Path("data.csv").read_bytes())
+    for name in ("model", "other", "data.csv", "table"):
         assert "would be lost" in jaxcl(f"report model --html {name}", fails=True).err
     Path("link").symlink_to("page.html")
     jaxcl("report model --html link")

@@ -8,6 +8,7 @@ import json
 import lzma
 import re
 import zipfile
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -57,11 +58,12 @@ FORMATS = {
     "zstd": importlib.import_module(tables.ZSTD).compress(CSV),
     "zip": zipped(**{"a.csv": CSV, "__MACOSX/._a.csv": b"\0"}),
     "header again": CSV[:-1].replace(b"\n", b"\n\xef\xbb\xbf" + CSV.split()[0] + b"\n", 5) + b"\n",
+    "a title of JSON": b'{"exported": "2024"}\n' + CSV,
     "JSON Lines": json_lines(FRAME.replace({"kind": {"1": 1}})),
     "JSON Lines with lists, gzipped": gzip.compress(json_lines(LISTS)),
     "Parquet with lists": LISTS.to_parquet(),
     "xlsx": workbook(
-        notes=[["Made on Monday"]],
+        notes=[["column", "meaning"], ["kind", "the label"]],
         data=[["Week 3"], [], FRAME.columns, *FRAME.replace({"kind": {"1": 1}}).to_numpy()],
     ),
 }
@@ -101,6 +103,8 @@ REFUSED = {
     ),
     "'1.250' is in doubt": b"a;kind\n600;x\n900;x\n1.250;y\n",
     "--encoding, such as cp1251": "a,kind\n1,кошка\n2,да\n".encode("cp1251"),
+    "it holds 'ñîáàêà'": ("a,kind\n" + "1,b\n" * 40_000 + "2,собака\n").encode("cp1251"),
+    "row 1, column 'e0': .* too large": b'{"e": [1' + b"0" * 400 + b'], "kind": 0}',
     "Give its --encoding": "a,kind\n1,猫\n2,犬\n3,ネコ\n".encode("shift_jis"),
 }
 
@@ -118,13 +122,16 @@ def test_doubts_are_settled_by_other_cells_or_by_options(jaxcl):
         (b"a;kind\n600;x\n1.250;y\n", "--decimal ,", 1250),
         (b"a;kind\n0,5;x\n1.250;y\n", "", 1250),
         (b"a;kind\n0.5;x\n1.250;y\n", "", 1.25),
-        (b"a\tkind\n1.125\tx\n1.250\ty\n", "", 1.25),
+        (b"a\tkind\n1\tx\n1.250\ty\n", "", 1.25),
+        (b"a;kind\n1.125;x\n1.250;y\n", "", 1.25),
     ]:
         Path("model").unlink(missing_ok=True)
         jaxcl(f"learn model - --label kind {options}", table)
         assert load("model")._learned.store.limits[None].max() == greatest
     jaxcl("learn other - --label kind --encoding cp1251", "a,kind\n1,кошка\n".encode("cp1251"))
     assert load("other").classes_.tolist() == ["кошка"]
+    jaxcl("learn western - --label kind", "ƒ0,kind\n1,€€€€€\n2,þú\n3,«É»\n".encode("cp1252"))
+    assert load("western").classes_.tolist() == ["«É»", "þú", "€€€€€"]
     assert "koèka" in jaxcl("learn third - --label kind", "a,kind\n1,kočka\n".encode("cp1250")).err
 
 
@@ -173,3 +180,19 @@ def test_votes_written_as_floats_beside_gaps(jaxcl):
     expected = PersonalizedEnsemble().partial_fit(table, y, user=user)
     assert load("users").classes_.tolist() == ["0", "1"]
     assert_array_equal(load("users").weights("1"), expected.weights(1))
+
+
+def test_a_longer_list_than_was_learned_is_refused(jaxcl):
+    jaxcl("learn model - --label kind", LISTS.assign(x=X[:, :3].tolist()).to_parquet())
+    assert "lists of 6 numbers" in jaxcl("predict model -", LISTS.to_parquet(), fails=True).err
+
+
+def test_a_hidden_sheet_is_passed_over_and_a_date_is_as_shown(jaxcl):
+    book = openpyxl.Workbook()
+    for sheet, label in ((book.create_sheet(), datetime(2020, 1, 2)), (book.active, "stale")):
+        sheet.append(["a", "kind"])
+        sheet.append([1, label])
+    book.active, sheet.sheet_state = 1, "hidden"
+    book.save("table")
+    jaxcl("learn model table --label kind")
+    assert load("model").classes_.tolist() == ["2020-01-02"]

@@ -1,5 +1,6 @@
 """A file whose checksum holds may still be no model; and saving keeps all else about a file."""
 
+import json
 import os
 import re
 import stat
@@ -72,6 +73,13 @@ def test_any_missing_or_wrong_entry_is_called_damage(kind, tmp_path):
     wrong = [description | {name: 7} for name in description]
     wrong += [description | {"state": state | {"classes": state["classes"][::-1]}}]
     wrong += [description | {"state": {x: state[x] for x in state if x != name}} for name in state]
+    wrong += [description | {"state": state | {"classes": [np.nan, *state["classes"][1:]]}}]
+    if kind == "classifier":
+        wrong += [
+            json.loads(re.sub(f'"{name}": ([\\d.]+|{{.*?}})', f'"{name}": {value}', text))
+            for text in [json.dumps(description)]
+            for name, value in [("temperature", "NaN"), ("temperature", "null"), ("gain", "null")]
+        ]
     for each in [*wrong, []]:
         _disk_format.write(path, _disk_format.Contents(each, tensors))
         with pytest.raises(ValueError, match="is damaged"):

@@ -90,10 +90,12 @@ def test_a_rows_fold_hangs_on_neither_its_type_nor_its_batch():
     assert len(parts((far, Y[:90]))) == 15
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_constant_is_ignored_whatever_its_type(dtype):
-    model, rows = ContinualClassifier(), np.c_[X, np.full(600, 0.37)]
-    model.partial_fit(rows[Y == 0].astype(dtype), Y[Y == 0]).partial_fit(rows[Y > 0], Y[Y > 0])
+@pytest.mark.parametrize(
+    ("exact", "rounded"),
+    [(0.37, np.float32(0.37)), (0.37, np.float16(0.37)), (0.37, 0.369140625), (1 / 3, 0.333333)],
+)
+def test_a_constant_is_ignored_however_it_was_rounded(exact, rounded):
+    model = ContinualClassifier().fit(np.c_[X, np.where(Y, exact, float(rounded))], Y)
     shares = [model.predict_proba(np.c_[X_TEST, np.full(3000, value)]) for value in (0.37, 9)]
     assert_array_equal(*shares)
     assert (shares[0].argmax(1) == Y_TEST).mean() > LDA - 0.01
@@ -194,3 +196,24 @@ def test_repeated_names_and_masked_values():
     assert ContinualClassifier("ridge").fit(frame, Y).score(frame, Y) > 0.9
     with pytest.raises(ValueError, match="NaN in row 0, column 0"):
         ContinualClassifier().fit(np.ma.masked_equal(X, X[0, 0]), Y)
+
+
+@pytest.mark.parametrize("each", [2, 3, 4])
+@pytest.mark.filterwarnings("ignore:.*lies far outside")
+def test_a_wild_row_in_a_small_task_does_no_harm_to_others(each):
+    for seed in range(8):
+        rows, y = apart(3 * each, seed + 2)
+        rows[0] = -9999
+        model = ContinualClassifier("discriminant").fit(X, Y, "a").partial_fit(rows, y, task="b")
+        assert model.score(X_TEST, Y_TEST, "a") > LDA - 0.01
+
+
+@pytest.mark.parametrize(
+    "names", [range(400, 460, 10), pd.MultiIndex.from_product([["a", "b"], range(3)])]
+)
+def test_names_that_are_not_text_are_heeded_if_they_are_the_same(names, tmp_path):
+    frame = pd.DataFrame(X, columns=names)
+    jaxcl.save(ContinualClassifier("ridge").fit(frame, Y), tmp_path / "model")
+    model = jaxcl.load(tmp_path / "model")
+    for same in (frame.iloc[:, ::-1], pd.DataFrame(X)):
+        assert_array_equal(model.predict(same), model.predict(X))

@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -61,6 +63,10 @@ def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
         assert float((gradient * step).sum()) == pytest.approx(float(up - down) / 2, rel=1e-3)
 
 
+@pytest.mark.skipif(
+    "fusion_emitters=false" in os.environ.get("XLA_FLAGS", ""),
+    reason="XLA's older emitter aborts on this program, so test_default_flags.py runs it",
+)
 def test_a_second_derivative_is_the_vertexs_own():
     def first_weight(a):
         return ist.simulate(jnp.array([[[a, -0.5], [-0.2, 0.1]]]), margin=0.0).weights[0, 0]

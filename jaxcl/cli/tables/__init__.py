@@ -90,6 +90,7 @@ def _kind(source: Source, path: Path) -> type[Table]:
             raise ValueError(f"{source} is {what}, which is not read. Save it as CSV or xlsx.")
     if start.startswith(b"PK\x03\x04"):
         return Workbook if "xl/workbook.xml" in _members(path) else NpzTable
-    if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"([^"\\]|\\.)*"\s*:', start):
+    titled = re.match(rb"\s*+[^\n]*\n\s*+[^{]", start)  # A CSV's title may be an object too.
+    if re.match(rb'(\xef\xbb\xbf)?\s*\{\s*"([^"\\]|\\.)*"\s*:', start) and not titled:
         return JsonLines
     return ParquetTable if start.startswith(b"PAR1") else TextTable

@@ -57,7 +57,7 @@ class NpzTable(Table):
                 block = np.frombuffer(file.read(rows * width * dtype.itemsize), dtype)
             else:
                 block = whole[start : start + rows]
-            yield block.reshape(rows, width)
+            yield block.reshape(rows, width).astype(dtype.newbyteorder("="), copy=False)
 
     def _blocks(self) -> Iterator[Block]:
         with readable(self.source, "NPZ"), zipfile.ZipFile(self.path) as archive:
@@ -66,6 +66,11 @@ class NpzTable(Table):
                 rows, done = range(done + 1, done + 1 + len(pieces[0])), done + len(pieces[0])
                 columns = [column for piece in pieces for column in piece.T]
                 yield Block(columns, rows, done / self.length)
+
+
+def _columns(batch: Any) -> list[Any]:
+    """A column of tensors is stored as one of lists."""
+    return [each.storage if hasattr(each.type, "shape") else each for each in batch.columns]
 
 
 class ParquetTable(Table):
@@ -86,9 +91,8 @@ class ParquetTable(Table):
     def _header(self, expected: Sequence[str]) -> list[str]:
         with self._open() as file:
             for batch in itertools.islice(file.iter_batches(1), 1):
-                nested = (hasattr(column, "value_lengths") for column in batch.columns)
                 self.first_row = [
-                    c[0].as_py() if x else None for c, x in zip(batch.columns, nested, strict=True)
+                    c[0].as_py() if hasattr(c, "value_lengths") else None for c in _columns(batch)
                 ]
             return file.schema_arrow.names
 
@@ -102,6 +106,6 @@ class ParquetTable(Table):
                     np.fromiter(c.to_pylist(), object)
                     if c.null_count
                     else c.to_numpy(zero_copy_only=False)
-                    for c in batch.columns
+                    for c in _columns(batch)
                 ]
                 yield Block(columns, rows, done / file.metadata.num_rows)

@@ -130,5 +130,5 @@ def _are_units(columns: list[np.ndarray]) -> bool:
 def _stacked(lists: list[Any]) -> np.ndarray:
     try:
         return np.array(lists, float)
-    except (TypeError, ValueError):  # Reading the cells as numbers will say where.
+    except (TypeError, ValueError, OverflowError):  # Reading the cells as numbers will say where.
         return np.stack([np.fromiter(each, object) for each in lists])

@@ -84,10 +84,9 @@ class NumberReader:
         """The marks that may stand between thousands, where no cell has said which does."""
         if self.mark is not None:
             return ""
-        # Semicolons go with decimal commas. Elsewhere only whole numbers beside 1.250 raise doubt.
-        if self._delimiter in (None, ",") or not any("." in cell for cell in values):
-            return ","
-        return ",." if self._delimiter == ";" or not all("." in cell for cell in values) else ","
+        # Semicolons go with decimal commas, so there 1.250 beside 900 may well be 1250.
+        mixed = self._delimiter == ";" and len({"." in cell for cell in values}) > 1
+        return ",." if mixed else ","
 
     def _cell(self, cell: Any, row: int, doubtful: str) -> float:
         if isinstance(cell, float | Decimal):

@@ -10,6 +10,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time
 from typing import IO, Any
 
 import charset_normalizer
@@ -23,9 +24,8 @@ ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 SAMPLE_BYTES, SAMPLE_ROWS = 2**20, 50
 LONGEST_CELL = 2**24
 # What other scripts turn into as Windows-1252: whole words of accents, or Japanese lead bytes.
-GARBLED = re.compile(
-    r"(?<![a-zA-Z])(?=[^\0-\x7f]*[À-ÿŒŠ])[^\0-\x7f]{2,}(?![a-zA-Z])|[^\0-\x7f]{5,}|ƒ"
-)
+GARBLED = re.compile(r"(?<![a-zA-Z])[À-ÖØ-öø-ÿŒŠ]{3,}(?![a-zA-Z])|ƒ[^0-9 ]ƒ")
+FOREIGN_WORD = re.compile(r"(?<!\w)[a-zA-Z0-9_]*+[^\0-\x7f\xa0][\w\x80-\x9f\xa1-\uffff]*")
 
 Row = tuple[int, Sequence[Any]]  # its number as the user would count it, and its cells
 
@@ -125,7 +125,7 @@ class TextTable(RowTable):
             return text
         if likeliest is None or "\0" in text:
             raise ValueError(f"{self.name} is no known table. If it is text, give its --encoding.")
-        if likeliest == "cp1252" and (words := re.findall(r"\w*[^\0-\x7f\xa0]+\w*", text[: 2**17])):
+        if likeliest == "cp1252" and (words := FOREIGN_WORD.findall(text)):
             doubt = f"{self.name} is not UTF-8, and as Windows-1252 it holds {words[0]!r}."
             advice = "--encoding, such as cp1251 or shift_jis"
             if 3 * len(GARBLED.findall(" ".join(words))) >= len(words):
@@ -150,8 +150,13 @@ class TextTable(RowTable):
                 ) from None
 
 
+def _as_shown(cell: Any) -> Any:
+    """A workbook keeps a date as its midnight."""
+    return cell.date() if isinstance(cell, datetime) and cell.time() == time.min else cell
+
+
 class Workbook(RowTable):
-    """The first sheet that has the expected names. A formula gives the value that was saved."""
+    """The first visible sheet like a table of the expected names. A formula gives its value."""
 
     ids_are_text = True
 
@@ -162,15 +167,24 @@ class Workbook(RowTable):
         warnings.filterwarnings("ignore", module="openpyxl")  # They are all about formatting.
         with readable(self.source, "xlsx"):
             sheets: dict[str, Iterator[Row]] = {}
-            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            for sheet in (each for each in book.worksheets if each.sheet_state == "visible"):
                 sheet.reset_dimensions()  # Some programs record too few rows.
                 sheets[sheet.title] = enumerate(sheet.iter_rows(values_only=True), 1)
             yield sheets
 
     def _header(self, expected: Sequence[str]) -> list[str]:
         with self.path.open("rb") as file, self._sheets(file) as sheets:
-            found = {name: _likeliest_header(rows, expected) for name, rows in sheets.items()}
-        self._sheet = max(found, key=lambda name: found[name][0][:2])
+            starts = {
+                name: list(itertools.islice(sheets[name], 4 * SAMPLE_ROWS)) for name in sheets
+            }
+        found = {name: _likeliest_header(rows, expected) for name, rows in starts.items()}
+
+        def merit(name: str) -> tuple[Any, ...]:  # Notes may name the columns, but hold no numbers.
+            cells = (cell for _, row in starts[name][found[name][1][0] :] for cell in row)
+            return *found[name][0][:2], any(isinstance(cell, int | float) for cell in cells)
+
+        self._sheet = max(found, key=merit)
         if sum(bool(merit) for merit, _ in found.values()) > 1:
             say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
         _, (self._header_line, header) = found[self._sheet]
@@ -179,7 +193,7 @@ class Workbook(RowTable):
     def _rows(self, file: IO[bytes]) -> Iterator[Row]:
         with self._sheets(file) as sheets:
             for line, cells in itertools.islice(sheets[self._sheet], self._header_line, None):
-                yield line, (*cells, *[None] * (len(self.header) - len(cells)))
+                yield line, (*map(_as_shown, cells), *[None] * (len(self.header) - len(cells)))
 
 
 class JsonLines(RowTable):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax.dtypes import bfloat16
 
 from jaxcl.estimators.continual.storage.store import Key, Store
 
@@ -45,16 +46,29 @@ def by_class(store: Store, keys: Sequence[Key]) -> Squares:
     return Squares(within, between, freedom)
 
 
+def _is_rounding(least: float, greatest: float) -> bool:
+    """Whether one is the other in a narrower type, or printed with fewer digits."""
+    for exact, rounded in ((least, greatest), (greatest, least)):
+        with np.errstate(over="ignore"):
+            typed = [float(dtype(exact)) for dtype in (np.float32, np.float16)]
+        if rounded != float(f"{rounded:.3g}"):  # A round number is close to others by chance.
+            typed += [float(bfloat16(exact)), *(float(f"{exact:.{n}g}") for n in range(6, 15))]
+        if rounded in typed and exact != round(exact):
+            return True
+    return False
+
+
 def varying(store: Store, keys: Sequence[Key], limits: np.ndarray) -> np.ndarray:
     """Which columns, with these least and greatest values, hold more than one number rounded."""
     size, width = np.abs(limits).max(0), limits[1] - limits[0]
     varies = width > 4 * np.finfo(float).eps * size
-    # One limit may be the other in a narrower type. It may also be an origin with real rows just
+    # One limit may be the other rounded. It may also be an origin with real rows just
     # beside it, and then they are whole numbers, or are not all at the two limits.
-    with np.errstate(over="ignore"):
-        narrower = [limits.astype(dtype) == limits[::-1] for dtype in (np.float32, np.float16)]
-    rounded = (np.any(narrower, 0) & (limits != limits.round())).any(0) & (width < size / 2**10)
-    if len(some := np.flatnonzero(rounded & varies)):
+    narrow = np.flatnonzero(varies & (width < size / 2**7))
+    some = (
+        narrow[[_is_rounding(*limits[:, column]) for column in narrow]] if len(narrow) else narrow
+    )
+    if len(some):
         weights = np.array([store.parts[key].weight for key in keys])
         means = np.array([store.parts[key].mean[some] for key in keys])
         inside = weights @ ((means - limits[0, some]) * (limits[1, some] - means))

@@ -24,6 +24,7 @@ from jaxcl.stats.scatter import Scatter
 DEVIATIONS, OUTWEIGHS = 20, 4
 LEAST_FREEDOM = 8  # of the ordinary rows, for their spread to be known
 PLENTY = 30  # rows, which may stand for a cell even if most of its rows are set aside
+SMALL_CELL = 15  # rows, of which one fold may well hold most
 WORTH_A_FOLD = 0.05  # of all that the columns say about the classes
 SAMPLED_PARTS = 64
 REACH = 4  # standard deviations, within which ordinary rows are taken to lie
@@ -102,9 +103,12 @@ def _survey(
         return {}, set()
     counts = parts[["rows"]].assign(kept=parts["rows"] * ~wild)
     own, of_class = (counts.groupby(parts[by]).transform("sum") for by in ("siblings", "label"))
-    # A whole class or task that is unlike the others is no slip. A cell of one row may be.
+    # A whole class or task that is unlike the others is no slip. A cell of one row may be,
+    # and so may a small one whose own rows disagree.
     replaceable = own["kept"] >= np.minimum(own["rows"] / 2, PLENTY)
     replaceable |= (own["rows"] == 1) & (of_class["kept"] > 0)
+    uneven = ~alike | (own["kept"] > 0)
+    replaceable |= uneven & (own["rows"] <= SMALL_CELL) & (of_class["kept"] >= PLENTY)
     spoiled = np.flatnonzero(wild & replaceable)
     return (
         {of_key[at]: suspect[spoils[group[at]]] for at in spoiled},

@@ -1,10 +1,8 @@
 """`ContinualClassifier()` beside peers tuned in hindsight, on four image streams and two checks.
 
 On permuted and rotated MNIST each task is tested on every `stride`th test row, from its own start.
-Each run's forecast is kept in the output folder, for `benchmarks.forecast`.
 """
 
-import json
 from collections import defaultdict
 
 import numpy as np
@@ -39,7 +37,7 @@ def stream(name, arguments, seed):
 
 
 def follow(tasks, with_peers):
-    """Each method's accuracies, one for each of its settings; and the default's last forecast."""
+    """Each method's accuracies, one for each of its settings."""
     model, stages = ContinualClassifier(), defaultdict(list)
     for stage, task in enumerate(tasks):
         model.partial_fit(task.X, task.y, task=stage)
@@ -48,19 +46,16 @@ def follow(tasks, with_peers):
             for part in ("X", "y", "X_test", "y_test")
         )
         cuts = np.cumsum([len(each.y_test) for each in tasks[:stage]], dtype=int)
-        default = model.predict(X_test)
-        predictions = {"default": default[None]}
+        predictions = {"default": model.predict(X_test)[None]}
         if with_peers:
             predictions |= gaussian_peers.predictions(X, y, X_test)
         for method, predicted in predictions.items():
             by_task = [right.mean(1) for right in np.split(predicted == y_test, cuts, 1)]
             stages[method].append(np.transpose(by_task).tolist())
-    accuracies = {
+    return {
         method: [Accuracies(list(setting)) for setting in zip(*each, strict=True)]
         for method, each in stages.items()
     }
-    forecast, error = model.forecast(), float((default != y_test).mean())
-    return accuracies, (forecast.error, forecast.low, forecast.high, error)
 
 
 def figures(runs, method):
@@ -73,12 +68,10 @@ def figures(runs, method):
 def main(arguments):
     methods = "default", *(gaussian_peers.PEERS if arguments.peers else ())
     row = harness.table("Mean / final accuracy, %", "stream", *methods)
-    arguments.out.mkdir(parents=True, exist_ok=True)
     for name in arguments.streams:
         streams = (stream(name, arguments, seed) for seed in range(arguments.seeds))
-        runs, forecasts = zip(*(follow(each, arguments.peers) for each in streams), strict=True)
+        runs = [follow(each, arguments.peers) for each in streams]
         row(name, *(figures(runs, method) for method in methods))
-        (arguments.out / f"forecasts-{name}.json").write_text(json.dumps(forecasts))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Fixed, untrained features to put in front of any rule."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._core import as_float, check_count, check_shape, matmul
+from jaxcl import _arrays
+from jaxcl._arrays import Tensor
+from jaxcl._core import as_float, check_count, check_shape, container, matmul, static
 from jaxcl._meshes import any_mesh
 
 __all__ = ["hog", "random_convolutions", "random_relu"]
@@ -16,6 +19,9 @@ __all__ = ["hog", "random_convolutions", "random_relu"]
 HOG_EPSILON = 1e-5  # This and the clip are L2-Hys as scikit-image has it.
 HOG_CLIP = 0.2
 IMAGES_PER_CHUNK = 64  # Bounds the memory of the intermediate maps.
+# Blocks of Fourier features: the usual size of a phase, the columns that each reads, and twelfths.
+BANDS = ((0.45, None, 2), (0.9, None, 3), (1.8, None, 4), (3.6, None, 1), (1.8, 3, 2))
+SOFT_LIMIT = 4  # spans, beyond which a value counts by its logarithm
 
 
 @any_mesh
@@ -90,6 +96,80 @@ def random_relu(X: ArrayLike, count: int, seed: int = 0) -> Array:
     check_shape("X", X, rows=None, features=None)
     check_count("count", count)
     return jax.nn.relu(matmul(X, relu_weights(X.shape[1], count, seed)))
+
+
+@container
+class FourierMap:
+    """The kernel rule's features. Call it on rows (rows, columns), NumPy's or JAX's.
+
+    They are the standardised columns z, and then `cos(z @ frequencies)` and its sine. Within a
+    block, their products average to a Gaussian kernel of that block's bandwidth. See Rahimi and
+    Recht, "Random Features for Large-Scale Kernel Machines", 2007.
+    """
+
+    centre: Tensor  # (columns,)
+    gain: Tensor  # (columns,)
+    frequencies: Tensor  # (columns, pairs)
+    sizes: tuple[int, ...] = static()  # each block's pairs
+    names: tuple[str, ...] | None = static(default=None)  # of the columns
+
+    def __call__(self, X: Tensor) -> Tensor:
+        """(rows, `width`)."""
+        xp = _arrays.namespace(X, self.frequencies)
+        columns = SOFT_LIMIT * xp.arcsinh((X - self.centre) * self.gain / SOFT_LIMIT)
+        columns = columns.astype(self.frequencies.dtype)
+        phases = _arrays.matmul(columns, self.frequencies)
+        return xp.hstack([columns, xp.cos(phases), xp.sin(phases)])
+
+    @property
+    def width(self) -> int:
+        """The number of features."""
+        return len(self.centre) + 2 * sum(self.sizes)
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """Each feature's block. The columns are block 0."""
+        waves = np.repeat(np.arange(len(self.sizes)) + 1, self.sizes)
+        return np.r_[np.zeros(len(self.centre), int), waves, waves]
+
+    def equals(self, other: "FourierMap") -> bool:
+        """Whether it is the same map, though perhaps read from a file."""
+        pairs = zip(jax.tree.leaves(self), jax.tree.leaves(other), strict=True)
+        return self.sizes == other.sizes and all(np.array_equal(*pair) for pair in pairs)
+
+    def of_standardised(self, centre: Tensor, scale: Tensor) -> "FourierMap":
+        """The same map, for rows that come as `(row - centre) / scale`."""
+        return replace(self, centre=(self.centre - centre) / scale, gain=self.gain * scale)
+
+
+def fourier_map(
+    centre: np.ndarray,
+    scale: np.ndarray,
+    variances: np.ndarray,
+    count: int,
+    seed: int,
+    names: tuple[str, ...] | None = None,
+) -> FourierMap:
+    """About `count` features, for columns that have these variances once divided by `scale`."""
+    random, columns, blocks = np.random.RandomState(seed), len(centre), []
+    for size, reads, twelfths in BANDS:
+        pairs = max(count * twelfths // 24, 1)
+        if reads is None:
+            block = _orthogonal(random, columns, pairs)
+        else:  # Columns often act a few at a time, as they do in a tree.
+            block = np.zeros((columns, pairs))
+            read = random.randint(columns, size=(reads, pairs))
+            block[read, np.arange(pairs)] = random.standard_normal(read.shape)
+        blocks.append(block * size / ((variances @ block**2).mean() or 1) ** 0.5)
+    sizes = tuple(block.shape[1] for block in blocks)
+    return FourierMap(centre, 1 / scale, np.hstack(blocks, dtype=np.float32), sizes, names)
+
+
+def _orthogonal(random: np.random.RandomState, columns: int, count: int) -> np.ndarray:
+    """Gaussian directions, at right angles as far as can be, so that fewer are needed."""
+    shape = -(-count // columns), columns, min(columns, count)
+    directions = np.hstack(list(np.linalg.qr(random.standard_normal(shape))[0]))[:, :count]
+    return directions * np.sqrt(random.chisquare(columns, count))
 
 
 @any_mesh

@@ -66,6 +66,10 @@ def learn(
     weight: Annotated[
         str | None, Option(metavar="COLUMN", help="How much each row counts.")
     ] = None,
+    map_of: Annotated[
+        Path | None,
+        Option(metavar="MODEL", help="Use the kernel rule with this model's features, to merge."),
+    ] = None,
     ignore: Ignore = None,
     again: Again = False,
     settings: Settings = None,
@@ -78,7 +82,9 @@ def learn(
     from jaxcl.cli import _teach, tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
-    _teach.learn(model, source, label, task, task_name, groups, weight, again, settings or [])
+    _teach.learn(
+        model, source, label, task, task_name, groups, weight, again, settings or [], map_of
+    )
 
 
 @app.command(epilog="Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person")
@@ -119,6 +125,17 @@ def predict(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Add one for each class.")
     ] = False,
+    sets: Annotated[
+        float | None,
+        Option(metavar="COVERAGE", help="Add a set of labels that is right this often, as 0.95."),
+    ] = None,
+    novel: Annotated[
+        bool, Option("--novel", help="Add how strange each row is, and whether it is novel.")
+    ] = False,
+    false_alarms: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="--novel, marking this share of usual rows in place of 0.05."),
+    ] = None,
     spreadsheet: Annotated[
         bool,
         Option("--spreadsheet", help="Escape text that a spreadsheet would take for a formula."),
@@ -133,7 +150,10 @@ def predict(
     from jaxcl.cli import _predict, tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
-    _predict.predict(model, source, task, task_name, user, keep or [], probabilities, spreadsheet)
+    extras = _predict.Extras(
+        probabilities, sets, 0.05 if novel and false_alarms is None else false_alarms
+    )
+    _predict.predict(model, source, task, task_name, user, keep or [], extras, spreadsheet)
 
 
 @app.command(epilog="Example: jaxcl report model.jaxcl --html report.html")
@@ -161,14 +181,19 @@ def forget(
     user_name: Annotated[
         list[str] | None, Option(metavar="NAME", help="A user. Repeatable.")
     ] = None,
+    class_name: Annotated[
+        list[str] | None, Option(metavar="NAME", help="A classifier's class. Repeatable.")
+    ] = None,
 ) -> None:
-    """Remove all that some tasks or users taught."""
-    if bool(task_name) == bool(user_name):
-        raise ValueError("give --task-name for a classifier, or --user-name for an ensemble")
+    """Remove all that some tasks, classes or users taught."""
+    if bool(task_name or class_name) == bool(user_name):
+        raise ValueError(
+            "give --task-name or --class-name for a classifier, or --user-name for an ensemble"
+        )
     _start_jax()
     from jaxcl.cli import _models
 
-    _models.forget(model, task_name or [], user_name or [])
+    _models.forget(model, task_name or [], class_name or [], user_name or [])
 
 
 @app.command(epilog="Example: jaxcl merge all.jaxcl north.jaxcl south.jaxcl")

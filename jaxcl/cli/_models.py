@@ -104,16 +104,22 @@ def like(value: Id, known: Iterable[Id]) -> Id:
     return value
 
 
-def forget(path: Path, tasks: list[str], users: list[str]) -> None:
+def forget(path: Path, tasks: list[str], classes: list[str], users: list[str]) -> None:
     """`jaxcl forget`."""
     with locked(path):
-        if tasks:
-            model = load_as(path, CLASSIFIER, "--task-name")
-        else:
+        if users:
             model = load_as(path, ENSEMBLE, "--user-name")
-        names = [like(name, model.tasks_ if tasks else model.users_) for name in tasks or users]
-        save_ready(model.forget(*names), path)
-    say(f"Forgot {ids.listing(names)}.")
+        else:
+            model = load_as(path, CLASSIFIER, "--task-name" if tasks else "--class-name")
+        owners = [like(name, model.users_ if users else model.tasks_) for name in tasks or users]
+        labels = [like(name, model.classes_.tolist()) for name in classes]
+        if labels:
+            ids.check_known("class", labels, model.classes_.tolist())
+        model.forget(*owners)
+        if labels and model.__sklearn_is_fitted__():  # Some may have gone with their tasks.
+            model.forget_classes(*set(labels).intersection(model.classes_.tolist()))
+        save_ready(model, path)
+    say(f"Forgot {ids.listing(owners + labels)}.")
 
 
 def merge(out: Path, paths: list[Path]) -> None:

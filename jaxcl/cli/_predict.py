@@ -2,11 +2,12 @@
 
 import csv
 import io
+import json
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,42 @@ MOST_IDS_COMPARED = 100_000  # for warnings, so that memory does not grow with t
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
+class Extras(NamedTuple):
+    """What to add to each prediction."""
+
+    probabilities: bool
+    coverage: float | None  # of a set
+    false_alarms: float | None  # of novelty
+
+    def names(self, classes: list[Any]) -> list[str]:
+        """Of the answers' columns."""
+        return [
+            "prediction",
+            *(f"p({each})" for each in classes if self.probabilities),
+            *["set"] * (self.coverage is not None),
+            *["novelty", "novel"] * (self.false_alarms is not None),
+        ]
+
+    def answers(self, model: Any, X: Any, whose: Any) -> list[list[Any]]:
+        """Those columns. A set is a JSON list, since a label may hold any separator."""
+        if self.probabilities:
+            shares = model.predict_proba(X, whose)
+            columns = [model.classes_[shares.argmax(1)], *shares.T.round(6)]
+        else:
+            columns = [model.predict(X, whose)]
+        if self.coverage is not None:
+            sets = (
+                model.classes_[row].tolist() for row in model.predict_set(X, self.coverage, whose)
+            )
+            columns.append(
+                np.array([json.dumps(each, ensure_ascii=False) for each in sets], object)
+            )
+        if self.false_alarms is not None:
+            novelty = model.novelty(X)
+            columns += [novelty.round(4), novelty > model.usual_novelty(self.false_alarms)]
+        return [column.tolist() for column in columns]
+
+
 def _is_formula(cell: Any) -> bool:
     if not isinstance(cell, str) or not cell.startswith(FORMULA_STARTS):
         return False
@@ -33,7 +70,7 @@ def _rows(
     column: str | None,
     task_name: str | None,
     keep: list[str],
-    probabilities: bool,
+    extras: Extras,
 ) -> Iterator[Iterable[Any]]:
     """The header, then a row for each of the table's."""
     is_classifier, classes = _models.kind_of(model) in CLASSIFIER, known_classes(model)
@@ -42,8 +79,7 @@ def _rows(
     inputs = Inputs(table, model, (ids_at, *kept), extra_allowed=True)
     header = [
         *(table.columns[each] for each in kept),
-        "prediction",
-        *(f"p({each})" for each in classes if probabilities),
+        *extras.names(classes),
     ]
     if len(set(header)) < len(header):
         raise ValueError(
@@ -61,12 +97,8 @@ def _rows(
         if len(named) < MOST_IDS_COMPARED:
             named.update([whose] if ids_at is None else whose)
         with blaming(table):
-            if probabilities:
-                shares = model.predict_proba(X, whose)
-                answers = [model.classes_[shares.argmax(1)], *shares.T.round(6)]
-            else:
-                answers = [model.predict(X, whose)]
-        yield from zip(*map(chunk.text, kept), *(each.tolist() for each in answers), strict=True)
+            answers = extras.answers(model, X, whose)
+        yield from zip(*map(chunk.text, kept), *answers, strict=True)
 
     if strays := ordered(voted - {None, *classes}):
         say(f"warning: votes that name no class of the model are abstentions: {listing(strays)}")
@@ -91,7 +123,7 @@ def predict(
     task_name: str | None,
     user: str | None,
     keep: list[str],
-    probabilities: bool,
+    extras: Extras,
     spreadsheet: bool,
 ) -> None:
     """`jaxcl predict`."""
@@ -100,6 +132,10 @@ def predict(
         kinds, use = ENSEMBLE, "--user"
     elif task is not None or task_name is not None:
         kinds, use = CLASSIFIER, "a task"
+    if extras.coverage is not None or extras.false_alarms is not None:
+        if user is not None:
+            raise ValueError("--sets and --novel are for a classifier, and --user for an ensemble")
+        kinds, use = CLASSIFIER, "--novel" if extras.coverage is None else "--sets"
     model = _models.load_as(path, kinds, use, read_only=True)
     if not known_classes(model):
         raise ValueError(f"{path} has learned nothing")
@@ -109,7 +145,7 @@ def predict(
         tables.read(source, known(model, "feature_names_in_")) as table,
         tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as output,
     ):
-        for row in _rows(model, table, task or user, task_name, keep, probabilities):
+        for row in _rows(model, table, task or user, task_name, keep, extras):
             formula = formula or next(filter(_is_formula, row), None)
             if spreadsheet:
                 row = [f"'{cell}" if _is_formula(cell) else cell for cell in row]

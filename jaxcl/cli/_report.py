@@ -35,7 +35,9 @@ def classifier_facts(model: ContinualClassifier) -> dict[str, Any]:
             {"task": task, "rows": sum(own), "rows_by_class": own, "error": forecast.per_task[task]}
             for task, own in tasks
         ],
-        "forecast": {name: getattr(forecast, name) for name in ("error", "low", "high", "rows")}
+        "forecast": {
+            name: getattr(forecast, name) for name in ("error", "low", "high", "rows", "measured")
+        }
         | {"text": str(forecast)},
         "confusion": forecast.confusion,
     }

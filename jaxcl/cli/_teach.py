@@ -94,10 +94,16 @@ def learn(
     weight: str | None,
     again: bool,
     settings: list[str],
+    map_of: Path | None,
 ) -> None:
     """`jaxcl learn`."""
     with _models.locked(path), tables.read(source, [label]) as table:
         model = _open(path, ContinualClassifier, "learn", settings)
+        if map_of is not None:
+            other = _models.load_as(map_of, _models.CLASSIFIER, "--map-of")
+            if not hasattr(other, "feature_map_"):
+                raise ValueError(f"{map_of} has not learned with --set rule=kernel")
+            model.set_params(rule="kernel", feature_map=other.feature_map_)
         label_at = table.find(label)
         roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
         task_at, groups_at, weight_at = roles

@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from jaxcl._host.disk import replacing
 
-VERSION = 2
+VERSION = 3
 
 
 class Contents(NamedTuple):
@@ -51,7 +51,11 @@ def write(path: Path, contents: Contents) -> None:
     text = json.dumps(contents.description).encode()
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in contents.tensors.items()}
     tensors["description"] = np.frombuffer(text, np.uint8)
-    metadata = {"format": "jaxcl", "version": str(VERSION), "sha256": _checksum("", tensors)}
+    metadata = {
+        "format": "jaxcl",
+        "version": str(VERSION),
+        "sha256": _checksum(str(VERSION), tensors),
+    }
     try:
         with replacing(path) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
@@ -79,8 +83,11 @@ def read(path: Path) -> Contents:
     except (safetensors.SafetensorError, TypeError):
         raise _unreadable(path) from None
     in_header = metadata.get("model", "")
-    its_version = "1" if in_header else "2" if "description" in tensors else None
-    if version != its_version or metadata.get("sha256") != _checksum(in_header, tensors):
+    possible = (
+        ["1"] if in_header else map(str, range(2, VERSION + 1)) if "description" in tensors else []
+    )
+    summed = in_header or version * (version != "2")
+    if version not in possible or metadata.get("sha256") != _checksum(summed, tensors):
         raise _altered(path)
     text = in_header or tensors.pop("description").tobytes()
     with as_damage(path):

@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import jaxcl
 from jaxcl._core import check_choice, container_name
 from jaxcl.estimators import _disk_format, _soundness, _trees
@@ -24,6 +26,7 @@ ESTIMATORS = {
 }
 CONTAINERS = (
     "stats.Cells",
+    "features.FourierMap",
     "rules.Rule",
     "oscl.Problem",
     "oscl.Fit",
@@ -42,8 +45,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     A classifier's chosen settings and fitted rules are saved if a prediction has made them.
 
     Args:
-        model: An estimator, a `stats.Cells`, a `rules.Rule`, an `ist.State`, an `ensemble.State` or
-            `Settings`, or an `oscl.Problem`, `Fit` or `Classifier`.
+        model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, an `ist.State`, an
+            `ensemble.State` or `Settings`, or an `oscl.Problem`, `Fit` or `Classifier`.
             Those may have leading axes, as from `vmap`.
         path: Where to write.
     """
@@ -77,7 +80,7 @@ def load_to_predict(path: Path) -> Any:
         if description["kind"] != "ContinualClassifier" or not description["state"]:
             return _decode(contents)
         options = _options(contents)
-        state = _learned(contents, options), Options(**options)
+        state = _learned(contents, options), Options.saved(options)
     return Predictor.of(*state)
 
 
@@ -93,6 +96,8 @@ def _checked(contents: Contents) -> Contents:
     if (state := description["state"]) is not None:
         if version == 1:
             state, tensors = _codec(kind).from_version_1(state, tensors)
+        if version < 3 and kind == "ContinualClassifier":
+            state, tensors = continual_codec.from_version_2(state, tensors)
         _soundness.check_columns(*description["columns"])
         ESTIMATORS[kind](state, tensors, description["columns"][0])
     return Contents(description | {"state": state}, tensors)
@@ -145,7 +150,8 @@ def _learned(contents: Contents, options: dict[str, Any]) -> Any:
 def _decode(contents: Contents) -> Any:
     description = contents.description
     if description["kind"] not in ESTIMATORS:
-        return _trees.decode(description["value"], contents.tensors, _trees.to_jax)
+        convert = np.asarray if description["kind"] == "features.FourierMap" else _trees.to_jax
+        return _trees.decode(description["value"], contents.tensors, convert)
     options = _options(contents)
     model = getattr(jaxcl, description["kind"])(**options)
     if description["state"] is not None:

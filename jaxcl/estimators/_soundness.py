@@ -12,11 +12,12 @@ import numpy as np
 from jaxcl._core import check_choice, check_count
 from jaxcl._host import ids
 from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.continual.storage.codec import under
 from jaxcl.estimators.continual.storage.store import FORMS, KEY_LENGTHS
 
 Tensors = Mapping[str, np.ndarray]
 OPTIONAL = {"selection", "outcomes", "baseline", "shared", "transfer", "pairs", "projection"}
-OPTIONAL |= {"labels", "tasks"}
+OPTIONAL |= {"labels", "tasks", "knee", "weight", "odds", "names"}
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -94,28 +95,57 @@ def check_columns(count: Any, names: Any, spelled: Any = None) -> None:
 
 def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
     """A `ContinualClassifier`'s."""
-    width, folds, form, rank = state["store"]
     random_features, seed = state["projection"]
-    for name, value, least in [("folds", folds, 1), ("rank", rank, 1), ("seed", seed, 0)]:
-        check_count(name, value, least)
-    check_choice("its form", form, FORMS)
-    _require(width == columns + random_features >= columns, "its features are not its columns")
-    tasks, classes, length = _ids(state, "tasks"), _ids(state, "classes"), KEY_LENGTHS[FORMS[form]]
-    _batches(state, tensors, tasks)
+    for name, value in [
+        ("random_features", random_features),
+        ("seed", seed),
+        ("keep_rows", state["keep_rows"]),
+    ]:
+        check_count(name, value, 0)
+    lists = _ids(state, "tasks"), _ids(state, "classes")
+    _require(set(state["grouped"]) <= set(state["tasks"]), "an unknown task has groups")
+    _batches(state, tensors, lists[0])
+    parts = _store(state["store"], tensors, columns + random_features, *lists)
+    taught = {state["classes"][number] for number in np.unique(parts[:, 2])}
+    _require(ids.ordered(taught.union(state["declared"])) == state["classes"], "its classes differ")
+    _sample(under("kept.", tensors), parts if state["keep_rows"] else None, columns)
+    if (kernel := state["kernel"]) is not None:
+        check_count("random_features", kernel["count"], 0)
+        check_tree(kernel["map"], tensors)
+        _sample(under("waiting.", tensors), None if kernel["map"] else parts, columns)
+        if kernel["map"] or kernel["store"]:
+            pairs = sum(kernel["map"]["fields"]["sizes"])
+            _tensor(tensors, "map.frequencies", "f", columns, pairs)
+            own = _store(kernel["store"], under("kernel.", tensors), columns + 2 * pairs, *lists)
+            _require(_cells(own) == _cells(parts), "its kernel rule's cells are not its own")
+    check_tree([state["selection"], state["rules"]], tensors)
+    _check_filled([state["selection"] or [], state["rules"]], "selection")
 
+
+def _cells(keys: np.ndarray) -> set[tuple[int, ...]]:
+    return set(map(tuple, keys[:, -2:].tolist()))
+
+
+def _store(sizes: Any, tensors: Tensors, features: int, tasks: int, classes: int) -> np.ndarray:
+    """Returns its parts' folds, tasks and classes."""
+    width, folds, form, rank = sizes
+    check_count("folds", folds)
+    check_count("rank", rank)
+    check_choice("its form", form, FORMS)
+    _require(width == features, "its features are not its columns")
     count, last = len(tensors.get("parts", ())), np.array([folds, tasks, classes]) - 1
     parts = _tensor(tensors, "parts", "i", count, 3, low=0, high=last)
     _require(len(np.unique(parts, axis=0)) == count > 0, "its parts repeat, or it has none")
     _require(len(np.unique(parts[:, 1])) == tasks, "a task has no rows")
-    taught = {state["classes"][number] for number in np.unique(parts[:, 2])}
-    _require(ids.ordered(taught.union(state["declared"])) == state["classes"], "its classes differ")
     _tensor(tensors, "counts", "i", count, low=1)
     _tensor(tensors, "weights", "f", count, 2, low=1 / LARGEST)
     _tensor(tensors, "means", "f", count, width)
+    shaped = _tensor(tensors, "shaped", "b", count, low=0, high=1)
+    _tensor(tensors, "shapes", "f", int(shaped.sum()), 2, width, low=[[0], [-LARGEST]])
     limits = _tensor(tensors, "limits", "f", tasks, 2, width)
     _require((limits[:, 0] <= limits[:, 1]).all(), "a least value is above the greatest")
 
-    needed = np.unique(parts[:, :length], axis=0)
+    needed = np.unique(parts[:, : KEY_LENGTHS[FORMS[form]]], axis=0)
     groups = _tensor(tensors, "groups", "i", *needed.shape)
     _require(np.array_equal(np.unique(groups, axis=0), needed), "its scatters are not its parts'")
     layouts = _tensor(tensors, "layouts", "i", len(groups), 3, low=0, high=[LARGEST, 1, 1])
@@ -124,8 +154,23 @@ def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> N
     _tensor(tensors, "diagonals", "f", diagonals, width, low=0)
     variances = _tensor(tensors, "fulls", "f", fulls, width, width).diagonal(0, 1, 2)
     _require((variances >= 0).all(), "a variance is negative")
-    check_tree([state["selection"], state["rules"]], tensors)
-    _check_filled([state["selection"] or [], state["rules"]], "selection")
+    return parts
+
+
+def _sample(tensors: Tensors, parts: np.ndarray | None, columns: int) -> None:
+    """It must have rows in every cell of these parts, or if there are none, no rows."""
+    if parts is None:
+        return _require(not tensors, "it holds rows that it should not")
+    needed = _cells(parts)
+    cells = _tensor(tensors, "cells", "i", len(needed), 2)
+    _require(_cells(cells) == needed, "its rows' cells are not its own")
+    rows = int(_tensor(tensors, "sizes", "i", len(cells), low=1).sum())
+    _tensor(tensors, "hashes", "u", rows, low=0)
+    _tensor(tensors, "X", "f", rows, columns)
+    _tensor(tensors, "fold", "i", rows, low=0, high=parts[:, 0].max())
+    _tensor(tensors, "copies", "i", rows, low=1)
+    _tensor(tensors, "weights", "f", rows, low=1 / LARGEST)
+    return None
 
 
 def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> None:

@@ -16,8 +16,9 @@ from jaxcl.estimators._soundness import describe
 # What to import so that a container of this name, or of this package, is known.
 HOMES = {
     "rules.Votes": "rules.votes",
+    "rules.Kernel": "rules.kernel",
     "selection": "selection.choice",
-    **{package: package for package in ("stats", "rules", "oscl", "ist", "ensemble")},
+    **{package: package for package in ("stats", "features", "rules", "oscl", "ist", "ensemble")},
 }
 
 

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from jaxcl._arrays import Tensor, cholesky, solve_lower
 from jaxcl._core import check_choice
-from jaxcl.rules._shared import TARGETS, Linear, log_priors, shrunk
+from jaxcl.rules._shared import TARGETS, Linear, log_priors, mean_noise, shrunk
 from jaxcl.rules.fitted import Rule, from_cells
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
@@ -47,6 +47,8 @@ def fit(moments: Moments, shrinkage: Tensor, target: str) -> Linear:
     factor, classes = cholesky(shrunk(moments, "class", shrinkage, target)), moments.by_class
     whitened = solve_lower(factor, classes.means)
     offsets = log_priors(classes.weights) - (whitened**2).sum(1) / 2
+    if moments.evened:
+        offsets += mean_noise(moments, classes, factor)
     return Linear(solve_lower(factor, whitened, transposed=True), offsets)
 
 

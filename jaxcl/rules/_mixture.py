@@ -18,7 +18,7 @@ from jaxcl._arrays import (
     solve_lower,
 )
 from jaxcl._core import check_choice, check_count, container
-from jaxcl.rules._shared import TARGETS, log_priors, shrunk
+from jaxcl.rules._shared import TARGETS, log_priors, mean_noise, shrunk
 from jaxcl.rules.fitted import ABSENT, Rule, from_cells
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
@@ -126,6 +126,13 @@ def fit(
     else:
         terms = _low_rank(pooled, moments.factors(components, rank), pooling.means, blend)
     terms["offsets"] += log_priors(pooling.weights).reshape(-1, *[1] * blend.ndim)
+    if moments.evened:
+        # A component's own covariance is no help in the directions that its rows do not span.
+        unspanned = 1 - (pooling.counts / moments.features).clip(0, 1).reshape(
+            -1, *[1] * blend.ndim
+        )
+        noise = mean_noise(moments, pooling, cholesky(pooled)).reshape(unspanned.shape)
+        terms["offsets"] += noise / (1 - blend * unspanned)
     tasks, labels = divmod(moments.codes, moments.classes) if components == "cell" else (None, None)
     centres = matmul(terms["directions"], pooling.means[..., None])[..., 0]
     return Mixture(**terms, centres=centres, labels=labels, tasks=tasks)

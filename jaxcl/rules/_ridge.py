@@ -39,12 +39,16 @@ def ridge(
     return from_cells(fit, cells, task_weights, {"penalty": penalty}, target=target)
 
 
+def normal_equations(moments: Moments) -> tuple[Tensor, Tensor]:
+    """The centred rows' products with themselves, and with the targets (classes, features)."""
+    offsets = moments.by_class.means - moments.mean
+    products = moments.by_class.weights[:, None] * offsets
+    return moments.scatter("class") + matmul(products.T, offsets), products
+
+
 def fit(moments: Moments, penalty: Tensor, target: str) -> Linear:
-    """The normal equations need only the total scatter and the class means."""
-    classes = moments.by_class
-    offsets = classes.means - moments.mean
-    products = classes.weights[:, None] * offsets
-    scatter = moments.scatter("class") + matmul(products.T, offsets)
+    """The penalty may differ by feature."""
+    classes, (scatter, products) = moments.by_class, normal_equations(moments)
     factor = cholesky(add_diagonal(scatter, penalty * target_diagonal(moments, target)))
     directions = solve_lower(factor, solve_lower(factor, products), transposed=True)
     shares = divide(classes.weights, classes.weights.sum())

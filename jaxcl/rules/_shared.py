@@ -1,9 +1,9 @@
 """What several rules use: the shrunk covariance, priors, and linear scores."""
 
-from jaxcl._arrays import Tensor, add_diagonal, diagonal, matmul, namespace
+from jaxcl._arrays import Tensor, add_diagonal, diagonal, divide, matmul, namespace, solve_lower
 from jaxcl._core import container
 from jaxcl.rules.fitted import ABSENT
-from jaxcl.stats.moments import Moments
+from jaxcl.stats.moments import Moments, Pooling
 
 TARGETS = ("identity", "variance")
 LEAST_VARIANCE = 1e-6  # of the variance over all rows: for classes that are single points
@@ -35,6 +35,12 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
     level = namespace(covariance).where(level > 0, level, LEAST_VARIANCE * overall)
     return add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
+
+
+def mean_noise(moments: Moments, pooling: Pooling, whitener: Tensor) -> Tensor:
+    """What each mean's own error adds to half a new row's squared distance from it, on average."""
+    whitened = solve_lower(whitener, solve_lower(whitener, moments.covariance("class")).T)
+    return divide(diagonal(whitened).sum() / 2, pooling.counts)
 
 
 def log_priors(weights: Tensor) -> Tensor:

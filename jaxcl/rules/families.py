@@ -8,6 +8,7 @@ A rule's module, `_name.py`, has a public function of that name, which fits it t
 
 import importlib
 
+from jaxcl.rules._ridge import normal_equations as normal_equations
 from jaxcl.rules._shared import shrunk as shrunk
 from jaxcl.rules._shared import target_diagonal as target_diagonal
 from jaxcl.rules._transfer import SMALL_TASK as SMALL_TASK

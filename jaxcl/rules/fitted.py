@@ -48,6 +48,7 @@ class Rule:
     temperature: Tensor
     status: Tensor
     projection: Tensor | None = None  # (columns, count) of random ReLU features to append
+    knee: Tensor | None = None  # the gap to the best score at which `softened` bends
 
 
 def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
@@ -58,12 +59,25 @@ def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
     return xp.hstack([X, xp.maximum(matmul(X.astype(projection.dtype), projection), 0)])
 
 
+def softened(scores: Tensor, knee: Tensor | None) -> Tensor:
+    """Scores whose gaps to the best grow only as a logarithm, as they would with heavy tails."""
+    if knee is None:
+        return scores
+    xp = namespace(scores)
+    best = scores.max(-1, keepdims=True)
+    return xp.where(
+        best > ABSENT / 2, -knee * xp.log1p((xp.maximum(best, ABSENT) - scores) / knee), best
+    )
+
+
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
     """`logits` without checks, for arrays that are all NumPy's or all JAX's."""
     X = ((expanded(X, rule.projection) - rule.centre) * rule.gain).astype(rule.temperature.dtype)
     allowed = allowed & rule.present
-    scores = rule.scorer.scores(X, task, allowed)
-    return namespace(scores).where(allowed, scores / rule.temperature, ABSENT)
+    scores, xp = rule.scorer.scores(X, task, allowed), namespace(X)
+    if rule.knee is not None:
+        scores = softened(xp.where(allowed, scores, ABSENT), rule.knee)
+    return xp.where(allowed, scores / rule.temperature, ABSENT)
 
 
 @any_mesh

@@ -9,7 +9,11 @@ LEAST_LOGIT = -40  # Less would add nothing, and its square would be a slow subn
 
 
 def judge(
-    scores: np.ndarray, label: np.ndarray, rows: float, rivals: int | None = None
+    scores: np.ndarray,
+    label: np.ndarray,
+    rows: float,
+    rivals: int | None = None,
+    weight: np.ndarray | None = None,
 ) -> tuple[float, float]:
     """The temperature that minimises the log loss, and the Brier score at it.
 
@@ -19,18 +23,20 @@ def judge(
         rows: How many real rows they stand for. Each label is doubted by one part in that many,
             so that a few rows, all right, do not teach certainty.
         rivals: Heed only this many of each outcome's best wrong classes, which is quicker.
+        weight: Of each outcome, if they are not equal.
     """
-    leads = _leads(scores, label, rivals)
+    leads, contested = _leads(scores, label, rivals)
     if leads.size == 0:
         return 1.0, 0.0
-    best_rival = leads.max(0)
+    weight = (np.ones(len(label)) if weight is None else weight)[contested]
+    best_rival, weight = leads.max(0), weight / weight.sum()
     # The own class comes first, with a lead of zero. All are then measured from the largest.
     logits = np.vstack([np.zeros_like(best_rival), leads]) - np.maximum(best_rival, 0)
-    wanted = float((logits[0] + best_rival / np.float32(rows + 2)).sum(dtype=float))
+    wanted = float(weight @ (logits[0] + best_rival / np.float32(rows + 2)))
 
     # Newton's method on the loss's slope, kept inside a bracket that shrinks.
     low, high = LOG_TEMPERATURES
-    guess = float(np.clip(np.log(np.abs(best_rival).mean() / 4 + 1e-30), low, high))
+    guess = float(np.clip(np.log(weight @ np.abs(best_rival) / 4 + 1e-30), low, high))
     for _ in range(MOST_STEPS):
         temperature = float(np.exp(guess))
         scaled = np.maximum(logits / np.float32(temperature), LEAST_LOGIT)
@@ -38,19 +44,19 @@ def judge(
         shares /= shares.sum(0)
         weighted = shares * scaled
         means = weighted.sum(0)
-        slope = float(means.sum(dtype=float)) - wanted / temperature
-        curvature = float(np.vdot(weighted, scaled) - means @ means)
+        slope = float(weight @ means) - wanted / temperature
+        curvature = float(weight @ (np.einsum("ij,ij->j", weighted, scaled) - means**2))
         low, high = (guess, high) if slope > 0 else (low, guess)
         step = slope / curvature if curvature > 0 else np.inf
         if abs(step) < CLOSE_ENOUGH or high - low < CLOSE_ENOUGH:
             break
         guess = guess + step if low < guess + step < high and abs(step) < 3 else (low + high) / 2
     shares[0] -= 1
-    return temperature, float(np.vdot(shares, shares)) / len(best_rival)
+    return temperature, float(weight @ np.einsum("ij,ij->j", shares, shares))
 
 
-def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> np.ndarray:
-    """(rivals, outcomes): the rivals' leads over the own class, where there is a contest."""
+def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> tuple[np.ndarray, ...]:
+    """(rivals, outcomes): the rivals' leads over the own class in contested outcomes; and which."""
     outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
     own = scores[outcome, label]
     scores[outcome, label] = -np.inf
@@ -60,4 +66,4 @@ def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> np.ndar
     contested = np.isfinite(own) & np.isfinite(scores.max(0))
     if not contested.all():
         scores, own = scores[:, contested], own[contested]
-    return np.clip(scores - own, -WIDEST_LEAD, WIDEST_LEAD)
+    return np.clip(scores - own, -WIDEST_LEAD, WIDEST_LEAD), contested

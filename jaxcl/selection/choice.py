@@ -40,8 +40,11 @@ class Settings:
 
     def __str__(self) -> str:
         rest = self.keywords
-        # The estimator divides columns by their ranges, so that is what the identity stands for.
-        scale = {"identity": "range", "variance": "variance"}.get(rest.pop("target", None))
+        if self.rule == "kernel":
+            penalties = ", ".join(f"{each:g}" for each in rest["penalties"])
+            return f"kernel, penalties {penalties} for the columns and each block of features"
+        # The estimator divides columns by their spans, so that is what the identity stands for.
+        scale = {"identity": "span", "variance": "variance"}.get(rest.pop("target", None))
         components, _ = rest.pop("components", None), rest.pop("rank", None)
         words = [self.rule, *[f"a Gaussian for each {components}"] * bool(components)]
         words += [
@@ -53,7 +56,7 @@ class Settings:
 
 @container
 class Outcomes:
-    """A rule's simulated answers for new rows, equally weighted."""
+    """A rule's answers for new rows: measured on kept ones, or simulated and equally weighted."""
 
     label: np.ndarray
     predicted: np.ndarray
@@ -61,6 +64,20 @@ class Outcomes:
     fold: np.ndarray  # that was held out; -1 if the class is in no other fold, so cannot be judged
     rows: int = static()  # the real rows behind them
     allowance: float = static()  # how far off their error may be, as real rows are not surrogates
+    weight: np.ndarray | None = None
+    odds: np.ndarray | None = None  # the log odds that each row's true class was given
+
+    @property
+    def measured(self) -> bool:
+        """Whether they are real rows'."""
+        return self.odds is not None
+
+    @property
+    def loss(self) -> float:
+        """If they are: the error, plus the squared doubt of the truth, which is steadier."""
+        assert self.odds is not None
+        doubt = np.exp(-np.logaddexp(0, self.odds))
+        return float(np.average((self.label != self.predicted) + doubt**2, weights=self.weight))
 
 
 @container
@@ -72,6 +89,7 @@ class Choice:
     outcomes: Outcomes | None = None  # None if there were too few rows to try it
     baseline: Settings | None = None  # the best linear rule, from which a mixture's gain counts
     spread: float = static(default=1.0)  # how much wider that rule's real margins are
+    knee: float | None = static(default=None)  # as a `Rule` has it
 
 
 @container

@@ -1,7 +1,7 @@
 """Statistics kept in folds, and the ways to split them into what is learned and what is judged."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -15,6 +15,30 @@ MOST_FEATURES_KEPT = 2048  # Past this, a fold's covariance is found again, to s
 
 
 @dataclass(frozen=True)
+class Kept:
+    """Real rows, in the moments' units: a fair sample of each cell's."""
+
+    X: np.ndarray
+    part: np.ndarray
+    weight: np.ndarray  # of all the rows that each stands for
+    own_weight: np.ndarray  # with which it was learned
+    number: np.ndarray  # by which `without` knows it
+    # The moments without some of them, and the parts that are left; if they can be taken out.
+    without: Callable[[np.ndarray], tuple[Moments, np.ndarray]] | None
+
+    @property
+    def count(self) -> int:
+        """How many there are."""
+        return len(self.part)
+
+    def take(self, rows: np.ndarray) -> "Kept":
+        """Some of them."""
+        arrays = self.X, self.part, self.weight, self.own_weight, self.number
+        X, part, weight, own_weight, number = (each[rows] for each in arrays)
+        return Kept(X, part, weight, own_weight, number, self.without)
+
+
+@dataclass(frozen=True)
 class Folds:
     """One entry for each part: the rows of one cell that fell in one fold."""
 
@@ -24,6 +48,20 @@ class Folds:
     form: str  # of the storage
     emphasis: np.ndarray | None = None  # what each part's weights are multiplied by
     few: bool = False  # whether there are only `few_rows`
+    kept: Kept | None = None
+
+    @functools.cached_property
+    def modelled(self) -> "Folds":
+        """The same statistics, to be judged by surrogates."""
+        return self if self.kept is None else replace(self, kept=None)
+
+    def kept_rows(self, most: int) -> Kept:
+        """At most so many of the kept rows that have any weight, as weighted."""
+        assert self.kept is not None
+        emphasis = 1 if self.emphasis is None else self.emphasis[self.kept.part]
+        kept = replace(self.kept, weight=self.kept.weight * emphasis)
+        rows = np.flatnonzero(kept.weight > 0)
+        return kept.take(rows[np.linspace(0, len(rows) - 1, min(most, len(rows))).astype(int)])
 
     def emphasised(self, emphasis: np.ndarray | None) -> "Folds":
         """The same rows with other task and class weights."""
@@ -90,7 +128,9 @@ class Splits:
         parts = self.judged.parts
         if self.apart:
             return [(None, parts)]
-        folds = self.judged.held_out(exact=exact, every=self.thorough)
+        folds = self.judged.held_out(
+            exact=exact, every=self.thorough or self.judged.kept is not None
+        )
         return [(fold, parts[self.judged.fold[parts] == fold]) for fold in folds]
 
     def learned(self, fold: int | None) -> Moments:

@@ -22,35 +22,56 @@ class Forecast:
     per_task: dict[Any, float]  # by task id; a task with no held-out outcome has the overall error
     confusion: np.ndarray  # (classes, classes): of each true class, the share given each label
     rows: int  # the held-out rows behind it; 0 if there are too few to tell
+    measured: bool = False  # on kept rows; or else modelled from the statistics
 
     def __str__(self) -> str:
         if self.rows == 0:
             return "cannot tell: too few rows"
-        return f"{self.error:.1%} error (90% interval {self.low:.1%} to {self.high:.1%})"
+        how = "measured" if self.measured else "modelled"
+        return f"{self.error:.1%} error (90% interval {self.low:.1%} to {self.high:.1%}, {how})"
 
 
 def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> Forecast:
-    """Summarise simulated outcomes, for tasks with these ids."""
+    """Summarise outcomes, for tasks with these ids."""
     if outcomes is None or not (judged := outcomes.fold >= 0).any():
         guesses = np.full((classes, classes), 1 / classes)
         return Forecast(0.5, 0.0, 1.0, dict.fromkeys(tasks, 0.5), guesses, 0)
 
     label, predicted = outcomes.label[judged].astype(int), outcomes.predicted[judged]
-    task, fold, share = outcomes.task[judged], outcomes.fold[judged], float(judged.mean())
-    wrong, rows = label != predicted, max(round(share * outcomes.rows), 1)
-    by_fold = np.array([wrong[fold == each].mean() for each in np.unique(fold)])
-    figures = wrong.mean(), *_interval(float(wrong.mean()), rows, by_fold, outcomes.allowance)
-    error, low, high = (share * np.array(figures) + (1 - share) * np.array([0.5, 0, 1])).tolist()
-
-    totals, mistakes = (np.bincount(task, each, len(tasks)) for each in (None, wrong))
+    task, weight = outcomes.task[judged], _weights(outcomes)[judged]
+    error, low, high = summary(outcomes)
+    totals, mistakes = (np.bincount(task, weight * x, len(tasks)) for x in (1, label != predicted))
     per_task = dict(zip(tasks, _shares(mistakes, totals, error).tolist(), strict=True))
-    table = np.bincount(label * classes + predicted, minlength=classes**2).reshape(classes, classes)
+    table = np.bincount(label * classes + predicted, weight, classes**2).reshape(classes, classes)
     confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
-    return Forecast(error, low, high, per_task, confusion, rows)
+    rows = max(round(weight.sum() * outcomes.rows), 1)
+    return Forecast(error, low, high, per_task, confusion, rows, outcomes.measured)
+
+
+def summary(outcomes: Outcomes) -> tuple[float, float, float]:
+    """The error and its interval. What cannot be judged is half wrong, and may be all or none."""
+    judged = outcomes.fold >= 0
+    if not judged.any():
+        return 0.5, 0.0, 1.0
+    wrong = (outcomes.label != outcomes.predicted)[judged]
+    fold, weight = outcomes.fold[judged], _weights(outcomes)[judged]
+    share, totals = min(float(weight.sum()), 1.0), np.bincount(fold, weight)
+    by_fold = np.bincount(fold, weight * wrong)[totals > 0] / totals[totals > 0]
+    error, rows = float(np.average(wrong, weights=weight)), max(round(share * outcomes.rows), 1)
+    figures = np.array([error, *_interval(error, rows, by_fold, outcomes.allowance)])
+    error, low, high = (share * figures + (1 - share) * np.array([0.5, 0, 1])).tolist()
+    return error, low, high
+
+
+def _weights(outcomes: Outcomes) -> np.ndarray:
+    weight = (
+        np.ones(len(outcomes.label)) if outcomes.weight is None else outcomes.weight.astype(float)
+    )
+    return weight / weight.sum()
 
 
 def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarray:
-    return np.where(totals > 0, parts / np.maximum(totals, 1), otherwise)
+    return np.where(totals > 0, parts / np.where(totals > 0, totals, 1), otherwise)
 
 
 def _interval(

@@ -2,16 +2,18 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from jaxcl.rules.families import FAMILIES, tasks_differ
 from jaxcl.rules.fitted import Scorer
-from jaxcl.selection import allowances, few_rows, surrogates
+from jaxcl.rules.kernel import Kernel
+from jaxcl.selection import few_rows, surrogates
 from jaxcl.selection.choice import Choice, KnownTask, Settings
 from jaxcl.selection.folds import FEWEST_ROWS, Folds, Splits
+from jaxcl.selection.measured import Measurement
 from jaxcl.selection.sizes import mixture_kinds, rank_setting
 from jaxcl.selection.spread import final_spread
 from jaxcl.selection.trial import Trial
@@ -20,6 +22,7 @@ from jaxcl.stats.moments import Moments
 GAUSSIAN = ("auto", "mixture", "transfer")  # These start from the best discriminant.
 NUMBERS_PER_PASS = 2**20  # of a mixture's projections, so that they stay in a core's cache
 VERY_WIDE = 4096
+ENOUGH_TO_CHOOSE = 200  # kept rows. Fewer are noisier than surrogates are biased.
 ROWS_PER_PASS = (256, 8192)  # at least and at most
 
 
@@ -31,6 +34,8 @@ def fit(settings: Settings, moments: Moments) -> Scorer:
 def rows_per_pass(scorer: Scorer, classes: int) -> int:
     """How many rows to score at a time."""
     directions, (least, most) = getattr(scorer, "directions", np.zeros((classes, 1))), ROWS_PER_PASS
+    if isinstance(scorer, Kernel) or directions.size == 0:
+        return least
     return max(least, min(NUMBERS_PER_PASS * directions.shape[-1] // directions.size, most))
 
 
@@ -61,20 +66,21 @@ class Search:
     shrinkage: float | None  # to keep fixed
     strangers: bool  # whether the rule must serve tasks that have no cells
     all_classes: bool  # whether a known task chooses among all classes
+    fit: Callable[[Settings, Moments], Scorer] = fit
 
     def choose(self) -> Choice:
         """The settings for an unknown task."""
-        linear = self._best_of("discriminant" if self.rule in GAUSSIAN else self.rule)
+        linear, trial = self.best_of("discriminant" if self.rule in GAUSSIAN else self.rule)
         kinds = (
             mixture_kinds(self.folds, self.strangers) if self.rule in ("auto", "mixture") else []
         )
         if not kinds or (self.rule == "auto" and not self._is_worth_a_search):
-            return linear
-        mixtures = self._mixtures(linear.settings, kinds)
-        trial = self._trial(self._own, [linear.settings, *mixtures])
+            return self._assessed(trial, linear)
+        mixtures = self.mixtures(linear.settings, kinds)
+        trial = self.trial(self._own, [linear.settings, *mixtures])
         if trial:
             among = [linear.settings] * (self.rule == "auto") + mixtures
-            best = trial.best(among, optimism=lambda each: allowances.optimism(self.folds, each))
+            best = trial.best(among)
         elif self.rule == "auto":
             best = linear.settings
         else:
@@ -90,21 +96,26 @@ class Search:
                 self._transfer(chosen.baseline or chosen.settings), spread=chosen.spread
             )
         rivals = [each for each in (shared, transfer) if each]
-        trial = self._trial(self._own, _needed_for(rivals), known=True)
+        trial = self.trial(self._own, _needed_for(rivals), known=True)
         best = trial.best([each.settings for each in rivals]) if trial else rivals[-1].settings
-        shared, transfer = (each and self._assessed(trial, each) for each in (shared, transfer))
+        shared, transfer = (
+            each and self._assessed(trial, each, True) for each in (shared, transfer)
+        )
         return KnownTask(shared, transfer, best.rule == "transfer")
 
-    def trial_of(self, choice: Choice, splits: Splits, *, known: bool) -> Trial:
+    def trial_of(self, choice: Choice, splits: Splits, *, known: bool) -> Trial | Measurement:
         """A choice's scores on other rows, or on the same rows with other weights."""
-        return self._trial(splits, _needed_for([choice]), known=known)
+        candidates = _needed_for([choice]) if splits.judged.kept is None else [choice.settings]
+        return self.trial(splits, candidates, known=known, fine=True)
 
     @property
     def _own(self) -> Splits:
-        return Splits(self.folds, self.folds)
+        kept = self.folds.kept
+        on_rows = kept is not None and kept.count >= ENOUGH_TO_CHOOSE and not self.folds.few
+        return Splits(self.folds, self.folds if on_rows else self.folds.modelled)
 
     @functools.cached_property
-    def _has_spread(self) -> bool:
+    def has_spread(self) -> bool:
         """Whether held-out folds can show how far rows stray from their classes."""
         whole = self.folds.whole
         freedom = np.maximum(whole.by_class.counts - 1, 0).sum()
@@ -113,20 +124,22 @@ class Search:
     @property
     def _is_worth_a_search(self) -> bool:
         """With very many features it would take an hour, and a few rows could not tell much."""
-        return self._has_spread and not (self.folds.few and self.folds.natural.features > VERY_WIDE)
+        return self.has_spread and not (self.folds.few and self.folds.natural.features > VERY_WIDE)
 
-    def _assessed(self, trial: Trial, choice: Choice) -> Choice:
-        choice, whole = trial.assess(choice), self.folds.whole
+    def _assessed(self, trial: Trial | Measurement, choice: Choice, known: bool = False) -> Choice:
+        folds, whole = self.folds, self.folds.whole
+        if folds.kept is not None:
+            trial = self.trial_of(choice, Splits(folds, folds), known=known) or trial
+        choice = trial.assess(choice)
         # With two or three rows, the class that one is held out from is at too great a loss.
         judged = choice.outcomes is not None and (choice.outcomes.fold >= 0).any()
-        if not self.folds.few or (
-            self._has_spread and judged and whole.by_class.counts.max() > 3.5
-        ):
+        if not folds.few or (self.has_spread and judged and whole.by_class.counts.max() > 3.5):
             return choice
-        return replace(choice, temperature=few_rows.temperature(fit(choice.settings, whole), whole))
+        temperature = few_rows.temperature(fit(choice.settings, whole), whole)
+        return trial.assess(replace(choice, temperature=temperature, knee=None), calibrate=False)
 
-    def _best_of(self, rule: str) -> Choice:
-        """The best of a rule's own candidates, and how much wider its real margins are."""
+    def best_of(self, rule: str) -> tuple[Choice, Trial | Measurement]:
+        """The best of a rule's own candidates, with how much wider its real margins are."""
         whole = self.folds.whole
         among = [
             Settings.of(rule, **each) for each in FAMILIES[rule].candidates(whole, self.shrinkage)
@@ -134,10 +147,10 @@ class Search:
         if self.folds.few and rule == "discriminant" and self.shrinkage is None:
             among.insert(0, among[0].but(shrinkage=few_rows.shrinkage(whole)))
         among = among if self._is_worth_a_search else among[:1]
-        trial = self._trial(self._own, among)
-        if not trial:
-            return self._assessed(trial, Choice(among[0]))
-        best = trial.best(among, handicap=allowances.handicap)
+        trial = self.trial(self._own, among)
+        best = trial.best(among) if trial else among[0]
+        if not trial or isinstance(trial, Measurement):
+            return Choice(best), trial
         scorer, present = fit(best, whole), whole.by_class.weights > 0
 
         def fitted(classes: np.ndarray) -> np.ndarray:
@@ -145,9 +158,9 @@ class Search:
             return np.concatenate([scorer.scores(X, None, present)[:, classes] for X in passes])
 
         spread = final_spread(self.folds, trial.margins(best), fitted)
-        return self._assessed(trial, Choice(best, spread=spread))
+        return Choice(best, spread=spread), trial
 
-    def _mixtures(self, linear: Settings, kinds: list[str]) -> list[Settings]:
+    def mixtures(self, linear: Settings, kinds: list[str]) -> list[Settings]:
         """The mixtures with a discriminant's target, and down to as little shrinkage as it has."""
         target, its_shrinkage = (linear.keywords[name] for name in ("target", "shrinkage"))
         grid = FAMILIES["mixture"].candidates(self.folds.whole, self.shrinkage)
@@ -169,19 +182,32 @@ class Search:
         nearest = min(grid, key=lambda x: (x["target"] != target, abs(x["shrinkage"] - shrinkage)))
         return Settings.of("transfer", **nearest)
 
-    def _trial(self, splits: Splits, candidates: Sequence[Settings], known: bool = False) -> Trial:
-        """Score every candidate in every turn."""
+    def trial(
+        self,
+        splits: Splits,
+        candidates: Sequence[Settings],
+        known: bool = False,
+        fine: bool = False,
+    ) -> Trial | Measurement:
+        """Score every candidate in every turn. `fine` turns leave out less, and so are more."""
         blends = defaultdict(list)  # Mixtures that differ only in their blend are scored together.
         for candidate in dict.fromkeys(candidates):
             blends[candidate.linear_part].append(candidate)
-        trial, exact = Trial(splits), any(each.is_quadratic for each in candidates)
-        for moments, made_up in surrogates.turns(splits, exact=exact):
+        on_rows, exact = splits.judged.kept is not None, any(x.is_quadratic for x in candidates)
+        trial = Measurement(splits) if on_rows else Trial(splits)
+        turns = (
+            surrogates.fine_turns
+            if fine and on_rows
+            else functools.partial(surrogates.turns, exact=exact)
+        )
+        for moments, made_up in turns(splits):
             made_up = made_up.of_some_tasks(splits) if known else made_up
             found: dict[Settings, np.ndarray] = {}
             for alike in blends.values():
-                scorer = fit(_together(alike, moments.features), moments)
-                together = self._scores(scorer, moments, made_up, splits if known else None)
-                found |= dict(zip(alike, together.reshape(-1, *together.shape[-2:]), strict=True))
+                scorer = self.fit(together(alike, moments.features), moments)
+                with np.errstate(all="ignore"):  # A kept row may be wild.
+                    stacked = self._scores(scorer, moments, made_up, splits if known else None)
+                found |= dict(zip(alike, stacked.reshape(-1, *stacked.shape[-2:]), strict=True))
             trial.add(made_up.part, made_up.weight, found)
         return trial
 
@@ -212,7 +238,7 @@ def _needed_for(choices: Sequence[Choice]) -> list[Settings]:
     return needed
 
 
-def _together(alike: list[Settings], features: int) -> Settings:
+def together(alike: list[Settings], features: int) -> Settings:
     """One mixture with all these blends. At full rank it equals the one with no rank."""
     if alike[0].rule != "mixture":
         return alike[0]

@@ -14,7 +14,7 @@ def _power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
-def _rank(folds: Folds, components: str) -> int:
+def rank(folds: Folds, components: str) -> int:
     """A power of two, or all the features; 0 if the mixture is out of reach."""
     moments, parts = folds.natural, folds.parts
     pooling, features = moments.pooling(components), moments.features
@@ -22,18 +22,18 @@ def _rank(folds: Folds, components: str) -> int:
     if count > MOST_COMPONENTS or not surrogates.can_be_exact(folds):
         return 0
     affordable = _power_of_two(MIXTURE_NUMBERS // (count * features) + 1) // 2
-    rank = min(MOST_RANK, affordable, _power_of_two(max(int(rows.max()), MOST_RANK // 2)))
-    return min(rank, features) if rank >= min(LEAST_RANK, features) else 0
+    most = min(MOST_RANK, affordable, _power_of_two(max(int(rows.max()), MOST_RANK // 2)))
+    return min(most, features) if most >= min(LEAST_RANK, features) else 0
 
 
 def rank_setting(folds: Folds, components: str) -> int | None:
     """The mixture's `rank`: None where whole covariances are stored and can be afforded."""
-    rank = _rank(folds, components)
-    return None if rank == folds.natural.features and folds.form == "cell" else rank
+    most = rank(folds, components)
+    return None if most == folds.natural.features and folds.form == "cell" else most
 
 
 def mixture_kinds(folds: Folds, strangers: bool) -> list[str]:
     """The components to try. A rule that must serve `strangers` has no Gaussian for each cell."""
     cells, classes = (np.unique(x[folds.parts]) for x in (folds.natural.cell, folds.natural.label))
     kinds = ("class",) if strangers or len(cells) == len(classes) else ("class", "cell")
-    return [kind for kind in kinds if _rank(folds, kind)]
+    return [kind for kind in kinds if rank(folds, kind)]

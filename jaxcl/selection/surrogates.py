@@ -1,4 +1,4 @@
-"""Cross-validation without rows: surrogates made from a held-out fold's statistics.
+"""Cross-validation on kept rows or, with none, on surrogates made from a fold's statistics.
 
 Surrogates have the fold's mean and covariance, so a linear score has on them the mean and variance
 that it has on the real rows. *Exact* ones match the moments as a sample, not only in expectation,
@@ -6,7 +6,7 @@ so each part's mean quadratic score is the real one too.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy
@@ -20,11 +20,13 @@ DRAWS, FEW_DRAWS, FEW_ROWS = 4000, 1000, 200  # Few rows are noisier than few dr
 MOST_EXACT_NUMBERS = 2**26
 MOST_SCORES = 2**22  # of one candidate: surrogates * classes
 MOST_TASKS_JUDGED = 32
+MOST_KEPT = 16_000
+LEFT_OUT, MOST_TURNS = 0.05, 10  # A rule is hardly worse for losing this share of its rows.
 
 
 @dataclass(frozen=True)
 class Surrogates:
-    """Made-up rows, in the moments' units."""
+    """Made-up rows, or kept ones, in the moments' units."""
 
     X: np.ndarray
     part: np.ndarray  # the part that each stands in for
@@ -48,15 +50,43 @@ def can_be_exact(folds: Folds) -> bool:
 
 
 def turns(splits: Splits, *, exact: bool = False) -> Iterator[tuple[Moments, Surrogates]]:
-    """For each of the splits' turns, what is learned and the surrogates to judge it by."""
+    """For each of the splits' turns, what is learned and the rows to judge it by."""
     judged, every = splits.judged, splits.turns(exact=exact)
+    if judged.kept is not None:
+        kept = judged.kept_rows(_affordable(judged, MOST_KEPT))
+        for fold, parts in every:
+            if (own := kept.take(np.isin(kept.part, parts))).count:
+                yield splits.learned(fold), Surrogates(own.X, own.part, own.weight)
+        return
     draws = DRAWS if judged.rows[judged.parts].sum() > FEW_ROWS else FEW_DRAWS
-    draws = max(min(draws, MOST_SCORES // judged.natural.classes), FEW_DRAWS)
+    draws = _affordable(judged, draws)
     weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for _, parts in every)
     make = _matched if exact and can_be_exact(judged) else _sampled
     for fold, parts in every:
         random = np.random.default_rng(fold or 0)
         yield splits.learned(fold), make(judged, parts, draws / weight, random)
+
+
+def fine_turns(splits: Splits) -> Iterator[tuple[Moments, Surrogates]]:
+    """As `turns`, but where it can, it leaves out only some kept rows and not their whole fold."""
+    judged, trained = splits.judged, splits.trained
+    if splits.apart or judged.kept is None or judged.kept.without is None or not splits.turns():
+        yield from turns(splits)
+        return
+    kept = judged.kept_rows(_affordable(judged, MOST_KEPT))
+    share = kept.own_weight.sum() / judged.natural.weights.sum()
+    count = int(np.ceil(share / LEFT_OUT))
+    count = min(max(count, 2), MOST_TURNS * (1 + (kept.count < 4 * FEW_DRAWS)), kept.count)
+    for turn in range(count):
+        own = kept.take(np.arange(turn, kept.count, count))
+        moments, parts = judged.kept.without(own.number)
+        moments = moments if trained.emphasis is None else moments.weighted(trained.emphasis[parts])
+        moments = replace(moments, evened=trained.natural.evened)
+        yield moments, Surrogates(own.X, own.part, own.weight)
+
+
+def _affordable(folds: Folds, rows: int) -> int:
+    return max(min(rows, MOST_SCORES // folds.natural.classes), FEW_DRAWS)
 
 
 def _stored(moments: Moments, part: int) -> tuple[Scatter, np.ndarray]:

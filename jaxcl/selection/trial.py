@@ -1,7 +1,7 @@
 """Ranking candidate settings, and saying how one fares, by their scores on held-out surrogates."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,44 +12,63 @@ from jaxcl.selection.folds import Splits
 from jaxcl.selection.margins import Margins, Panel
 
 NEAR_TIE = 1.002
+# A near tie goes to the span, since scaling by variance magnifies columns that are seldom used.
+SPAN_FIRST = 1.05
 RANKING_RIVALS = 12  # enough to rank candidates by; the temperature heeds all classes
 WIDEST_SPREAD, BISECTIONS = 8.0, 12
 
 
-class Trial:
-    """Candidates' scores on the same held-out folds.
+class Scored:
+    """Candidates' scores on the same held-out rows."""
 
-    A quadratic candidate needs exact surrogates, and its linear part among the candidates.
-    """
-
-    def __init__(self, splits: Splits, *, votes: bool = False) -> None:
-        """Scores that are `votes` have no margins, so their surrogates must include outliers."""
-        self._splits, self._folds, self._votes = splits, splits.judged, votes
+    def __init__(self, splits: Splits) -> None:
+        self._splits, self._folds = splits, splits.judged
         self._turns: list[tuple[np.ndarray, np.ndarray]] = []
         self._scores: dict[Settings, list[np.ndarray]] = {}
-        self._briers: dict[Settings, float] = {}
-        self._margins: dict[Settings, Margins] = {}
 
     def __bool__(self) -> bool:
         """Whether there were enough rows to try anything."""
         return bool(self._turns)
 
     def add(self, part: np.ndarray, weight: np.ndarray, scores: dict[Settings, np.ndarray]) -> None:
-        """Record one turn: its surrogates' parts and weights, and every candidate's scores."""
+        """Record one turn: its rows' parts and weights, and every candidate's scores."""
         self._turns.append((part, weight))
         for candidate, own in scores.items():
             self._scores.setdefault(candidate, []).append(own)
 
-    def best(
-        self,
-        among: Sequence[Settings],
-        *,
-        handicap: Callable[[Settings], float] = lambda _: 1.0,
-        optimism: Callable[[Settings], float] = lambda _: 0.0,
-    ) -> Settings:
+    def _can_judge(self, label: np.ndarray) -> np.ndarray:
+        """A class whose rows are all in one fold is never both learned and held out."""
+        pairs = np.unique([self._folds.natural.label, self._folds.fold], axis=1)
+        return self._splits.apart | (np.bincount(pairs[0])[label] > 1)
+
+    def _outcomes(
+        self, part: np.ndarray, answers: np.ndarray, rows: int, allowance: float
+    ) -> Outcomes:
+        moments = self._folds.natural
+        fold = np.where(self._can_judge(moments.label[part]), self._folds.fold[part], -1)
+        columns = moments.label[part], answers, moments.task[part], fold
+        narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
+        label, predicted, task, fold = np.array(columns, narrow)
+        return Outcomes(label, predicted, task, fold, rows, float(allowance))
+
+
+class Trial(Scored):
+    """Scores on surrogates.
+
+    A quadratic candidate needs exact surrogates, and its linear part among the candidates.
+    """
+
+    def __init__(self, splits: Splits, *, votes: bool = False) -> None:
+        """Scores that are `votes` have no margins, so their surrogates must include outliers."""
+        super().__init__(splits)
+        self.allowances, self._votes = allowances.FITTED, votes
+        self._briers: dict[Settings, float] = {}
+        self._overdispersions: dict[Settings, float] = {}
+        self._margins: dict[Settings, Margins] = {}
+
+    def best(self, among: Sequence[Settings]) -> Settings:
         """The candidate with the least Brier score; the earliest of those that all but tie.
 
-        A `handicap` multiplies a score, and `optimism` is a share of a mixture's gain to take back.
         With few rows, one of many would win by luck, so it must beat the first by a standard error.
         """
         briers: dict[Settings, float] = {}
@@ -59,13 +78,15 @@ class Trial:
             # Taking back a gain only adds, so one that is already behind needs no more work.
             if candidate.is_quadratic and brier <= good_enough:
                 gain = max(self._brier(candidate.linear_part) - brier, 0)
-                brier += allowances.lost_in_ranking(
-                    self._folds, gain, self._overdispersion(candidate), optimism(candidate)
+                overdispersion = self._overdispersion(candidate)
+                brier += gain * self.allowances.lost_in_ranking(
+                    self._folds, candidate, overdispersion
                 )
             if self._folds.few and briers:
                 rows = max(self._panel.rows, 1)
                 brier += ((briers[among[0]] + 1 / rows) / (2 * rows)) ** 0.5
-            briers[candidate] = brier * handicap(candidate)
+            by_variance = candidate.keywords.get("target") == "variance"
+            briers[candidate] = brier * (SPAN_FIRST if by_variance else 1)
             good_enough = min(good_enough, briers[candidate] * NEAR_TIE + 1e-6)
         return next((each for each in among if briers[each] <= good_enough), among[0])
 
@@ -80,19 +101,16 @@ class Trial:
             del kept[next(iter(kept))]
         return kept[candidate]
 
-    def assess(self, choice: Choice) -> Choice:
-        """A choice with its temperature and outcomes, if it was tried."""
+    def assess(self, choice: Choice, *, calibrate: bool = True) -> Choice:
+        """A choice with its outcomes and, if wanted, its temperature; if it was tried."""
         if not self:
             return choice
         panel, (scores, allowance) = self._panel, self._simulate(choice)
-        part = panel.part[panel.source]
-        fold = np.where(self._can_judge(panel.truth), self._folds.fold[part], -1)
-        columns = panel.truth, panel.answers(scores), self._folds.natural.task[part], fold
-        narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
-        label, predicted, task, fold = np.array(columns, narrow)
-        temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
-        outcomes = Outcomes(label, predicted, task, fold, panel.rows, float(allowance))
-        return replace(choice, temperature=temperature, outcomes=outcomes)
+        if calibrate:
+            temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
+            choice = replace(choice, temperature=temperature, knee=None)
+        part, answers = panel.part[panel.source], panel.answers(scores)
+        return replace(choice, outcomes=self._outcomes(part, answers, panel.rows, allowance))
 
     def task_errors(self, choice: Choice) -> np.ndarray:
         """Each judged task's error, or NaN.
@@ -115,32 +133,25 @@ class Trial:
 
     def _simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
         """Scores (outcomes, classes) as real rows would have them, and the allowance for that."""
-        folds, panel, error = self._folds, self._panel, self._panel.error
+        folds, panel, error, allowed = self._folds, self._panel, self._panel.error, self.allowances
         if self._votes:
             votes = np.concatenate(self._scores[choice.settings])[panel.source]
-            spreads = [allowances.outlier_spreads(folds, len(part)) for part, _ in self._turns]
+            spreads = [allowed.outlier_spreads(folds, len(part)) for part, _ in self._turns]
             wrong = panel.answers(votes) != panel.truth
             gaussian = wrong[np.concatenate(spreads)[panel.source, 0] == 1].mean()
-            return votes, allowances.linear_allowance(folds, wrong.mean() - gaussian)
+            return votes, allowed.doubt_of_tails(folds, wrong.mean() - gaussian)
 
         margins = self.margins(choice.settings)
+        heavy = choice.spread * allowed.outlier_spreads(folds, len(panel.source))
         gaussian = error(margins.outcomes())
-        heavy = choice.spread * allowances.outlier_spreads(folds, len(panel.source))
         if not choice.settings.is_quadratic:
-            outcomes, light = margins.outcomes(heavy), error(margins.outcomes(choice.spread))
-            from_outliers = error(outcomes) - light
-            return outcomes, allowances.linear_allowance(folds, from_outliers, light - gaussian)
+            outcomes = margins.outcomes(heavy)
+            return outcomes, allowed.doubt_of_tails(folds, error(outcomes) - gaussian)
 
-        overdispersion = self._overdispersion(choice.settings)
+        share = allowed.lost_in_forecast(folds, self._overdispersion(choice.settings))
         baseline = self.margins(choice.baseline or choice.settings.linear_part)
         gain = max(error(baseline.outcomes(heavy)) - gaussian, 0)
-        lost, allowance = allowances.lost_in_forecast(folds, gain, overdispersion)
-        return self._widened(margins, gaussian + lost), allowance
-
-    def _can_judge(self, label: np.ndarray) -> np.ndarray:
-        """A class whose rows are all in one fold is never both learned and held out."""
-        pairs = np.unique([self._folds.natural.label, self._folds.fold], axis=1)
-        return self._splits.apart | (np.bincount(pairs[0])[label] > 1)
+        return self._widened(margins, gaussian + share * gain), allowed.doubt_of_gain(gain)
 
     @functools.cached_property
     def _panel(self) -> Panel:
@@ -148,14 +159,17 @@ class Trial:
 
     def _brier(self, candidate: Settings) -> float:
         if candidate not in self._briers:
-            outcomes = self.margins(candidate).outcomes(allowances.ranking_spread(self._folds))
+            outcomes = self.margins(candidate).outcomes()
             _, self._briers[candidate] = calibration.judge(
                 outcomes, self._panel.truth, self._panel.rows, RANKING_RIVALS
             )
         return self._briers[candidate]
 
     def _overdispersion(self, candidate: Settings) -> float:
-        return self.margins(candidate).overdispersion(self.margins(candidate.linear_part))
+        if candidate not in self._overdispersions:
+            linear = self.margins(candidate.linear_part)
+            self._overdispersions[candidate] = self.margins(candidate).overdispersion(linear)
+        return self._overdispersions[candidate]
 
     def _widened(self, margins: Margins, error: float) -> np.ndarray:
         """Outcomes whose margins are just wide enough to have this error."""

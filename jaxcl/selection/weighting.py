@@ -102,7 +102,21 @@ def tune(
         more_to_gain = (gained or overshot) and value * start.rows > MORE_MISTAKES
         if over == 0 and (number + 1 >= ROUNDS or not more_to_gain):
             break
-    return best
+    nearer = _nearer_the_caps(best, tried, goal)
+    return best if nearer is None else goal.best([best, measure(nearer)])
+
+
+def _nearer_the_caps(best: Measured, tried: list[Measured], goal: Goal) -> np.ndarray | None:
+    """Weights on the way from those that meet the caps to better ones that do not, if any."""
+    over, value = goal.cost(best)
+    beyond = [each for each in tried if goal.cost(each)[0] > 0 and goal.cost(each)[1] < value]
+    if over > 0 or not beyond:
+        return None
+    other = min(beyond, key=goal.cost)
+    missed = other.errors > goal.caps
+    room, rise = (x[missed] - best.errors[missed] for x in (UNDER_CAP * goal.caps, other.errors))
+    share = (room / rise).min()
+    return best.weights + share * (other.weights - best.weights) if share > 0 else None
 
 
 def _variants(weights: np.ndarray) -> Iterator[np.ndarray]:

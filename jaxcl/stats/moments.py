@@ -50,6 +50,7 @@ class Moments:
     classes: int = static()
     own_scatters: bool = static()  # whether each part is a group of its own
     unbiased: bool = static(default=False)  # whether covariances allow for the estimated means
+    evened: bool = static(default=False)  # whether distances do, so that small classes can win
 
     @property
     def features(self) -> int:

@@ -7,11 +7,14 @@ import numpy as np
 import scipy
 
 MOST_FACTOR_ROWS = 256  # Past this, updating a factor costs more than the full matrix would.
+ROUNDING = 2e-5  # the share of a sum that many float32 updates may have got wrong
+SURELY_NOT_ROUNDING = 1e-3
 
 
 def thin_limit(features: int) -> int:
     """The most rows for which a factor is kept in place of the full matrix."""
-    return min(features // 2, MOST_FACTOR_ROWS)
+    # With very many features the matrix is so large that slower updates are the lesser evil.
+    return features // 4 if features > 2048 else min(features // 2, MOST_FACTOR_ROWS)
 
 
 def principal_rows(factor: np.ndarray, rank: int) -> np.ndarray:
@@ -49,6 +52,44 @@ class Scatter:
         factors = self.factor, other.factor
         factor = np.vstack(factors) if all(map(len, factors)) else max(factors, key=len)
         return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
+
+    def minus(self, other: "Scatter", rank: int, *, checked: bool) -> "Scatter | None":
+        """The sum of the other rows, which has at most this rank.
+
+        If it is `checked`, it is None when no rows could give it.
+        """
+        had = self.variances()
+        left, features, dtype = had - other.variances(), len(had), self.dtype
+        if checked and (left < -SURELY_NOT_ROUNDING * had).any():
+            return None
+        scale = np.sqrt(had) * (left > ROUNDING * had)  # Some columns no longer vary.
+        if self.diagonal is not None:
+            return Scatter(self.factor, None, (left * (scale > 0)).astype(dtype))
+        gain = np.divide(1, np.sqrt(had), np.zeros(features), where=had > 0)
+        if self.full is None and other.full is None:
+            both = np.vstack([self.factor, other.factor]) * gain
+            basis, rows = np.linalg.qr(both.T)
+            signs = np.where(np.arange(len(both)) < len(self.factor), 1, -1)
+            difference = rows * signs @ rows.T
+        else:
+            basis, difference = None, self.matrix().astype(float)
+            difference -= other.matrix()
+            difference *= gain[:, None]
+            difference *= gain
+        tolerance = SURELY_NOT_ROUNDING + ROUNDING * features**0.5
+        if basis is None and rank > thin_limit(features):
+            whole = (difference * scale[:, None] * scale).astype(dtype)
+            difference[np.diag_indices(features)] += tolerance
+            is_sum = (
+                not checked or scipy.linalg.lapack.dpotrf(difference.T, overwrite_a=True)[1] == 0
+            )
+            return Scatter(Scatter.empty(features).factor, whole) if is_sum else None
+        values, vectors = np.linalg.eigh(difference)
+        cut = max(len(values) - rank, 0)
+        if checked and ((values < -tolerance).any() or (values[:cut] > tolerance).any()):
+            return None
+        root = (vectors[:, cut:] * np.sqrt(values[cut:].clip(0))).T
+        return Scatter(((root if basis is None else root @ basis.T) * scale).astype(dtype)).exact()
 
     def times(self, weight: float) -> "Scatter":
         """The sum with every row's weight multiplied."""

@@ -260,3 +260,32 @@ def test_a_page_replaces_no_model_table_or_link(jaxcl):
 def test_any_user_may_open_the_lock():
     with _models.locked(Path("model")):
         assert Path(".model.lock").stat().st_mode & 0o666 == 0o666
+
+
+def test_predict_adds_sets_and_marks_novel_rows(jaxcl):
+    jaxcl("learn model data.csv --label kind")
+    assert "keep_rows" in jaxcl("predict model data.csv --sets 0.9", fails=True).err
+    jaxcl("learn kept data.csv --label kind --ignore day --set keep_rows=100")
+    rows = FEATURES.copy()
+    rows.loc[0] += 50
+    table, model = rows.to_csv(index=False).encode(), load("kept")
+    output = pd.read_csv(io.StringIO(jaxcl("predict kept - --sets 0.95 --novel", table).out))
+    assert list(output) == ["prediction", "set", "novelty", "novel"]
+    expected = [model.classes_[row].tolist() for row in model.predict_set(rows, 0.95)]
+    assert output["set"].map(json.loads).tolist() == expected
+    assert output["novel"].tolist() == model.is_novel(rows).tolist()
+    assert output["novelty"].argmax() == 0
+    assert jaxcl("predict kept - --false-alarms 0.3", table).out.count("True") > 100
+    assert json.loads(jaxcl("report kept --json").out)["forecast"]["measured"]
+
+
+def test_forget_a_class_and_share_a_feature_map(jaxcl):
+    jaxcl("learn first data.csv --label kind --set rule=kernel --set random_features=48")
+    for name in ("north", "south"):
+        jaxcl(f"learn {name} data.csv --label kind --task-name {name} --map-of first")
+    jaxcl("merge all north south")
+    assert "unknown class '9'" in jaxcl("forget all --class-name 9", fails=True).err
+    jaxcl("forget all --class-name 2 --task-name north")
+    model = load("all")
+    assert (model.classes_.tolist(), model.tasks_) == (["0", "1"], ["south"])
+    assert model.feature_map_.equals(load("first").feature_map_)

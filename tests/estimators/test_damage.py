@@ -29,6 +29,8 @@ def classifier():
 MODELS = {
     "classifier": classifier,
     "low rank": lambda: ContinualClassifier(covariance="low_rank", rank=2).fit(X, Y),
+    "waiting": lambda: ContinualClassifier("kernel", keep_rows=9).fit(X, Y),
+    "kernel": lambda: ContinualClassifier("kernel", random_features=24).fit(*blobs(4000)),
     "ensemble": lambda: PersonalizedEnsemble().partial_fit(VOTES, LABELS, user=USER, batch_id="a"),
     "rule": lambda: rules.discriminant(stats.update(stats.init(2, 3, 6), X, Y, TASK)),
     "state": lambda: ist.init(4, 5),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.stats import multivariate_normal
+from scipy.stats import multivariate_normal, skew
 
 from jaxcl import ContinualClassifier
 from tests.estimators.samples import FEATURES
@@ -23,7 +23,7 @@ def sample(shift, outlier):
     means = 0.6 * random.normal(size=(CLASSES, FEATURES)) + shift * (common + own)
     mixing = np.eye(FEATURES) + 0.3 * random.normal(size=(FEATURES, FEATURES))
     X = means[task, y] + random.normal(size=(len(y), FEATURES)) @ mixing
-    X[0, :3] += outlier  # It spoils ranges more than their variances, but is not wild.
+    X[0, :3] += outlier  # It spoils spans more than their variances, but is not wild.
     return 7 + X * np.logspace(-1, 1, FEATURES), y, task
 
 
@@ -37,7 +37,7 @@ def covariances(X, y, task, shrinkage, target):
     rows, cells = len(X), np.count_nonzero(COUNTS)
     in_cells = scatter_within(X, task * CLASSES + y)
     pooled = in_cells / (rows - cells)
-    scales = {"range": np.ptp(X, axis=0) ** 2, "variance": X.var(0)}[target]
+    scales = {"span": X.var(0) * (4 + skew(X) ** 2), "variance": X.var(0)}[target]
     diagonal = np.diag(scales) * np.mean(pooled.diagonal() / scales)
     within = (1 - shrinkage) * pooled + shrinkage * diagonal
 
@@ -86,7 +86,7 @@ def without_temperature(logs):
 def test_probabilities_are_those_of_the_joint_posterior(shift, outlier, shrinkage, task_classes):
     X, y, task = sample(shift, outlier)
     model = ContinualClassifier("transfer", shrinkage=shrinkage, task_classes=task_classes)
-    target = "range" if "range" in model.fit(X, y, task).describe_rule() else "variance"
+    target = "span" if "span" in model.fit(X, y, task).describe_rule() else "variance"
     within, between = covariances(X, y, task, shrinkage, target)
     assert between.any() == (shift > 0)
     queries = X[1::15]

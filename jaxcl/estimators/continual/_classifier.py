@@ -1,6 +1,6 @@
 """The estimator for new tasks and classes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,14 +12,18 @@ from jaxcl._host.ids import Id
 from jaxcl._meshes import without_mesh
 from jaxcl.estimators._base import Estimator, update
 from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._columns import Columns, read_features
+from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.continual import _slips
+from jaxcl.estimators.continual import _editing, _slips
+from jaxcl.estimators.continual._given import Given
 from jaxcl.estimators.continual._learned import Learned
+from jaxcl.estimators.continual._lifted import FEATURES, Lifted
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
-from jaxcl.estimators.continual._weights import read_sample_weight
+from jaxcl.estimators.continual.storage.budget import check_counts
+from jaxcl.estimators.continual.storage.sample import Sample
 from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 
 
@@ -33,21 +37,29 @@ class ContinualClassifier(Estimator):
     ['b', 'c']
 
     Every option may be changed after learning, except `folds`, `rank`, `random_features` and
-    `seed`. `covariance` may only move to a cheaper form. Any threads may learn and predict.
+    `seed`. `covariance` may only move to a cheaper form, `keep_rows` may only fall, and `rule` may
+    become `"kernel"` only if it began so. Any threads may learn and predict.
 
-    It keeps no rows as such, but the statistics of a cell with few rows reveal them.
+    By default it keeps no rows as such, but the statistics of a cell with few rows reveal them.
 
     Args:
         rule: `"auto"` chooses among `"discriminant"`, `"mixture"` and, for a known task,
             `"transfer"`. `"ridge"` is least squares, `"oscl"` the published method and `"spca"` its
-            baseline.
+            baseline. `"kernel"` is ridge on random Fourier features, for curved boundaries. It
+            keeps its first 4,000 rows until they have come, and then fixes its feature map by
+            their columns' scales, so it gives up independence of order.
+        keep_rows: Keep up to this many real rows of each cell, in memory and in files, to choose,
+            calibrate and forecast with. `predict_set` needs them.
+        feature_map: For `"kernel"`: another model's `feature_map_`, so that the two can merge.
+            Then no rows wait, and order does not matter.
         shrinkage: Of the Gaussian rules' pooled covariance, in (0, 1]; by default it is chosen.
         retune: Keep the chosen settings until the rows have grown by this share, or a class or a
             task is new. Above 0 this gives up independence of order: the settings then depend on
             when predictions were made. The rule is still fitted to all rows.
         task_weights: A number for each task id, 1 if not named. It multiplies the weights of the
             task's rows or, for `"oscl"`, the task's error.
-        class_weight: Likewise for each label; or `"balanced"`, so that all classes weigh the same.
+        class_weight: Likewise for each label; or `"balanced"`, so that all classes weigh the same,
+            and one with few rows does not lose for its mean's noise.
         task_classes: A known task chooses among its `"own"` classes, or `"all"`.
         unknown_task: Predicting for a task never seen is an `"error"`, or uses the `"shared"` rule,
             which then has no Gaussian for each cell, since those know only the tasks seen.
@@ -58,7 +70,8 @@ class ContinualClassifier(Estimator):
         rank: The directions that `"low_rank"` keeps for each fold of a cell.
         forgettable: Whether `"auto"` must stay able to `forget`, which `"shared"` is not.
         folds: The statistics are kept in this many folds, to choose, calibrate and forecast with.
-        random_features: Append this many random ReLU features, for columns of like scale.
+        random_features: Append this many random ReLU features, for columns of like scale. For
+            `"kernel"`, it is the number of Fourier features, 3,072 if 0.
         seed: Picks those features.
         span: For `"oscl"`, as in `oscl.problem`.
         contrasts: For `"oscl"` and `"spca"`, as in `oscl.problem`.
@@ -76,6 +89,8 @@ class ContinualClassifier(Estimator):
     # For a model that was pickled before it had these options.
     class_weight: Mapping[Id, float] | str | None = None
     retune: float = 0.0
+    keep_rows: int = 0
+    feature_map: FourierMap | None = None
 
     def __init__(
         self,
@@ -94,6 +109,8 @@ class ContinualClassifier(Estimator):
         task_weights: Mapping[Id, float] | None = None,
         class_weight: Mapping[Id, float] | str | None = None,
         retune: float = 0.0,
+        keep_rows: int = 0,
+        feature_map: FourierMap | None = None,
         span: str = "pair",
         contrasts: str = "one-vs-one",
         priors: str = "equal",
@@ -115,6 +132,8 @@ class ContinualClassifier(Estimator):
         self.task_weights = task_weights
         self.class_weight = class_weight
         self.retune = retune
+        self.keep_rows = keep_rows
+        self.feature_map = feature_map
         self.span = span
         self.contrasts = contrasts
         self.priors = priors
@@ -172,6 +191,23 @@ class ContinualClassifier(Estimator):
         """Calibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
         return self._predictor().predict_proba(X, task)
 
+    def predict_set(self, X: Any, coverage: float = 0.9, task: Any = None) -> np.ndarray:
+        """Booleans (rows, `classes_`): sets that hold the true class for that share of new rows.
+
+        It needs `keep_rows`. The share is over all rows, and not for each class or task. Where
+        `predict` is right more often than that, a doubtful row's set is empty.
+        """
+        return self._predictor().predict_set(X, coverage, task)
+
+    def novelty(self, X: Any) -> np.ndarray:
+        """Each row's squared distance from the nearest class, so higher is stranger."""
+        return self._predictor().novelty(X)
+
+    def is_novel(self, X: Any, false_alarms: float = 0.05) -> np.ndarray:
+        """Whether each row's `novelty` is above that of all but this share of rows like the old."""
+        predictor = self._predictor()
+        return predictor.usual_novelty(false_alarms) < predictor.novelty(X)
+
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
         """The accuracy on these rows."""
         return self._accuracy(self.predict(X, task), y, sample_weight)
@@ -190,13 +226,55 @@ class ContinualClassifier(Estimator):
         learned = self._fitted()
         gone = {ids.plain(task, "task") for task in tasks}
         ids.check_known("task", gone, learned.store.limits)
-        if gone:
-            rest = None if gone == set(learned.store.limits) else learned.without(gone)
-            weights = self.task_weights
-            if isinstance(weights, Mapping):
-                weights = {task: weight for task, weight in weights.items() if task not in gone}
-            self.__dict__.update(_learned=rest, task_weights=weights)
-        return self
+        return self._become(_editing.without_tasks(learned, gone)) if gone else self
+
+    @update
+    def forget_classes(self, *labels: Any) -> Self:
+        """Become the model that never saw these classes, in any task."""
+        learned = self._fitted()
+        gone = {ids.plain(label, "class") for label in labels}
+        _check_classes(gone, learned)
+        rest = _editing.without_classes(learned, gone) if gone else learned
+        return self._become(rest, dict.fromkeys(gone))
+
+    @update
+    def rename_classes(self, names: Mapping[Id, Id]) -> Self:
+        """Become the model whose rows had new labels, `{old: new}`. Two may become one."""
+        learned = self._fitted()
+        if not isinstance(names, Mapping):
+            raise ValueError(f"names must map old labels to new, not be a {type(names).__name__}")
+        names = {ids.plain(old, "class"): ids.plain(new, "class") for old, new in names.items()}
+        _check_classes(names, learned)
+        ids.encode_labels([names.get(x, x) for x in learned.classes], len(learned.classes), self)
+        return self._become(_editing.renamed(learned, names), names)
+
+    @update
+    def unlearn(
+        self,
+        X: Any,
+        y: Any,
+        task: Any = None,
+        *,
+        groups: Any = None,
+        sample_weight: Any = None,
+        batch_id: Any = None,
+    ) -> Self:
+        """Become the model that never saw these rows. Give them just as they were learned.
+
+        Rows that cannot have been learned are refused. But a large cell's statistics cannot tell
+        a row from others like it, and taking out one that was never there leaves them wrong.
+        A `batch_id` is forgotten too, so that its batch can be learned again.
+        """
+        learned = self._fitted()
+        options = self._options(learned)
+        rows = Given.read(self, learned, self._columns(learned), X, y, task, groups, sample_weight)
+        known = {} if batch_id is None else {ids.plain(batch_id, "batch_id"): None}
+        ids.check_known("batch_id", known, learned.batches)
+        if not (batch := rows.batch(learned.store.folds)).rows_of:
+            return self
+        batches = {name: learned.batches[name] for name in learned.batches if name not in known}
+        learned = replace(learned, batches=batches)
+        return self._become(_editing.without_rows(learned, batch, options.keep_rows))
 
     @update
     def merge(self, other: "ContinualClassifier") -> Self:
@@ -204,10 +282,11 @@ class ContinualClassifier(Estimator):
         if not isinstance(other, ContinualClassifier):
             kind = type(other).__name__
             raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
-        budget = self._options(self._learned).budget
-        theirs = other._fitted()
-        ours = self._learned or self._blank(theirs.columns)
-        self._learned = ours.merged(theirs, budget)
+        options, theirs = self._options(self._learned), other._fitted()
+        ours = self._mapped(
+            self._learned or self._blank(self._columns(None) or theirs.columns), options
+        )
+        self._learned = _editing.merged(ours, theirs, options.budget, options.keep_rows)
         return self
 
     @update
@@ -270,15 +349,66 @@ class ContinualClassifier(Estimator):
         """The form in which the covariances are stored now."""
         return self._fitted().store.form
 
+    @property
+    def feature_map_(self) -> FourierMap:
+        """The kernel rule's features: as they are fixed, or as the rows so far would fix them."""
+        learned = self._fitted()
+        if learned.lifted is None:
+            raise AttributeError("only a model that was begun with rule='kernel' has a feature map")
+        return learned.lifted.map_for(learned.store, learned.columns)
+
     def describe_rule(self) -> str:
         """The rule that predicts when the task is unknown, and its settings, in words."""
         return self._predictor().describe()
 
+    def _become(self, learned: Learned | None, names: Mapping[Id, Id] | None = None) -> Self:
+        """Store an edited state. Weights follow classes' new `names`, and go with what is gone."""
+        before, tasks, classes = self._fitted(), self.task_weights, self.class_weight
+        if isinstance(tasks, Mapping):
+            gone = set(before.tasks).difference(learned.tasks if learned else ())
+            tasks = {task: weight for task, weight in tasks.items() if task not in gone}
+        if isinstance(classes, Mapping) and names:
+            moved = {names[old]: classes[old] for old in classes if names.get(old) is not None}
+            classes = moved | {label: classes[label] for label in classes if label not in names}
+        self.__dict__.update(_learned=learned, task_weights=tasks, class_weight=classes)
+        return self
+
     def _blank(self, columns: Columns) -> Learned:
-        width = columns.count + self.random_features
-        check_limit("features", width, "Reduce them first, for instance by a random projection.")
-        store = Store(width, int(self.folds), "cell", int(self.rank))
-        return Learned(columns, store, (int(self.random_features), int(self.seed)))
+        count, seed, is_kernel = int(self.random_features), int(self.seed), self.rule == "kernel"
+        advice = "Reduce them first, for instance by a random projection."
+        check_limit("features", columns.count + (count or FEATURES * is_kernel), advice)
+        lifted, count = (Lifted(count, seed), 0) if is_kernel else (None, count)
+        store = Store(columns.count + count, int(self.folds), "cell", int(self.rank))
+        return Learned(
+            columns, store, (count, seed), sample=Sample(int(self.keep_rows)), lifted=lifted
+        )
+
+    def _columns(self, learned: Learned | None) -> Columns | None:
+        """Those that rows must have, if that is settled."""
+        shared = self.feature_map
+        if not isinstance(shared, FourierMap | None):
+            raise ValueError(
+                f"feature_map must be a model's feature_map_, not a {type(shared).__name__}"
+            )
+        if shared is not None and (learned.lifted is None if learned else self.rule != "kernel"):
+            raise ValueError("feature_map needs rule='kernel'")
+        if learned is None and shared is not None:
+            return Columns(len(shared.centre), shared.names)
+        return learned.columns if learned else None
+
+    def _mapped(self, learned: Learned, options: Options) -> Learned:
+        """The state with the feature map that it is to share."""
+        if self.feature_map is None or learned.lifted is None:
+            return learned
+        if (len(self.feature_map.centre), self.feature_map.names or learned.columns.names) != (
+            learned.columns.count,
+            learned.columns.names,
+        ):
+            raise ValueError(
+                "feature_map is for other columns than this model's, or in another order"
+            )
+        lifted = learned.lifted.fixed(self.feature_map, options.budget)
+        return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
 
     def _learn(
         self,
@@ -291,28 +421,29 @@ class ContinualClassifier(Estimator):
         sample_weight: Any,
         batch_id: Any,
     ) -> Learned | None:
-        budget = self._options(learned).budget
-        X, columns = read_features(X, learned.columns if learned else None, type(self).__name__)
-        labels, label = ids.encode_labels(y, len(X), self)
-        tasks, task = ids.encode_owners(task, "task", len(X))
-        weights = read_sample_weight(sample_weight, X)
+        options = self._options(learned)
+        rows = Given.read(self, learned, self._columns(learned), X, y, task, groups, sample_weight)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
-        taught = task if weights is None else task[weights > 0]
-        if len(taught) == 0:
+        if len(rows.used) == 0:
             return learned
-        learned = learned or self._blank(columns)
-        ids.check_kinds("y", labels + declared, learned.classes)
-        ids.check_kinds("task", tasks, learned.store.limits)
-
-        groups = None if groups is None else ids.encode(groups, "groups", len(X))
-        batches, before = learned.batches, learned.store
-        if batch_id is not None:
-            taught = tuple(tasks[code] for code in np.unique(taught))
-            batches = {**batches, ids.plain(batch_id, "batch_id"): taught}
-        rows = X, (labels, label), (tasks, task), groups, weights
-        learned = learned.with_rows(*rows, frozenset(declared), budget)
-        _slips.warn_of_wild_rows(X, label, weights, columns, before)
-        return replace(learned, batches=batches)
+        before = self._mapped(learned or self._blank(rows.columns), options)
+        ids.check_kinds("y", rows.y[0] + declared, before.classes)
+        # Going through very many cells would take a while, so first they are only counted.
+        count, cells = len({*declared, *before.classes, *rows.taught(rows.y)}), rows.cells
+        check_counts(count, cells, max(count, cells) * before.store.least_part_size)
+        named = (
+            {} if batch_id is None else {ids.plain(batch_id, "batch_id"): rows.taught(rows.task)}
+        )
+        learned = before.with_rows(
+            rows.batch(before.store.folds), options.budget, options.keep_rows
+        )
+        _slips.warn_of_wild_rows(rows.X, rows.y[1], rows.weights, rows.columns, before.store)
+        return replace(
+            learned,
+            declared=before.declared.union(declared),
+            batches={**before.batches, **named} if named else before.batches,
+            grouped=before.grouped.union(() if groups is None else rows.taught(rows.task)),
+        )
 
     def _check(self) -> None:
         Options.of(self).checked(self._learned)
@@ -333,3 +464,8 @@ class ContinualClassifier(Estimator):
         check_not_forked()
         other = None if held_out is None else held_out._fitted()
         return Tuner(self._predictor(), other, known_task, errors)
+
+
+def _check_classes(labels: Collection[Id], learned: Learned) -> None:
+    ids.check_kinds("the classes", labels, learned.classes)
+    ids.check_known("class", labels, ids.positions(learned.classes))

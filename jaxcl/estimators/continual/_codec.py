@@ -1,6 +1,6 @@
 """A classifier's state as JSON and tensors, and back."""
 
-from types import SimpleNamespace
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -10,54 +10,46 @@ from jaxcl.estimators import _trees
 from jaxcl.estimators._batches import batch_tensors, decode_batches, encode_batches
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators.continual._learned import Learned
+from jaxcl.estimators.continual._lifted import EVERY_ROW, Lifted
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
 from jaxcl.estimators.continual._selection import Extent, Selection
-from jaxcl.estimators.continual.storage.store import Part, Store
-from jaxcl.stats.scatter import Scatter
+from jaxcl.estimators.continual.storage import codec
+from jaxcl.estimators.continual.storage.codec import Tensors, under
 
 
-def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
     """Tasks and classes are numbered by their positions in the two lists."""
-    store, tasks, classes = learned.store, learned.tasks, learned.classes
-    numbers = [positions(each) for each in (range(store.folds), tasks, classes)]
-    scatters, width = list(store.scatters.values()), store.features
-
-    def numbered(keys: Any) -> np.ndarray:
-        return np.array(
-            [[number[each] for number, each in zip(numbers, key, strict=False)] for key in keys],
-            np.int64,
+    lists, sample, kernel = (learned.tasks, learned.classes), learned.sample, None
+    if isinstance(model.keep_rows, Integral) and int(model.keep_rows) >= 0:
+        sample = sample.at_most(int(model.keep_rows))
+    sizes, tensors = codec.encode_store(learned.store, *lists)
+    tensors |= encode_batches(learned.batches, learned.tasks)
+    tensors |= _prefixed("kept.", codec.encode_sample(sample, *lists))
+    if (lifted := learned.lifted) is not None:
+        its_sizes, its_tensors = (
+            codec.encode_store(lifted.store, *lists) if lifted.store else (None, {})
         )
-
-    def stacked(name: str, *shape: int) -> np.ndarray:
-        arrays = [getattr(each, name) for each in scatters if getattr(each, name) is not None]
-        return np.array(arrays, store.dtype).reshape(-1, *shape)
-
+        tensors |= _prefixed("kernel.", its_tensors)
+        tensors |= _prefixed("waiting.", codec.encode_sample(lifted.waiting, *lists))
+        feature_map = _trees.encode(lifted.map, "map", tensors)
+        kernel = {"count": lifted.count, "map": feature_map, "store": its_sizes}
     state = {
-        "tasks": tasks,
-        "classes": classes,
+        "tasks": learned.tasks,
+        "classes": learned.classes,
         "declared": ordered(learned.declared),
+        "grouped": ordered(learned.grouped),
         "batches": list(learned.batches),
         "projection": learned.projection,
-        "store": [width, store.folds, store.form, store.rank],
-    }
-    tensors = {
-        **encode_batches(learned.batches, tasks),
-        "parts": numbered(store.parts),
-        "counts": np.array([part.rows for part in store.parts.values()], np.int64),
-        "weights": np.array([(p.mean_weight, p.typical) for p in store.parts.values()], np.float64),
-        "means": np.array([part.mean for part in store.parts.values()], np.float64),
-        "limits": np.array([store.limits[task] for task in tasks], np.float64),
-        "groups": numbered(store.scatters),
-        "layouts": np.array(
-            [[len(s.factor), s.full is not None, s.diagonal is not None] for s in scatters],
-            np.int64,
-        ),
-        "factors": np.concatenate([each.factor for each in scatters], dtype=store.dtype),
-        "fulls": stacked("full", width, width),
-        "diagonals": stacked("diagonal", width),
+        "store": sizes,
+        "keep_rows": sample.most,
+        "kernel": kernel,
     }
     return state | _encode_derived(learned, Options.of(model), tensors), tensors
+
+
+def _prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
 
 
 def _encode_derived(
@@ -88,47 +80,41 @@ def from_version_1(
     )
 
 
+def from_version_2(state: dict[str, Any], tensors: Tensors) -> tuple[dict[str, Any], Tensors]:
+    """It had no kept rows, no kernel rule, and no third moments."""
+    shaped, shapes = np.zeros(len(tensors["counts"]), bool), np.zeros((0, 2, state["store"][0]))
+    return (
+        state | {"grouped": [], "keep_rows": 0, "kernel": None},
+        tensors | {"shaped": shaped, "shapes": shapes},
+    )
+
+
 def decode(
-    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns, options: dict[str, Any]
+    state: dict[str, Any], tensors: Tensors, columns: Columns, options: dict[str, Any]
 ) -> Learned:
-    """Every array is copied out, so that forgetting or replacing it frees its memory."""
-    width, folds, form, rank = state["store"]
-
-    def keys(name: str) -> list[Any]:
-        ids = range(folds), state["tasks"], state["classes"]
-        return [
-            tuple(each[number] for each, number in zip(ids, key, strict=False))
-            for key in tensors[name].tolist()
-        ]
-
-    layouts = tensors["layouts"]
-    factors = np.split(tensors["factors"], layouts[:-1, 0].cumsum())
-    fulls, diagonals = (map(np.array, tensors[name]) for name in ("fulls", "diagonals"))
-    scatters = [
-        Scatter(factor.copy(), next(fulls) if full else None, next(diagonals) if diagonal else None)
-        for factor, (_, full, diagonal) in zip(factors, layouts, strict=True)
-    ]
-    parts = map(
-        Part,
-        tensors["counts"].tolist(),
-        map(np.array, tensors["means"]),
-        *tensors["weights"].T.tolist(),
-    )
-    store = Store(
-        width,
-        folds,
-        form,
-        rank,
-        dict(zip(keys("parts"), parts, strict=True)),
-        dict(zip(keys("groups"), scatters, strict=True)),
-        dict(zip(state["tasks"], map(np.array, tensors["limits"]), strict=True)),
-    )
-    batches = decode_batches(state["batches"], tensors, state["tasks"])
+    """The state that was encoded."""
+    lists, lifted = (state["tasks"], state["classes"]), None
+    if kernel := state["kernel"]:
+        sizes = kernel["store"]
+        lifted = Lifted(
+            kernel["count"],
+            state["projection"][1],
+            codec.decode_sample(EVERY_ROW, under("waiting.", tensors), *lists),
+            _trees.decode(kernel["map"], tensors),
+            sizes and codec.decode_store(sizes, under("kernel.", tensors), *lists),
+        )
     learned = Learned(
-        columns, store, tuple(state["projection"]), frozenset(state["declared"]), batches
+        columns,
+        codec.decode_store(state["store"], tensors, *lists),
+        tuple(state["projection"]),
+        frozenset(state["declared"]),
+        decode_batches(state["batches"], tensors, state["tasks"]),
+        sample=codec.decode_sample(state["keep_rows"], under("kept.", tensors), *lists),
+        lifted=lifted,
+        grouped=frozenset(state["grouped"]),
     )
     if state["selection"] or state["rules"]:
-        predictor = Predictor.of(learned, Options.of(SimpleNamespace(**options)))
+        predictor = Predictor.of(learned, Options.saved(options))
         if chosen := _trees.decode(state["selection"], tensors):
             extent, choice, known = chosen
             predictor.selection = Selection(predictor.options, Extent(*extent), choice, known)

@@ -1,17 +1,21 @@
 """The rules that are fitted from weighted moments, as a `Predictor` uses them."""
 
 import functools
-import itertools
 from dataclasses import replace
 
+import numpy as np
+
+from jaxcl._host.ids import positions
 from jaxcl.estimators.continual import _weights
 from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
+from jaxcl.estimators.continual.storage.batch import Key
 from jaxcl.estimators.continual.storage.view import View
 from jaxcl.rules.fitted import Scorer
 from jaxcl.selection import search
 from jaxcl.selection.choice import Choice, KnownTask, Settings
-from jaxcl.selection.folds import Splits
+from jaxcl.selection.folds import Folds, Splits
+from jaxcl.selection.measured import Measurement
 from jaxcl.selection.proxies import RuleProxy, rule_proxy
 from jaxcl.selection.sizes import mixture_kinds
 from jaxcl.selection.trial import Trial
@@ -21,20 +25,27 @@ class Gaussian:
     """`rule="auto"`, or any rule in `FAMILIES`."""
 
     def __init__(self, learned: Learned, options: Options) -> None:
-        self._options = options
-        weights = _weights.by_task(options.task_weights, learned.tasks)
-        ignored = set() if weights is None else set(itertools.compress(learned.tasks, weights == 0))
-        self.view = View(learned.store, learned.classes, ignored)
-        folds = self.view.folds
-        moments = folds.natural
-        folds = folds if weights is None else folds.emphasised(weights[moments.task])
-        self.class_weights = _weights.by_class(options.class_weight, learned.classes, folds.whole)
-        if self.class_weights is not None:
-            by_task = 1 if folds.emphasis is None else folds.emphasis
-            folds = folds.emphasised(by_task * self.class_weights[moments.label])
-        if len(folds.parts) == 0:
+        self._options, self._numbers = (
+            options,
+            (positions(learned.tasks), positions(learned.classes)),
+        )
+        self._task_weights = _weights.by_task(options.task_weights, learned.tasks)
+        self.class_weights = None
+        if options.class_weight:
+            parts = learned.store.parts
+            weights = [part.weight * self._emphasis(key) for key, part in parts.items()]
+            label = [self._numbers[1][key[2]] for key in parts]
+            totals = np.bincount(label, weights, len(learned.classes))
+            self.class_weights = _weights.by_class(options.class_weight, learned.classes, totals)
+        if not any(map(self._emphasis, learned.store.parts)):
             raise ValueError("task_weights and class_weight leave no row with any weight")
-        self.folds, self.present = folds, folds.whole.by_class.weights > 0
+        self.view = View(learned.store, learned.classes, self._emphasis)
+        folds = self._weighted(learned.folds_in(self.view, options))
+        # With fewer rows than features, a mean's own error outweighs any prior.
+        counts = folds.whole.by_class.counts
+        if options.class_weight == "balanced" and counts[counts > 0].min() < folds.whole.features:
+            folds = replace(folds, natural=replace(folds.natural, evened=True))
+        self.folds, self.present = folds, counts > 0
 
     def choose(self) -> Choice:
         """The settings for an unknown task."""
@@ -51,7 +62,7 @@ class Gaussian:
         """The choices for a task that is known."""
         return self._search.choose_known(choice)
 
-    def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial:
+    def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial | Measurement:
         """A choice's scores on other rows, or on these with other weights."""
         return self._search.trial_of(choice, splits, known=known)
 
@@ -66,12 +77,23 @@ class Gaussian:
         splits = replace(splits, trained=self.folds.emphasised(by_class))
         return rule_proxy(settings, splits, self._search.allowed if known else None)
 
+    def _emphasis(self, key: Key) -> float:
+        """What a part's rows' weights are multiplied by."""
+        tasks, classes = self._numbers
+        by_task = 1 if self._task_weights is None else self._task_weights[tasks[key[1]]]
+        return by_task * (1 if self.class_weights is None else self.class_weights[classes[key[2]]])
+
+    def _weighted(self, folds: Folds) -> Folds:
+        pairs = (self._task_weights, folds.natural.task), (self.class_weights, folds.natural.label)
+        factors = [weights[member] for weights, member in pairs if weights is not None]
+        return folds.emphasised(np.prod(factors, 0)) if factors else folds
+
     @functools.cached_property
     def _search(self) -> search.Search:
         options = self._options
         return search.Search(
             self.folds,
-            options.rule,
+            "auto" if options.rule == "kernel" else options.rule,
             None if options.shrinkage is None else float(options.shrinkage),
             strangers=options.unknown_task == "shared",
             all_classes=options.task_classes == "all",

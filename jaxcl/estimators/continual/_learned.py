@@ -1,25 +1,30 @@
 """A classifier's whole state, as one value."""
 
 import functools
-from collections import Counter, defaultdict
-from collections.abc import Set
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxcl import features
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators._batches import Batches, batches_without
+from jaxcl.estimators._batches import Batches
 from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.continual._lifted import Lifted
 from jaxcl.estimators.continual._selection import Selection
-from jaxcl.estimators.continual.storage.budget import Budget, check_counts
-from jaxcl.estimators.continual.storage.hashing import assign_folds
+from jaxcl.estimators.continual.storage.batch import Batch
+from jaxcl.estimators.continual.storage.budget import Budget
+from jaxcl.estimators.continual.storage.sample import Sample
 from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.estimators.continual.storage.view import View
 from jaxcl.rules.fitted import expanded
+from jaxcl.selection.folds import Folds
 
-Encoded = tuple[list[Id], np.ndarray]  # distinct ids, and each row's position among them
+if TYPE_CHECKING:
+    from jaxcl.estimators.continual._options import Options
 
 
 @dataclass(frozen=True)
@@ -28,10 +33,13 @@ class Learned:
 
     columns: Columns
     store: Store
-    projection: tuple[int, int]  # the number of random features, and their seed
+    projection: tuple[int, int]  # the number of random ReLU features, and their seed
     declared: frozenset[Id] = frozenset()  # classes named before any of their rows
     batches: Batches = field(default_factory=dict)
     kept: Selection | None = None  # chosen for fewer rows, and kept by `retune`
+    sample: Sample = field(default_factory=Sample)  # the rows of `keep_rows`
+    lifted: Lifted | None = None  # if it was begun with the kernel rule
+    grouped: frozenset[Id] = frozenset()  # the tasks that were given `groups`
     cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @functools.cached_property
@@ -74,72 +82,57 @@ class Learned:
         """The projection behind the random features, if there are any."""
         return _relu_weights(self.columns.count, *self.projection) if self.projection[0] else None
 
+    @property
+    def stores(self) -> list[Store]:
+        """That of the columns, and the kernel rule's if it has one."""
+        return [self.store, *([self.lifted.store] if self.lifted and self.lifted.store else [])]
+
     def __reduce__(self) -> tuple[Any, ...]:
         # Without `retune` the selection follows from the rest, so predicting changes no pickle.
         selection = self.selection
         kept = selection if selection and selection.options.retune else None
         fields = self.columns, self.store, self.projection, self.declared, self.batches
-        return Learned, (*fields, kept)
+        return Learned, (*fields, kept, self.sample, self.lifted, self.grouped)
 
-    def with_rows(
-        self,
-        X: np.ndarray,
-        y: Encoded,
-        task: Encoded,
-        groups: Encoded | None,
-        weights: np.ndarray | None,
-        declared: frozenset[Id],
-        budget: Budget,
-    ) -> "Learned":
-        """The state once these rows are learned. Those with no weight are passed over."""
-        (labels, label), (tasks, task_code), store = y, task, self.store
-        cell = task_code * len(labels) + label
-        used = np.arange(len(X)) if weights is None else np.flatnonzero(weights)
-        # Going through very many cells would take a while, so first they are only counted.
-        cells, taught = len(np.unique(cell[used])), np.unique(label[used]).tolist()
-        classes = declared.union(self.classes, map(labels.__getitem__, taught))
-        check_counts(len(classes), cells, max(len(classes), cells) * store.least_part_size)
-        fold = assign_folds(X, groups, store.folds)
-        part = cell * store.folds + fold
-        by_part = (used[rows] for _, rows in ids.rows_by_code(part[used]))
-        rows_of = {
-            (int(fold[rows[0]]), tasks[task_code[rows[0]]], labels[label[rows[0]]]): rows
-            for rows in by_part
-        }
-        counts = store.counts() + Counter({key: len(rows) for key, rows in rows_of.items()})
-        store = store.in_form(budget.form(store, counts))
-        store = store.learn(X, weights, rows_of, lambda X: expanded(X, self.relu_weights))
-        return replace(self, store=store, declared=self.declared | declared, kept=self.selection)
+    def expand(self, X: np.ndarray) -> np.ndarray:
+        """Rows as the features that `store` holds."""
+        return expanded(X, self.relu_weights)
 
-    def without(self, tasks: Set[Id]) -> "Learned":
-        """The state that never saw these tasks. Others must remain."""
-        if self.store.form == "shared":
-            raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
-        store, batches = self.store.without(tasks), batches_without(self.batches, tasks)
-        return replace(self, store=store, batches=batches, kept=None)
+    def describe_feature(self, index: int) -> str:
+        """How a message names one."""
+        return self.columns.describe(index) if index < self.columns.count else str(index)
 
-    def merged(self, other: "Learned", budget: Budget) -> "Learned":
-        """The state of both models' rows."""
-        theirs = self.aligned(other)
-        if repeated := self.batches.keys() & other.batches.keys():
-            raise ValueError(
-                f"both models have learned batch {ids.listing(repeated)}, which would count twice"
-            )
-        ids.check_kinds("the classes", other.classes, self.classes)
-        ids.check_kinds("the tasks", theirs.limits, self.store.limits)
-        classes = len({*self.classes, *other.classes})
-        check_counts(classes, 0, classes * theirs.least_part_size)
-        form = budget.merged_form(self.store, theirs)
-        return replace(
-            self,
-            store=self.store.in_form(form).merge(theirs.in_form(form)),
-            declared=self.declared | other.declared,
-            batches={**self.batches, **other.batches},
-            kept=self.selection,
+    def folds_in(self, view: View, options: "Options") -> Folds:
+        """A view's folds, with the real rows that these options may judge by."""
+        waiting = self.lifted.waiting if self.lifted and options.rule == "kernel" else Sample()
+        sample = waiting if waiting.cells else self.sample.at_most(options.keep_rows)
+        return view.with_rows(sample, self.expand, independent=not self.grouped)
+
+    def folds_beside(self, view: View) -> Folds:
+        """Its folds and rows, in the units of another model's view."""
+        sample = self.lifted.waiting if self.lifted and self.lifted.waiting.cells else self.sample
+        return view.folds_of(self.store, sample, self.expand)
+
+    def with_rows(self, batch: Batch, budget: Budget, keep_rows: int) -> "Learned":
+        """The state once these rows are learned."""
+        sample, store = self.sample.at_most(keep_rows).learn(batch), self.store
+        budget, counts = budget.less(sample.size), store.counts() + batch.counts()
+        store = store.in_form(budget.form(store, counts)).learn(batch, self.expand)
+        lifted = self.lifted and self.lifted.learn(
+            batch, store, self.columns, budget.less(store.size(counts))
         )
+        return replace(self, store=store, kept=self.selection, sample=sample, lifted=lifted)
 
-    def aligned(self, other: "Learned", *, same_folds: bool = True) -> Store:
-        """Another model's store, with its columns in our order."""
+    def edited(
+        self, of_store: Callable[[Store], Store], of_sample: Callable[[Sample], Sample]
+    ) -> "Learned":
+        """With the same change made to all its statistics, and to all its rows."""
+        store, sample = of_store(self.store), of_sample(self.sample)
+        lifted = self.lifted and self.lifted.edited(of_store, of_sample)
+        return replace(self, store=store, sample=sample, lifted=lifted)
+
+    def aligned(self, other: "Learned", *, same_folds: bool = True) -> "Learned":
+        """Another model's state, with its columns in our order."""
         differences = {
             "columns": (self.columns.count, other.columns.count),
             "random_features and seed": (self.projection, other.projection),
@@ -150,12 +143,15 @@ class Learned:
                 raise ValueError(f"the models differ in {name}: {ours} and {theirs}")
         order = self.columns.order_in(other.columns.names) if other.columns.names else []
         if order == sorted(order):
-            return other.store
+            return other
         if self.projection[0]:
             raise ValueError(
                 "the models' columns are in different orders, so their random features differ"
             )
-        return other.store.with_columns(np.array(order))
+        if other.lifted and other.lifted.map:
+            other = replace(other, lifted=None)  # Its features cannot be rearranged.
+        index = np.array(order)
+        return other.edited(lambda x: x.with_columns(index), lambda x: x.with_columns(index))
 
 
 _relu_weights = functools.lru_cache(1)(features.relu_weights)

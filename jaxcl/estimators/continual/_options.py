@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 VOTING_RULES = ("oscl", "spca")
 CHOICES = {
-    "rule": ("auto", *FAMILIES, *VOTING_RULES),
+    "rule": ("auto", *FAMILIES, "kernel", *VOTING_RULES),
     "task_classes": ("own", "all"),
     "unknown_task": ("error", "shared"),
     "covariance": ("auto", *FORMS),
@@ -32,6 +32,7 @@ CHOICES = {
     "placement": PLACEMENTS,
     "optimizer": ("lbfgs", "adam", "sgd"),
 }
+LEAST = {"folds": 1, "rank": 1, "random_features": 0, "seed": 0, "keep_rows": 0}
 # Options that only some rules use: the default, and those rules.
 PARTICULAR: dict[str, tuple[Any, tuple[str, ...]]] = {
     "shrinkage": (None, ("auto", "discriminant", "mixture", "transfer")),
@@ -46,7 +47,7 @@ PARTICULAR: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class Options:
-    """`ContinualClassifier`'s arguments."""
+    """`ContinualClassifier`'s arguments, but for `feature_map`, which only learning reads."""
 
     rule: str
     shrinkage: float | None
@@ -68,17 +69,23 @@ class Options:
     optimizer: str
     class_weight: Mapping[Id, float] | str | None = None
     retune: float = 0.0
+    keep_rows: int = 0
 
     @staticmethod
     def of(model: Any) -> "Options":
         """A model's options now."""
         return Options(*map(_comparable, _read_all(model)))
 
+    @staticmethod
+    def saved(options: Mapping[str, Any]) -> "Options":
+        """Those in a file, which may be older than some of them."""
+        return Options(**{name: options[name] for name in options.keys() - {"feature_map"}})
+
     def checked(self, learned: "Learned | None") -> "Options":
         """Refuse options that are wrong, or that cannot change once `learned` exists."""
         for name, choices in CHOICES.items():
             check_choice(name, getattr(self, name), choices)
-        for name, least in {"folds": 1, "rank": 1, "random_features": 0, "seed": 0}.items():
+        for name, least in LEAST.items():
             check_count(name, getattr(self, name), least)
         parse_bytes(self.memory)
         shrinkage = self.shrinkage
@@ -96,11 +103,28 @@ class Options:
             check_numbers("task_weights", self.task_weights, "task")
         check_class_weight(self.class_weight)
         if learned is not None:
-            own = learned.store.folds, learned.store.rank, *learned.projection
-            for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
-                if getattr(self, name) != value:
-                    raise ValueError(f"{name} was {value} while learning; only fit can change it")
+            self._check_against(learned)
         return self
+
+    def _check_against(self, learned: "Learned") -> None:
+        count, seed = learned.projection
+        own = (
+            learned.store.folds,
+            learned.store.rank,
+            learned.lifted.count if learned.lifted else count,
+            seed,
+        )
+        for name, value in zip(("folds", "rank", "random_features", "seed"), own, strict=True):
+            if getattr(self, name) != value:
+                raise ValueError(f"{name} was {value} while learning; only fit can change it")
+        if self.keep_rows > learned.sample.most:
+            raise ValueError(
+                f"keep_rows was {learned.sample.most} while learning; only fit can raise it"
+            )
+        if self.rule == "kernel" and learned.lifted is None:
+            raise ValueError(
+                "rule='kernel' must be set before the first rows; only fit can begin it"
+            )
 
     def noting_unused(self) -> "Options":
         """Warn of options that were set, and that this rule does not read."""

@@ -18,9 +18,10 @@ from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual.storage.view import View
 from jaxcl.rules.votes import Votes, plain_labels
-from jaxcl.selection import allowances, search, surrogates
+from jaxcl.selection import search, surrogates
 from jaxcl.selection.choice import Choice, KnownTask, Settings
 from jaxcl.selection.folds import Splits
+from jaxcl.selection.measured import Measurement
 from jaxcl.selection.proxies import Questions
 from jaxcl.selection.trial import Trial
 from jaxcl.selection.votes_proxy import VotesProxy
@@ -37,7 +38,7 @@ class Oscl:
         check_not_forked()
         self.options, self.budget = options, options.budget.memory
         self.view = View(learned.store, learned.classes)
-        self.folds = self.view.folds
+        self.folds = learned.folds_in(self.view, options)
         moments = self.folds.natural
         self.grid = Grid(self.view, self.budget, options.contrasts == "one-vs-one")
         self._check_size(moments.features)
@@ -48,7 +49,9 @@ class Oscl:
                 "far from it. Centre the columns, or use rule='auto'."
             )
         self._task_weights = _weights.by_task(options.task_weights, learned.tasks)
-        self._class_weights = _weights.by_class(options.class_weight, learned.classes, moments)
+        self._class_weights = _weights.by_class(
+            options.class_weight, learned.classes, moments.by_class.weights
+        )
         self.present = moments.by_class.weights > 0
         if self._class_weights is not None:
             self.present &= self._class_weights > 0
@@ -67,13 +70,19 @@ class Oscl:
         """All known tasks share one temperature."""
         return KnownTask(self.trial_of(choice, self._own, known=True).assess(choice), None)
 
-    def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial:
-        """The votes on surrogates, some of which are outliers."""
-        trial, judged = Trial(splits, votes=True), splits.judged
+    def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial | Measurement:
+        """The votes on kept rows; or on surrogates, some of which are outliers."""
+        judged = splits.judged
+        trial = Trial(splits, votes=True) if judged.kept is None else Measurement(splits)
         for moments, made_up in surrogates.turns(splits):
             made_up = made_up.of_some_tasks(splits) if known else made_up
-            centres, problem = judged.natural.means[made_up.part], self.problem(moments)
-            X = centres + allowances.outlier_spreads(judged, len(centres)) * (made_up.X - centres)
+            X, centres, problem = (
+                made_up.X,
+                judged.natural.means[made_up.part],
+                self.problem(moments),
+            )
+            if isinstance(trial, Trial):
+                X = centres + trial.allowances.outlier_spreads(judged, len(X)) * (X - centres)
             votes = np.empty((len(X), moments.classes), np.float32)
             learned = moments.by_class.weights > 0
             scorer = None

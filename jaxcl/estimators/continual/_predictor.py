@@ -5,7 +5,9 @@ OSCL loads optax or compiles, so a saved model answers as soon as it is read.
 """
 
 import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,20 +19,25 @@ from jaxcl.estimators._columns import read_features
 from jaxcl.estimators._fitted import Fitted
 from jaxcl.estimators.continual import _slips
 from jaxcl.estimators.continual._gaussian import Gaussian
+from jaxcl.estimators.continual._kernel_rule import KernelRule
 from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._selection import Extent, Selection
+from jaxcl.estimators.continual.storage.view import View
 from jaxcl.rules.families import SMALL_TASK
 from jaxcl.rules.fitted import ABSENT, Rule, evaluate
-from jaxcl.selection import search
-from jaxcl.selection.choice import Choice, KnownTask, Settings
+from jaxcl.selection import search, sets
+from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Settings
 from jaxcl.selection.folds import Splits
 from jaxcl.selection.forecast import Forecast, forecast
+from jaxcl.selection.novelty import Novelty
 
 if TYPE_CHECKING:
     from jaxcl.estimators.continual._oscl import Oscl
 
 MOST_RULES_KEPT = 18  # OSCL has one for each known task.
+
+Answer = Callable[[np.ndarray, int | None], np.ndarray]  # from some rows' logits, and their task
 
 
 class Predictor(Fitted):
@@ -41,6 +48,7 @@ class Predictor(Fitted):
         self.learned, self.options = learned, options.checked(learned)
         self.rules: dict[str, Rule] = {}
         self.selection = None
+        self._unweighted: dict[tuple[Settings, bool], Outcomes | None] = {}
         if kept is not None and kept.holds_for(options, self.extent):
             self.selection = replace(kept, options=options)
 
@@ -54,23 +62,47 @@ class Predictor(Fitted):
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """The label of each row."""
-        with without_mesh():
-            return self._labels[self._outputs(X, task, probabilities=False)]
+        best = self._outputs(X, task, lambda logits, _: logits.argmax(1), calibrated=False)
+        return self._labels[best]
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
         """Calibrated probabilities (rows, classes)."""
-        with without_mesh():
-            return self._outputs(X, task, probabilities=True)
+        return self._outputs(X, task, lambda logits, _: _softmax(logits))
+
+    def predict_set(self, X: Any, coverage: float, task: Any = None) -> np.ndarray:
+        """(rows, classes): whether each class is in each row's set."""
+        _check_share("coverage", coverage)
+        if not self.options.keep_rows:
+            raise ValueError("sets need real rows: learn with keep_rows, such as keep_rows=100")
+
+        def members(logits: np.ndarray, task: int | None) -> np.ndarray:
+            outcomes, least = self._outcomes(task), -np.inf
+            if outcomes is not None and outcomes.odds is not None and outcomes.weight is not None:
+                least = sets.least(outcomes.odds, outcomes.weight, 1 - coverage)
+            return (logits > ABSENT / 2) & (sets.log_odds(logits).astype(np.float32) >= least)
+
+        return self._outputs(X, task, members)
+
+    def novelty(self, X: Any) -> np.ndarray:
+        """How strange each row is."""
+        X, _ = read_features(X, self.learned.columns, "ContinualClassifier")
+        (view, novelty), scores = self._novelty, np.zeros(len(X))
+        for start in range(0, len(X), search.ROWS_PER_PASS[1]):
+            some = slice(start, start + search.ROWS_PER_PASS[1])
+            with np.errstate(over="ignore"):
+                scores[some] = novelty.scores(view.standardised(self.learned.expand(X[some])))
+        return scores
+
+    def usual_novelty(self, false_alarms: float) -> float:
+        """The most that all but this share of usual rows have."""
+        _check_share("false_alarms", false_alarms)
+        return self._novelty[1].threshold(false_alarms)
 
     def forecast(self, known_task: bool) -> Forecast:
-        """The error to expect. With task or class weights, rows are judged again without them."""
+        """The error to expect."""
         with without_mesh():
-            choice = self.choice(self.middling_task if known_task else None)
-        if self._is_weighted:
-            folds = self.method.folds
-            splits = Splits(folds, folds.emphasised(None))
-            choice = self.method.trial_of(choice, splits, known_task).assess(choice)
-        return forecast(choice.outcomes, self.learned.tasks, len(self.learned.classes))
+            outcomes = self._outcomes(self.middling_task if known_task else None)
+        return forecast(outcomes, self.learned.tasks, len(self.learned.classes))
 
     def describe(self) -> str:
         """The rule for an unknown task, in words."""
@@ -114,13 +146,16 @@ class Predictor(Fitted):
             rule = Rule(method.fit(settings, task), method.present, *scaling, one, np.int32(0))
             self.rules = dict([*self.rules.items(), (name, rule)][-MOST_RULES_KEPT:])
         temperature = np.float32(choice.temperature if choice else 1)
-        return replace(rule, temperature=temperature, projection=self.learned.relu_weights)
+        knee = np.float32(choice.knee) if choice and choice.knee else None
+        projection = self.learned.relu_weights
+        return replace(rule, temperature=temperature, projection=projection, knee=knee)
 
     @functools.cached_property
     def method(self) -> "Gaussian | Oscl":
         """What chooses and fits the kind of rule that the options name."""
         if not self.options.noting_unused().votes:
-            return Gaussian(self.learned, self.options)
+            kind = KernelRule if self.options.rule == "kernel" else Gaussian
+            return kind(self.learned, self.options)
         from jaxcl.estimators.continual._oscl import Oscl
 
         return Oscl(self.learned, self.options)
@@ -171,33 +206,52 @@ class Predictor(Fitted):
         assert choice is not None
         return choice
 
-    def _outputs(self, X: Any, task: Any, *, probabilities: bool) -> np.ndarray:
+    @functools.cached_property
+    def _novelty(self) -> tuple[View, Novelty]:
+        """No task or class weight makes a row stranger."""
+        view = View(self.learned.store, self.learned.classes)
+        return view, Novelty(self.learned.folds_in(view, self.options), view.traces())
+
+    def _outcomes(self, task: int | None) -> Outcomes | None:
+        """With task or class weights, rows are judged again without them."""
+        choice = self.choice(task)
+        if not self._is_weighted:
+            return choice.outcomes
+        key = choice.settings, task is not None
+        if key not in self._unweighted:
+            folds = self.method.folds
+            trial = self.method.trial_of(choice, Splits(folds, folds.emphasised(None)), key[1])
+            self._unweighted[key] = trial.assess(choice, calibrate=False).outcomes
+        return self._unweighted[key]
+
+    def _outputs(self, X: Any, task: Any, answer: Answer, *, calibrated: bool = True) -> np.ndarray:
         learned = self.learned
         X, _ = read_features(X, learned.columns, "ContinualClassifier")
-        if task is None:
-            return self._answers(X, np.arange(len(X)), None, probabilities)
         tasks, codes = ids.encode_owners(task, "task", len(X))
-        ids.check_kinds("task", tasks, learned.tasks[-1:])
-        if self.options.unknown_task == "error":
-            advice = ". unknown_task='shared' allows others."
-            ids.check_known("task", tasks, learned.store.limits, advice)
-        result = self._blank(len(X), probabilities)
-        for code, rows in ids.rows_by_code(codes):
-            number = self._task_number.get(tasks[code])
-            result[rows] = self._answers(X, rows, number, probabilities)
-        return result
+        if task is not None:
+            ids.check_kinds("task", tasks, learned.tasks[-1:])
+            if self.options.unknown_task == "error":
+                advice = ". unknown_task='shared' allows others."
+                ids.check_known("task", tasks, learned.store.limits, advice)
+        result = None
+        with without_mesh():
+            for code, rows in [(0, np.arange(len(X)))] if task is None else ids.rows_by_code(codes):
+                number = None if task is None else self._task_number.get(tasks[code])
+                for some, logits in self._logits(X, rows, number, calibrated) if len(rows) else ():
+                    found = answer(logits, number)
+                    result = (
+                        np.zeros((len(X), *found.shape[1:]), found.dtype)
+                        if result is None
+                        else result
+                    )
+                    result[some] = found
+            return answer(np.zeros((0, len(self._labels))), None) if result is None else result
 
-    def _blank(self, rows: int, probabilities: bool) -> np.ndarray:
-        return np.zeros((rows, len(self._labels))) if probabilities else np.zeros(rows, int)
-
-    def _answers(
-        self, X: np.ndarray, rows: np.ndarray, task: int | None, probabilities: bool
-    ) -> np.ndarray:
-        """For some rows of one task, in passes that bound the memory."""
-        result = self._blank(len(rows), probabilities)
-        if len(rows) == 0:
-            return result
-        rule = self.rule(task, calibrated=probabilities)
+    def _logits(
+        self, X: np.ndarray, rows: np.ndarray, task: int | None, calibrated: bool
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Some of one task's rows at a time, to bound the memory, and their logits."""
+        rule = self.rule(task, calibrated=calibrated)
         allowed, length = rule.present, search.rows_per_pass(rule.scorer, len(rule.present))
         if task is not None and self.options.task_classes == "own":
             allowed = allowed & (self.learned.task_rows(task) > 0)
@@ -213,15 +267,20 @@ class Predictor(Fitted):
             some = rows[start : start + length]
             with np.errstate(all="ignore"):
                 logits = evaluate(rule, X[some], task, allowed)
-            best = logits.max(1, keepdims=True)
+            best = logits.max(1)
             if not (sound := (best > ABSENT / 2) & (best < np.inf)).all():
                 raise ValueError(
                     f"row {some[sound.argmin()]} of X is too far from all that was learned to be "
                     "scored"
                 )
-            if probabilities:
-                shares = np.exp(logits.astype(float) - best)
-                result[start : start + length] = shares / shares.sum(1, keepdims=True)
-            else:
-                result[start : start + length] = logits.argmax(1)
-        return result
+            yield some, logits
+
+
+def _softmax(logits: np.ndarray) -> np.ndarray:
+    shares = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
+    return shares / shares.sum(1, keepdims=True)
+
+
+def _check_share(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < 1):
+        raise ValueError(f"{name} must be a share between 0 and 1, not {value!r}")

@@ -117,12 +117,17 @@ class Tuner:
     def _pairs(self) -> Any:
         from jaxcl.estimators.continual._oscl_weighting import PairErrors
 
-        return PairErrors(self._learned, self._options, self._held_out, self._known)
+        return PairErrors(
+            self._learned,
+            self._options,
+            self._held_out.store if self._held_out else None,
+            self._known,
+        )
 
     def _splits(self, predictor: Predictor) -> Splits:
         """Every judged task gets the same weight, and so as many surrogates as any other."""
         method, held_out = predictor.method, self._held_out
-        judged = method.folds if held_out is None else method.view.folds_of(held_out)
+        judged = method.folds if held_out is None else held_out.folds_beside(method.view)
         task, weights = judged.natural.task, judged.natural.weights
         totals = np.bincount(task, weights)
         judged = judged.emphasised((totals.min() / totals)[task])

@@ -11,7 +11,6 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
 from jaxcl.estimators._columns import LARGEST_VALUE, MOST_WEIGHT, read_weights
-from jaxcl.stats.moments import Moments
 
 LEAST_WEIGHT = 1 / MOST_WEIGHT  # A smaller one counts as zero.
 
@@ -69,12 +68,12 @@ def by_task(task_weights: Mapping[Id, float] | None, tasks: Sequence[Id]) -> np.
     return _in_order("task_weights", task_weights, tasks)
 
 
-def by_class(class_weight: Any, classes: Sequence[Id], moments: Moments) -> np.ndarray | None:
-    """A weight for each class of these moments, the largest being 1."""
+def by_class(class_weight: Any, classes: Sequence[Id], totals: np.ndarray) -> np.ndarray | None:
+    """A weight for each class whose rows weigh so much in all, the largest being 1."""
     if not class_weight:
         return None
     if class_weight == "balanced":
-        weights = divide(1, moments.by_class.weights.astype(float))
+        weights = divide(1, totals.astype(float))
         return weights / weights.max()
     ids.check_kinds("class_weight and the classes", class_weight, classes)
     if unknown := class_weight.keys() - set(classes):  # They may be slips, or yet to come.

@@ -1,13 +1,15 @@
 """What some of a store's parts say about each column, without any matrix."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from jax.dtypes import bfloat16
 
-from jaxcl.estimators.continual.storage.store import Key, Store
+from jaxcl.estimators.continual.storage.batch import Key
+from jaxcl.estimators.continual.storage.parts import pooled
+from jaxcl.estimators.continual.storage.store import Store
 
 
 class Squares(NamedTuple):
@@ -18,11 +20,14 @@ class Squares(NamedTuple):
     freedom: int  # of the first
 
 
-def centre(store: Store, keys: Sequence[Key]) -> np.ndarray:
-    """The mean of all rows."""
-    parts = [store.parts[key] for key in keys]
-    weight = sum(part.weight for part in parts)
-    return np.asarray(sum(part.weight / weight * part.mean for part in parts))
+def centre_and_scale(
+    store: Store, keys: Sequence[Key], emphasis: Callable[[Key], float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean of all rows, and each column's span; or its range, if no more was recorded."""
+    whole = pooled([store.parts[key].times(emphasis(key) or 1) for key in keys])
+    if whole.shape is None:
+        return whole.mean, np.ptp(store.extremes({key[1] for key in keys}), axis=0)
+    return whole.mean, np.hypot(2 * whole.shape[0].astype(float), whole.shape[1])
 
 
 def within_parts(store: Store, keys: Sequence[Key], some: np.ndarray | None = None) -> np.ndarray:
@@ -34,7 +39,7 @@ def within_parts(store: Store, keys: Sequence[Key], some: np.ndarray | None = No
 def by_class(store: Store, keys: Sequence[Key]) -> Squares:
     """The analysis of variance."""
     within, between, freedom = within_parts(store, keys), np.zeros(store.features), 0
-    overall = centre(store, keys)
+    overall = pooled([store.parts[key] for key in keys]).mean
     for _, own in itertools.groupby(sorted(keys, key=lambda key: key[2]), lambda key: key[2]):
         parts = [store.parts[key] for key in own]
         weights = np.array([part.weight for part in parts])

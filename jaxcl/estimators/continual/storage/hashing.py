@@ -52,3 +52,20 @@ def _of_bits(X: np.ndarray) -> np.ndarray:
 @functools.lru_cache(4)
 def _odd_numbers(count: int) -> np.ndarray:
     return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
+
+
+def fingerprints(X: np.ndarray, rows: np.ndarray, fold: int) -> np.ndarray:
+    """64 bits for each of some rows, which tell different ones apart and say nothing of a fold."""
+    salts = _odd_numbers(X.shape[1]).astype(np.uint64) + np.uint64(fold)
+    chunks = (X[rows[start : start + 256]] for start in range(0, len(rows), 256))
+    bits = (
+        (each.astype(float, order="C") + 0.0).view(np.uint64) for each in chunks
+    )  # -0.0 is 0.0 too.
+    return np.concatenate([_mixed(_mixed(each + salts).sum(1)) for each in bits])
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's last step."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift)) * np.uint64(multiplier)
+    return bits ^ (bits >> 31)

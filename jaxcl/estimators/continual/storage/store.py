@@ -6,13 +6,15 @@ call loses nothing and a reader in another thread sees the old model or the new.
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxcl._host.ids import Id
+from jaxcl.estimators.continual.storage.batch import Batch, Expansion, Key, widths
+from jaxcl.estimators.continual.storage.parts import Part, pooled
 from jaxcl.stats.scatter import Scatter, thin_limit, total
 
 # What each form keeps a scatter for, in every fold.
@@ -21,32 +23,7 @@ KEY_LENGTHS = {"all": 1, "task": 2, "cell": 3}
 BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
 TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
 
-Key = tuple[int, Id, Id]  # a *part*: fold, task, class
 Group = tuple[Id, ...]  # the start of a key
-
-
-class Part(NamedTuple):
-    """The rows of one cell that fell in one fold."""
-
-    rows: int
-    mean: np.ndarray  # float64, so that a large offset costs no precision
-    mean_weight: float = 1.0  # of its rows
-    typical: float = 1.0  # the weighted mean of its rows' weights
-
-    @property
-    def weight(self) -> float:
-        """The sum of its rows' weights."""
-        return self.rows * self.mean_weight
-
-    def times(self, factor: float) -> "Part":
-        """The part with every row's weight multiplied."""
-        return self._replace(mean_weight=self.mean_weight * factor, typical=self.typical * factor)
-
-
-def widths(limits: np.ndarray) -> np.ndarray:
-    """Each column's range, from its (2, features) least and greatest values; 1 if constant."""
-    width = limits[1] - limits[0]
-    return np.where(width > 0, width, 1)
 
 
 def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
@@ -104,10 +81,11 @@ class Store:
             vectors = np.minimum(sizes, self.rank * (self.form == "low_rank")) + 1
         else:
             vectors = np.where(sizes > thin_limit(self.features), self.features, sizes)
-        numbers = 2 * len(counts) + 4 * len({key[1] for key in counts}) + vectors.sum()
+        shapes = len(counts) if at_most else sum(count > 1 for count in counts.values())
+        numbers = 2 * (len(counts) + shapes) + 4 * len({key[1] for key in counts}) + vectors.sum()
         return int(4 * self.features * numbers) + BOOKKEEPING * (len(counts) + len(rows))
 
-    def _compact(self, pieces: list[Scatter], group: Group) -> Scatter:
+    def _compact(self, pieces: Iterable[Scatter], group: Group) -> Scatter:
         scatter = total(pieces, self.features)
         if self.form in ("low_rank", "diagonal"):
             rank = self.rank if self.form == "low_rank" else 0
@@ -134,56 +112,67 @@ class Store:
         if old is None:
             parts[key] = new
             return Scatter.empty(self.features)
-        rows, weight, shift = old.rows + new.rows, old.weight + new.weight, new.mean - old.mean
-        share = new.weight / weight
-        typical = old.typical + share * (new.typical - old.typical)
-        parts[key] = Part(rows, old.mean + share * shift, weight / rows, typical)
-        return self._piece(np.sqrt(old.weight * share) * shift[None], key[1], weight / rows)
+        whole = parts[key] = pooled([old, new])
+        shift = np.sqrt(old.weight * new.weight / whole.weight) * (new.mean - old.mean)
+        return self._piece(shift[None], key[1], whole.mean_weight)
 
-    def learn(
-        self,
-        X: np.ndarray,
-        weights: np.ndarray | None,
-        rows_of: Mapping[Key, np.ndarray],
-        expand: Callable[[np.ndarray], np.ndarray],
-    ) -> "Store":
-        """Add the rows of `X` that are listed for each part, as `expand` makes features of them."""
+    def learn(self, batch: Batch, expand: Expansion) -> "Store":
+        """Add some rows, as `expand` makes features of them."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
         store = replace(self, parts=parts, scatters=scatters, limits=limits)
+
+        def pieces(group: Group, keys: list[Key]) -> Iterator[Scatter]:
+            yield from [scatters[group]] if group in scatters else []
+            for key in keys:
+                for factor, part, extremes in batch.pieces(key, expand, self.features):
+                    limits[key[1]] = _joined(limits.get(key[1]), extremes)
+                    yield store._piece(factor, key[1], part.typical)
+                    yield store._absorb(parts, key, part)
+
         members = defaultdict(list)
-        for key in rows_of:
+        for key in batch.rows_of:
             members[self.group(key)].append(key)
         for group, keys in members.items():
-            pieces = [scatters[group]] if group in scatters else []
-            for key in keys:
-                rows = expand(X[rows_of[key]])
-                extremes = np.array([rows.min(0), rows.max(0)], float)
-                limits[key[1]] = _joined(limits.get(key[1]), extremes)
-                centred, part = _centre(rows, None if weights is None else weights[rows_of[key]])
-                pieces += [store._piece(centred, key[1], part.typical)] * (part.rows > 1)
-                pieces += [store._absorb(parts, key, part)]
-            scatters[group] = store._compact(pieces, group)
+            scatters[group] = store._compact(pieces(group, keys), group)
         return store
 
     def merge(self, other: "Store") -> "Store":
         """The statistics of both stores' rows. They must be in one form."""
-        parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
-        store = replace(self, parts=parts, scatters=scatters, limits=limits)
+        limits = dict(self.limits)
         for task, more in other.limits.items():
             limits[task] = _joined(limits.get(task), more)
-        pieces = {group: [scatter] for group, scatter in other.scatters.items()}
-        for key, part in other.parts.items():
-            pieces[self.group(key)].append(store._absorb(parts, key, part))
+        return replace(self, limits=limits)._with(other.parts.items(), other.scatters.items())
+
+    def renamed(self, names: Mapping[Id, Id]) -> "Store":
+        """The statistics with other labels, of which some may be the same."""
+
+        def new(key: Any) -> Any:
+            return (*key[:2], *(names.get(label, label) for label in key[2:]))
+
+        return replace(self, parts={}, scatters={})._with(
+            ((new(key), part) for key, part in self.parts.items()),
+            ((new(group), each) for group, each in self.scatters.items()),
+        )
+
+    def _with(
+        self, more: Iterable[tuple[Key, Part]], their_scatters: Iterable[tuple[Group, Scatter]]
+    ) -> "Store":
+        parts, scatters, pieces = dict(self.parts), dict(self.scatters), defaultdict(list)
+        for group, scatter in their_scatters:
+            pieces[group].append(scatter)
+        for key, part in more:
+            if len((shift := self._absorb(parts, key, part)).factor):
+                pieces[self.group(key)].append(shift)
         for group, each in pieces.items():
-            known = [scatters[group]] if group in scatters else []
-            scatters[group] = store._compact(known + each, group)
-        return store
+            each = [scatters[group], *each] if group in scatters else each
+            scatters[group] = each[0] if len(each) == 1 else self._compact(each, group)
+        return replace(self, parts=parts, scatters=scatters)
 
     def with_columns(self, order: np.ndarray) -> "Store":
         """The same statistics with the columns rearranged."""
         return replace(
             self,
-            parts={key: part._replace(mean=part.mean[order]) for key, part in self.parts.items()},
+            parts={key: part.with_columns(order) for key, part in self.parts.items()},
             scatters={group: each.with_columns(order) for group, each in self.scatters.items()},
             limits={task: each[:, order] for task, each in self.limits.items()},
         )
@@ -198,20 +187,3 @@ class Store:
             },
             limits={task: each for task, each in self.limits.items() if task not in tasks},
         )
-
-
-def _centre(rows: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, Part]:
-    """A factor of some rows' scatter, made in place, and their part.
-
-    The mean is taken off in two passes, so that an offset costs no precision.
-    """
-    shares = np.full(len(rows), 1 / len(rows)) if weights is None else weights / weights.sum()
-    rough = rows[shares.argmax()].copy()
-    rows -= rough
-    rest = shares.astype(rows.dtype) @ rows
-    rows -= rest
-    part = Part(len(rows), rough + rest.astype(float))
-    if weights is not None:
-        rows *= np.sqrt(weights)[:, None]
-        part = part._replace(mean_weight=float(weights.mean()), typical=float(shares @ weights))
-    return rows, part

@@ -16,7 +16,9 @@ import pandas as pd
 from jaxcl._arrays import divide
 from jaxcl._host.ids import Id, positions
 from jaxcl.estimators.continual.storage import columns
-from jaxcl.estimators.continual.storage.store import Group, Key, Part, Store
+from jaxcl.estimators.continual.storage.batch import Key
+from jaxcl.estimators.continual.storage.parts import Part
+from jaxcl.estimators.continual.storage.store import Group, Store
 from jaxcl.stats.scatter import Scatter
 
 # A wild row lies this many standard deviations out, and adds this many times more to its column's

@@ -1,0 +1,145 @@
+"""Fit the constants in `selection/allowances.py`, on rows kept aside from training rows.
+
+Each is swept in turn, with the others as they are in the source. A value marked * is the source's:
+if another is clearly better, put it there and run this again.
+"""
+
+import warnings
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+
+from benchmarks.common import harness, hindsight, image_streams, tables
+from jaxcl import ContinualClassifier
+from jaxcl.selection.allowances import FITTED
+from jaxcl.selection.choice import Choice
+from jaxcl.selection.forecast import summary
+
+RANKING = {
+    "overdispersed": (0.0, 0.2, 0.4, 0.6, 0.9),
+    "crowded": (0.0, 0.3, 0.45, 0.6, 0.8),
+}
+FORECASTING = {
+    "outliers": (0.0, 0.02, 0.03, 0.04, 0.06),
+    "wide": (0.0, 0.1, 0.2, 0.25, 0.3),
+    "look_alikes": (0.0, 1.0, 1.5, 2.0, 3.0),
+    "tails_doubt": (0.0, 1.0, 1.5, 2.0, 3.0),
+    "gain_doubt": (0.0, 0.1, 0.15, 0.2, 0.3),
+}
+KEEL = [
+    "banana",
+    "chess",
+    "magic",
+    "marketing",
+    "mushroom",
+    "optdigits",
+    "phoneme",
+    "ring",
+    "satimage",
+    "segment",
+    "spambase",
+    "splice",
+    "texture",
+    "twonorm",
+]
+SOURCES = [
+    *KEEL,
+    "Gaussians",
+    "UCI HAR",
+    "Banking77",
+    "mnist",
+    "fashion_mnist",
+    "permuted",
+    "rotated",
+]
+ASIDE = 3000
+
+
+def gaussians(random, rows, features):
+    y, roots = np.arange(rows) % 5, random.normal(size=(5, features, features)) / features**0.5
+    noise = random.normal(size=(rows, features))
+    noise += 0.4 * np.einsum("nd,nde->ne", noise, roots[y])
+    return 3 * random.normal(size=(5, features))[y] / features**0.5 + noise, y
+
+
+def pool(name, folder, seed):
+    """Shuffled training rows, their labels and their tasks."""
+    random, task = np.random.default_rng(seed), None
+    if name == "Gaussians":
+        X, y = gaussians(random, 9000, (6, 60)[seed % 2])
+    elif name in ("permuted", "rotated"):
+        tasks = getattr(image_streams, name)(folder, 100 + seed, stride=10_000)
+        X, y = (np.concatenate([getattr(each, part) for each in tasks]) for part in "Xy")
+        task = np.arange(len(y)) // image_streams.ROWS_PER_TASK
+    elif name.endswith("mnist"):
+        X, y = (each[:9000] for each in image_streams.images(name, folder)[:2])
+        X = (image_streams.pixels, image_streams.hog)[seed % 2](X)
+    else:
+        X, y, is_test = tables.rows(name, folder)
+        X, y = (X, y) if is_test is None else (X[~is_test], y[~is_test])
+    order = random.permutation(len(y))
+    return X[order], y[order], None if task is None else task[order]
+
+
+def cases(arguments):
+    for name in arguments.sources:
+        sizes = [7000] if name in ("permuted", "rotated", "Banking77") else [400, 1500, 5000, 5000]
+        for seed, size in enumerate(sizes[:: arguments.stride]):
+            X, y, task = pool(name, arguments.data, seed)
+            size, aside = min(size, max(len(y) - ASIDE, len(y) // 2)), slice(-ASIDE, None)
+            model = ContinualClassifier().fit(
+                X[:size], y[:size], task if task is None else task[:size]
+            )
+            yield name, model, X[size:][aside], y[size:][aside]
+
+
+def sweep(model, X, y):
+    """For each constant's each value: the regret, or the forecasts' misses and intervals."""
+    search, errors = model._predictor().method._search, hindsight.errors(model, X, y)
+    linear = [each for each in errors if each.rule == "discriminant"]
+    first, _ = search.best_of("discriminant")
+    trial, least = search.trial(search._own, list(errors)), min(errors.values())
+
+    def chosen():
+        best = trial.best(linear)
+        alike = (each for each in errors if each.keywords["target"] == best.keywords["target"])
+        return best, trial.best([best, *(each for each in alike if each.rule == "mixture")])
+
+    baseline, best = chosen()
+    for name, values in (RANKING | FORECASTING).items():
+        for value in values:
+            trial.allowances = replace(FITTED, **{name: value})
+            if name in RANKING:
+                yield name, value, [errors[chosen()[1]] - least]
+                continue
+            for settings in (baseline, best):
+                choice = Choice(settings, baseline=baseline, spread=first.spread)
+                error, low, high = summary(trial.assess(choice, calibrate=False).outcomes)
+                truth = errors[settings]
+                yield name, value, [abs(error - truth), low <= truth <= high, high - low]
+
+
+def main(arguments):
+    warnings.filterwarnings("ignore", ".*lies far outside")
+    found = defaultdict(lambda: defaultdict(list))
+    row = harness.table("With the source's constants, %", "rows", "regret", "forecast", "error")
+    for source, model, X, y in cases(arguments):
+        for name, value, figures in sweep(model, X, y):
+            found[name, value][source].append(figures)
+        regret = found["crowded", FITTED.crowded][source][-1][0]
+        name, error = f"{source}, {model.counts_.sum():,}", harness.percent(1 - model.score(X, y))
+        row(name, harness.percent(regret), model.forecast(), error)
+    row = harness.table("Regret; or off by / holds / width, %", "constant", "values")
+    for name, values in (RANKING | FORECASTING).items():
+        cells = []
+        for value in values:
+            means = np.mean([np.mean(each, 0) for each in found[name, value].values()], 0)
+            figures = " / ".join(harness.percent(each, 2) for each in means)
+            cells.append(f"{value:g}{'*' * (value == getattr(FITTED, name))}: {figures}")
+        row(name, "; ".join(cells))
+
+
+if __name__ == "__main__":
+    quick = {"sources": ["segment", "Gaussians", "UCI HAR"], "stride": 2}
+    harness.run(main, quick=quick, sources=SOURCES, stride=1)

@@ -1,0 +1,113 @@
+"""What the kernel rule learns beside the columns' statistics: those of the rows' Fourier features.
+
+The map needs the columns' scales, so the first rows wait as they are until enough have come.
+"""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from jaxcl._host import ids
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.continual.storage import editing
+from jaxcl.estimators.continual.storage.batch import Batch
+from jaxcl.estimators.continual.storage.budget import Budget
+from jaxcl.estimators.continual.storage.sample import Cell, Sample
+from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.estimators.continual.storage.view import View
+from jaxcl.features import FourierMap, fourier_map
+
+FIRST_ROWS = 4000
+FEATURES = 3072  # unless `random_features` says otherwise
+FEATURES_FOR_A_ROW, FEWEST_FEATURES = 8, 256  # while rows wait: more would only be slower
+EVERY_ROW = sys.maxsize
+
+
+@dataclass(frozen=True)
+class Lifted:
+    """Either rows are `waiting`, or there is a `map` and a `store` of one fold."""
+
+    count: int  # `random_features`, as it was given
+    seed: int
+    waiting: Sample = field(default_factory=lambda: Sample(EVERY_ROW))
+    map: FourierMap | None = None
+    store: Store | None = None
+
+    @property
+    def size(self) -> int:
+        """Its bytes."""
+        return self.waiting.size + (self.store.size(self.store.counts()) if self.store else 0)
+
+    def map_for(self, plain: Store, columns: Columns, count: int | None = None) -> FourierMap:
+        """Its map, or the one that the rows with these statistics would give."""
+        if self.map is not None:
+            return self.map
+        view = View(plain, ids.ordered({key[2] for key in plain.parts}))
+        varies, scale = view.gain > 0, view.scale.astype(float)
+        # A column that has not varied yet may be in any unit. Pixels at least share one.
+        scale = np.where(varies, scale, np.median(scale[varies]) if varies.any() else 1)
+        variances, count = view.folds.whole.variances, count or self.count or FEATURES
+        return fourier_map(view.centre, scale, variances, count, self.seed, columns.names)
+
+    def for_now(self, plain: Store, columns: Columns, budget: Budget) -> "Lifted":
+        """With a map, which if rows still wait serves only until more come."""
+        enough = max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES)
+        return self.fixed(self.map_for(plain, columns, min(self.count or FEATURES, enough)), budget)
+
+    def fixed(self, feature_map: FourierMap, budget: Budget) -> "Lifted":
+        """With this map for good, and no rows."""
+        if self.map is not None:
+            if not self.map.equals(feature_map):
+                raise ValueError(
+                    "the kernel rule's feature maps differ. To share one, start each model with "
+                    "feature_map=first.feature_map_, or jaxcl learn --map-of FIRST."
+                )
+            return self
+        empty = Lifted(
+            self.count, self.seed, Sample(), feature_map, Store(feature_map.width, 1, "cell", 1)
+        )
+        return empty._absorbed(self.waiting.as_batch(), budget) if self.waiting.cells else empty
+
+    def learn(self, batch: Batch, plain: Store, columns: Columns, budget: Budget) -> "Lifted":
+        """Add some rows, which the `plain` store has learned already."""
+        if self._waits(plain):
+            return replace(self, waiting=self.waiting.learn(batch))
+        return self.fixed(self.map_for(plain, columns), budget)._absorbed(batch, budget)
+
+    def merge(self, other: "Lifted", plain: Store, columns: Columns, budget: Budget) -> "Lifted":
+        """Add another's rows, which the `plain` store has merged already."""
+        if self._waits(plain) and other.map is None:
+            return replace(self, waiting=self.waiting.merge(other.waiting))
+        feature_map = self.map or other.map or self.map_for(plain, columns)
+        both = self.fixed(feature_map, budget)
+        ours, theirs = both.store, other.fixed(feature_map, budget).store
+        assert ours is not None
+        assert theirs is not None
+        form = budget.for_features().merged_form(ours, theirs)
+        return replace(both, store=ours.in_form(form).merge(theirs.in_form(form)))
+
+    def unlearn(self, batch: Batch, left: Mapping[Cell, int]) -> "Lifted":
+        """Take some rows back, which leaves so many in each of their cells."""
+        if self.map is None or self.store is None:
+            return replace(self, waiting=self.waiting.unlearn(batch, left))
+        return replace(self, store=editing.without_rows(self.store, batch.in_one_fold(), self.map))
+
+    def edited(
+        self, of_store: Callable[[Store], Store], of_sample: Callable[[Sample], Sample]
+    ) -> "Lifted":
+        """With a change made to whichever it has."""
+        return replace(
+            self, waiting=of_sample(self.waiting), store=self.store and of_store(self.store)
+        )
+
+    def _waits(self, plain: Store) -> bool:
+        return self.map is None and plain.counts().total() < FIRST_ROWS
+
+    def _absorbed(self, batch: Batch, budget: Budget) -> "Lifted":
+        assert self.map is not None
+        assert self.store is not None
+        batch = batch.in_one_fold()
+        form = budget.for_features().form(self.store, self.store.counts() + batch.counts())
+        return replace(self, store=self.store.in_form(form).learn(batch, self.map))

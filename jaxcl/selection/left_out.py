@@ -1,0 +1,73 @@
+"""Ridge's scores of rows as if it had not learned them, with no folds and no second fit.
+
+A row with target t, fitted value f and leverage h would have scored `t + (f - t) / (1 - h)`. See
+Hastie, Tibshirani and Friedman, "The Elements of Statistical Learning", section 7.10.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcl._arrays import add_diagonal, cholesky, invert_lower
+from jaxcl.rules.families import FAMILIES, normal_equations
+from jaxcl.selection import surrogates
+from jaxcl.selection.folds import Folds, Splits
+from jaxcl.stats.forms import Ragged
+from jaxcl.stats.moments import Moments
+from jaxcl.stats.scatter import Scatter
+
+MOST_LEVERAGE = 0.999
+
+
+class LeftOut:
+    """Ridge on these moments, with a penalty for each feature."""
+
+    def __init__(self, moments: Moments, penalty: np.ndarray) -> None:
+        self._moments = moments
+        self._linear = FAMILIES["ridge"].fit(moments, penalty, "identity")
+        factor = cholesky(add_diagonal(normal_equations(moments)[0], penalty))
+        self._whitener = invert_lower(factor[None])[0]
+        self._freedom = 1 + float((1 - penalty * np.square(self._whitener).sum(0)).sum())
+
+    def of_rows(
+        self, X: np.ndarray, label: np.ndarray, weight: np.ndarray, *, together: bool
+    ) -> np.ndarray:
+        """Scores of rows that were learned with these weights: each left out, or all `together`."""
+        moments, target = self._moments, self._targets(label)
+        residuals = self._linear.scores(X, None, None) - target
+        intercept = np.full((len(X), 1), moments.weights.sum() ** -0.5)
+        whitened = np.hstack([(X - moments.mean) @ self._whitener.T, intercept])
+        if together:
+            leverages = MOST_LEVERAGE * (whitened @ whitened.T) * weight
+            return target + np.linalg.solve(np.eye(len(X)) - leverages, residuals).astype(
+                np.float32
+            )
+        leverage = np.minimum(weight * np.square(whitened).sum(1), MOST_LEVERAGE)
+        return target + residuals / (1 - leverage[:, None]).astype(np.float32)
+
+    def of_surrogates(self, judged: Folds) -> surrogates.Surrogates:
+        """Gaussian scores, with each cell's moments. A row's leverage is its share of the whole."""
+        moments, natural = self._moments, judged.natural
+        assert isinstance(natural.scatters, Ragged)
+        directions, ones = (
+            (self._linear.directions * natural.scatters.gain).T,
+            np.ones(natural.classes, np.float32),
+        )
+        scatters = [
+            Scatter(own.factor @ directions)
+            if own.full is None
+            else Scatter(own.factor[:0] @ directions, own.projected(directions))
+            for own in natural.scatters.scatters
+        ]
+        means = self._linear.scores(natural.means, None, None)
+        scored = replace(
+            judged, natural=replace(natural, means=means, scatters=Ragged(scatters, ones, ones))
+        )
+        [(_, made_up)] = surrogates.turns(Splits(scored, scored, apart=True))
+        leverage = self._freedom * moments.weights / judged.rows / moments.weights.sum()
+        leverage = np.minimum(leverage, MOST_LEVERAGE)[made_up.part, None].astype(np.float32)
+        target = self._targets(natural.label[made_up.part])
+        return replace(made_up, X=target + (made_up.X - target) / (1 - leverage))
+
+    def _targets(self, label: np.ndarray) -> np.ndarray:
+        return (label[:, None] == np.arange(self._moments.classes)).astype(np.float32)

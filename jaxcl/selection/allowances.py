@@ -22,7 +22,7 @@ class Allowances:
     """Every fitted constant of the search and of a modelled forecast."""
 
     # In ranking, the share of a gain in Brier score that is taken back:
-    overdispersed: float = 0.6  # for each unit of overdispersion,
+    overdispersed: float = 0.4  # for each unit of overdispersion,
     crowded: float = 0.45  # and at a blend of 1, where rows are few beside the features.
     # In a forecast, for each tenfold of the features:
     outliers: float = 0.04  # the share of outcomes that are outliers,

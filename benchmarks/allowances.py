@@ -27,6 +27,8 @@ FORECASTING = {
     "tails_doubt": (0.0, 1.0, 1.5, 2.0, 3.0),
     "gain_doubt": (0.0, 0.1, 0.15, 0.2, 0.3),
 }
+NOVELTY = {"outward": (0.0, 0.25, 0.5, 0.75, 1.0)}
+FALSE_ALARMS = (0.01, 0.05)
 KEEL = [
     "banana",
     "chess",
@@ -95,7 +97,7 @@ def cases(arguments):
 
 
 def sweep(model, X, y):
-    """For each constant's each value: the regret, or the forecasts' misses and intervals."""
+    """For each constant's each value: the regret, the forecasts' faults, or the false alarms."""
     search, errors = model._predictor().method._search, hindsight.errors(model, X, y)
     linear = [each for each in errors if each.rule == "discriminant"]
     first, _ = search.best_of("discriminant")
@@ -106,6 +108,14 @@ def sweep(model, X, y):
         alike = (each for each in errors if each.keywords["target"] == best.keywords["target"])
         return best, trial.best([best, *(each for each in alike if each.rule == "mixture")])
 
+    scores, novelty = model.novelty(X), model._predictor()._novelty[1]
+    for value in NOVELTY["outward"]:
+        allowances = replace(FITTED, outward=value)
+        yield (
+            "outward",
+            value,
+            [(scores > novelty.threshold(x, allowances)).mean() for x in FALSE_ALARMS],
+        )
     baseline, best = chosen()
     for name, values in (RANKING | FORECASTING).items():
         for value in values:
@@ -130,8 +140,10 @@ def main(arguments):
         regret = found["crowded", FITTED.crowded][source][-1][0]
         name, error = f"{source}, {model.counts_.sum():,}", harness.percent(1 - model.score(X, y))
         row(name, harness.percent(regret), model.forecast(), error)
-    row = harness.table("Regret; or off by / holds / width, %", "constant", "values")
-    for name, values in (RANKING | FORECASTING).items():
+    row = harness.table(
+        "Regret; off by / holds / width; or alarms at 1% / 5%", "constant", "values"
+    )
+    for name, values in (RANKING | FORECASTING | NOVELTY).items():
         cells = []
         for value in values:
             means = np.mean([np.mean(each, 0) for each in found[name, value].values()], 0)

@@ -5,6 +5,7 @@ best in hindsight; and for kept rows, how often `predict_set` holds the truth.
 """
 
 import itertools
+import warnings
 from collections import defaultdict
 
 import numpy as np
@@ -81,6 +82,7 @@ def figures(options, learned, test):
 
 
 def main(arguments):
+    warnings.filterwarnings("ignore", ".*lies far outside")
     found = defaultdict(list)
     for name in arguments.settings:
         for how, own in itertools.chain.from_iterable(

@@ -19,7 +19,7 @@ OUTLIER_SPREAD = 2.0
 
 @dataclass(frozen=True)
 class Allowances:
-    """Every fitted constant of the search and of a modelled forecast."""
+    """Every fitted constant of the search, of a modelled forecast and of `is_novel`."""
 
     # In ranking, the share of a gain in Brier score that is taken back:
     overdispersed: float = 0.4  # for each unit of overdispersion,
@@ -31,6 +31,8 @@ class Allowances:
     # How far off a forecast may be:
     tails_doubt: float = 2.0  # for what outliers have added to a linear rule's,
     gain_doubt: float = 0.2  # and for the square root of a gain.
+    # For novelty: the share of real rows' further straying that leads away from every class.
+    outward: float = 0.5
 
     def outlier_spreads(self, folds: Folds, count: int) -> np.ndarray:
         """(count, 1): what to multiply deviations by, so that some of them are outliers."""

@@ -8,6 +8,7 @@ import scipy
 
 from jaxcl.rules import distances
 from jaxcl.selection import few_rows, search, sets, sizes, surrogates
+from jaxcl.selection.allowances import FITTED, Allowances
 from jaxcl.selection.folds import Folds, Splits
 from jaxcl.stats.moments import Moments
 
@@ -26,12 +27,15 @@ class Novelty:
         """The squared distance from the nearest class, for each feature."""
         return self._distances(self._whole, self.folds.whole, X).min(1)
 
-    def threshold(self, false_alarms: float) -> float:
+    def threshold(self, false_alarms: float, allowances: Allowances = FITTED) -> float:
         """The score that this share of usual rows would exceed."""
-        scores, weight = self._usual
+        scores, weight, _ = self._usual
         if self.folds.kept is not None and len(scores) * false_alarms >= 1:
             return -sets.least(-scores, weight, false_alarms)
-        scores, weight = self._modelled._usual
+        scores, weight, excess = self._modelled._usual
+        variance = allowances.outward * np.log1p(max(excess, 0))
+        normal = scipy.special.ndtri((0.5 + GOLDEN * np.arange(len(scores))) % 1)
+        scores = scores * np.exp(variance**0.5 * normal - variance / 2)
         return float(np.quantile(scores, 1 - false_alarms, weights=weight, method="inverted_cdf"))
 
     @functools.cached_property
@@ -57,8 +61,8 @@ class Novelty:
         return np.where(present & ~np.isnan(found), found, np.inf).astype(float)
 
     @functools.cached_property
-    def _usual(self) -> tuple[np.ndarray, np.ndarray]:
-        """The scores that new rows like the old would have, and their weights."""
+    def _usual(self) -> tuple[np.ndarray, np.ndarray, float]:
+        """Held-out rows' scores and weights, and how much more real rows' distances vary."""
         folds, turns = self.folds, []
         for moments, rows in surrogates.turns(Splits(folds, folds, thorough=True), exact=True):
             held_out = self._distances(distances.fit(moments, *self._settings), moments, rows.X)
@@ -80,18 +84,15 @@ class Novelty:
         # in inverse proportion to the rows learned.
         if (total := weight @ unseen) > 0:
             unseen *= 1 - (1 - weight @ seen / total) * left_out / (2 - left_out)
-        if folds.kept is None:
-            exact = surrogates.can_be_exact(folds) and folds.form == "cell"
-            excess = (
-                _unexplained(folds, part.astype(int), weight, own) if exact else self._by_traces()
-            )
-            variance = np.log1p(max(excess, 0))
-            normal = scipy.special.ndtri((0.5 + GOLDEN * np.arange(len(own))) % 1)
-            unseen *= np.exp(variance**0.5 * normal - variance / 2)
-        return unseen, weight
+        if folds.kept is not None:
+            return unseen, weight, 0.0
+        if surrogates.can_be_exact(folds) and folds.form == "cell":
+            evened, excess = _by_parts(folds, part.astype(int), weight, own)
+            return evened * unseen, weight, excess
+        return unseen, weight, self._by_traces()
 
     def _by_traces(self) -> float:
-        """As `_unexplained`, where parts share a covariance: by the rows' plain squared lengths."""
+        """That variance where parts share a covariance: by the rows' plain squared lengths."""
         moments, known = self.folds.natural, np.flatnonzero(self.traces > 0)
         cell = np.unique(moments.cell[known], return_inverse=True)[1]
         if len(known) <= len(np.unique(cell)):
@@ -107,18 +108,21 @@ class Novelty:
         return float((within + between * (not moments.own_scatters) - gaussian) / (1 + gaussian))
 
 
-def _unexplained(folds: Folds, part: np.ndarray, weight: np.ndarray, own: np.ndarray) -> float:
-    """How much more real rows' distances vary than surrogates', as a squared share of their mean.
+def _by_parts(
+    folds: Folds, part: np.ndarray, weight: np.ndarray, own: np.ndarray
+) -> tuple[np.ndarray, float]:
+    """Factors that make each part as its cell's median one; and real distances' further variance.
 
-    A part's mean distance is the same for both, and how those differ within a cell shows the rest.
+    A part's mean distance is the same for its surrogates and its real rows. So how those means
+    differ within a cell shows the real variance, here as a squared share of the mean. But one far
+    row would move all its part's surrogates out, which the factors undo.
     """
-
-    def means(code: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return (np.bincount(code, weight * values) / np.bincount(code, weight).clip(1e-30))[code]
-
-    cell, first = folds.natural.cell[part], np.unique(part, return_index=True)[1]
-    relative = own / np.maximum(means(cell, own), 1e-30) - 1
-    between = folds.natural.counts[part[first]] @ means(part, relative)[first] ** 2
-    real = between / max(len(first) - len(np.unique(cell)), 1)
-    modelled = np.average(relative**2, weights=weight)
-    return float((real - modelled) / (1 + modelled))
+    parts, place = np.unique(part, return_inverse=True)
+    means = (np.bincount(place, weight * own) / np.bincount(place, weight)).clip(1e-30)
+    cells, cell = np.unique(folds.natural.cell[parts], return_inverse=True)
+    medians = np.array(scipy.ndimage.median(means, cell, np.arange(len(cells))))[cell]
+    # In standard deviations of one row. Their median is not moved by a few far rows either.
+    gaps = (folds.natural.counts[parts] ** 0.5 * np.abs(means / medians - 1))[means != medians]
+    real = (np.median(gaps) / scipy.special.ndtri(0.75)) ** 2 if len(gaps) else 0
+    modelled = np.average((own / means[place] - 1) ** 2, weights=weight)
+    return (medians / means)[place], float((real - modelled) / (1 + modelled))

@@ -47,7 +47,9 @@ def test_false_alarms_are_near_the_rate_asked(options, tails):
     rows, _ = sample(20_000, 9)
     for rate in (0.02, 0.1):
         alarms = np.mean([model.is_novel(rows, rate) for model in models])
-        assert alarms == pytest.approx(rate, rel=0.35)
+        # Here every stray row strays outward, where the modelled threshold allows for half.
+        factor = 2.2 if tails and "keep_rows" not in options else 1.5
+        assert rate / 1.5 < alarms < rate * factor
     assert models[0].is_novel(np.r_[rows[:50] + 9, [[1e15] * 20]]).all()
 
 
@@ -55,6 +57,7 @@ def test_an_unseen_digit_stands_out():
     rows, y = load_digits(return_X_y=True)
     is_test = np.arange(len(y)) % 3 == 0
     model = ContinualClassifier().fit(rows[~is_test & (y != 4)], y[~is_test & (y != 4)])
+    assert 0.02 < model.is_novel(rows[is_test & (y != 4)]).mean() < 0.08
     assert roc_auc_score(y[is_test] == 4, model.novelty(rows[is_test])) > 0.95
 
 

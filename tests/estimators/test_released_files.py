@@ -103,3 +103,10 @@ def test_released_cells_go_on_learning():
         assert counts[cell] == len(rows)
         assert_allclose(means[cell], rows.mean(0), atol=1e-5)
         assert_allclose(covariances[cell], np.cov(rows.T), atol=1e-5)
+
+
+def test_a_released_model_can_be_edited():
+    model, record = released("mixture-format-1.jaxcl")
+    with pytest.warns(UserWarning, match="ranges still include"):
+        model.partial_fit(**record["further_rows"]).unlearn(**record["further_rows"])
+    check(model, record["arguments"], record)

@@ -12,17 +12,12 @@ from jaxcl._host.ids import Id
 from jaxcl._meshes import without_mesh
 from jaxcl.estimators._base import Estimator, update
 from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._columns import Columns
-from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.continual import _editing, _slips
+from jaxcl.estimators.continual import _editing, _slips, _start
 from jaxcl.estimators.continual._given import Given
 from jaxcl.estimators.continual._learned import Learned
-from jaxcl.estimators.continual._lifted import FEATURES, Lifted
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
 from jaxcl.estimators.continual.storage.budget import check_counts
-from jaxcl.estimators.continual.storage.sample import Sample
-from jaxcl.estimators.continual.storage.store import Store
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 
@@ -267,7 +262,7 @@ class ContinualClassifier(Estimator):
         """
         learned = self._fitted()
         options = self._options(learned)
-        rows = Given.read(self, learned, self._columns(learned), X, y, task, groups, sample_weight)
+        rows = Given.read(self, learned, learned.columns, X, y, task, groups, sample_weight)
         known = {} if batch_id is None else {ids.plain(batch_id, "batch_id"): None}
         ids.check_known("batch_id", known, learned.batches)
         if not (batch := rows.batch(learned.store.folds)).rows_of:
@@ -283,9 +278,8 @@ class ContinualClassifier(Estimator):
             kind = type(other).__name__
             raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
         options, theirs = self._options(self._learned), other._fitted()
-        ours = self._mapped(
-            self._learned or self._blank(self._columns(None) or theirs.columns), options
-        )
+        columns = _start.columns(self._learned, options, self.feature_map) or theirs.columns
+        ours = _start.state(self._learned, columns, options, self.feature_map)
         self._learned = _editing.merged(ours, theirs, options.budget, options.keep_rows)
         return self
 
@@ -373,43 +367,6 @@ class ContinualClassifier(Estimator):
         self.__dict__.update(_learned=learned, task_weights=tasks, class_weight=classes)
         return self
 
-    def _blank(self, columns: Columns) -> Learned:
-        count, seed, is_kernel = int(self.random_features), int(self.seed), self.rule == "kernel"
-        advice = "Reduce them first, for instance by a random projection."
-        check_limit("features", columns.count + (count or FEATURES * is_kernel), advice)
-        lifted, count = (Lifted(count, seed), 0) if is_kernel else (None, count)
-        store = Store(columns.count + count, int(self.folds), "cell", int(self.rank))
-        return Learned(
-            columns, store, (count, seed), sample=Sample(int(self.keep_rows)), lifted=lifted
-        )
-
-    def _columns(self, learned: Learned | None) -> Columns | None:
-        """Those that rows must have, if that is settled."""
-        shared = self.feature_map
-        if not isinstance(shared, FourierMap | None):
-            raise ValueError(
-                f"feature_map must be a model's feature_map_, not a {type(shared).__name__}"
-            )
-        if shared is not None and (learned.lifted is None if learned else self.rule != "kernel"):
-            raise ValueError("feature_map needs rule='kernel'")
-        if learned is None and shared is not None:
-            return Columns(len(shared.centre), shared.names)
-        return learned.columns if learned else None
-
-    def _mapped(self, learned: Learned, options: Options) -> Learned:
-        """The state with the feature map that it is to share."""
-        if self.feature_map is None or learned.lifted is None:
-            return learned
-        if (len(self.feature_map.centre), self.feature_map.names or learned.columns.names) != (
-            learned.columns.count,
-            learned.columns.names,
-        ):
-            raise ValueError(
-                "feature_map is for other columns than this model's, or in another order"
-            )
-        lifted = learned.lifted.fixed(self.feature_map, options.budget)
-        return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
-
     def _learn(
         self,
         learned: Learned | None,
@@ -422,11 +379,12 @@ class ContinualClassifier(Estimator):
         batch_id: Any,
     ) -> Learned | None:
         options = self._options(learned)
-        rows = Given.read(self, learned, self._columns(learned), X, y, task, groups, sample_weight)
+        columns = _start.columns(learned, options, self.feature_map)
+        rows = Given.read(self, learned, columns, X, y, task, groups, sample_weight)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         if len(rows.used) == 0:
             return learned
-        before = self._mapped(learned or self._blank(rows.columns), options)
+        before = _start.state(learned, rows.columns, options, self.feature_map)
         ids.check_kinds("y", rows.y[0] + declared, before.classes)
         # Going through very many cells would take a while, so first they are only counted.
         count, cells = len({*declared, *before.classes, *rows.taught(rows.y)}), rows.cells

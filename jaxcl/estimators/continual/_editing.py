@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl._host.notices import warn
 from jaxcl.estimators._batches import batches_without
 from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual.storage import editing
 from jaxcl.estimators.continual.storage.batch import Batch
 from jaxcl.estimators.continual.storage.budget import Budget, check_counts
+from jaxcl.estimators.continual.storage.store import Store
 
 
 def without_tasks(learned: Learned, tasks: Set[Id]) -> Learned | None:
@@ -29,6 +31,7 @@ def without_classes(learned: Learned, labels: Set[Id]) -> Learned | None:
         lambda store: editing.without_classes(store, labels),
         lambda sample: sample.only(lambda cell: cell[1] not in labels),
     )
+    _warn_of_ranges(learned, rest.store)
     return _tidied(learned, replace(rest, declared=learned.declared - labels))
 
 
@@ -56,8 +59,20 @@ def without_rows(learned: Learned, batch: Batch, keep_rows: int) -> Learned | No
             "some of these rows are among those kept, and the rows that would have been kept in "
             f"their place are gone. Set keep_rows to at most {sample.most}, and unlearn them again."
         )
+    _warn_of_ranges(learned, store)
     rest = replace(learned, store=store, sample=sample.at_most(keep_rows), lifted=lifted)
     return _tidied(learned, rest)
+
+
+def _warn_of_ranges(before: Learned, after: Store) -> None:
+    changed = {
+        key[1] for key, part in before.store.parts.items() if after.parts.get(key) is not part
+    }
+    if any(key[1] in changed and not part.has_shape for key, part in after.parts.items()):
+        warn(
+            "this model began in an earlier release, which scales columns by their ranges. The "
+            "statistics are now without these rows, but the ranges still include them."
+        )
 
 
 def _tidied(before: Learned, after: Learned) -> Learned | None:

@@ -40,10 +40,10 @@ def warn_of_wild_rows(
         ladder = np.r_[1, np.sort(distances[distances > 1])]
         if len(gaps := np.flatnonzero(ladder[1:] > GAP * ladder[:-1])):
             wild = distances > ladder[gaps[0]]
-            # Among pixels, one that is seldom bright is not wild for being as bright as most.
+            # Among pixels, one that is seldom bright is not wild for being as bright as many.
             values = X[wild, column, None]
             common = ((values >= low - width) & (values <= high + width))[:, width > 0]
-            wild[wild] = common.mean(1) <= 0.5
+            wild[wild] = common.mean(1) <= 0.25
             # A class of several rows that all lie far out is just unlike the others.
             rows, its_wild = np.bincount(label), np.bincount(label, wild)
             wild &= ((rows == 1) | (its_wild < rows))[label]

@@ -1,0 +1,54 @@
+"""The state that learning starts from: a blank one, or the last, with any map that it shares."""
+
+from dataclasses import replace
+from typing import Any
+
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._limits import check_limit
+from jaxcl.estimators.continual._learned import Learned
+from jaxcl.estimators.continual._lifted import FEATURES, Lifted
+from jaxcl.estimators.continual._options import Options
+from jaxcl.estimators.continual.storage.sample import Sample
+from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.features import FourierMap
+
+
+def columns(learned: Learned | None, options: Options, feature_map: Any) -> Columns | None:
+    """Those that rows must have, if that is settled."""
+    if feature_map is None:
+        return learned.columns if learned else None
+    if not isinstance(feature_map, FourierMap):
+        kind = type(feature_map).__name__
+        raise ValueError(f"feature_map must be a model's feature_map_, not a {kind}")
+    if learned.lifted is None if learned else options.rule != "kernel":
+        raise ValueError("feature_map needs rule='kernel'")
+    its = Columns(len(feature_map.centre), feature_map.names)
+    own = learned.columns if learned else its
+    if own.count != its.count or (own.names and its.names and own.names != its.names):
+        raise ValueError("feature_map is for other columns than this model's, or in another order")
+    return own
+
+
+def state(
+    learned: Learned | None, columns: Columns, options: Options, feature_map: FourierMap | None
+) -> Learned:
+    """Ready for rows with these columns."""
+    learned = learned or _blank(columns, options)
+    if feature_map is None or learned.lifted is None:
+        return learned
+    lifted = learned.lifted.fixed(feature_map, options.budget)
+    return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
+
+
+def _blank(columns: Columns, options: Options) -> Learned:
+    count, seed, is_kernel = (
+        int(options.random_features),
+        int(options.seed),
+        options.rule == "kernel",
+    )
+    advice = "Reduce them first, for instance by a random projection."
+    check_limit("features", columns.count + (count or FEATURES * is_kernel), advice)
+    lifted, count = (Lifted(count, seed), 0) if is_kernel else (None, count)
+    store = Store(columns.count + count, int(options.folds), "cell", int(options.rank))
+    sample = Sample(int(options.keep_rows))
+    return Learned(columns, store, (count, seed), sample=sample, lifted=lifted)

@@ -69,6 +69,7 @@ def stream(rows, classes):
 
 
 def size(arguments):
+    """It comes first, since a new process counts its parent's memory in its own peak."""
     columns = "classes", "seconds to learn", "accuracy, %", "peak with a prediction, GiB"
     row = harness.table("Many rows", "rows", *columns)
     for rows, classes in [(arguments.rows // 4, 10), (arguments.rows, 10), (arguments.rows, 26)]:
@@ -85,5 +86,5 @@ def main(arguments):
 if __name__ == "__main__":
     quick = {"tables": ["WISDM", "segment"], "rows": 40_000}
     harness.run(
-        main, quick=quick, parts=["accuracy", "size"], tables=[*SEEN, *UNSEEN], rows=1_000_000
+        main, quick=quick, parts=["size", "accuracy"], tables=[*SEEN, *UNSEEN], rows=1_000_000
     )

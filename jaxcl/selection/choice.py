@@ -1,5 +1,6 @@
 """What a search finds. It is plain data, and is saved with the model."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -90,6 +91,12 @@ class Choice:
     baseline: Settings | None = None  # the best linear rule, from which a mixture's gain counts
     spread: float = static(default=1.0)  # how much wider that rule's real margins are
     knee: float | None = static(default=None)  # as a `Rule` has it
+
+    def doubted(self, allowance: float) -> "Choice":
+        """With outcomes that may be at least this far off."""
+        if self.outcomes is None or allowance <= self.outcomes.allowance:
+            return self
+        return replace(self, outcomes=replace(self.outcomes, allowance=allowance))
 
 
 @container

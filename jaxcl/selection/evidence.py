@@ -24,10 +24,8 @@ def penalties(moments: Moments, block: np.ndarray, rows: int) -> np.ndarray:
     if not (squares > 0 and traces.any()):
         return np.ones(len(traces))
     traces = np.maximum(traces, 1e-6 * traces.max())
-    penalty, least = (
-        traces * len(traces) / (FIRST_FREEDOM * rows),
-        1e-5 * traces / np.bincount(block),
-    )
+    penalty = traces * len(traces) / (FIRST_FREEDOM * rows)
+    least = 1e-5 * traces / np.bincount(block)  # Less would be lost in float32's rounding.
     before: np.ndarray = np.zeros(len(traces))
     for _ in range(MOST_ROUNDS):
         diagonal = penalty[block].astype(np.float32)

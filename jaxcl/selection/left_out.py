@@ -39,9 +39,8 @@ class LeftOut:
         whitened = np.hstack([(X - moments.mean) @ self._whitener.T, intercept])
         if together:
             leverages = MOST_LEVERAGE * (whitened @ whitened.T) * weight
-            return target + np.linalg.solve(np.eye(len(X)) - leverages, residuals).astype(
-                np.float32
-            )
+            residuals = np.linalg.solve(np.eye(len(X)) - leverages, residuals)
+            return target + residuals.astype(np.float32)
         leverage = np.minimum(weight * np.square(whitened).sum(1), MOST_LEVERAGE)
         return target + residuals / (1 - leverage[:, None]).astype(np.float32)
 
@@ -49,10 +48,8 @@ class LeftOut:
         """Gaussian scores, with each cell's moments. A row's leverage is its share of the whole."""
         moments, natural = self._moments, judged.natural
         assert isinstance(natural.scatters, Ragged)
-        directions, ones = (
-            (self._linear.directions * natural.scatters.gain).T,
-            np.ones(natural.classes, np.float32),
-        )
+        directions = (self._linear.directions * natural.scatters.gain).T
+        ones = np.ones(natural.classes, np.float32)
         scatters = [
             Scatter(own.factor @ directions)
             if own.full is None

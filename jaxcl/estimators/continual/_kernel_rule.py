@@ -20,6 +20,7 @@ from jaxcl.selection.forecast import summary
 from jaxcl.selection.left_out import LeftOut
 from jaxcl.selection.measured import Measurement
 from jaxcl.selection.proxies import RuleProxy
+from jaxcl.selection.search import ENOUGH_TO_CHOOSE
 from jaxcl.selection.trial import Trial
 
 ROWS_AT_ONCE = 4096
@@ -41,7 +42,7 @@ class KernelRule(Gaussian):
         self._lifted = self._weighted(self._features.folds)
 
     def choose(self) -> Choice:
-        """Real rows can show which rule is better. Surrogates must leave no doubt."""
+        """Enough real rows can show which rule is better. Anything else must leave no doubt."""
         rival, folds = super().choose(), self._lifted
         if rival.outcomes is None or not self._search.has_spread:
             return rival
@@ -52,22 +53,22 @@ class KernelRule(Gaussian):
         assert ours.outcomes is not None
         (error, _, _), (theirs, _, their_high) = summary(ours.outcomes), summary(rival.outcomes)
         is_leaky = self._is_grouped and not self._holds_all_rows
-        if ours.outcomes.measured and not is_leaky:
+        are_enough = self._holds_all_rows or ours.outcomes.rows >= ENOUGH_TO_CHOOSE
+        if ours.outcomes.measured and are_enough and not is_leaky:
             return rival if rival.outcomes.loss <= ours.outcomes.loss else ours
         if their_high < error:
             return rival
-        # Its gain is as doubtful as a mixture's; and wholly so if no group could be left out.
+        # A modelled gain is as doubtful as a mixture's; and wholly so if no group was left out.
         gain = max(theirs - error, 0)
-        allowance = np.hypot(
-            ours.outcomes.allowance, gain if is_leaky else FITTED.doubt_of_gain(gain)
-        )
-        return replace(ours, outcomes=replace(ours.outcomes, allowance=float(allowance)))
+        doubt = gain if is_leaky else FITTED.doubt_of_gain(gain) * (not ours.outcomes.measured)
+        return ours.doubted(float(np.hypot(ours.outcomes.allowance, doubt)))
 
     def choose_known(self, choice: Choice) -> KnownTask:
         """The kernel rule only keeps to the task's classes."""
-        if choice.settings.rule != "kernel":
+        if choice.settings.rule != "kernel" or choice.outcomes is None:
             return super().choose_known(choice)
-        return KnownTask(self.trial_of(choice, self._own, known=True).assess(choice), None)
+        known = self.trial_of(choice, self._own, known=True).assess(choice)
+        return KnownTask(known.doubted(choice.outcomes.allowance), None)
 
     def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial | Measurement:
         """Its own rows are left out by a formula. Others are simply scored."""

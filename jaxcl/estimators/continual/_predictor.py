@@ -215,37 +215,38 @@ class Predictor(Fitted):
     def _outcomes(self, task: int | None) -> Outcomes | None:
         """With task or class weights, rows are judged again without them."""
         choice = self.choice(task)
-        if not self._is_weighted:
+        if not self._is_weighted or choice.outcomes is None:
             return choice.outcomes
         key = choice.settings, task is not None
         if key not in self._unweighted:
             folds = self.method.folds
             trial = self.method.trial_of(choice, Splits(folds, folds.emphasised(None)), key[1])
-            self._unweighted[key] = trial.assess(choice, calibrate=False).outcomes
+            again = trial.assess(choice, calibrate=False)
+            self._unweighted[key] = again.doubted(choice.outcomes.allowance).outcomes
         return self._unweighted[key]
 
     def _outputs(self, X: Any, task: Any, answer: Answer, *, calibrated: bool = True) -> np.ndarray:
-        learned = self.learned
-        X, _ = read_features(X, learned.columns, "ContinualClassifier")
-        tasks, codes = ids.encode_owners(task, "task", len(X))
-        if task is not None:
-            ids.check_kinds("task", tasks, learned.tasks[-1:])
-            if self.options.unknown_task == "error":
-                advice = ". unknown_task='shared' allows others."
-                ids.check_known("task", tasks, learned.store.limits, advice)
+        X, _ = read_features(X, self.learned.columns, "ContinualClassifier")
         result = None
         with without_mesh():
-            for code, rows in [(0, np.arange(len(X)))] if task is None else ids.rows_by_code(codes):
-                number = None if task is None else self._task_number.get(tasks[code])
-                for some, logits in self._logits(X, rows, number, calibrated) if len(rows) else ():
+            for number, rows in self._by_task(task, len(X)):
+                for some, logits in self._logits(X, rows, number, calibrated):
                     found = answer(logits, number)
-                    result = (
-                        np.zeros((len(X), *found.shape[1:]), found.dtype)
-                        if result is None
-                        else result
-                    )
+                    if result is None:
+                        result = np.zeros((len(X), *found.shape[1:]), found.dtype)
                     result[some] = found
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
+
+    def _by_task(self, task: Any, rows: int) -> list[tuple[int | None, np.ndarray]]:
+        """Each task's number, or None if it is unknown, with its rows."""
+        if task is None:
+            return [(None, np.arange(rows))] * (rows > 0)
+        tasks, codes = ids.encode_owners(task, "task", rows)
+        ids.check_kinds("task", tasks, self.learned.tasks[-1:])
+        if self.options.unknown_task == "error":
+            advice = ". unknown_task='shared' allows others."
+            ids.check_known("task", tasks, self.learned.store.limits, advice)
+        return [(self._task_number.get(tasks[code]), own) for code, own in ids.rows_by_code(codes)]
 
     def _logits(
         self, X: np.ndarray, rows: np.ndarray, task: int | None, calibrated: bool

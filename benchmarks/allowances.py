@@ -18,7 +18,7 @@ from jaxcl.selection.forecast import summary
 
 RANKING = {
     "overdispersed": (0.0, 0.2, 0.4, 0.6, 0.9),
-    "crowded": (0.0, 0.3, 0.45, 0.6),
+    "crowded": (0.0, 0.15, 0.3, 0.45, 0.6),
 }
 FORECASTING = {
     "outliers": (0.0, 0.02, 0.03, 0.04, 0.06),

@@ -23,7 +23,7 @@ class Allowances:
 
     # In ranking, the share of a gain in Brier score that is taken back:
     overdispersed: float = 0.4  # for each unit of overdispersion,
-    crowded: float = 0.45  # and at a blend of 1, where rows are few beside the features.
+    crowded: float = 0.3  # and at a blend of 1, where rows are few beside the features.
     # In a forecast, for each tenfold of the features:
     outliers: float = 0.04  # the share of outcomes that are outliers,
     wide: float = 0.2  # and beyond ten features, the share of a gain in error that is lost.

@@ -103,7 +103,7 @@ def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> N
     ]:
         check_count(name, value, 0)
     lists = _ids(state, "tasks"), _ids(state, "classes")
-    _require(set(state["grouped"]) <= set(state["tasks"]), "an unknown task has groups")
+    _require({*state["grouped"], *state["rearranged"]} <= {*state["tasks"]}, "a task is unknown")
     _batches(state, tensors, lists[0])
     parts = _store(state["store"], tensors, columns + random_features, *lists)
     taught = {state["classes"][number] for number in np.unique(parts[:, 2])}

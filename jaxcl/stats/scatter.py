@@ -53,19 +53,22 @@ class Scatter:
         factor = np.vstack(factors) if all(map(len, factors)) else max(factors, key=len)
         return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
 
-    def minus(self, other: "Scatter", rank: int, *, checked: bool) -> "Scatter | None":
+    def minus(
+        self, other: "Scatter", rank: int, floor: np.ndarray, *, checked: bool
+    ) -> "Scatter | None":
         """The sum of the other rows, which has at most this rank.
 
-        If it is `checked`, it is None when no rows could give it.
+        If it is `checked`, it is None when no rows could give it. Earlier rounding may have come
+        from sums as large as `floor` (features,), though this one has since shrunk.
         """
         had = self.variances()
         left, features, dtype = had - other.variances(), len(had), self.dtype
-        if checked and (left < -SURELY_NOT_ROUNDING * had).any():
+        if checked and (left < -SURELY_NOT_ROUNDING * (had + floor)).any():
             return None
-        scale = np.sqrt(had) * (left > ROUNDING * had)  # Some columns no longer vary.
+        scale = np.sqrt(had + floor) * (left > ROUNDING * had)  # Some columns no longer vary.
         if self.diagonal is not None:
             return Scatter(self.factor, None, (left * (scale > 0)).astype(dtype))
-        gain = np.divide(1, np.sqrt(had), np.zeros(features), where=had > 0)
+        gain = np.divide(1, np.sqrt(had + floor), np.zeros(features), where=had + floor > 0)
         if self.full is None and other.full is None:
             both = np.vstack([self.factor, other.factor]) * gain
             basis, rows = np.linalg.qr(both.T)

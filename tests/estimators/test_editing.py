@@ -1,6 +1,7 @@
 """Forgetting classes, renaming them and unlearning rows each equal learning from scratch."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_digits
@@ -136,3 +137,26 @@ def test_unlearning_kept_rows_needs_a_limit_that_can_still_be_met():
     most = int(str(refusal.value).split("most ")[1].split(",")[0])
     model.set_params(keep_rows=most).unlearn(X[700:], Y[700:])
     assert_same(model, ContinualClassifier(keep_rows=most).fit(X[:700], Y[:700]))
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.filterwarnings("ignore:.*lies far outside")
+def test_rows_of_flags_and_heavy_tails_can_go_one_at_a_time(seed):
+    random, y = np.random.default_rng(seed), np.arange(150) % 3
+    rows = np.c_[np.exp(2 * random.normal(size=(150, 2))), random.random((150, 4)) < 0.04]
+    rows[2:, 5], rows[:2, 5] = 0, 1
+    model = ContinualClassifier("discriminant").fit(rows, y)
+    for row in range(100):
+        model.unlearn(rows[[row]], y[[row]])
+    assert_same(model, ContinualClassifier("discriminant").fit(rows[100:], y[100:]), rows[100:])
+
+
+def test_another_weight_or_order_of_columns_is_no_way_to_unlearn():
+    model = ContinualClassifier(keep_rows=1000).fit(X, Y, sample_weight=np.r_[500, np.ones(899)])
+    with pytest.raises(ValueError, match="never learned"):
+        model.unlearn(X[:1], Y[:1])
+    frame = pd.DataFrame(X, columns=list("abcdef"))
+    model = ContinualClassifier().fit(frame, Y, 0)
+    model.merge(ContinualClassifier().fit(frame.iloc[:, ::-1], Y, 1)).unlearn(frame[:1], Y[:1], 0)
+    with pytest.raises(ValueError, match="task 1 was merged in"):
+        model.unlearn(frame[:1], Y[:1], 1)

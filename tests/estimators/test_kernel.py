@@ -168,3 +168,20 @@ def test_what_it_cannot_do_is_refused():
     with pytest.raises(MemoryError, match="fewer random_features"):
         model.partial_fit(X, Y, task=TASK)
     assert model.counts_.sum() == 400
+
+
+@pytest.mark.parametrize("rows", [450, 1800])
+def test_it_needs_no_folds(rows):
+    given, expected = (X[:rows], Y[:rows]), kernel().fit(X[:rows], Y[:rows]).predict(X_TEST)
+    grouped = kernel().fit(*given, groups=0)
+    for model in (kernel(folds=1).fit(*given), grouped):
+        assert (model.predict(X_TEST) == expected).mean() > 0.99
+    assert grouped.forecast().high == 1
+
+
+def test_a_map_without_names_leaves_a_frame_its_own():
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    model = kernel(feature_map=kernel().fit(X, Y).feature_map_).fit(frame, Y)
+    assert_array_equal(model.predict(frame.iloc[:, ::-1]), model.predict(X))
+    with pytest.raises(ValueError, match="for other columns"):
+        model.fit(X[:, :3], Y)

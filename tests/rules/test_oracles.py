@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.special import log_softmax, logsumexp
-from scipy.stats import multivariate_normal, norm
+from scipy.stats import multivariate_normal, norm, skew
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis, QuadraticDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
@@ -77,11 +77,12 @@ def test_a_mixture_of_cells_sums_blended_densities_and_keeps_to_a_known_task(ran
 
 
 @pytest.mark.parametrize("name", ["discriminant", "transfer"])
-def test_the_estimator_is_the_function_on_columns_scaled_by_their_range(name):
+def test_the_estimator_is_the_function_on_columns_scaled_by_their_span(name):
     X, y, task = blobs(6000, shift=1.0)
     model = ContinualClassifier(name, shrinkage=0.3, task_weights={0: 4}).fit(X, y, task)
     target = "variance" if "variance" in model.describe_rule() else "identity"
-    scaled = X / np.ptp(X, axis=0)
+    repeated = np.repeat(X, np.where(task, 1, 4), axis=0)
+    scaled = X / (repeated.std(0) * np.hypot(2, skew(repeated)))
     rule = getattr(rules, name)(
         cells_of(scaled, y, task, None), shrinkage=0.3, task_weights=np.array([4, 1]), target=target
     )

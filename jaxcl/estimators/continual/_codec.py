@@ -39,6 +39,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
         "classes": learned.classes,
         "declared": ordered(learned.declared),
         "grouped": ordered(learned.grouped),
+        "rearranged": ordered(learned.rearranged),
         "batches": list(learned.batches),
         "projection": learned.projection,
         "store": sizes,
@@ -84,7 +85,7 @@ def from_version_2(state: dict[str, Any], tensors: Tensors) -> tuple[dict[str, A
     """It had no kept rows, no kernel rule, and no third moments."""
     shaped, shapes = np.zeros(len(tensors["counts"]), bool), np.zeros((0, 2, state["store"][0]))
     return (
-        state | {"grouped": [], "keep_rows": 0, "kernel": None},
+        state | {"grouped": [], "rearranged": [], "keep_rows": 0, "kernel": None},
         tensors | {"shaped": shaped, "shapes": shapes},
     )
 
@@ -112,6 +113,7 @@ def decode(
         sample=codec.decode_sample(state["keep_rows"], under("kept.", tensors), *lists),
         lifted=lifted,
         grouped=frozenset(state["grouped"]),
+        rearranged=frozenset(state["rearranged"]),
     )
     if state["selection"] or state["rules"]:
         predictor = Predictor.of(learned, Options.saved(options))

@@ -46,6 +46,11 @@ def renamed(learned: Learned, names: Mapping[Id, Id]) -> Learned:
 
 def without_rows(learned: Learned, batch: Batch, keep_rows: int) -> Learned | None:
     """The state that never saw these rows; None if there are no others."""
+    if tasks := learned.rearranged & {key[1] for key in batch.rows_of}:
+        raise ValueError(
+            f"task {ids.listing(tasks)} was merged in from a model with its columns in another "
+            "order, so its rows cannot be found again. Forget the task instead."
+        )
     store = editing.without_rows(learned.store, batch, learned.expand)
     left: Counter[tuple[Id, Id]] = Counter()
     for key, part in store.parts.items():
@@ -81,7 +86,13 @@ def _tidied(before: Learned, after: Learned) -> Learned | None:
         return None
     gone = before.store.limits.keys() - after.store.limits.keys()
     batches = batches_without(after.batches, gone)
-    return replace(after, batches=batches, grouped=after.grouped - gone, kept=None)
+    return replace(
+        after,
+        batches=batches,
+        grouped=after.grouped - gone,
+        rearranged=after.rearranged - gone,
+        kept=None,
+    )
 
 
 def merged(ours: Learned, other: Learned, budget: Budget, keep_rows: int) -> Learned:
@@ -119,4 +130,5 @@ def merged(ours: Learned, other: Learned, budget: Budget, keep_rows: int) -> Lea
         sample=sample,
         lifted=lifted,
         grouped=ours.grouped | other.grouped,
+        rearranged=ours.rearranged | theirs.rearranged,
     )

@@ -44,13 +44,15 @@ class KernelRule(Gaussian):
     def choose(self) -> Choice:
         """Enough real rows can show which rule is better. Anything else must leave no doubt."""
         rival, folds = super().choose(), self._lifted
-        if rival.outcomes is None or not self._search.has_spread:
+        if not self._search.has_spread:
             return rival
         heeded = folds.natural.weighted(folds.whole.weights > 0)
         found = evidence.penalties(heeded, self._map.blocks, int(folds.rows[folds.parts].sum()))
         ours = Choice(Settings.of("kernel", penalties=tuple(float(f"{x:.3g}") for x in found)))
         ours = self.trial_of(ours, self._own, known=False).assess(ours)
         assert ours.outcomes is not None
+        if rival.outcomes is None:  # There is one fold, or one group.
+            return ours.doubted(float(self._is_grouped))
         (error, _, _), (theirs, _, their_high) = summary(ours.outcomes), summary(rival.outcomes)
         is_leaky = self._is_grouped and not self._holds_all_rows
         are_enough = self._holds_all_rows or ours.outcomes.rows >= ENOUGH_TO_CHOOSE
@@ -88,7 +90,7 @@ class KernelRule(Gaussian):
             trial = Trial(Splits(judged, judged, apart=True))
             turns = [(made_up.part, made_up.weight, made_up.X)]
         else:
-            trial, judged = Measurement(splits), splits.judged
+            trial, judged = Measurement(replace(splits, apart=not self._is_grouped)), splits.judged
             turns = self._left_out_rows(left_out, splits)
         for part, weight, scores in turns:
             allowed = np.broadcast_to(self.present, scores.shape).copy()
@@ -127,9 +129,10 @@ class KernelRule(Gaussian):
         kept = judged.kept_rows(ROWS_AT_ONCE * 4)
         emphasis = 1 if self.folds.emphasis is None else self.folds.emphasis[kept.part]
         label, weight = judged.natural.label[kept.part], kept.own_weight * emphasis
-        turn = judged.fold[kept.part] if self._is_grouped else np.arange(kept.count) // ROWS_AT_ONCE
+        by_fold = self._is_grouped and len(np.unique(judged.fold)) > 1
+        turn = judged.fold[kept.part] if by_fold else np.arange(kept.count) // ROWS_AT_ONCE
         for _, rows in ids.rows_by_code(turn):
             X = self._features.standardised(self._map(kept.X[rows]))
-            scores = left_out.of_rows(X, label[rows], weight[rows], together=self._is_grouped)
+            scores = left_out.of_rows(X, label[rows], weight[rows], together=by_fold)
             turns.append((kept.part[rows], kept.weight[rows], scores))
         return turns

@@ -40,6 +40,7 @@ class Learned:
     sample: Sample = field(default_factory=Sample)  # the rows of `keep_rows`
     lifted: Lifted | None = None  # if it was begun with the kernel rule
     grouped: frozenset[Id] = frozenset()  # the tasks that were given `groups`
+    rearranged: frozenset[Id] = frozenset()  # those whose rows were hashed in another column order
     cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @functools.cached_property
@@ -92,7 +93,7 @@ class Learned:
         selection = self.selection
         kept = selection if selection and selection.options.retune else None
         fields = self.columns, self.store, self.projection, self.declared, self.batches
-        return Learned, (*fields, kept, self.sample, self.lifted, self.grouped)
+        return Learned, (*fields, kept, self.sample, self.lifted, self.grouped, self.rearranged)
 
     def expand(self, X: np.ndarray) -> np.ndarray:
         """Rows as the features that `store` holds."""
@@ -150,7 +151,7 @@ class Learned:
             )
         if other.lifted and other.lifted.map:
             other = replace(other, lifted=None)  # Its features cannot be rearranged.
-        index = np.array(order)
+        index, other = np.array(order), replace(other, rearranged=frozenset(other.tasks))
         return other.edited(lambda x: x.with_columns(index), lambda x: x.with_columns(index))
 
 

@@ -61,8 +61,8 @@ class Lifted:
         if self.map is not None:
             if not self.map.equals(feature_map):
                 raise ValueError(
-                    "the kernel rule's feature maps differ. To share one, start each model with "
-                    "feature_map=first.feature_map_, or jaxcl learn --map-of FIRST."
+                    "the kernel rule's feature maps differ. To share one, give every model, the "
+                    "first one too, feature_map=first.feature_map_ or jaxcl learn --map-of FIRST."
                 )
             return self
         empty = Lifted(

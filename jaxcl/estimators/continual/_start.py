@@ -22,11 +22,9 @@ def columns(learned: Learned | None, options: Options, feature_map: Any) -> Colu
         raise ValueError(f"feature_map must be a model's feature_map_, not a {kind}")
     if learned.lifted is None if learned else options.rule != "kernel":
         raise ValueError("feature_map needs rule='kernel'")
-    its = Columns(len(feature_map.centre), feature_map.names)
-    own = learned.columns if learned else its
-    if own.count != its.count or (own.names and its.names and own.names != its.names):
-        raise ValueError("feature_map is for other columns than this model's, or in another order")
-    return own
+    if learned is None:
+        return Columns(len(feature_map.centre), feature_map.names) if feature_map.names else None
+    return learned.columns
 
 
 def state(
@@ -36,6 +34,9 @@ def state(
     learned = learned or _blank(columns, options)
     if feature_map is None or learned.lifted is None:
         return learned
+    own, names = learned.columns, feature_map.names
+    if own.count != len(feature_map.centre) or (own.names and names and own.names != names):
+        raise ValueError("feature_map is for other columns than this model's, or in another order")
     lifted = learned.lifted.fixed(feature_map, options.budget)
     return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
 

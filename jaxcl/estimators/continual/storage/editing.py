@@ -47,6 +47,9 @@ def without_rows(store: Store, batch: Batch, expand: Expansion, *, checked: bool
         members[store.group(key)].append(key)
     touched: dict[Id, np.ndarray] = defaultdict(lambda: np.zeros(store.features, bool))
     freedom = _freedom(store, store.counts() - batch.counts())
+    whole = pooled(list(parts.values()))
+    # A few rows' worth of each column's variance, or of its rounding if it is constant.
+    floor = 4 * whole.typical * (np.ptp(whole.ends, axis=0) ** 2 / 4 + (1e-6 * whole.mean) ** 2)
     for group, keys in members.items():
         if store.form == "low_rank" and scatters[group].diagonal is not None:
             raise ValueError("the 'low_rank' form has not kept enough to unlearn these rows")
@@ -57,7 +60,7 @@ def without_rows(store: Store, batch: Batch, expand: Expansion, *, checked: bool
                 pieces += [Scatter(factor), _take(parts, key, part, limits, checked)]
                 touched[key[1]] |= (extremes[0] <= limits[0]) | (extremes[1] >= limits[1])
             pieces = [total(pieces, store.features)]
-        rest = scatters.pop(group).minus(pieces[0], freedom.get(group, 0), checked=checked)
+        rest = scatters.pop(group).minus(pieces[0], freedom.get(group, 0), floor, checked=checked)
         if rest is None:
             raise NeverLearnedError(keys[0][1:])
         scatters |= {group: rest} if group in freedom else {}
@@ -142,5 +145,6 @@ def _limited(store: Store, touched: Mapping[Id, np.ndarray]) -> Store:
             old = limits[task]
             # A column that holds one number, rounded in two ways, is known by its very limits.
             wide = widths(old) > ROUNDING * np.abs(old).max(0)
-            limits[task] = np.where(touched[task] & wide, np.clip(rest.ends, *old), old)
+            moved = np.abs(rest.ends - old) > ROUNDING * widths(old)  # A binary column's do not.
+            limits[task] = np.where(touched[task] & wide & moved, np.clip(rest.ends, *old), old)
     return replace(store, limits=limits)

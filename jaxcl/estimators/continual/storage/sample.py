@@ -108,7 +108,9 @@ class Sample:
             own = cells.pop(cell)
             gone = gone.take(gone.hashes <= own.hashes[-1]) if len(own.X) == self.most else gone
             rest = _joined([own, gone._replace(copies=-gone.copies, weights=-gone.weights)])
-            if (rest.copies < 0).any() or (rest.weights[rest.copies > 0] <= 0).any():
+            weightless = np.abs(rest.weights) <= 1e-9 * gone.weights.max(initial=0)
+            wrong = np.where(rest.copies == 0, ~weightless, (rest.copies < 0) | (rest.weights <= 0))
+            if wrong.any():
                 raise NeverLearnedError(cell)
             if left[cell]:
                 cells[cell] = rest = rest.take(rest.copies > 0)

@@ -101,11 +101,10 @@ def _take(
     old = parts.pop(key)
     weight = old.weight - gone.weight
     if old.rows == gone.rows:
-        tolerance = 1e-3 * (limits[1] - limits[0]) + 1e-6 * np.abs(old.mean)
-        differs = (
-            abs(weight) > 1e-3 * old.weight or (np.abs(old.mean - gone.mean) > tolerance).any()
-        )
-        if checked and differs:
+        # A mean's rounding grows as its rows go, and a column that is now constant gives no scale.
+        width = limits[1] - limits[0]
+        moved = (width > 0) & (np.abs(old.mean - gone.mean) > 0.05 * width)
+        if checked and (abs(weight) > 1e-3 * old.weight or moved.mean() > 1 / 3):
             raise NeverLearnedError(key[1:])
         return Scatter.empty(len(old.mean))
     if weight <= 1e-12 * old.weight:

@@ -23,7 +23,7 @@ class Allowances:
 
     # In ranking, the share of a gain in Brier score that is taken back:
     overdispersed: float = 0.4  # for each unit of overdispersion,
-    crowded: float = 0.3  # and at a blend of 1, where rows are few beside the features.
+    crowded: float = 0.3  # and where rows are few beside the features.
     # In a forecast, for each tenfold of the features:
     outliers: float = 0.04  # the share of outcomes that are outliers,
     wide: float = 0.2  # and beyond ten features, the share of a gain in error that is lost.
@@ -43,13 +43,14 @@ class Allowances:
         return np.where(is_outlier, np.float32(OUTLIER_SPREAD), np.float32(1))
 
     def lost_in_ranking(self, folds: Folds, mixture: Settings, overdispersion: float) -> float:
-        """The share of its gain to take back. Ten rows for each feature are half crowded."""
-        features = folds.natural.features
+        """The share of its gain to take back. Ten rows for each feature are half crowded.
+
+        Surrogates favour whatever leans on a covariance of few rows: the pooled one, or their own.
+        """
+        features, keywords = folds.natural.features, mixture.keywords
         crowding = features / (features + folds.effective_rows(folds.parts) / 10)
-        return (
-            self.overdispersed * overdispersion
-            + self.crowded * crowding * mixture.keywords["blend"]
-        )
+        reliance = 1 - keywords["shrinkage"] + keywords["blend"]
+        return self.overdispersed * overdispersion + self.crowded * crowding * reliance
 
     def lost_in_forecast(self, folds: Folds, overdispersion: float) -> float:
         """The share of its gain to take back."""

@@ -1,4 +1,4 @@
-"""Classifiers that keep learning after they ship: new tasks, new classes and each user's weights.
+"""Classifiers that keep learning after they ship: new classes, drift and each user's weights.
 
 The estimators load on first use, so that `import jaxcl.ist` needs nothing but JAX.
 """
@@ -11,13 +11,22 @@ from jaxcl import _forks as _forks  # It must be watching before any fork.
 if TYPE_CHECKING:
     from jaxcl.estimators._files import load, save
     from jaxcl.estimators.continual._classifier import ContinualClassifier
+    from jaxcl.estimators.online._classifier import OnlineClassifier
     from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
     from jaxcl.estimators.personal._votes import votes_of
 
-__all__ = ["ContinualClassifier", "PersonalizedEnsemble", "load", "save", "votes_of"]
+__all__ = [
+    "ContinualClassifier",
+    "OnlineClassifier",
+    "PersonalizedEnsemble",
+    "load",
+    "save",
+    "votes_of",
+]
 
 _HOMES = {
     "ContinualClassifier": "continual._classifier",
+    "OnlineClassifier": "online._classifier",
     "PersonalizedEnsemble": "personal._ensemble",
     "votes_of": "personal._votes",
     "load": "_files",

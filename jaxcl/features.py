@@ -98,6 +98,11 @@ def random_relu(X: ArrayLike, count: int, seed: int = 0) -> Array:
     return jax.nn.relu(matmul(X, relu_weights(X.shape[1], count, seed)))
 
 
+def softened(standardised: Tensor) -> Tensor:
+    """Values near zero as they are, and far ones by their logarithm."""
+    return SOFT_LIMIT * _arrays.namespace(standardised).arcsinh(standardised / SOFT_LIMIT)
+
+
 @container
 class FourierMap:
     """The kernel rule's features. Call it on rows (rows, columns), NumPy's or JAX's.
@@ -116,8 +121,7 @@ class FourierMap:
     def __call__(self, X: Tensor) -> Tensor:
         """(rows, `width`)."""
         xp = _arrays.namespace(X, self.frequencies)
-        columns = SOFT_LIMIT * xp.arcsinh((X - self.centre) * self.gain / SOFT_LIMIT)
-        columns = columns.astype(self.frequencies.dtype)
+        columns = softened((X - self.centre) * self.gain).astype(self.frequencies.dtype)
         phases = _arrays.matmul(columns, self.frequencies)
         return xp.hstack([columns, xp.cos(phases), xp.sin(phases)])
 

@@ -19,6 +19,7 @@ __all__ = [
     "one_vs_all",
     "running_error",
     "score_densities",
+    "stream_error",
     "trade_off",
 ]
 
@@ -146,6 +147,18 @@ def running_error(curves: Mapping[str, Any], *, smooth: int = 20, ax: Axes | Non
         )
     ax.set_ylim(bottom=0)
     return _percent_by_count(ax)
+
+
+def stream_error(history: Any, drifts: Sequence[int] = (), *, ax: Axes | None = None) -> Axes:
+    """An `OnlineClassifier`'s `history()`, with a line at each of its `drifts_`."""
+    ax = _axes(ax, xlabel="rows", ylabel="error")
+    ax.stairs(history["error"], np.r_[0, np.cumsum(history["rows"])], baseline=None, label="error")
+    if len(drifts):
+        whole = ax.get_xaxis_transform()
+        ax.vlines(drifts, 0, 1, "C3", "dashed", label="drift", linewidth=1, transform=whole)
+    ax.set_ylim(bottom=0)
+    _percent_by_count(ax).xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    return ax
 
 
 def confusion(shares: Any, classes: Sequence[Any], *, ax: Axes | None = None) -> Axes:

@@ -66,6 +66,9 @@ def learn(
     weight: Annotated[
         str | None, Option(metavar="COLUMN", help="How much each row counts.")
     ] = None,
+    online: Annotated[
+        bool, Option("--online", help="The rows are in time order, and their rule may drift.")
+    ] = False,
     map_of: Annotated[
         Path | None,
         Option(metavar="MODEL", help="Use the kernel rule with this model's features, to merge."),
@@ -82,9 +85,8 @@ def learn(
     from jaxcl.cli import _teach, tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
-    _teach.learn(
-        model, source, label, task, task_name, groups, weight, again, settings or [], map_of
-    )
+    roles = _teach.Roles(label, task, task_name, groups, weight)
+    _teach.learn(model, source, roles, again, settings or [], map_of, online)
 
 
 @app.command(epilog="Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person")
@@ -167,9 +169,9 @@ def report(
     """Say what a model has learned and how good it is."""
     _at_most_one(html=html, json=as_json or None)
     _start_jax()
-    from jaxcl.cli import _report
+    from jaxcl.cli import reports
 
-    _report.report(model, html, as_json)
+    reports.report(model, html, as_json)
 
 
 @app.command(epilog="Example: jaxcl forget model.jaxcl --task-name monday")

@@ -16,6 +16,7 @@ from jaxcl.estimators._files import load, load_to_predict, save
 from jaxcl.estimators.continual._predictor import Predictor
 
 CLASSIFIER, ENSEMBLE = ["ContinualClassifier"], ["PersonalizedEnsemble"]
+ONLINE = ["OnlineClassifier"]
 BOOLEANS = {"true": True, "false": False}
 
 
@@ -52,10 +53,13 @@ def load_as(path: Path, kinds: Collection[str], use: str, *, read_only: bool = F
     """A model that must be of one of these kinds for this use."""
     model = load_to_predict(path) if read_only else load(path)
     if kind_of(model) not in kinds:
-        raise ValueError(
-            f"{path} holds a {kind_of(model)}, but {use} needs a {' or a '.join(kinds)}"
-        )
+        needed = " or ".join(map(_with_article, kinds))
+        raise ValueError(f"{path} holds {_with_article(kind_of(model))}, but {use} needs {needed}")
     return model
+
+
+def _with_article(kind: str) -> str:
+    return f"{'an' if kind in ONLINE else 'a'} {kind}"
 
 
 def save_ready(model: Any, path: Path) -> None:

@@ -3,7 +3,7 @@
 import base64
 import html
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcl.cli._terminal import printable
 
-MOST_ROWS, MOST_SHADED = 2000, 40
+MOST_ROWS = 2000
 STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; color: #1b1f24; background: #fff;
        max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -32,6 +32,7 @@ class Section:
     columns: Sequence[Any]
     rows: Sequence[Sequence[Any]]
     shades: np.ndarray | None = None
+    picture: Callable[[Any], Any] | None = None  # from `plots` to axes, which a page shows instead
 
     def heading(self, most: int) -> str:
         """The title, which says so if only the `most` first rows are shown."""
@@ -39,18 +40,22 @@ class Section:
         return self.title + cut * (len(self.rows) > most)
 
 
+def id_text(value: Any) -> str:
+    """How a table names a task or a user."""
+    return "(unnamed)" if value is None else str(value)
+
+
 def _text(value: Any) -> str:
     return html.escape(printable(value))
 
 
-def _picture(section: Section) -> str:
+def _picture(title: str, draw: Callable[[Any], Any]) -> str:
     from jaxcl import plots
 
     image = io.BytesIO()
-    figure: Any = plots.confusion(section.shades, section.columns[1:]).figure
-    figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
+    draw(plots).figure.savefig(image, format="png", dpi=130, metadata={"Software": None})
     return (
-        f'<img alt="{_text(section.title)}" '
+        f'<img alt="{_text(title)}" '
         f'src="data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}">'
     )
 
@@ -74,8 +79,7 @@ def page(title: str, lines: Sequence[str], sections: Sequence[Section]) -> str:
     """The whole document."""
     parts = [f"<h1>{_text(title)}</h1>", *(f"<p>{_text(line)}</p>" for line in lines)]
     for section in sections:
-        is_large = section.shades is not None and len(section.rows) > MOST_SHADED
-        body = _picture(section) if is_large else _table(section)
+        body = _picture(section.title, section.picture) if section.picture else _table(section)
         parts.append(f"<section><h2>{_text(section.heading(MOST_ROWS))}</h2>{body}</section>")
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'

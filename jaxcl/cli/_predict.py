@@ -14,7 +14,7 @@ import numpy as np
 from jaxcl._host.ids import listing, ordered
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
-from jaxcl.cli._models import CLASSIFIER, ENSEMBLE
+from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, ONLINE
 from jaxcl.cli._terminal import printable, say
 from jaxcl.cli.tables import Source, Table
 
@@ -38,16 +38,16 @@ class Extras(NamedTuple):
             *["novelty", "novel"] * (self.false_alarms is not None),
         ]
 
-    def answers(self, model: Any, X: Any, whose: Any) -> list[list[Any]]:
+    def answers(self, model: Any, X: Any, *whose: Any) -> list[list[Any]]:
         """Those columns. A set is a JSON list, since a label may hold any separator."""
         if self.probabilities:
-            shares = model.predict_proba(X, whose)
+            shares = model.predict_proba(X, *whose)
             columns = [model.classes_[shares.argmax(1)], *shares.T.round(6)]
         else:
-            columns = [model.predict(X, whose)]
+            columns = [model.predict(X, *whose)]
         if self.coverage is not None:
             sets = (
-                model.classes_[row].tolist() for row in model.predict_set(X, self.coverage, whose)
+                model.classes_[row].tolist() for row in model.predict_set(X, self.coverage, *whose)
             )
             columns.append(
                 np.array([json.dumps(each, ensure_ascii=False) for each in sets], object)
@@ -73,8 +73,8 @@ def _rows(
     extras: Extras,
 ) -> Iterator[Iterable[Any]]:
     """The header, then a row for each of the table's."""
-    is_classifier, classes = _models.kind_of(model) in CLASSIFIER, known_classes(model)
-    known_ids = model.tasks_ if is_classifier else model.users_[:2]
+    is_classifier, classes = _models.kind_of(model) not in ENSEMBLE, known_classes(model)
+    owners = known(model, "tasks_" if is_classifier else "users_")
     ids_at, kept = None if column is None else table.find(column), table.find_all(keep)
     inputs = Inputs(table, model, (ids_at, *kept), extra_allowed=True)
     header = [
@@ -91,19 +91,18 @@ def _rows(
     named: set[Any] = set()
     for chunk in table.chunks():
         X = inputs.features(chunk) if is_classifier else inputs.votes(chunk, classes)
-        whose = _inputs.owners(chunk, ids_at, task_name, known_ids)
+        whose = _inputs.owners(chunk, ids_at, task_name, owners[:2])
         if not is_classifier and len(voted) < MOST_IDS_COMPARED:
             voted.update(np.ravel(X))
         if len(named) < MOST_IDS_COMPARED:
             named.update([whose] if ids_at is None else whose)
         with blaming(table):
-            answers = extras.answers(model, X, whose)
+            answers = extras.answers(model, X, *[] if whose is None else [whose])
         yield from zip(*map(chunk.text, kept), *answers, strict=True)
 
     if strays := ordered(voted - {None, *classes}):
         say(f"warning: votes that name no class of the model are abstentions: {listing(strays)}")
         _inputs.warn_of_lookalikes("classes", classes, [*classes, *strays])
-    owners = model.tasks_ if is_classifier else model.users_
     if strangers := ordered(named.difference([None], owners)):
         kind = "tasks" if is_classifier else "users"
         _inputs.warn_of_lookalikes(kind, owners, [*owners, *strangers])
@@ -127,7 +126,7 @@ def predict(
     spreadsheet: bool,
 ) -> None:
     """`jaxcl predict`."""
-    kinds, use = CLASSIFIER + ENSEMBLE, "predict"
+    kinds, use = CLASSIFIER + ONLINE + ENSEMBLE, "predict"
     if user is not None:
         kinds, use = ENSEMBLE, "--user"
     elif task is not None or task_name is not None:

@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+import jaxcl
 from jaxcl._host.ids import listing
 from jaxcl.cli import _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
@@ -17,15 +18,14 @@ from jaxcl.cli._terminal import counted, say
 from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._batches import RepeatedBatchWarning
 from jaxcl.estimators._files import save
-from jaxcl.estimators.continual._classifier import ContinualClassifier
 from jaxcl.estimators.continual._slips import WildRowWarning
-from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
 
 MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
 
 
-def _open(path: Path, kind: type, command: str, settings: list[str]) -> Any:
-    model = _models.load_as(path, [kind.__name__], command) if path.exists() else kind()
+def _open(path: Path, kinds: list[str], use: str, settings: list[str]) -> Any:
+    """A new model is of the first kind."""
+    model = _models.load_as(path, kinds, use) if path.exists() else getattr(jaxcl, kinds[0])()
     _models.configure(model, settings)
     model._check()  # A table that was learned before would not show a wrong option.
     return model
@@ -84,55 +84,81 @@ def _names(model: Any) -> dict[str, list[Any]]:
     }
 
 
+class Roles(NamedTuple):
+    """What `learn`'s options say of a table's columns."""
+
+    label: str
+    task: str | None
+    task_name: str | None
+    groups: str | None
+    weight: str | None
+
+
+def _classifier(
+    path: Path, roles: Roles, settings: list[str], map_of: Path | None, online: bool
+) -> Any:
+    """A new model, or the file's. That stays an online one without being told again."""
+    if online:
+        model = _open(path, _models.ONLINE, "--online", settings)
+    else:
+        model = _open(path, _models.CLASSIFIER + _models.ONLINE, "learn", settings)
+    if _models.kind_of(model) in _models.ONLINE:
+        for name, value in (roles._asdict() | {"label": None, "map_of": map_of}).items():
+            if value is not None:
+                raise ValueError(f"an online model takes no --{name.replace('_', '-')}")
+    elif map_of is not None:
+        other = _models.load_as(map_of, _models.CLASSIFIER, "--map-of")
+        if not hasattr(other, "feature_map_"):
+            raise ValueError(f"{map_of} has not learned with --set rule=kernel")
+        model.set_params(rule="kernel", feature_map=other.feature_map_)
+    return model
+
+
 def learn(
     path: Path,
     source: Source,
-    label: str,
-    task: str | None,
-    task_name: str | None,
-    groups: str | None,
-    weight: str | None,
+    roles: Roles,
     again: bool,
     settings: list[str],
     map_of: Path | None,
+    online: bool,
 ) -> None:
     """`jaxcl learn`."""
-    with _models.locked(path), tables.read(source, [label]) as table:
-        model = _open(path, ContinualClassifier, "learn", settings)
-        if map_of is not None:
-            other = _models.load_as(map_of, _models.CLASSIFIER, "--map-of")
-            if not hasattr(other, "feature_map_"):
-                raise ValueError(f"{map_of} has not learned with --set rule=kernel")
-            model.set_params(rule="kernel", feature_map=other.feature_map_)
-        label_at = table.find(label)
-        roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
-        task_at, groups_at, weight_at = roles
+    with _models.locked(path), tables.read(source, [roles.label]) as table:
+        model = _classifier(path, roles, settings, map_of, online)
+        online, label_at = _models.kind_of(model) in _models.ONLINE, table.find(roles.label)
+        task_at, groups_at, weight_at = (
+            None if name is None else table.find(name)
+            for name in (roles.task, roles.groups, roles.weight)
+        )
         if weight_at is not None and weight_at in (label_at, task_at, groups_at):
             raise ValueError(
-                f"{table.name}: column {weight!r} cannot be --weight and have another role"
+                f"{table.name}: column {roles.weight!r} cannot be --weight and have another role"
             )
-        inputs = Inputs(table, model, (label_at, *roles))
+        inputs = Inputs(table, model, (label_at, task_at, groups_at, weight_at))
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
+            X, y = inputs.features(chunk), _inputs.ids(chunk, label_at, known_classes(model))
+            if online:
+                return {"X": X, "y": y}
             return {
-                "X": inputs.features(chunk),
-                "y": _inputs.ids(chunk, label_at, known_classes(model)),
-                "task": _inputs.owners(chunk, task_at, task_name, known(model, "tasks_")),
+                "X": X,
+                "y": y,
+                "task": _inputs.owners(chunk, task_at, roles.task_name, known(model, "tasks_")),
                 "groups": _inputs.owners(chunk, groups_at, None, ()),
                 "sample_weight": None if weight_at is None else _inputs.weights(chunk, weight_at),
             }
 
-        rows = _feed(model, table, inputs, arguments, (label_at, task_at, task_name), again)
+        rows = _feed(model, table, inputs, arguments, (label_at, task_at, roles.task_name), again)
         if rows or settings:
             _models.save_ready(model, path)
     if settings and not rows:
         say(f"Set {', '.join(settings)}.")
     if rows:
-        say(
-            f"Learned {counted(rows, 'row')}. "
-            f"{path} has {counted(len(model.classes_), 'class')} in "
-            f"{counted(len(model.tasks_), 'task')}."
-        )
+        tasks = counted(len(known(model, "tasks_")), "task")
+        rest = f", and made {model.running_error()}" if online else f" in {tasks}"
+        classes = counted(len(model.classes_), "class")
+        say(f"Learned {counted(rows, 'row')}. {path} has {classes}{rest}.")
 
 
 def adapt(
@@ -146,7 +172,7 @@ def adapt(
 ) -> None:
     """`jaxcl adapt`."""
     with _models.locked(path), tables.read(source, [label]) as table:
-        model = _open(path, PersonalizedEnsemble, "adapt", settings)
+        model = _open(path, _models.ENSEMBLE, "adapt", settings)
         if offline is not None and known_classes(model):
             say(f"{path} exists, so --offline is not used: it starts a new model.")
         elif offline is not None:

@@ -1,4 +1,4 @@
-"""What both estimators share: scikit-learn's protocol, and updates that are single steps."""
+"""What the estimators share: scikit-learn's protocol, and updates that are single steps."""
 
 import functools
 import os

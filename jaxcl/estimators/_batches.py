@@ -16,7 +16,7 @@ class RepeatedBatchWarning(UserWarning):
     """A batch was skipped, because one with its `batch_id` has been learned."""
 
 
-def is_repeat(batch_id: Any, batches: Batches) -> bool:
+def is_repeat(batch_id: Any, batches: Collection[Id]) -> bool:
     """Whether this batch has been learned, with a notice if so."""
     repeated = batch_id is not None and plain(batch_id, "batch_id") in batches
     if repeated:

@@ -4,6 +4,7 @@ Each estimator is imported only when a file needs it, so that `jaxcl predict` st
 """
 
 import dataclasses
+import importlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -23,7 +24,9 @@ from jaxcl.estimators.continual._predictor import Predictor
 ESTIMATORS = {
     "ContinualClassifier": _soundness.check_classifier,
     "PersonalizedEnsemble": _soundness.check_ensemble,
+    "OnlineClassifier": _soundness.check_online,
 }
+PACKAGES = dict(zip(ESTIMATORS, ("continual", "personal", "online"), strict=True))
 CONTAINERS = (
     "stats.Cells",
     "features.FourierMap",
@@ -34,6 +37,8 @@ CONTAINERS = (
     "ist.State",
     "ensemble.State",
     "ensemble.Settings",
+    "online.State",
+    "online.Settings",
 )
 # These options are saved as pairs, since JSON's keys are only text.
 MAPPINGS = ("task_weights", "class_weight", "settings")
@@ -45,9 +50,9 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     A classifier's chosen settings and fitted rules are saved if a prediction has made them.
 
     Args:
-        model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, an `ist.State`, an
-            `ensemble.State` or `Settings`, or an `oscl.Problem`, `Fit` or `Classifier`.
-            Those may have leading axes, as from `vmap`.
+        model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, an `ist.State`, the
+            `State` or `Settings` of `ensemble` or `online`, or an `oscl.Problem`, `Fit` or
+            `Classifier`. Those may have leading axes, as from `vmap`.
         path: Where to write.
     """
     kind = container_name(type(model))
@@ -104,11 +109,7 @@ def _checked(contents: Contents) -> Contents:
 
 
 def _codec(kind: str) -> Any:
-    if kind == "ContinualClassifier":
-        return continual_codec
-    from jaxcl.estimators.personal import _codec as personal_codec
-
-    return personal_codec
+    return importlib.import_module(f"jaxcl.estimators.{PACKAGES[kind]}._codec")
 
 
 def _encode_estimator(model: Any) -> Contents:

@@ -7,6 +7,9 @@ LIMITS = {
     "experts": 2_000,
     "window": 10_000,
     "ensemble classes": 256,
+    "online classes": 1_024,
+    "all filters' features": 4_096,
+    "delay": 10_000,
     "users": 1_000_000,
     "bytes of a user": 2**29,
 }

@@ -207,3 +207,44 @@ def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> Non
     for name in recipe.fields.names or ():
         field, (low, high) = recipe.fields[name], ranges.get(name, (-LARGEST, LARGEST))
         _tensor(tensors, f"record.{name}", field.base.kind, count, *field.shape, low=low, high=high)
+
+
+def check_online(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+    """An `OnlineClassifier`'s."""
+    # Only its own file loads these.
+    import jax
+
+    from jaxcl import online
+    from jaxcl.estimators import _trees
+    from jaxcl.estimators.online import _learned, _options, _record
+
+    check_tree(state["stream"], tensors)
+    stream = _trees.decode(state["stream"], tensors)
+    _ids(state, "batches")
+    _require(0 < _ids(state, "classes") <= stream.classes, "its classes are not its stream's")
+    _require(columns <= stream.columns, "its columns are not its stream's")
+    _learned.check_sizes(stream.columns, stream.classes)
+    settings, delay = (
+        _options.read_settings(stream.design.settings),
+        _options.read_delay(stream.delay),
+    )
+    blank = jax.eval_shape(
+        lambda: online.init(stream.columns, stream.classes, settings, delay=delay, dtype=np.float32)
+    )
+    for leaf, like in zip(jax.tree.leaves(stream), jax.tree.leaves(blank), strict=True):
+        _require((leaf.shape, leaf.dtype) == (like.shape, like.dtype), "a tensor has a wrong shape")
+        _require(np.isfinite(leaf).all(), "its stream holds NaN")
+
+    _tensor(tensors, "origin", "f", columns)
+    if "opening" in tensors:
+        _tensor(tensors, "opening", "f", len(tensors["opening"]) % _learned.OPENING_ROWS, columns)
+    rows, mistakes, span = state["record"]
+    for name, value, least in [
+        ("mistakes", mistakes, 0),
+        ("rows", rows, mistakes),
+        ("span", span, 1),
+    ]:
+        check_count(f"its {name}", value, least)
+    _tensor(tensors, "recent", "u", min(rows, _record.RECENT_ROWS), low=0, high=1)
+    _tensor(tensors, "totals", "i", rows // span, low=0, high=mistakes)
+    _tensor(tensors, "drifts", "i", len(tensors["drifts"]), low=0, high=rows - 1)

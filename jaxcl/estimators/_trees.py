@@ -18,7 +18,7 @@ HOMES = {
     "rules.Votes": "rules.votes",
     "rules.Kernel": "rules.kernel",
     "selection": "selection.choice",
-    **{package: package for package in ("stats", "features", "rules", "oscl", "ist", "ensemble")},
+    **{name: name for name in ("stats", "features", "rules", "oscl", "ist", "ensemble", "online")},
 }
 
 

@@ -58,7 +58,7 @@ def summary(outcomes: Outcomes) -> tuple[float, float, float]:
     share, totals = min(float(weight.sum()), 1.0), np.bincount(fold, weight)
     by_fold = np.bincount(fold, weight * wrong)[totals > 0] / totals[totals > 0]
     error, rows = float(np.average(wrong, weights=weight)), max(round(share * outcomes.rows), 1)
-    figures = np.array([error, *_interval(error, rows, by_fold, outcomes.allowance)])
+    figures = np.array([error, *interval(error, rows, by_fold, outcomes.allowance)])
     error, low, high = (share * figures + (1 - share) * np.array([0.5, 0, 1])).tolist()
     return error, low, high
 
@@ -74,9 +74,7 @@ def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarr
     return np.where(totals > 0, parts / np.where(totals > 0, totals, 1), otherwise)
 
 
-def _interval(
-    error: float, rows: int, by_fold: np.ndarray, allowance: float
-) -> tuple[float, float]:
+def interval(error: float, rows: int, by_fold: np.ndarray, allowance: float) -> tuple[float, float]:
     """Clopper and Pearson's interval, joined with the allowance for the rows' shape."""
     if len(by_fold) > 1 and by_fold.var() > 0:
         # Folds that disagree more than independent rows would, as groups do, count as fewer rows.

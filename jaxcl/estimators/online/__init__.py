@@ -1,0 +1,1 @@
+"""The estimator for streams that drift."""

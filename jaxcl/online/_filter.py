@@ -17,6 +17,7 @@ from jaxcl._core import container, matmul
 # The walk is drawn toward zero just enough that no variance passes this. Otherwise directions that
 # no row explores, as with constant columns, would grow until their rounding swamped the others.
 CEILING = 1000.0
+HEADROOM = 32.0  # times the rounding error: the least variance that is left to itself
 
 
 @container
@@ -25,6 +26,15 @@ class Filter:
 
     weights: Array  # (features, classes)
     covariance: Array  # (features, features)
+
+    def resolvable(self, noise: Array, variance: Array, rows: Array) -> Array:
+        """The noise to use after so many rows: as asked, unless rounding would swamp it.
+
+        With none, the least variance falls as `variance / rows`, and would at last turn negative.
+        """
+        eps = jnp.finfo(noise.dtype).eps
+        rounding = eps * lax.stop_gradient(jnp.diagonal(self.covariance)).max()
+        return jnp.where((noise < rounding) & (rows * eps * HEADROOM > variance), rounding, noise)
 
     def follow(
         self, features: Array, targets: Array, asked: Array, noise: Array, variance: Array

@@ -55,15 +55,18 @@ class Members:
         A row whose one-hot target is all zeros is passed over.
         """
         settings, rows = design.settings, (X,) if asked is None else (X, asked)
-        longest = max(self.columns.relevance.class_means.shape)
+        longest = self.columns.regression.coefficients.size
         columns, (read, opinions) = fused(
             Columns.follow, longest, self.columns, settings, rows, targets
         )
         slots = [design.tilings.slots(Z) for Z, _ in read]
         tiles, tiled = self.tiles.follow(slots[0], targets, slots[-1], settings.tile_noise)
         features = [design.features(weighted) for _, weighted in read]
+        noises = jax.vmap(Filter.resolvable, (0, 0, None, None))(
+            self.filters, settings.noises, settings.variance, self.columns.rows
+        )
         filters, filtered = jax.vmap(Filter.follow, (0, 0, None, 0, 0, None))(
-            self.filters, features[0], targets, features[-1], settings.noises, settings.variance
+            self.filters, features[0], targets, features[-1], noises, settings.variance
         )
         return Members(filters, tiles, columns), _joined(filtered, tiled, opinions)
 

@@ -18,6 +18,7 @@ from jaxcl.online._members import Members
 from jaxcl.online._mixture import Mixture, log_probabilities
 from jaxcl.online._settings import Settings
 from jaxcl.online._status import Status
+from jaxcl.online._tiles import TILINGS
 
 BLOCK = 32  # rows. Longer blocks pay more for their Cholesky factor than they save.
 NO_CLASS = -1
@@ -63,6 +64,12 @@ class State:
         """How many there may be."""
         return self.members.columns.seen.shape[-1]
 
+    @property
+    def largest_sum(self) -> int:
+        """No reduction for one row reads more numbers. It tells whether they can be one kernel."""
+        members, width = self.design.members, 2 * len(self.design.amplitudes)
+        return max(self.classes * max(self.columns + 1, TILINGS, members), width * members)
+
 
 @container
 class Rows:
@@ -103,7 +110,12 @@ def block(state: State, rows: Rows) -> tuple[State, Answers]:
     if late is not None:
         late, opinions = late.follow(design, X, targets, rows.valid)
     (mixture, watch), (weights, drifts) = fused(
-        _mixed, state.classes, (state.mixture, state.watch), design.settings, opinions, targets
+        _mixed,
+        opinions.scores[0].size,
+        (state.mixture, state.watch),
+        design.settings,
+        opinions,
+        targets,
     )
     if late is not None:
         kept, weights = shift(late.weights, weights, rows.valid)

@@ -79,9 +79,7 @@ class Programs:
         `given` holds the label and the two rows. The answer holds the first row's prediction, its
         drift and the status, and then the second row's logits.
         """
-        state = self.state(design, rest)
-        longest = max(state.columns, *state.members.filters.weights.shape)
-        return fused(self._one_unfused, longest, design, rest, given)
+        return fused(self._one_unfused, self.state(design, rest).largest_sum, design, rest, given)
 
     def _one_unfused(self, design: Arrays, rest: Arrays, given: Array) -> tuple[Arrays, Array]:
         label, (x, asked) = given[:1], given[1:].reshape(2, 1, -1)

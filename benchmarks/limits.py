@@ -12,7 +12,7 @@ import numpy as np
 import jaxcl
 from benchmarks.common import harness
 from benchmarks.memory import apart, noise
-from jaxcl import ContinualClassifier, PersonalizedEnsemble
+from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
 
 
 def classifier(rows, features, classes, task=None, **options):
@@ -95,8 +95,35 @@ def batches(more):
     return model, votes
 
 
+def stream(features, classes, **options):
+    y = np.arange(max(100, 2 * classes)) % classes
+    X = noise(classes, features)[y] + noise(len(y), features)
+    return OnlineClassifier(**options).fit(X, y), X[:100]
+
+
+def online_features(more):
+    """A stream of 16,384 features and 2 classes."""
+    return stream(16_384 + more, 2)
+
+
+def online_classes(more):
+    """A stream of 1,024 classes and 16 features."""
+    return stream(16, 1024 + more)
+
+
+def filters(more):
+    """One filter on 4,096 Fourier features."""
+    return stream(16, 2, settings={"noises": 1e-3, "features": 4096 + more})
+
+
+def delay(more):
+    """Labels 10,000 rows late, 16 features."""
+    return stream(16, 2, delay=10_000 + more)
+
+
 CASES = [features, values, classes, cells, memory, ensemble_classes, experts, window, user, users]
-CASES = {case.__name__: case for case in [*CASES, batches]}
+STREAMS = [online_features, online_classes, filters, delay]
+CASES = {case.__name__: case for case in [*CASES, batches, *STREAMS]}
 
 
 def at_the_limit(case, path):

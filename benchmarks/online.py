@@ -69,14 +69,17 @@ def accuracy(arguments):
 
 
 def shuffled(arguments):
-    columns = "table", "jaxcl", "forest", "drifts marked", "rows"
-    row = harness.table("Accuracy in % on a shuffled table's last tenth", *columns)
+    title = f"Accuracy in % on a table's last tenth, over {arguments.shuffles} shuffles"
+    row = harness.table(title, "table", "jaxcl", "forest", "drifts marked", "rows")
     for name in arguments.tables:
-        X, y = (each[: arguments.most_rows] for each in streams.shuffled(name, arguments.data))
-        model = OnlineClassifier()
-        right = is_right(X, y, model=model), peer_is_right(peers(2)["forest"], X, y, [0])[0]
-        tenths = (harness.percent(each[-len(y) // 10 :].mean()) for each in right)
-        row(name, *tenths, len(model.drifts_), f"{len(y):,}")
+        tenths, marks = [], 0
+        for seed in range(arguments.shuffles):
+            X, y = (x[: arguments.most_rows] for x in streams.shuffled(name, arguments.data, seed))
+            model = OnlineClassifier()
+            right = is_right(X, y, model=model), peer_is_right(peers(2)["forest"], X, y, [0])[0]
+            tenths.append([each[-len(y) // 10 :].mean() for each in right])
+            marks += len(model.drifts_)
+        row(name, *map(harness.percent, np.mean(tenths, 0)), marks, f"{len(y):,}")
 
 
 def drifts(arguments):
@@ -167,10 +170,12 @@ if __name__ == "__main__":
             "tables": ["WISDM"],
             **dict.fromkeys(["most_rows", "timed_rows", "steady_rows"], 5000),
             "long_rows": 100_000,
+            "shuffles": 1,
         },
         parts=["speed", "memory", "accuracy", "shuffled", "drifts", "settings"],
         streams=[*streams.RECORDED, *UNSEEN, *streams.SYNTHETIC],
         tables=[*SEEN_TABLES, *UNSEEN_TABLES],
+        shuffles=3,
         most_rows=50_000,
         timed_rows=10_000,
         steady_rows=200_000,

@@ -1,4 +1,4 @@
-"""Both solvers against their oracles, compiled as they are for users.
+"""Both solvers against their oracles, and a wide stream, compiled as they are for users.
 
 The other tests turn off XLA's optimiser and may choose its older emitter, in `conftest.py`.
 """
@@ -12,6 +12,7 @@ TESTS = [
     "tests/ist/test_exactness.py::test_awkward_streams[primal-8-12-float32]",
     "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
     "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
+    "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
 ]
 # It looks at the flags after the tests, when every `conftest.py` has had its turn.
 PROGRAM = """

@@ -10,9 +10,11 @@ from numpy.testing import assert_allclose
 
 from jaxcl import (
     ContinualClassifier,
+    OnlineClassifier,
     PersonalizedEnsemble,
     ensemble,
     ist,
+    online,
     rules,
     runners,
     sharding,
@@ -35,6 +37,9 @@ CALLS = {
             put(1 * (STREAMS > 0)), put(Y.reshape(4, 5)), 2, settings=ensemble.Hedge(0.5), mesh=mesh
         ).logits
     ),
+    "online": lambda put, mesh: (
+        online.simulate(put(STREAMS), put(Y.reshape(4, 5)), 2, mesh=mesh).logits
+    ),
     "rules": lambda put, mesh: rules.logits(
         rules.discriminant(stats.update(stats.init(1, 2, 3), put(X), put(Y), 0, mesh=mesh)), put(X)
     ),
@@ -42,6 +47,7 @@ CALLS = {
         lambda rows, scale: (scale * rows).sum(), {"scale": [1, 2, 3]}, put(X), mesh=mesh
     ),
     "classifier": lambda put, _: ContinualClassifier("spca").fit(put(X), put(Y)).predict(put(X)),
+    "stream": lambda put, _: OnlineClassifier().fit(put(X), put(Y)).predict_proba(put(X)),
     "users": lambda put, _: (
         PersonalizedEnsemble(margin=0.3, window=4).partial_fit(put(1 * (X > 0)), Y).weights()
     ),

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import ensemble, features, ist, oscl, rules, stats
+from jaxcl import ensemble, features, ist, online, oscl, rules, stats
 from jaxcl.rules.families import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -61,6 +61,12 @@ HOT_PATHS = {
         ),
         np.ones((3, 5, 4, 3), np.float32) / 3,
     ),
+    "online and its gradient": (
+        jax.value_and_grad(
+            lambda X: online.simulate(X, np.zeros((3, 5), int), 2, delay=2).logits.sum()
+        ),
+        STREAMS,
+    ),
     "rules and their gradients": (
         jax.value_and_grad(gaussian, (0, 1)),
         ROWS,
@@ -89,7 +95,7 @@ import sys, jaxcl.cli
 assert not {"jax", "numpy"} & set(sys.modules)
 import jax
 settings = dict(jax.config.values)
-import jaxcl.ensemble, jaxcl.ist, jaxcl.oscl, jaxcl.features, jaxcl.rules
+import jaxcl.ensemble, jaxcl.ist, jaxcl.online, jaxcl.oscl, jaxcl.features, jaxcl.rules
 upper = {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"}
 assert not upper & set(sys.modules)
 import jaxcl.plots

@@ -68,7 +68,8 @@ def _whitened(covariance: Array, gains: Array, errors: Array) -> tuple[Array, Ar
     """Apply the inverse Cholesky factor of a covariance, of which the lower half is read."""
     if len(covariance) == 1:
         return gains * lax.rsqrt(covariance), errors * lax.rsqrt(covariance)
-    factor = lax.linalg.cholesky(covariance, symmetrize_input=False)
+    mirrored = jnp.tril(covariance) + jnp.tril(covariance, -1).T  # The derivative reads it all.
+    factor = lax.linalg.cholesky(mirrored, symmetrize_input=False)
     identity = jnp.eye(len(factor), dtype=factor.dtype)
     inverse = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
     return matmul(inverse, gains), matmul(inverse, errors)

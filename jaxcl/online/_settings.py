@@ -26,6 +26,7 @@ class Settings:
         memory: What each row leaves of the evidence that a column matters, and of the averages that
             a drift is told against.
         mixing_noise: The variance that a quite wrong prediction adds to the mixture's weights.
+            With late labels it is divided by the delay plus one.
         threshold: The evidence, as a log-odds, at which a drift is marked.
         features: About how many Fourier features each filter has. Time grows with its square.
         fixed_scales: Take the columns as they are, already standardised, and all alike in weight.

@@ -109,11 +109,15 @@ def block(state: State, rows: Rows) -> tuple[State, Answers]:
     members, opinions = state.members.follow(design, X, targets)
     if late is not None:
         late, opinions = late.follow(design, X, targets, rows.valid)
+    # Weights that chase each row would be stale by the time that they are used.
+    settings = replace(
+        design.settings, mixing_noise=design.settings.mixing_noise / (1 + state.delay)
+    )
     (mixture, watch), (weights, drifts) = fused(
         _mixed,
         opinions.scores[0].size,
         (state.mixture, state.watch),
-        design.settings,
+        settings,
         opinions,
         targets,
     )

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import jaxcl
-from jaxcl import ContinualClassifier, PersonalizedEnsemble, ist, rules, stats
+from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, ist, rules, stats
 from jaxcl.estimators import _disk_format
 from jaxcl.estimators._files import load_to_predict
 from tests.estimators.samples import ballots, blobs
@@ -32,6 +32,7 @@ MODELS = {
     "waiting": lambda: ContinualClassifier("kernel", keep_rows=9).fit(X, Y),
     "kernel": lambda: ContinualClassifier("kernel", random_features=24).fit(*blobs(4000)),
     "ensemble": lambda: PersonalizedEnsemble().partial_fit(VOTES, LABELS, user=USER, batch_id="a"),
+    "online": lambda: OnlineClassifier().partial_fit(X, Y, batch_id="a"),
     "rule": lambda: rules.discriminant(stats.update(stats.init(2, 3, 6), X, Y, TASK)),
     "state": lambda: ist.init(4, 5),
 }
@@ -66,14 +67,15 @@ def test_any_spoiled_tensor_is_called_damage(kind, tmp_path):
                 load(path)
 
 
-@pytest.mark.parametrize("kind", ["classifier", "ensemble"])
+@pytest.mark.parametrize("kind", ["classifier", "ensemble", "online"])
 def test_any_missing_or_wrong_entry_is_called_damage(kind, tmp_path):
     path = tmp_path / "model"
     jaxcl.save(MODELS[kind](), path)
     description, tensors, _ = _disk_format.read(path)
     state = description["state"]
     wrong = [description | {name: 7} for name in description]
-    wrong += [description | {"state": state | {"classes": state["classes"][::-1]}}]
+    if kind != "online":  # whose classes are in their order of arrival
+        wrong += [description | {"state": state | {"classes": state["classes"][::-1]}}]
     wrong += [description | {"state": {x: state[x] for x in state if x != name}} for name in state]
     wrong += [description | {"state": state | {"classes": [np.nan, *state["classes"][1:]]}}]
     if kind == "classifier":

@@ -1,0 +1,105 @@
+"""The pure functions: however the rows are cut, batched or padded, the result is the same."""
+
+import chex
+import jax
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from jaxcl import online, sharding
+from jaxcl.online import Settings, Status
+
+random = np.random.default_rng(0)
+X = random.normal(size=(3, 64, 3)).astype("f4")
+Y = (X[..., 0] > 0) + (X[..., 1] > 1).astype("i4")
+SMALL, ALL = Settings(noises=(1e-4, 0.1), features=14), np.ones(Y.shape, bool)
+
+
+def simulated(X=X, y=Y, valid=ALL, **options):
+    return online.simulate(X, y, 3, SMALL, valid, **options)
+
+
+def test_streams_on_a_mesh_equal_one_stream_a_row_at_a_time():
+    run, state = simulated(mesh=sharding.mesh()), online.init(3, 3, SMALL)
+    assert_allclose(run.logits, simulated().logits, atol=1e-4)
+    for at, (x, y) in enumerate(zip(X[2], Y[2], strict=True)):
+        ahead = online.logits(state, x[None])[0]
+        state, info = online.step(state, x, y)
+        assert_allclose(info.logits, run.logits[2, at], atol=2e-3)
+        assert_allclose(info.logits, ahead, atol=1e-4)
+        assert info.prediction == run.predictions[2, at]
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, online.init(3, 3, SMALL))
+    assert run.predictions[:, 0].tolist() == [-1] * 3
+
+
+@pytest.mark.parametrize("delay", [0, 5])
+def test_padding_changes_nothing_and_a_state_goes_on(delay):
+    valid = random.random(Y.shape) < 0.5
+    start = jax.tree.map(lambda x: np.stack([x] * 3), online.init(3, 3, SMALL, delay=delay))
+    first = simulated(
+        np.where(valid[..., None], X, np.nan), np.where(valid, Y, 9), valid, state=start
+    )
+    second = simulated(valid=~valid, state=first.state)
+    order = np.arange(3)[:, None], np.argsort(~valid, 1, stable=True)
+    whole = simulated(X[order], Y[order], state=start)
+    assert_allclose((first.logits + second.logits)[order], whole.logits, atol=2e-3)
+    assert (second.status.tolist(), set(first.predictions[~valid].tolist())) == ([0] * 3, {-1})
+
+
+def test_a_late_label_is_unknown_until_it_comes():
+    start = jax.tree.map(lambda x: np.stack([x] * 3), online.init(3, 3, SMALL, delay=5))
+    other = np.where(np.arange(64) == 40, (Y + 1) % 3, Y)
+    a, b = (simulated(y=y, state=start).logits for y in (Y, other))
+    assert_array_equal(a[:, :46], b[:, :46])
+    assert (np.abs(a - b)[:, 46].max(1) > 1e-3).all()
+
+
+def test_a_bad_row_is_flagged_and_skipped_in_its_own_stream():
+    bad, y, valid = X.copy(), Y.copy(), ALL.copy()
+    bad[0, 9, 1], y[1, 9], valid[:2, 9] = np.inf, 3, False
+    run = simulated(bad, y)
+    assert run.status.tolist() == [Status.NOT_FINITE, Status.BAD_CLASS, Status.OK]
+    assert_array_equal(run.logits[:, 10:], simulated(valid=valid).logits[:, 10:])
+    assert simulated(valid=~ALL).status.tolist() == [Status.EMPTY] * 3
+    wild = Settings(noises=(np.nan, 0.1), features=14)
+    assert online.simulate(X, Y, 3, wild, ALL).status.tolist() == [Status.DIVERGED] * 3
+
+
+@pytest.mark.usefixtures("x64")
+def test_gradients_in_the_settings_and_the_features_match_finite_differences():
+    @jax.jit
+    @jax.value_and_grad
+    def loss(given):
+        run = online.simulate(given[1], Y[:1], 3, given[0])
+        return -(run.logits * np.eye(3)[Y[:1]]).mean()
+
+    point = jax.tree.map(
+        np.float64, (Settings((0.01, 0.1), label_memories=0.5, features=14), X[:1])
+    )
+    (leaves, structure), slopes = jax.tree.flatten(point), jax.tree.leaves(loss(point)[1])
+    for at, (leaf, slope) in enumerate(zip(leaves, slopes, strict=True)):
+        move = 1e-7 * leaf * random.normal(size=leaf.shape)
+        up, down = (
+            loss(structure.unflatten([*leaves[:at], leaf + step, *leaves[at + 1 :]]))[0]
+            for step in (move, -move)
+        )
+        assert_allclose((slope * move).sum(), (up - down) / 2, rtol=1e-3, atol=1e-15)
+    assert sum(not slope.any() for slope in slopes) == 1  # The threshold only marks drifts.
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: simulated(X[0]), "X must have"),
+        (lambda: simulated(y=Y[:, 1:]), "y must have"),
+        (lambda: simulated(state=online.init(3, 3, SMALL), delay=2), "delay is 2"),
+        (lambda: online.simulate(X, Y, 3, Settings(), state=online.init(3, 3, SMALL)), "as many"),
+        (lambda: online.step(simulated().state, X[0], Y[0]), "this takes one"),
+        (lambda: online.step(online.init(3, 3, SMALL), X[0, 0, :2], 0), "x must have"),
+        (lambda: online.init(3, 0), "classes"),
+        (lambda: online.init(3, 3, Settings(bandwidths=(1, 2))), "bandwidths"),
+    ],
+)
+def test_slips_are_named(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call()

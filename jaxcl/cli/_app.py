@@ -3,6 +3,7 @@
 import atexit
 import gc
 import io
+import json
 import os
 import sys
 import warnings
@@ -42,6 +43,15 @@ Encoding = Annotated[str | None, Option(help="The text's encoding, if it is not 
 Decimal = Annotated[
     str | None, Option(metavar="MARK", help="The decimal mark, . or , if in doubt.")
 ]
+NoHeader = Annotated[
+    bool, Option("--no-header", help="The table has none. Its columns are named 1, 2 and so on.")
+]
+TextModel = Annotated[
+    str | None,
+    Option(metavar="NAME", help="What embeds text: a name on huggingface.co, or a folder."),
+]
+Html = Annotated[Path | None, Option(metavar="FILE", help="Write a self-contained page.")]
+Json = Annotated[bool, Option("--json", help="Write JSON to standard output.")]
 
 
 @app.command(epilog="Example: jaxcl demo --figure demo.png")
@@ -73,20 +83,33 @@ def learn(
         Path | None,
         Option(metavar="MODEL", help="Use the kernel rule with this model's features, to merge."),
     ] = None,
+    text: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Embed a column of free text. Repeatable.")
+    ] = None,
+    text_model: TextModel = None,
+    categorical: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Take a column as categories, even if numbers. Repeatable."),
+    ] = None,
     ignore: Ignore = None,
     again: Again = False,
     settings: Settings = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    no_header: NoHeader = False,
 ) -> None:
     """Create or update a classifier from a table of features and labels."""
     _at_most_one(task=task, task_name=task_name)
     _start_jax()
     from jaxcl.cli import _teach, tables
 
-    source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
-    roles = _teach.Roles(label, task, task_name, groups, weight)
-    _teach.learn(model, source, roles, again, settings or [], map_of, online)
+    source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    roles = _teach.Roles(label, task, task_name, groups, weight, text or [], categorical or [])
+    settings = settings or []
+    if text_model is not None:  # A folder must be found again from anywhere.
+        name = os.path.abspath(text_model) if os.path.isdir(text_model) else text_model
+        settings.append(f"text_model={json.dumps(name)}")
+    _teach.learn(model, source, roles, again, settings, map_of, online)
 
 
 @app.command(epilog="Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person")
@@ -103,12 +126,13 @@ def adapt(
     again: Again = False,
     settings: Settings = None,
     encoding: Encoding = None,
+    no_header: NoHeader = False,
 ) -> None:
     """Create or update each user's weights from a table with a column of votes for each expert."""
     _start_jax()
     from jaxcl.cli import _teach, tables
 
-    source = tables.Source(votes, tuple(ignore or ()), encoding)
+    source = tables.Source(votes, tuple(ignore or ()), encoding, None, not no_header)
     _teach.adapt(model, source, label, user, offline, again, settings or [])
 
 
@@ -145,27 +169,25 @@ def predict(
     ignore: Ignore = None,
     encoding: Encoding = None,
     decimal: Decimal = None,
+    no_header: NoHeader = False,
+    text_model: TextModel = None,
 ) -> None:
     """Write CSV with a column "prediction" to standard output."""
     _at_most_one(task=task, task_name=task_name, user=user)
     _start_jax()
     from jaxcl.cli import _predict, tables
 
-    source = tables.Source(data, tuple(ignore or ()), encoding, decimal)
+    source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     extras = _predict.Extras(
         probabilities, sets, 0.05 if novel and false_alarms is None else false_alarms
     )
-    _predict.predict(model, source, task, task_name, user, keep or [], extras, spreadsheet)
+    _predict.predict(
+        model, source, task, task_name, user, keep or [], extras, spreadsheet, text_model
+    )
 
 
 @app.command(epilog="Example: jaxcl report model.jaxcl --html report.html")
-def report(
-    model: Model,
-    html: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a self-contained page.")
-    ] = None,
-    as_json: Annotated[bool, Option("--json", help="Write JSON to standard output.")] = False,
-) -> None:
+def report(model: Model, html: Html = None, as_json: Json = False) -> None:
     """Say what a model has learned and how good it is."""
     _at_most_one(html=html, json=as_json or None)
     _start_jax()

@@ -1,8 +1,9 @@
-"""A table's columns as a model's inputs: features or votes, and ids."""
+"""A table's columns as a model's inputs: which they are, votes, and ids."""
 
 import contextlib
 import re
 import unicodedata
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
@@ -84,12 +85,23 @@ def blaming(table: Table) -> Iterator[None]:
         raise ValueError(f"{table.name}: {error}{advice}") from None
 
 
+@contextlib.contextmanager
+def each_warning_once() -> Iterator[None]:
+    """Say the first warning of each kind, however many chunks there are."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("default")
+        yield
+    for message in {str(x.message)[:20]: x.message for x in reversed(caught)}.values():
+        say(f"warning: {message}")
+
+
 class Inputs:
     """The columns that feed a model: all that have no other role, or those that it learned."""
 
     def __init__(
         self, table: Table, model: Any, roles: Iterable[int | None], *, extra_allowed: bool = False
     ) -> None:
+        self.table = table
         self.columns = spare = table.others(set(roles))
         self.names: list[str] | None = known(model, "feature_names_in_") or None
         if self.names:
@@ -119,10 +131,6 @@ class Inputs:
         if not self.names:
             return values
         return pd.DataFrame(values, columns=self.names, dtype=values.dtype, copy=False)
-
-    def features(self, chunk: Chunk) -> Any:
-        """Numbers (rows, features)."""
-        return self._framed(chunk.numbers(self.columns, self._faults))
 
     def votes(self, chunk: Chunk, classes: list[Id]) -> Any:
         """Labels (rows, experts), with None where a cell is empty."""
@@ -171,6 +179,16 @@ def _check_lists(table: Table, used: set[int]) -> None:
             )
 
 
+def check_label_is_a_name(table: Table, label: str) -> None:
+    """A column's number may well stand in some row of data, which then looks like the header."""
+    numbers = [int(name) for name in map(str.strip, table.header) if name.isdecimal()]
+    if label.isdecimal() and len(numbers) > 2 and (np.diff(numbers) <= 0).any():
+        raise ValueError(
+            f"{table.name} seems to have no header: the row that holds {label!r} is "
+            f"{listing(table.header)}. Give --no-header."
+        )
+
+
 def _check_header(table: Table, names: list[str], model: Any) -> None:
     """A model with no column names cannot show a missing header by the names that it lacks."""
     names = [name.strip() for name in names]
@@ -182,5 +200,5 @@ def _check_header(table: Table, names: list[str], model: Any) -> None:
     if all(not name or is_number(name) or _looks(name) in classes for name in names):
         raise ValueError(
             f"{table.name} seems to have no header: its first row is {listing(names)}. "
-            "Add a row of names above it."
+            "Add a row of names above it, or give --no-header."
         )

@@ -49,9 +49,17 @@ def kind_of(model: Any) -> str:
     return "ContinualClassifier" if isinstance(model, Predictor) else type(model).__name__
 
 
-def load_as(path: Path, kinds: Collection[str], use: str, *, read_only: bool = False) -> Any:
-    """A model that must be of one of these kinds for this use."""
-    model = load_to_predict(path) if read_only else load(path)
+def load_as(
+    path: Path,
+    kinds: Collection[str],
+    use: str,
+    *,
+    read_only: bool = False,
+    text_model: str | None = None,
+) -> Any:
+    """A model that must be of one of these kinds for this use. One only read takes gaps."""
+    reading = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
+    model = load_to_predict(path, **reading) if read_only else load(path)
     if kind_of(model) not in kinds:
         needed = " or ".join(map(_with_article, kinds))
         raise ValueError(f"{path} holds {_with_article(kind_of(model))}, but {use} needs {needed}")

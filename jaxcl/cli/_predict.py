@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcl._host.ids import listing, ordered
 from jaxcl.cli import _inputs, _models, tables
+from jaxcl.cli._features import Features
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, ONLINE
 from jaxcl.cli._terminal import printable, say
@@ -40,6 +41,7 @@ class Extras(NamedTuple):
 
     def answers(self, model: Any, X: Any, *whose: Any) -> list[list[Any]]:
         """Those columns. A set is a JSON list, since a label may hold any separator."""
+        X = model.read(X) if _models.kind_of(model) in CLASSIFIER else X
         if self.probabilities:
             shares = model.predict_proba(X, *whose)
             columns = [model.classes_[shares.argmax(1)], *shares.T.round(6)]
@@ -76,7 +78,9 @@ def _rows(
     is_classifier, classes = _models.kind_of(model) not in ENSEMBLE, known_classes(model)
     owners = known(model, "tasks_" if is_classifier else "users_")
     ids_at, kept = None if column is None else table.find(column), table.find_all(keep)
-    inputs = Inputs(table, model, (ids_at, *kept), extra_allowed=True)
+    inputs = (Features if is_classifier else Inputs)(
+        table, model, (ids_at, *kept), extra_allowed=True
+    )
     header = [
         *(table.columns[each] for each in kept),
         *extras.names(classes),
@@ -90,7 +94,7 @@ def _rows(
     voted: set[Any] = set()
     named: set[Any] = set()
     for chunk in table.chunks():
-        X = inputs.features(chunk) if is_classifier else inputs.votes(chunk, classes)
+        X = inputs.read(chunk) if isinstance(inputs, Features) else inputs.votes(chunk, classes)
         whose = _inputs.owners(chunk, ids_at, task_name, owners[:2])
         if not is_classifier and len(voted) < MOST_IDS_COMPARED:
             voted.update(np.ravel(X))
@@ -124,6 +128,7 @@ def predict(
     keep: list[str],
     extras: Extras,
     spreadsheet: bool,
+    text_model: str | None,
 ) -> None:
     """`jaxcl predict`."""
     kinds, use = CLASSIFIER + ONLINE + ENSEMBLE, "predict"
@@ -135,7 +140,7 @@ def predict(
         if user is not None:
             raise ValueError("--sets and --novel are for a classifier, and --user for an ensemble")
         kinds, use = CLASSIFIER, "--novel" if extras.coverage is None else "--sets"
-    model = _models.load_as(path, kinds, use, read_only=True)
+    model = _models.load_as(path, kinds, use, read_only=True, text_model=text_model)
     if not known_classes(model):
         raise ValueError(f"{path} has learned nothing")
 
@@ -143,6 +148,7 @@ def predict(
     with (
         tables.read(source, known(model, "feature_names_in_")) as table,
         tempfile.TemporaryFile("w+", encoding="utf-8", newline="") as output,
+        _inputs.each_warning_once(),
     ):
         for row in _rows(model, table, task or user, task_name, keep, extras):
             formula = formula or next(filter(_is_formula, row), None)

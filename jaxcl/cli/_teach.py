@@ -12,13 +12,14 @@ import pandas as pd
 
 import jaxcl
 from jaxcl._host.ids import listing
-from jaxcl.cli import _inputs, _models, tables
+from jaxcl.cli import _features, _inputs, _models, tables
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._terminal import counted, say
 from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._batches import RepeatedBatchWarning
 from jaxcl.estimators._files import save
 from jaxcl.estimators.continual._slips import WildRowWarning
+from jaxcl.estimators.inputs.reading import listed
 
 MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
 
@@ -26,6 +27,8 @@ MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not chang
 def _open(path: Path, kinds: list[str], use: str, settings: list[str]) -> Any:
     """A new model is of the first kind."""
     model = _models.load_as(path, kinds, use) if path.exists() else getattr(jaxcl, kinds[0])()
+    if kinds != _models.ENSEMBLE:
+        model.set_params(missing="impute")
     _models.configure(model, settings)
     model._check()  # A table that was learned before would not show a wrong option.
     return model
@@ -72,7 +75,7 @@ def _feed(
     elif not learned:
         raise ValueError(f"{table.name} has no rows" + " with a weight above zero" * bool(offered))
     for kind, names in _names(model).items():
-        _inputs.warn_of_lookalikes(kind, before[kind], names)
+        _inputs.warn_of_lookalikes(kind, before.get(kind, ()), names)
     return learned
 
 
@@ -81,6 +84,7 @@ def _names(model: Any) -> dict[str, list[Any]]:
         "classes": known_classes(model),
         "tasks": known(model, "tasks_"),
         "users": known(model, "users_"),
+        **_features.known_categories(model),
     }
 
 
@@ -92,6 +96,8 @@ class Roles(NamedTuple):
     task_name: str | None
     groups: str | None
     weight: str | None
+    text: list[str]
+    categorical: list[str]
 
 
 def _classifier(
@@ -103,8 +109,8 @@ def _classifier(
     else:
         model = _open(path, _models.CLASSIFIER + _models.ONLINE, "learn", settings)
     if _models.kind_of(model) in _models.ONLINE:
-        for name, value in (roles._asdict() | {"label": None, "map_of": map_of}).items():
-            if value is not None:
+        for name, value in (roles._asdict() | {"map_of": map_of}).items():
+            if value is not None and name not in ("label", "text", "categorical"):
                 raise ValueError(f"an online model takes no --{name.replace('_', '-')}")
     elif map_of is not None:
         other = _models.load_as(map_of, _models.CLASSIFIER, "--map-of")
@@ -125,6 +131,7 @@ def learn(
 ) -> None:
     """`jaxcl learn`."""
     with _models.locked(path), tables.read(source, [roles.label]) as table:
+        _inputs.check_label_is_a_name(table, roles.label)
         model = _classifier(path, roles, settings, map_of, online)
         online, label_at = _models.kind_of(model) in _models.ONLINE, table.find(roles.label)
         task_at, groups_at, weight_at = (
@@ -135,10 +142,15 @@ def learn(
             raise ValueError(
                 f"{table.name}: column {roles.weight!r} cannot be --weight and have another role"
             )
-        inputs = Inputs(table, model, (label_at, task_at, groups_at, weight_at))
+        for role in ("text", "categorical"):
+            given = [table.columns[table.find(name)] for name in getattr(roles, role)]
+            if names := [*dict.fromkeys([*listed(getattr(model, role)), *given])]:
+                model.set_params(**{role: names})
+        inputs = _features.Features(table, model, (label_at, task_at, groups_at, weight_at))
+        kinds = _features.kinds(model)
 
         def arguments(chunk: Chunk) -> dict[str, Any]:
-            X, y = inputs.features(chunk), _inputs.ids(chunk, label_at, known_classes(model))
+            X, y = inputs.read(chunk), _inputs.ids(chunk, label_at, known_classes(model))
             if online:
                 return {"X": X, "y": y}
             return {
@@ -154,6 +166,8 @@ def learn(
             _models.save_ready(model, path)
     if settings and not rows:
         say(f"Set {', '.join(settings)}.")
+    if rows and _features.kinds(model) != kinds:
+        _features.tell_kinds(model)
     if rows:
         tasks = counted(len(known(model, "tasks_")), "task")
         rest = f", and made {model.running_error()}" if online else f" in {tasks}"

@@ -15,6 +15,7 @@ from jaxcl._host.ids import as_array, check_kinds, encode_labels
 from jaxcl._meshes import without_mesh
 from jaxcl.estimators._columns import read_weights
 from jaxcl.estimators._fitted import Fitted
+from jaxcl.estimators.inputs.reading import Reading
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -71,3 +72,15 @@ class Estimator(Fitted, ClassifierMixin, BaseEstimator):
         if weights is not None and not weights.any():
             raise ValueError("sample_weight is zero for every row, so there is nothing to score")
         return float(np.average(predicted == as_array(labels)[codes], weights=weights))
+
+
+class TableClassifier(Estimator):
+    """One whose table may hold categories, gaps and text."""
+
+    # For a model that was pickled before it had these options.
+    missing, categorical, text, text_model = Reading()
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = self.missing == "impute"
+        return tags

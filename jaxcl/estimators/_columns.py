@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,23 @@ FLOATS = (np.float64, np.float32)
 LARGEST_VALUE, MOST_WEIGHT = 1e15, 1e18  # Weighted sums of squares must fit float32.
 
 
+class Text(NamedTuple):
+    """Which columns hold text, and what embeds it."""
+
+    columns: tuple[int, ...]  # in the order of their embeddings
+    model: str
+    digest: str  # of the model's files
+    width: int  # of one embedding
+
+    def check_same(self, other: "Text") -> None:
+        """Refuse another model. The same files under another name are not one."""
+        if self.digest != other.digest:
+            raise ValueError(
+                f"the text models differ: {self.model!r} ({self.digest[:8]}) was learned with, "
+                f"and not {other.model!r} ({other.digest[:8]})"
+            )
+
+
 @dataclass(frozen=True)
 class Columns:
     """The columns that a model was first given."""
@@ -20,6 +37,12 @@ class Columns:
     count: int
     names: tuple[str, ...] | None
     spelled: tuple[str, ...] | None = None  # a frame's names, if they were not all text
+    text: Text | None = None
+
+    @property
+    def width(self) -> int:
+        """Of a row, with its embeddings."""
+        return self.count + (len(self.text.columns) * self.text.width if self.text else 0)
 
     @staticmethod
     def of(frame: Frame | None, count: int) -> "Columns":
@@ -60,6 +83,14 @@ class Columns:
         named = any(isinstance(name, str | tuple) for name in frame.names)
         return self.order_in(frame.names) if named else slice(None)
 
+    def check_same_text(self, other: "Columns", order: list[int]) -> None:
+        """Refuse columns that, in this order, have their text elsewhere or from another model."""
+        ours, theirs = (each.text.columns if each.text else () for each in (self, other))
+        if [order[column] for column in ours] != list(theirs):
+            raise ValueError("the models differ in which columns hold text")
+        if self.text and other.text:
+            self.text.check_same(other.text)
+
     def extended(self, new: tuple[Any, ...], what: str) -> "Columns":
         """These columns and some more, given by name or, if these have none, also by position."""
         count, labels = self.count + len(new), (*(self.names or ()), *new)
@@ -73,14 +104,15 @@ class Columns:
 
     def describe(self, index: int) -> str:
         """How a message names a column."""
-        return repr(self.names[index]) if self.names else str(index)
+        return repr(self.names[index]) if self.names and index < self.count else str(index)
 
 
 class WrongTypeError(ValueError, TypeError):
     """Bad input is a `ValueError` here, and this kind of it a `TypeError` in scikit-learn."""
 
 
-def _as_floats(X: Any, estimator: str) -> np.ndarray:
+def as_floats(X: Any, estimator: str) -> np.ndarray:
+    """(rows, columns). Messages name the `estimator`."""
     if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
         return X
     # For one row of floats, loading or calling this would take longer than all the rest.
@@ -102,29 +134,23 @@ def _as_floats(X: Any, estimator: str) -> np.ndarray:
         raise WrongTypeError(str(error)) from None
 
 
-def read_features(X: Any, known: Columns | None, estimator: str) -> tuple[np.ndarray, Columns]:
-    """Rows as finite floats, in the order of the known columns. Messages name the `estimator`."""
-    frame = Frame.of(X)
-    order = known.among(frame) if known else slice(None)
-    array = _as_floats(frame.numbers() if frame else X, estimator)[:, order]
-    columns = known or Columns.of(frame, array.shape[1])
-    if array.shape[1] != columns.count:
-        raise ValueError(
-            f"X has {array.shape[1]} features, but {estimator} is expecting "
-            f"{columns.count} features as input."
-        )
+def check_values(array: np.ndarray, columns: Columns, gaps_allowed: bool) -> bool:
+    """Refuse values that are not finite, or are too large. Returns whether there are gaps."""
     flat = array.ravel("K")
     with np.errstate(all="ignore"):  # One pass clears nearly every table.
-        suspect = not flat @ flat <= LARGEST_VALUE**2
-    if suspect and not np.abs(flat).max() <= LARGEST_VALUE:
-        row, column = np.argwhere(~(np.abs(array) <= LARGEST_VALUE))[0]
-        value = array[row, column]
-        what = "NaN" if np.isnan(value) else "infinity" if np.isinf(value) else f"{value:g}"
+        if flat @ flat <= LARGEST_VALUE**2:
+            return False
+    gaps = np.isnan(array)
+    if (bad := (np.abs(array) > LARGEST_VALUE) | (gaps & (not gaps_allowed))).any():
+        row, column = np.argwhere(bad)[0]
+        value, where = array[row, column], f"row {row}, column {columns.describe(column)}"
+        if np.isnan(value):
+            raise ValueError(f"X holds NaN in {where}. To take gaps, set missing='impute'.")
         raise ValueError(
-            f"X holds {what} in row {row}, column {columns.describe(column)}. "
+            f"X holds {'infinity' if np.isinf(value) else f'{value:g}'} in {where}. "
             f"Values must be finite and at most {LARGEST_VALUE:g} in size."
         )
-    return array, columns
+    return bool(gaps.any())
 
 
 def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:

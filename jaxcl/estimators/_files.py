@@ -15,11 +15,12 @@ import numpy as np
 import jaxcl
 from jaxcl._core import check_choice, container_name
 from jaxcl.estimators import _disk_format, _soundness, _trees
-from jaxcl.estimators._columns import Columns
+from jaxcl.estimators._columns import Columns, Text
 from jaxcl.estimators._disk_format import Contents, as_damage
 from jaxcl.estimators.continual import _codec as continual_codec
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
+from jaxcl.estimators.inputs.reading import listed
 
 ESTIMATORS = {
     "ContinualClassifier": _soundness.check_classifier,
@@ -76,12 +77,14 @@ def load(path: str | os.PathLike[str]) -> Any:
         return _decode(_checked(contents))
 
 
-def load_to_predict(path: Path) -> Any:
-    """As `load`, but a classifier that has learned comes as its `Predictor`."""
+def load_to_predict(path: Path, **reading: Any) -> Any:
+    """As `load`, but a classifier has these options, and if it can comes as its `Predictor`."""
     contents = _disk_format.read(path)
     with as_damage(path):
         contents = _checked(contents)
         description = contents.description
+        if description["kind"] in ("ContinualClassifier", "OnlineClassifier"):
+            description["options"] |= reading
         if description["kind"] != "ContinualClassifier" or not description["state"]:
             return _decode(contents)
         options = _options(contents)
@@ -104,7 +107,7 @@ def _checked(contents: Contents) -> Contents:
         if version < 3 and kind == "ContinualClassifier":
             state, tensors = continual_codec.from_version_2(state, tensors)
         _soundness.check_columns(*description["columns"])
-        ESTIMATORS[kind](state, tensors, description["columns"][0])
+        ESTIMATORS[kind](state, tensors, _columns(description))
     return Contents(description | {"state": state}, tensors)
 
 
@@ -125,6 +128,10 @@ def _encode_estimator(model: Any) -> Contents:
     for name, value in options.items():
         if isinstance(value, Mapping):
             options[name] = list(value.items())
+        elif isinstance(value, os.PathLike):
+            options[name] = os.fspath(value)
+        elif name in ("text", "categorical") and not isinstance(value, str | int | None):
+            options[name] = listed(value)
         elif dataclasses.is_dataclass(value):
             options[name] = _trees.encode(value, f"options.{name}", tensors)
     columns = learned and dataclasses.astuple(learned.columns)
@@ -143,9 +150,15 @@ def _options(contents: Contents) -> dict[str, Any]:
 
 def _learned(contents: Contents, options: dict[str, Any]) -> Any:
     description, tensors, _ = contents
-    count, *names = description["columns"]
-    columns = Columns(count, *(each and tuple(each) for each in names))
-    return _codec(description["kind"]).decode(description["state"], tensors, columns, options)
+    codec = _codec(description["kind"])
+    return codec.decode(description["state"], tensors, _columns(description), options)
+
+
+def _columns(description: dict[str, Any]) -> Columns:
+    count, *rest = description["columns"]
+    names, spelled, text = [*rest, None, None][:3]
+    text = text and Text(tuple(text[0]), *text[1:])
+    return Columns(count, names and tuple(names), spelled and tuple(spelled), text)
 
 
 def _decode(contents: Contents) -> Any:

@@ -7,8 +7,6 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from jaxcl._host.ids import listing
-
 
 @dataclass(frozen=True)
 class Frame:
@@ -23,8 +21,7 @@ class Frame:
         if isinstance(table, np.ndarray | list | tuple):
             return None
         if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
-            numbered = table.set_axis(range(table.shape[1]), axis=1)
-            return Frame(tuple(table.columns), nw.from_native(numbered))
+            return Frame.of_pandas(table)
         frame = nw.from_native(table, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
             frame = frame.collect()
@@ -32,26 +29,38 @@ class Frame:
             frame = nw.from_arrow(table, backend="pyarrow")  # such as a record batch
         return Frame(tuple(frame.columns), frame) if isinstance(frame, nw.DataFrame) else None
 
-    def numbers(self) -> np.ndarray:
-        """(rows, columns), with NaN for a gap."""
+    @staticmethod
+    def of_pandas(table: pd.DataFrame) -> "Frame":
+        """With any names."""
+        numbered = table.set_axis(range(table.shape[1]), axis=1)
+        return Frame(tuple(table.columns), nw.from_native(numbered))
+
+    @property
+    def rows(self) -> int:
+        """How many there are."""
+        return len(self._columns)
+
+    def numbers(self) -> np.ndarray | None:
+        """(rows, columns), with NaN for a gap; or None if a column holds anything else."""
         frame = self._columns
         # Asking pandas for each column's type takes longer than a prediction.
         if frame.implementation.is_pandas() and _are_plain(set(frame.to_native().dtypes), "iuf"):
             return frame.to_numpy()
-        unusable = [
-            name
-            for name, (own, dtype) in zip(self.names, frame.schema.items(), strict=True)
-            if not (dtype.is_numeric() or dtype == nw.Boolean or _holds_numbers(frame[:, [own]]))
-        ]
-        if unusable:
-            one = len(unusable) == 1
-            raise ValueError(
-                f"column{'s' * (not one)} {listing(unusable, most=len(unusable))} "
-                f"{'is' if one else 'are'} not numeric. "
-                f"Drop {'it, or encode it' if one else 'them, or encode them'} as numbers."
-            )
+        for name, dtype in frame.schema.items():
+            if not (dtype.is_numeric() or dtype == nw.Boolean or _holds_numbers(frame[:, [name]])):
+                return None
         values = frame.to_numpy()
         return np.where(pd.isna(values), np.nan, values) if values.dtype == object else values
+
+    def column(self, position: int) -> tuple[np.ndarray, bool]:
+        """Floats with NaN for a gap, or objects with None; and whether its type is categorical."""
+        series = self._columns[:, position]
+        if series.dtype.is_numeric():
+            return series.cast(nw.Float64).to_numpy().astype(float, copy=False), False
+        values = np.fromiter(series.to_list(), object)
+        values[pd.isna(values)] = None
+        typed = series.dtype in (nw.Categorical, nw.Enum)
+        return values, typed and not _holds_numbers(series.to_frame())
 
     def labels(self) -> np.ndarray:
         """(rows, columns), each value of its own type."""

@@ -2,6 +2,7 @@
 
 LIMITS = {
     "features": 16_384,
+    "a column's categories": 1_000,
     "classes": 5_000,
     "cells": 1_000_000,
     "experts": 2_000,

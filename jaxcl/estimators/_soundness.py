@@ -4,16 +4,18 @@ A checksum shows only that the bytes are those that some program wrote. Each che
 `ValueError`, or whatever a description of the wrong form leads to.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxcl._core import check_choice, check_count
 from jaxcl._host import ids
+from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._limits import check_limit
 from jaxcl.estimators.continual.storage.codec import under
 from jaxcl.estimators.continual.storage.store import FORMS, KEY_LENGTHS
+from jaxcl.estimators.inputs.encoding import Encoding
 
 Tensors = Mapping[str, np.ndarray]
 OPTIONAL = {"selection", "outcomes", "baseline", "shared", "transfer", "pairs", "projection"}
@@ -85,16 +87,44 @@ def describe(tensor: np.ndarray) -> dict[str, Any]:
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
 
 
-def check_columns(count: Any, names: Any, spelled: Any = None) -> None:
+def check_columns(count: Any, names: Any, spelled: Any = None, text: Any = None) -> None:
     """Names, if there are any, are text and are as many as the columns."""
     check_count("its number of columns", count)
     for each in (names, spelled):
         named = each is None or (len(each) == count and all(isinstance(x, str) for x in each))
         _require(named, "its columns' names are not one for each")
+    if text is not None:
+        columns, model, digest, width = text
+        check_count("its embedding's width", width)
+        _require(set() < {*columns} <= {*range(count)}, "its text is in no column")
+        _require(isinstance(model, str) and isinstance(digest, str), "its text model has no name")
 
 
-def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+def _features(state: dict[str, Any], columns: Columns) -> int:
+    """How many its encoding makes."""
+    encoding = Encoding.loaded(state).checked(columns)
+    _require(len({*encoding.indicators}) == len(encoding.indicators), "its indicators repeat")
+    for column, category in encoding.indicators:
+        sound = type(column) is int and 0 <= column < columns.count
+        _require(sound and isinstance(category, str | None), "an indicator is of no column")
+    _require({*encoding.fill, *encoding.blank} <= {*encoding.filled}, "its gaps have no flags")
+    _require(all(abs(x) <= LARGEST for x in encoding.fill.values()), "its gaps' fill is not finite")
+    return columns.width + len(encoding.indicators)
+
+
+def _without_gaps(tensors: Tensors, name: str, columns: Collection[int]) -> Tensors:
+    """In these columns of a tensor, NaN is a gap and no damage."""
+    if not columns or name not in tensors:
+        return tensors
+    allowed = np.isin(np.arange(tensors[name].shape[-1]), list(columns))
+    return {**tensors, name: np.where(np.isnan(tensors[name]) & allowed, 0, tensors[name])}
+
+
+def check_classifier(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
     """A `ContinualClassifier`'s."""
+    width, features = columns.width, _features(state, columns)
+    for name in ("kept.X", "waiting.X"):
+        tensors = _without_gaps(tensors, name, Encoding.loaded(state).flags)
     random_features, seed = state["projection"]
     for name, value in [
         ("random_features", random_features),
@@ -105,18 +135,18 @@ def check_classifier(state: dict[str, Any], tensors: Tensors, columns: int) -> N
     lists = _ids(state, "tasks"), _ids(state, "classes")
     _require({*state["grouped"], *state["rearranged"]} <= {*state["tasks"]}, "a task is unknown")
     _batches(state, tensors, lists[0])
-    parts = _store(state["store"], tensors, columns + random_features, *lists)
+    parts = _store(state["store"], tensors, features + random_features, *lists)
     taught = {state["classes"][number] for number in np.unique(parts[:, 2])}
     _require(ids.ordered(taught.union(state["declared"])) == state["classes"], "its classes differ")
-    _sample(under("kept.", tensors), parts if state["keep_rows"] else None, columns)
+    _sample(under("kept.", tensors), parts if state["keep_rows"] else None, width)
     if (kernel := state["kernel"]) is not None:
         check_count("random_features", kernel["count"], 0)
         check_tree(kernel["map"], tensors)
-        _sample(under("waiting.", tensors), None if kernel["map"] else parts, columns)
+        _sample(under("waiting.", tensors), None if kernel["map"] else parts, width)
         if kernel["map"] or kernel["store"]:
             pairs = sum(kernel["map"]["fields"]["sizes"])
-            _tensor(tensors, "map.frequencies", "f", columns, pairs)
-            own = _store(kernel["store"], under("kernel.", tensors), columns + 2 * pairs, *lists)
+            _tensor(tensors, "map.frequencies", "f", width, pairs)
+            own = _store(kernel["store"], under("kernel.", tensors), features + 2 * pairs, *lists)
             _require(_cells(own) == _cells(parts), "its kernel rule's cells are not its own")
     check_tree([state["selection"], state["rules"]], tensors)
     _check_filled([state["selection"] or [], state["rules"]], "selection")
@@ -173,7 +203,7 @@ def _sample(tensors: Tensors, parts: np.ndarray | None, columns: int) -> None:
     return None
 
 
-def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
     """A `PersonalizedEnsemble`'s."""
     # Only an ensemble's file loads its solver.
     from jaxcl.estimators.personal._recipe import Recipe
@@ -183,7 +213,7 @@ def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> Non
     check_count("window", recipe.window)
     check_limit("window", recipe.window, "")
     check_choice("method", recipe.method, METHODS)
-    _require(recipe.experts == columns, "its experts are not its columns")
+    _require(recipe.experts == columns.count, "its experts are not its columns")
     _require(all(0 <= each <= 1 for each in recipe.single or ()), "its margin is out of range")
     users, classes = _ids(state, "users"), _ids(state, "classes")
     check_limit("ensemble classes", classes, "")
@@ -209,20 +239,24 @@ def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: int) -> Non
         _tensor(tensors, f"record.{name}", field.base.kind, count, *field.shape, low=low, high=high)
 
 
-def check_online(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
+def check_online(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
     """An `OnlineClassifier`'s."""
     # Only its own file loads these.
     import jax
 
     from jaxcl import online
     from jaxcl.estimators import _trees
-    from jaxcl.estimators.online import _learned, _options, _record
+    from jaxcl.estimators.online import _layout, _learned, _options, _record
 
     check_tree(state["stream"], tensors)
     stream = _trees.decode(state["stream"], tensors)
     _ids(state, "batches")
     _require(0 < _ids(state, "classes") <= stream.classes, "its classes are not its stream's")
-    _require(columns <= stream.columns, "its columns are not its stream's")
+    features = _features(state, columns)
+    _require(features <= stream.columns, "its columns are not its stream's")
+    if "places" in tensors:
+        places = _tensor(tensors, "places", "i", features, low=0, high=features - 1)
+        _require(len(np.unique(places)) == features, "its columns' places repeat")
     _learned.check_sizes(stream.columns, stream.classes)
     settings, delay = (
         _options.read_settings(stream.design.settings),
@@ -235,9 +269,12 @@ def check_online(state: dict[str, Any], tensors: Tensors, columns: int) -> None:
         _require((leaf.shape, leaf.dtype) == (like.shape, like.dtype), "a tensor has a wrong shape")
         _require(np.isfinite(leaf).all(), "its stream holds NaN")
 
-    _tensor(tensors, "origin", "f", columns)
+    places = tensors.get("places", np.arange(features))
+    for name in ("origin", "opening"):
+        tensors = _without_gaps(tensors, name, places[[*Encoding.loaded(state).flags]].tolist())
+    _tensor(tensors, "origin", "f", features)
     if "opening" in tensors:
-        _tensor(tensors, "opening", "f", len(tensors["opening"]) % _learned.OPENING_ROWS, columns)
+        _tensor(tensors, "opening", "f", len(tensors["opening"]) % _layout.OPENING_ROWS, features)
     rows, mistakes, span = state["record"]
     for name, value, least in [
         ("mistakes", mistakes, 0),

@@ -17,6 +17,13 @@ def thin_limit(features: int) -> int:
     return features // 4 if features > 2048 else min(features // 2, MOST_FACTOR_ROWS)
 
 
+def picked(array: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """These positions of the last axis, with zeros for each that is -1."""
+    result = array.take(order, -1)
+    result[..., order < 0] = 0
+    return result
+
+
 def principal_rows(factor: np.ndarray, rank: int) -> np.ndarray:
     """The matrix that combines a factor's rows into its `rank` longest orthogonal ones."""
     return np.linalg.eigh(factor @ factor.T)[1][:, ::-1][:, :rank].T
@@ -102,11 +109,10 @@ class Scatter:
         return Scatter(self.factor * weight**0.5, full, diagonal)
 
     def with_columns(self, order: np.ndarray) -> "Scatter":
-        """The same sum with the columns rearranged."""
-        full = None if self.full is None else self.full[np.ix_(order, order)]
-        return Scatter(
-            self.factor[:, order], full, None if self.diagonal is None else self.diagonal[order]
-        )
+        """The same sum with the columns rearranged, as by `picked`."""
+        full = None if self.full is None else picked(picked(self.full, order).T, order)
+        diagonal = None if self.diagonal is None else picked(self.diagonal, order)
+        return Scatter(picked(self.factor, order), full, diagonal)
 
     def standardised(self, gain: np.ndarray) -> "Scatter":
         """The sum, in float32, with each column multiplied by its gain."""

@@ -1,5 +1,6 @@
 """Some rows of a table, read as text or as numbers."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import pandas as pd
 from jaxcl._host.ids import listing
 from jaxcl.cli.tables._numbers import NotANumberError, is_number
 from jaxcl.estimators._columns import LARGEST_VALUE
+from jaxcl.estimators.inputs.categories import GAPS
 
 if TYPE_CHECKING:
     from jaxcl.cli.tables._table import Table
@@ -25,6 +27,7 @@ class Fault(NamedTuple):
     column: int
     what: str
     ignorable: bool = False  # whether the column may just be no input
+    option: str = ""  # that would make it one
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class Chunk:
         ignorable = [f"--ignore {names[each.column]!r}" for each in faults if each.ignorable]
         if 0 < len(ignorable) <= COLUMNS_NAMED:
             message += f" Leave out what is not an input with {' '.join(ignorable)}."
+        if uses := [f"{each.option} {names[each.column]!r}" for each in faults if each.option]:
+            message += f" Or learn it with {' '.join(uses[:COLUMNS_NAMED])}."
         return ValueError(message)
 
     def text(self, column: int) -> np.ndarray:
@@ -77,8 +82,17 @@ class Chunk:
 
         return np.array([*map(cleaned, distinct.tolist()), None], object)[codes]
 
-    def numbers(self, columns: Sequence[int], known: Sequence[Fault] = ()) -> np.ndarray:
-        """Some columns (rows, columns) as finite numbers. Any `known` faults are raised too."""
+    def holds_plain_numbers(self, column: int) -> bool:
+        """A quick check, which misses gaps and most ways to write a number."""
+        values = self._cells(column)
+        with contextlib.suppress(ValueError, TypeError, OverflowError):
+            return values.dtype.kind in "biufOU" and values.astype(float) is not None
+        return False
+
+    def numbers(
+        self, columns: Sequence[int], known: Sequence[Fault] = (), *, gaps_allowed: bool = False
+    ) -> np.ndarray:
+        """Some columns (rows, columns), with NaN for a gap. Any `known` faults are raised too."""
         reader, cells = self.table.number_reader, [self._cells(column) for column in columns]
         reader.infer(cells)
         result, faults = np.empty((len(columns), len(self))), {each.column: each for each in known}
@@ -88,7 +102,9 @@ class Chunk:
             except NotANumberError as error:
                 faults.setdefault(column, Fault(error.row, column, str(error), error.ignorable))
                 continue
-            if (bad := ~(np.abs(values) <= LARGEST_VALUE)).any():
+            if (
+                bad := (np.abs(values) > LARGEST_VALUE) | (np.isnan(values) & (not gaps_allowed))
+            ).any():
                 value = values[bad.argmax()]
                 what = (
                     "the value is missing (NaN)" if np.isnan(value) else f"{value:g} is too large"
@@ -123,7 +139,7 @@ class Chunk:
 
 def _are_units(columns: list[np.ndarray]) -> bool:
     """Whether the first row has words and no number, and the second only numbers."""
-    words = any(isinstance(own[0], str) and own[0].strip() for own in columns)
+    words = any(isinstance(own[0], str) and own[0].strip() not in GAPS for own in columns)
     return words and all(is_number(own[1]) and not is_number(own[0]) for own in columns)
 
 

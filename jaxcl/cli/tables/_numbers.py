@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl.estimators.inputs.categories import GAPS
+
 CELLS_TO_INFER = 2000
-WORDS = {"true": 1.0, "false": 0.0, "": np.nan}
+WORDS = {"true": 1.0, "false": 0.0}
 # For each decimal mark: a number with thousands separators.
 GROUPED = {
     ".": re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
@@ -31,6 +33,8 @@ class NotANumberError(ValueError):
 def _parse(text: str, mark: str) -> float:
     text = text.strip().replace("\N{MINUS SIGN}", "-")
     text = SPACE_IN_THOUSANDS.sub("", text)
+    if text in GAPS:
+        return np.nan
     if text.casefold() in WORDS:
         return WORDS[text.casefold()]
     if GROUPED[mark].fullmatch(text):
@@ -70,7 +74,7 @@ class NumberReader:
             self.mark = only.pop()
 
     def read(self, values: np.ndarray) -> np.ndarray:
-        """A column as floats, with NaN for an empty cell."""
+        """A column as floats, with NaN for a gap."""
         if values.dtype.kind in "biuf":
             return values
         doubtful = self._doubtful(values)
@@ -85,7 +89,9 @@ class NumberReader:
         if self.mark is not None:
             return ""
         # Semicolons go with decimal commas, so there 1.250 beside 900 may well be 1250.
-        mixed = self._delimiter == ";" and len({"." in cell for cell in values}) > 1
+        mixed = (
+            self._delimiter == ";" and len({"." in x for x in values if x.strip() not in GAPS}) > 1
+        )
         return ",." if mixed else ","
 
     def _cell(self, cell: Any, row: int, doubtful: str) -> float:

@@ -63,6 +63,16 @@ class RowTable(Table):
     def _rows(self, file: IO[bytes]) -> Iterator[Row]:
         """Those below the header."""
 
+    def _headed(self, found: Row, rows: Iterable[Row]) -> list[str]:
+        """The names, given the likeliest header among some rows, which may itself be data."""
+        self._header_line, cells = found
+        if self.source.has_header:
+            return _names(cells)
+        start = list(itertools.islice(rows, 4 * SAMPLE_ROWS))
+        self._header_line = max((line for line, _ in start if line < found[0]), default=0)
+        width = max((len(_names(own)) for line, own in start if line >= found[0]), default=0)
+        return [str(number + 1) for number in range(width)]
+
     def _blocks(self) -> Iterator[Block]:
         with self.path.open("rb") as file:
             rows = self._whole(self._rows(file))
@@ -93,6 +103,7 @@ class TextTable(RowTable):
     """Rows are numbered by the line that they end on."""
 
     delimiter: str
+    header_is_a_row = True
 
     def _header(self, expected: Sequence[str]) -> list[str]:
         csv.field_size_limit(LONGEST_CELL)
@@ -105,8 +116,7 @@ class TextTable(RowTable):
 
         found = {each: _likeliest_header(rows(each), expected) for each in DELIMITERS}
         self.delimiter = max(found, key=lambda each: found[each][0])
-        _, (self._header_line, header) = found[self.delimiter]
-        return _names(header)
+        return self._headed(found[self.delimiter][1], rows(self.delimiter))
 
     def _sample(self) -> str:
         with self.path.open("rb") as file:
@@ -135,7 +145,9 @@ class TextTable(RowTable):
 
     def _rows(self, file: IO[bytes]) -> Iterator[Row]:
         with io.TextIOWrapper(file, self._encoding, newline="") as text:
-            reader = csv.reader(text, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+            first = (line.removeprefix("\ufeff") for line in itertools.islice(text, 1))
+            lines = itertools.chain(first, text)
+            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
             try:
                 for _ in range(self._header_line):
                     text.readline()
@@ -158,7 +170,7 @@ def _as_shown(cell: Any) -> Any:
 class Workbook(RowTable):
     """The first visible sheet like a table of the expected names. A formula gives its value."""
 
-    ids_are_text = True
+    ids_are_text = header_is_a_row = True
 
     @contextlib.contextmanager
     def _sheets(self, file: IO[bytes]) -> Iterator[dict[str, Iterator[Row]]]:
@@ -187,8 +199,7 @@ class Workbook(RowTable):
         self._sheet = max(found, key=merit)
         if sum(bool(merit) for merit, _ in found.values()) > 1:
             say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
-        _, (self._header_line, header) = found[self._sheet]
-        return _names(header)
+        return self._headed(found[self._sheet][1], starts[self._sheet])
 
     def _rows(self, file: IO[bytes]) -> Iterator[Row]:
         with self._sheets(file) as sheets:

@@ -17,7 +17,7 @@ from rich.markup import escape
 from jaxcl._host.ids import listing
 from jaxcl.cli import _terminal
 from jaxcl.cli.tables._chunk import Chunk
-from jaxcl.cli.tables._numbers import NumberReader
+from jaxcl.cli.tables._numbers import NumberReader, is_number
 
 CELLS_PER_CHUNK, MOST_ROWS = 2**20, 2**15
 
@@ -30,6 +30,7 @@ class Source:
     ignore: tuple[str, ...] = ()
     encoding: str | None = None
     decimal: str | None = None
+    has_header: bool = True  # If not, the columns are named 1, 2 and so on.
 
     def __str__(self) -> str:
         return "standard input" if self.name == "-" else self.name
@@ -64,12 +65,15 @@ class Table(ABC):
     """
 
     delimiter: str | None = None
+    header_is_a_row = False
     ids_are_text = False  # whether a number that is a label or an id is taken as it is spelled
     first_row: Sequence[Any] = ()  # where a cell can be a list
 
     def __init__(self, source: Source, path: Path, expected: Sequence[str]) -> None:
         self.source, self.path, self.name = source, path, str(source)
-        self.header = self._header(expected)
+        if not source.has_header and not self.header_is_a_row:
+            raise ValueError(f"{self.name} always names its columns, so --no-header is not for it")
+        self.header = self._header(expected if source.has_header else ())
         if not self.header:
             raise ValueError(f"{self.name} is empty, or is not a table")
         self.number_reader = NumberReader(source.decimal, self.delimiter)
@@ -124,9 +128,13 @@ class Table(ABC):
         """The columns with these names, all of which must be there."""
         found = [self.position(name) for name in names]
         if missing := [name for name, index in zip(names, found, strict=True) if index is None]:
+            numbered = all(map(str.isdecimal, missing)) or any(map(is_number, self.header))
+            advice = " If it has no header, give --no-header." * (
+                numbered and self.source.has_header
+            )
             raise ValueError(
                 f"{self.name} has no column {listing(missing)}. "
-                f"Its columns are {listing(self.columns)}."
+                f"Its columns are {listing(self.columns)}.{advice}"
             )
         return [index for index in found if index is not None]
 

@@ -10,7 +10,7 @@ from jaxcl._forks import check_not_forked
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._meshes import without_mesh
-from jaxcl.estimators._base import Estimator, update
+from jaxcl.estimators._base import TableClassifier, update
 from jaxcl.estimators._batches import is_repeat
 from jaxcl.estimators.continual import _editing, _slips, _start
 from jaxcl.estimators.continual._given import Given
@@ -18,11 +18,13 @@ from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._predictor import Predictor
 from jaxcl.estimators.continual.storage.budget import check_counts
+from jaxcl.estimators.inputs.reading import Names
+from jaxcl.estimators.inputs.sentences import DEFAULT_MODEL
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 
 
-class ContinualClassifier(Estimator):
+class ContinualClassifier(TableClassifier):
     """Learns new tasks and classes at any time, from their means and covariances.
 
     >>> model = ContinualClassifier()
@@ -31,9 +33,9 @@ class ContinualClassifier(Estimator):
     >>> model.predict([[4, 3], [8, 1]]).tolist()
     ['b', 'c']
 
-    Every option may be changed after learning, except `folds`, `rank`, `random_features` and
-    `seed`. `covariance` may only move to a cheaper form, `keep_rows` may only fall, and `rule` may
-    become `"kernel"` only if it began so. Any threads may learn and predict.
+    Every option may be changed after learning, except `folds`, `rank`, `random_features`, `text`
+    and `seed`. `covariance` may only move to a cheaper form, `keep_rows` may only fall, and `rule`
+    may become `"kernel"` only if it began so. Any threads may learn and predict.
 
     By default it keeps no rows as such, but the statistics of a cell with few rows reveal them.
 
@@ -47,6 +49,11 @@ class ContinualClassifier(Estimator):
             calibrate and forecast with. `predict_set` needs them.
         feature_map: For `"kernel"`: another model's `feature_map_`, so that the two can merge.
             Then no rows wait, and order does not matter.
+        missing: A gap is an `"error"`, or `"impute"` fills it with its column's mean and flags it.
+        categorical: Columns that hold categories, whatever they look like. Others are judged by
+            their first values.
+        text: The column, or columns, of free text to embed. It needs the `text` extra.
+        text_model: What embeds it: a name on huggingface.co, or a folder.
         shrinkage: Of the Gaussian rules' pooled covariance, in (0, 1]; by default it is chosen.
         retune: Keep the chosen settings until the rows have grown by this share, or a class or a
             task is new. Above 0 this gives up independence of order: the settings then depend on
@@ -106,6 +113,10 @@ class ContinualClassifier(Estimator):
         retune: float = 0.0,
         keep_rows: int = 0,
         feature_map: FourierMap | None = None,
+        missing: str = "error",
+        categorical: Names = None,
+        text: Names = None,
+        text_model: str = DEFAULT_MODEL,
         span: str = "pair",
         contrasts: str = "one-vs-one",
         priors: str = "equal",
@@ -129,6 +140,10 @@ class ContinualClassifier(Estimator):
         self.retune = retune
         self.keep_rows = keep_rows
         self.feature_map = feature_map
+        self.missing = missing
+        self.categorical = categorical
+        self.text = text
+        self.text_model = text_model
         self.span = span
         self.contrasts = contrasts
         self.priors = priors
@@ -269,7 +284,7 @@ class ContinualClassifier(Estimator):
             return self
         batches = {name: learned.batches[name] for name in learned.batches if name not in known}
         learned = replace(learned, batches=batches)
-        return self._become(_editing.without_rows(learned, batch, options.keep_rows))
+        return self._become(_editing.without_rows(learned, batch, rows.encoding, options.keep_rows))
 
     @update
     def merge(self, other: "ContinualClassifier") -> Self:
@@ -279,6 +294,8 @@ class ContinualClassifier(Estimator):
             raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
         options, theirs = self._options(self._learned), other._fitted()
         columns = _start.columns(self._learned, options, self.feature_map) or theirs.columns
+        if self._learned is None:
+            columns = _start.with_text_of(theirs.columns, columns, options)
         ours = _start.state(self._learned, columns, options, self.feature_map)
         self._learned = _editing.merged(ours, theirs, options.budget, options.keep_rows)
         return self
@@ -349,7 +366,7 @@ class ContinualClassifier(Estimator):
         learned = self._fitted()
         if learned.lifted is None:
             raise AttributeError("only a model that was begun with rule='kernel' has a feature map")
-        return learned.lifted.map_for(learned.store, learned.columns)
+        return learned.lifted.map_for(learned.store, learned.columns, learned.encoding)
 
     def describe_rule(self) -> str:
         """The rule that predicts when the task is unknown, and its settings, in words."""
@@ -393,9 +410,15 @@ class ContinualClassifier(Estimator):
             {} if batch_id is None else {ids.plain(batch_id, "batch_id"): rows.taught(rows.task)}
         )
         learned = before.with_rows(
-            rows.batch(before.store.folds), options.budget, options.keep_rows
+            rows.batch(before.store.folds), rows.encoding, options.budget, options.keep_rows
         )
-        _slips.warn_of_wild_rows(rows.X, rows.y[1], rows.weights, rows.columns, before.store)
+        _slips.warn_of_wild_rows(
+            rows.numbers[:, : rows.columns.count],
+            rows.y[1],
+            rows.weights,
+            rows.columns,
+            before.store,
+        )
         return replace(
             learned,
             declared=before.declared.union(declared),

@@ -16,6 +16,7 @@ from jaxcl.estimators.continual._predictor import Predictor
 from jaxcl.estimators.continual._selection import Extent, Selection
 from jaxcl.estimators.continual.storage import codec
 from jaxcl.estimators.continual.storage.codec import Tensors, under
+from jaxcl.estimators.inputs.encoding import Encoding
 
 
 def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
@@ -45,6 +46,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
         "store": sizes,
         "keep_rows": sample.most,
         "kernel": kernel,
+        "encoding": learned.encoding.saved(),
     }
     return state | _encode_derived(learned, Options.of(model), tensors), tensors
 
@@ -114,6 +116,7 @@ def decode(
         lifted=lifted,
         grouped=frozenset(state["grouped"]),
         rearranged=frozenset(state["rearranged"]),
+        encoding=Encoding.loaded(state),
     )
     if state["selection"] or state["rules"]:
         predictor = Predictor.of(learned, Options.saved(options))

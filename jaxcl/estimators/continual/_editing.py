@@ -8,11 +8,13 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
 from jaxcl.estimators._batches import batches_without
+from jaxcl.estimators.continual import _recoding
 from jaxcl.estimators.continual._learned import Learned
-from jaxcl.estimators.continual.storage import editing
+from jaxcl.estimators.continual.storage import editing, gaps
 from jaxcl.estimators.continual.storage.batch import Batch
 from jaxcl.estimators.continual.storage.budget import Budget, check_counts
 from jaxcl.estimators.continual.storage.store import Store
+from jaxcl.estimators.inputs.encoding import Encoding
 
 
 def without_tasks(learned: Learned, tasks: Set[Id]) -> Learned | None:
@@ -44,8 +46,11 @@ def renamed(learned: Learned, names: Mapping[Id, Id]) -> Learned:
     return replace(result, declared=declared, kept=None)
 
 
-def without_rows(learned: Learned, batch: Batch, keep_rows: int) -> Learned | None:
+def without_rows(learned: Learned, batch: Batch, needs: Encoding, keep_rows: int) -> Learned | None:
     """The state that never saw these rows; None if there are no others."""
+    for column, category in set(needs.indicators).difference(learned.encoding.indicators):
+        what, name = repr(category) if category else "a gap", learned.columns.describe(column)
+        raise ValueError(f"some of these rows were never learned: none had {what} in column {name}")
     if tasks := learned.rearranged & {key[1] for key in batch.rows_of}:
         raise ValueError(
             f"task {ids.listing(tasks)} was merged in from a model with its columns in another "
@@ -56,7 +61,7 @@ def without_rows(learned: Learned, batch: Batch, keep_rows: int) -> Learned | No
     for key, part in store.parts.items():
         left[key[1:]] += part.rows
     sample = learned.sample.unlearn(batch, left)
-    lifted = learned.lifted and learned.lifted.unlearn(batch, left)
+    lifted = learned.lifted and learned.lifted.unlearn(batch, left, learned.encoding)
     if store.parts:
         editing.check_precision(learned.store, store, learned.describe_feature)
     if sample.most < keep_rows:
@@ -87,7 +92,7 @@ def _tidied(before: Learned, after: Learned) -> Learned | None:
     gone = before.store.limits.keys() - after.store.limits.keys()
     batches = batches_without(after.batches, gone)
     return replace(
-        after,
+        _recoding.pruned(after),
         batches=batches,
         grouped=after.grouped - gone,
         rearranged=after.rearranged - gone,
@@ -110,9 +115,12 @@ def merged(ours: Learned, other: Learned, budget: Budget, keep_rows: int) -> Lea
     ids.check_kinds("the tasks", theirs.store.limits, ours.store.limits)
     classes = len({*ours.classes, *other.classes})
     check_counts(classes, 0, classes * theirs.store.least_part_size)
-    sample, lifted = ours.sample.at_most(keep_rows).merge(theirs.sample), ours.lifted
-    form = budget.less(sample.size).merged_form(ours.store, theirs.store)
+    sample, kept = ours.sample.at_most(keep_rows).merge(theirs.sample), ours.selection
+    ours, theirs = _recoding.alike(ours, theirs)
+    form, lifted = budget.less(sample.size).merged_form(ours.store, theirs.store), ours.lifted
     store = ours.store.in_form(form).merge(theirs.store.in_form(form))
+    if ours.encoding.filled:
+        store = gaps.after_merging([ours.store, theirs.store], store, _recoding.gaps_of(ours))
     if lifted is not None:
         if theirs.lifted is None:
             raise ValueError(
@@ -120,13 +128,13 @@ def merged(ours: Learned, other: Learned, budget: Budget, keep_rows: int) -> Lea
                 "order, so it has not learned this one's features"
             )
         rest = budget.less(sample.size + store.size(store.counts()))
-        lifted = lifted.merge(theirs.lifted, store, ours.columns, rest)
+        lifted = lifted.merge(theirs.lifted, store, ours.columns, ours.encoding, rest)
     return replace(
         ours,
         store=store,
         declared=ours.declared | other.declared,
         batches={**ours.batches, **other.batches},
-        kept=ours.selection,
+        kept=kept,
         sample=sample,
         lifted=lifted,
         grouped=ours.grouped | other.grouped,

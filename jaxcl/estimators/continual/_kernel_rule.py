@@ -8,6 +8,7 @@ import numpy as np
 from jaxcl._host import ids
 from jaxcl.estimators.continual._gaussian import Gaussian
 from jaxcl.estimators.continual._learned import Learned
+from jaxcl.estimators.continual._lifted import over_features
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual.storage.view import View
 from jaxcl.rules import kernel
@@ -32,13 +33,16 @@ class KernelRule(Gaussian):
     def __init__(self, learned: Learned, options: Options) -> None:
         super().__init__(learned, options)
         assert learned.lifted is not None
-        lifted = learned.lifted.for_now(learned.store, learned.columns, options.budget)
+        lifted = learned.lifted.for_now(
+            learned.store, learned.columns, learned.encoding, options.budget
+        )
         assert lifted.map is not None
         assert lifted.store is not None
         self._is_grouped = bool(learned.grouped)
         # It now takes rows as all other rules do.
-        self._map = lifted.map.of_standardised(self.view.centre, self.view.scale)
-        self._features = View(lifted.store, learned.classes, self._emphasis, lifted.map.blocks == 0)
+        encoded = over_features(lifted.map, learned.encoding)
+        self._map = encoded.of_standardised(self.view.centre, self.view.scale)
+        self._features = View(lifted.store, learned.classes, self._emphasis, encoded.blocks == 0)
         self._lifted = self._weighted(self._features.folds)
 
     def choose(self) -> Choice:

@@ -13,13 +13,17 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators._batches import Batches
 from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.continual import _recoding
 from jaxcl.estimators.continual._lifted import Lifted
 from jaxcl.estimators.continual._selection import Selection
+from jaxcl.estimators.continual.storage import gaps
 from jaxcl.estimators.continual.storage.batch import Batch
 from jaxcl.estimators.continual.storage.budget import Budget
+from jaxcl.estimators.continual.storage.parts import pooled
 from jaxcl.estimators.continual.storage.sample import Sample
 from jaxcl.estimators.continual.storage.store import Store
 from jaxcl.estimators.continual.storage.view import View
+from jaxcl.estimators.inputs.encoding import Encoding
 from jaxcl.rules.fitted import expanded
 from jaxcl.selection.folds import Folds
 
@@ -41,6 +45,7 @@ class Learned:
     lifted: Lifted | None = None  # if it was begun with the kernel rule
     grouped: frozenset[Id] = frozenset()  # the tasks that were given `groups`
     rearranged: frozenset[Id] = frozenset()  # those whose rows were hashed in another column order
+    encoding: Encoding = Encoding()  # noqa: RUF009
     cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     @functools.cached_property
@@ -81,7 +86,7 @@ class Learned:
     @property
     def relu_weights(self) -> np.ndarray | None:
         """The projection behind the random features, if there are any."""
-        return _relu_weights(self.columns.count, *self.projection) if self.projection[0] else None
+        return _relu_weights(self.columns.width, *self.projection) if self.projection[0] else None
 
     @property
     def stores(self) -> list[Store]:
@@ -93,15 +98,22 @@ class Learned:
         selection = self.selection
         kept = selection if selection and selection.options.retune else None
         fields = self.columns, self.store, self.projection, self.declared, self.batches
-        return Learned, (*fields, kept, self.sample, self.lifted, self.grouped, self.rearranged)
+        rest = self.sample, self.lifted, self.grouped, self.rearranged, self.encoding
+        return Learned, (*fields, kept, *rest)
+
+    @functools.cached_property
+    def usual(self) -> np.ndarray:
+        """Each encoded feature's mean. It stands in for a gap of a kind that was never learned."""
+        count = self.columns.width + len(self.encoding.indicators)
+        return pooled(list(self.store.parts.values())).mean[:count]
 
     def expand(self, X: np.ndarray) -> np.ndarray:
         """Rows as the features that `store` holds."""
-        return expanded(X, self.relu_weights)
+        return expanded(self.encoding.features(X), self.relu_weights)
 
     def describe_feature(self, index: int) -> str:
         """How a message names one."""
-        return self.columns.describe(index) if index < self.columns.count else str(index)
+        return self.encoding.describe(index, self.columns)
 
     def folds_in(self, view: View, options: "Options") -> Folds:
         """A view's folds, with the real rows that these options may judge by."""
@@ -114,15 +126,23 @@ class Learned:
         sample = self.lifted.waiting if self.lifted and self.lifted.waiting.cells else self.sample
         return view.folds_of(self.store, sample, self.expand)
 
-    def with_rows(self, batch: Batch, budget: Budget, keep_rows: int) -> "Learned":
-        """The state once these rows are learned."""
+    def with_rows(self, batch: Batch, needs: Encoding, budget: Budget, keep_rows: int) -> "Learned":
+        """The state once these rows, which have these needs, are learned."""
         sample, store = self.sample.at_most(keep_rows).learn(batch), self.store
         budget, counts = budget.less(sample.size), store.counts() + batch.counts()
-        store = store.in_form(budget.form(store, counts)).learn(batch, self.expand)
-        lifted = self.lifted and self.lifted.learn(
-            batch, store, self.columns, budget.less(store.size(counts))
+        encoding = self.encoding.joined(needs, self.columns) if store.parts else needs
+        features = store.features + len(encoding.indicators) - len(self.encoding.indicators)
+        form = budget.form(replace(store, features=features), counts)
+        ready = _recoding.recoded(replace(self, store=store.in_form(form)), encoding)
+        if encoding.filled:
+            ready = _recoding.settled(ready, gaps.Values.in_batch(batch, np.array(encoding.filled)))
+        store = ready.store.learn(batch, ready.expand)
+        if encoding.filled:
+            store = gaps.after_learning(ready.store, store, batch, _recoding.gaps_of(ready))
+        lifted = ready.lifted and ready.lifted.learn(
+            batch, store, self.columns, ready.encoding, budget.less(store.size(counts))
         )
-        return replace(self, store=store, kept=self.selection, sample=sample, lifted=lifted)
+        return replace(ready, store=store, kept=self.selection, sample=sample, lifted=lifted)
 
     def edited(
         self, of_store: Callable[[Store], Store], of_sample: Callable[[Sample], Sample]
@@ -143,6 +163,8 @@ class Learned:
             if ours != theirs:
                 raise ValueError(f"the models differ in {name}: {ours} and {theirs}")
         order = self.columns.order_in(other.columns.names) if other.columns.names else []
+        order = order or list(range(self.columns.count))
+        self.columns.check_same_text(other.columns, order)
         if order == sorted(order):
             return other
         if self.projection[0]:
@@ -151,8 +173,21 @@ class Learned:
             )
         if other.lifted and other.lifted.map:
             other = replace(other, lifted=None)  # Its features cannot be rearranged.
-        index, other = np.array(order), replace(other, rearranged=frozenset(other.tasks))
-        return other.edited(lambda x: x.with_columns(index), lambda x: x.with_columns(index))
+        encoding, index = other.encoding.renumbered(order), np.arange(other.store.features)
+        index[: len(order)] = order
+        other = replace(
+            other, columns=self.columns, encoding=encoding, rearranged=frozenset(other.tasks)
+        )
+        return other.edited(
+            lambda x: x.with_columns(index), lambda x: x.with_columns(index[: self.columns.width])
+        )
+
+    def beside(self, other: "Learned") -> "Learned":
+        """Another model's state with just our features, so that our rules can be judged on it."""
+        other = self.aligned(other, same_folds=False)
+        self.encoding.joined(other.encoding, self.columns)  # Its columns must be of our kinds.
+        wider = _recoding.recoded(other, self.encoding)
+        return _recoding.with_fill(wider, _recoding.gaps_of(self).fill)
 
 
 _relu_weights = functools.lru_cache(1)(features.relu_weights)

@@ -14,6 +14,8 @@ from jaxcl._host.sizes import parse_bytes
 from jaxcl.estimators.continual._weights import check_class_weight, check_numbers
 from jaxcl.estimators.continual.storage.budget import Budget
 from jaxcl.estimators.continual.storage.store import FORMS
+from jaxcl.estimators.inputs.reading import Names, Reading
+from jaxcl.estimators.inputs.sentences import DEFAULT_MODEL
 from jaxcl.rules.families import FAMILIES
 
 if TYPE_CHECKING:
@@ -70,6 +72,10 @@ class Options:
     class_weight: Mapping[Id, float] | str | None = None
     retune: float = 0.0
     keep_rows: int = 0
+    missing: str = "error"
+    categorical: Names = None
+    text: Names = None
+    text_model: str = DEFAULT_MODEL
 
     @staticmethod
     def of(model: Any) -> "Options":
@@ -88,6 +94,7 @@ class Options:
         for name, least in LEAST.items():
             check_count(name, getattr(self, name), least)
         parse_bytes(self.memory)
+        Reading.of(self).checked()
         shrinkage = self.shrinkage
         if shrinkage is not None and not (
             isinstance(shrinkage, Real) and 0 < float(shrinkage) <= 1
@@ -148,13 +155,16 @@ class Options:
         return self.rule in VOTING_RULES
 
     def give_same_rule(self, other: "Options") -> bool:
-        """Whether they differ only in what is stored, and in when to choose again."""
-        aside = {name: getattr(self, name) for name in ("retune", "covariance", "forgettable")}
+        """Whether they differ only in what is read and stored, and in when to choose again."""
+        names = "retune", "covariance", "forgettable", *Reading._fields
+        aside = {name: getattr(self, name) for name in names}
         return self == replace(other, **aside)
 
 
 def _comparable(value: Any) -> Any:
-    """Mappings are copied, since users may edit them in place. No array is a valid option."""
+    """Mappings and lists are copied, since users may edit them in place."""
+    if isinstance(value, list | tuple):
+        return list(value)
     if isinstance(value, Mapping):
         return dict(value)
     return value.tolist() if getattr(value, "ndim", 0) else value

@@ -15,7 +15,6 @@ import numpy as np
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._meshes import without_mesh
-from jaxcl.estimators._columns import read_features
 from jaxcl.estimators._fitted import Fitted
 from jaxcl.estimators.continual import _slips
 from jaxcl.estimators.continual._gaussian import Gaussian
@@ -24,8 +23,9 @@ from jaxcl.estimators.continual._learned import Learned
 from jaxcl.estimators.continual._options import Options
 from jaxcl.estimators.continual._selection import Extent, Selection
 from jaxcl.estimators.continual.storage.view import View
+from jaxcl.estimators.inputs.reading import Read, Reading, read_to_predict
 from jaxcl.rules.families import SMALL_TASK
-from jaxcl.rules.fitted import ABSENT, Rule, evaluate
+from jaxcl.rules.fitted import ABSENT, Rule, evaluate, expanded
 from jaxcl.selection import search, sets
 from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Settings
 from jaxcl.selection.folds import Splits
@@ -85,13 +85,21 @@ class Predictor(Fitted):
 
     def novelty(self, X: Any) -> np.ndarray:
         """How strange each row is."""
-        X, _ = read_features(X, self.learned.columns, "ContinualClassifier")
-        (view, novelty), scores = self._novelty, np.zeros(len(X))
-        for start in range(0, len(X), search.ROWS_PER_PASS[1]):
+        rows = self.read(X)
+        (view, novelty), scores = self._novelty, np.zeros(len(rows.X))
+        for start in range(0, len(rows.X), search.ROWS_PER_PASS[1]):
             some = slice(start, start + search.ROWS_PER_PASS[1])
             with np.errstate(over="ignore"):
-                scores[some] = novelty.scores(view.standardised(self.learned.expand(X[some])))
+                features = expanded(self._encoded(rows, some), self.learned.relu_weights)
+                scores[some] = novelty.scores(view.standardised(features))
         return scores
+
+    def read(self, X: Any) -> Read:
+        """A table as rows. Any method takes those too, so that text need be embedded only once."""
+        if isinstance(X, Read):
+            return X
+        learned, options = self.learned, Reading.of(self.options)
+        return read_to_predict(X, learned.columns, learned.encoding, options, "ContinualClassifier")
 
     def usual_novelty(self, false_alarms: float) -> float:
         """The most that all but this share of usual rows have."""
@@ -226,16 +234,19 @@ class Predictor(Fitted):
         return self._unweighted[key]
 
     def _outputs(self, X: Any, task: Any, answer: Answer, *, calibrated: bool = True) -> np.ndarray:
-        X, _ = read_features(X, self.learned.columns, "ContinualClassifier")
-        result = None
+        read, result = self.read(X), None
         with without_mesh():
-            for number, rows in self._by_task(task, len(X)):
-                for some, logits in self._logits(X, rows, number, calibrated):
+            for number, rows in self._by_task(task, len(read.X)):
+                for some, logits in self._logits(read, rows, number, calibrated):
                     found = answer(logits, number)
                     if result is None:
-                        result = np.zeros((len(X), *found.shape[1:]), found.dtype)
+                        result = np.zeros((len(read.X), *found.shape[1:]), found.dtype)
                     result[some] = found
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
+
+    def _encoded(self, read: Read, some: np.ndarray | slice) -> np.ndarray:
+        usual = self.learned.usual if read.has_gaps else None
+        return self.learned.encoding.features(read.X[some], usual)
 
     def _by_task(self, task: Any, rows: int) -> list[tuple[int | None, np.ndarray]]:
         """Each task's number, or None if it is unknown, with its rows."""
@@ -249,7 +260,7 @@ class Predictor(Fitted):
         return [(self._task_number.get(tasks[code]), own) for code, own in ids.rows_by_code(codes)]
 
     def _logits(
-        self, X: np.ndarray, rows: np.ndarray, task: int | None, calibrated: bool
+        self, read: Read, rows: np.ndarray, task: int | None, calibrated: bool
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Some of one task's rows at a time, to bound the memory, and their logits."""
         rule = self.rule(task, calibrated=calibrated)
@@ -267,7 +278,7 @@ class Predictor(Fitted):
         for start in range(0, len(rows), length):
             some = rows[start : start + length]
             with np.errstate(all="ignore"):
-                logits = evaluate(rule, X[some], task, allowed)
+                logits = evaluate(rule, self._encoded(read, some), task, allowed)
             best = logits.max(1)
             if not (sound := (best > ABSENT / 2) & (best < np.inf)).all():
                 raise ValueError(

@@ -23,8 +23,15 @@ def columns(learned: Learned | None, options: Options, feature_map: Any) -> Colu
     if learned.lifted is None if learned else options.rule != "kernel":
         raise ValueError("feature_map needs rule='kernel'")
     if learned is None:
-        return Columns(len(feature_map.centre), feature_map.names) if feature_map.names else None
+        return Columns(len(feature_map.names), feature_map.names) if feature_map.names else None
     return learned.columns
+
+
+def with_text_of(other: Columns, columns: Columns, options: Options) -> Columns:
+    """The columns of a model that has learned nothing, and is to merge another."""
+    if (other.text is None) != (options.text is None):
+        raise ValueError("the models differ in which columns hold text")
+    return replace(columns, text=other.text)
 
 
 def state(
@@ -35,9 +42,9 @@ def state(
     if feature_map is None or learned.lifted is None:
         return learned
     own, names = learned.columns, feature_map.names
-    if own.count != len(feature_map.centre) or (own.names and names and own.names != names):
+    if own.width != len(feature_map.centre) or (own.names and names and own.names != names):
         raise ValueError("feature_map is for other columns than this model's, or in another order")
-    lifted = learned.lifted.fixed(feature_map, options.budget)
+    lifted = learned.lifted.fixed(feature_map, learned.encoding, options.budget)
     return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
 
 
@@ -48,8 +55,8 @@ def _blank(columns: Columns, options: Options) -> Learned:
         options.rule == "kernel",
     )
     advice = "Reduce them first, for instance by a random projection."
-    check_limit("features", columns.count + (count or FEATURES * is_kernel), advice)
+    check_limit("features", columns.width + (count or FEATURES * is_kernel), advice)
     lifted, count = (Lifted(count, seed), 0) if is_kernel else (None, count)
-    store = Store(columns.count + count, int(options.folds), "cell", int(options.rank))
+    store = Store(columns.width + count, int(options.folds), "cell", int(options.rank))
     sample = Sample(int(options.keep_rows))
     return Learned(columns, store, (count, seed), sample=sample, lifted=lifted)

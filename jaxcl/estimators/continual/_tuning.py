@@ -29,7 +29,7 @@ class Tuner:
         check_choice("errors", errors, ("auto", "classes", "pairs"))
         self._options, self._known = predictor.options, bool(known_task)
         self._learned = learned = predictor.learned
-        self._held_out = learned.aligned(held_out, same_folds=False) if held_out else None
+        self._held_out = learned.beside(held_out) if held_out else None
         self._judged = (held_out or learned).tasks
         own, cells = ({key[1:] for key in x.store.parts} for x in (learned, held_out or learned))
         is_oscl = self._options.rule == "oscl"

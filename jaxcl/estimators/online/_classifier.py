@@ -12,10 +12,15 @@ from scipy.special import softmax
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
-from jaxcl.estimators._base import Estimator, update
+from jaxcl.estimators._base import TableClassifier, update
 from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._columns import Columns, read_features
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.inputs import reading
+from jaxcl.estimators.inputs.encoding import Encoding
+from jaxcl.estimators.inputs.reading import Names, Read, Reading
+from jaxcl.estimators.inputs.sentences import DEFAULT_MODEL
 from jaxcl.estimators.online import _dicts, _growth, _options
+from jaxcl.estimators.online._layout import Layout
 from jaxcl.estimators.online._learned import Learned, check_sizes
 from jaxcl.estimators.online._record import RunningError
 from jaxcl.estimators.online._river import RiverClassifier
@@ -23,7 +28,7 @@ from jaxcl.estimators.online._river import RiverClassifier
 ROWS_TO_SUSPECT = 50
 
 
-class OnlineClassifier(RiverClassifier, Estimator):
+class OnlineClassifier(RiverClassifier, TableClassifier):
     """Follows a stream whose rule may drift, a row or a batch at a time, with no tuning.
 
     >>> X = np.random.default_rng(0).normal(size=(900, 2))
@@ -44,12 +49,30 @@ class OnlineClassifier(RiverClassifier, Estimator):
         sparse: In a dict, a name that is left out stands for zero. Otherwise that is an error.
         settings: An `online.Settings`, or a dict of some of them. Only `fit` can change those of a
             model that has learned.
+        missing: A gap is an `"error"`, or `"impute"` fills it with an early value and flags it.
+        categorical: As in `ContinualClassifier`.
+        text: Likewise.
+        text_model: Likewise.
     """
 
-    def __init__(self, *, delay: int = 0, sparse: bool = False, settings: Any = None) -> None:
+    def __init__(
+        self,
+        *,
+        delay: int = 0,
+        sparse: bool = False,
+        settings: Any = None,
+        missing: str = "error",
+        categorical: Names = None,
+        text: Names = None,
+        text_model: str = DEFAULT_MODEL,
+    ) -> None:
         self.delay = delay
         self.sparse = sparse
         self.settings = settings
+        self.missing = missing
+        self.categorical = categorical
+        self.text = text
+        self.text_model = text_model
 
     @update
     def fit(self, X: Any, y: Any) -> Self:
@@ -117,12 +140,16 @@ class OnlineClassifier(RiverClassifier, Estimator):
         """Learn a row that is a dict. A new name is a new column, which has been zero so far."""
         learned = self._learned
         y = ids.plain(y, "y")
-        if not self._is_routine(learned, x, y):
-            columns = _dicts.columns_with(x, learned and learned.columns)
-            _dicts.read_row(x, columns, self.sparse)  # so as to refuse before anything compiles
-            learned = self._ready(learned, ids.encode_labels([y], 1, self)[0], columns, 0)
-        learned, X = learned.centring(_dicts.read_row(x, learned.columns, self.sparse)[None])
-        self._learned = learned._replace(stream=learned.stream.with_row(X[0], learned.numbers[y]))
+        is_routine = self._is_routine(learned, x, y)
+        columns = (
+            learned.columns if is_routine else _dicts.columns_with(x, learned and learned.columns)
+        )
+        row = self._read_one(x, columns, learned)
+        if not is_routine or row.categories or row.has_gaps or learned.encoding.blank:
+            learned = self._ready(learned, ids.encode_labels([y], 1, self)[0], row, 0)
+        layout, X = learned.layout.centring(row.X)
+        stream = learned.stream.with_row(X[0], learned.numbers[y])
+        self._learned = learned._replace(layout=layout, stream=stream)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """The label of a row that is a dict, or None before anything is learned."""
@@ -130,7 +157,7 @@ class OnlineClassifier(RiverClassifier, Estimator):
         return max(logits, key=logits.__getitem__, default=None)
 
     def predict_proba_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
-        """Each label's probability. Names that no learned row has had are passed over."""
+        """Each label's probability. Names and categories that are new are passed over."""
         odds = {label: math.exp(logit) for label, logit in self._logits_of_one(x).items()}
         total = sum(odds.values())
         return {label: each / total for label, each in odds.items()}
@@ -158,6 +185,7 @@ class OnlineClassifier(RiverClassifier, Estimator):
 
     def _check(self) -> None:
         _options.read_delay(self.delay)
+        Reading.of(self).checked()
         if self._learned:
             _options.check_unchanged(self.settings, self._learned.settings)
 
@@ -174,46 +202,67 @@ class OnlineClassifier(RiverClassifier, Estimator):
             and self.settings is learned.settings
         )
 
-    def _ready(
-        self, learned: Learned | None, labels: list[Id], columns: Columns, delay: int
-    ) -> Learned:
+    def _ready(self, learned: Learned | None, labels: list[Id], rows: Read, delay: int) -> Learned:
         """A state with room for what comes."""
         delay = _options.read_delay(self.delay, delay)
         if learned is not None:
             _options.check_unchanged(self.settings, learned.settings)
-            return learned.knowing(labels, columns, delay)
+            layout = learned.layout
+            if len(rows.X):
+                layout = layout.with_room(rows.columns, rows.encoding())
+            return learned.knowing(labels, layout, delay)
         settings = _options.read_settings(self.settings)
-        check_sizes(columns.count, len(labels))
-        stream = _growth.started(settings, columns.count, len(labels), delay)
-        opening = None if settings.fixed_scales else np.zeros((0, columns.count))
-        numbers = ids.positions(labels)
-        return Learned(columns, numbers, stream, np.zeros(columns.count), opening, self.settings)
+        layout = Layout.first(rows.columns, rows.encoding(), not settings.fixed_scales)
+        check_sizes(len(layout.places), len(labels))
+        stream = _growth.started(settings, len(layout.places), len(labels), delay)
+        return Learned(layout, ids.positions(labels), stream, self.settings)
+
+    def _read(self, X: Any, columns: Columns | None, learned: Learned | None) -> Read:
+        """A column is of no kind yet if it is new, or if no row has come."""
+        encoding = None
+        if learned is not None and columns is not None:
+            first = 0 if learned.layout.is_unused else learned.columns.count
+            blank = learned.encoding.blank.union(range(first, columns.count))
+            encoding = Encoding(learned.encoding.indicators, blank)
+        return reading.read(X, columns, encoding, Reading.of(self), type(self).__name__)
+
+    def _read_one(self, x: Any, columns: Columns, learned: Learned | None) -> Read:
+        values = _dicts.values(x, columns, self.sparse)
+        is_plain = self.text is self.categorical is None
+        if (
+            is_plain
+            and not (learned and learned.encoding.categories)
+            and _dicts.are_numbers(values)
+        ):
+            return Read(np.array([values], float), columns, {}, False)
+        return self._read(np.fromiter(values, object)[None], columns, learned)
 
     def _taught(
         self, learned: Learned | None, X: Any, y: Any, delay: int = 0, classes: Any = None
     ) -> tuple[Learned | None, np.ndarray]:
         """The state after these rows, and each one's predicted class number, or -1."""
-        X, columns = read_features(X, learned and learned.columns, type(self).__name__)
-        labels, codes = ids.encode_labels(y, len(X), self)
+        rows = self._read(X, learned and learned.columns, learned)
+        labels, codes = ids.encode_labels(y, len(rows.X), self)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         ids.check_kinds("y and classes", labels, declared)
         if not labels and not declared:
             return learned, np.zeros(0, int)
         if learned is None and len(codes) >= ROWS_TO_SUSPECT and 1 < len(labels) < len(codes) / 2:
             _warn_if_sorted(codes)
-        learned = self._ready(learned, [*dict.fromkeys(labels + declared)], columns, delay)
-        learned, X = learned.centring(X)
+        learned = self._ready(learned, [*dict.fromkeys(labels + declared)], rows, delay)
+        layout, X = learned.layout.centring(rows.X)
         numbers = np.array([learned.numbers[label] for label in labels], int)[codes]
         stream, predictions = learned.stream.with_rows(X, numbers)
-        return learned._replace(stream=stream), predictions
+        return learned._replace(layout=layout, stream=stream), predictions
 
     def _logits(self, learned: Learned, X: Any) -> np.ndarray:
-        return learned.logits(read_features(X, learned.columns, type(self).__name__)[0])
+        known = learned.columns, learned.encoding, Reading.of(self), type(self).__name__
+        return learned.logits(reading.read_to_predict(X, *known).X)
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
         if (learned := self._learned) is None:
             return {}
-        row = _dicts.read_row(x, learned.columns, self.sparse) - learned.origin
+        row = learned.layout.centred(self._read_one(x, learned.columns, learned).X)[0]
         return dict(zip(learned.numbers, learned.stream.logits_of_one(row), strict=False))
 
 

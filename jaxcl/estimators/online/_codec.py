@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxcl.estimators import _trees
 from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.inputs.encoding import Encoding
+from jaxcl.estimators.online._layout import Layout
 from jaxcl.estimators.online._learned import Learned
 from jaxcl.estimators.online._record import Record
 from jaxcl.estimators.online._stream import Stream
@@ -13,9 +15,10 @@ from jaxcl.estimators.online._stream import Stream
 
 def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """Classes are listed in their order of arrival."""
-    record = learned.stream.record
+    record, layout = learned.stream.record, learned.layout
     tensors = {
-        "origin": learned.origin,
+        "origin": layout.origin,
+        "places": layout.places.astype(np.int64),
         "recent": np.frombuffer(record.recent, np.uint8),
         "totals": np.array(record.totals, np.int64),
         "drifts": np.array(record.drifts, np.int64),
@@ -23,10 +26,11 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
     state = {
         "classes": list(learned.numbers),
         "batches": sorted(learned.batches, key=repr),
+        "encoding": layout.encoding.saved(),
         "record": [record.rows, record.mistakes, record.span],
         "stream": _trees.encode(learned.stream.state, "stream", tensors),
     }
-    return state, tensors | ({} if learned.opening is None else {"opening": learned.opening})
+    return state, tensors | ({} if layout.opening is None else {"opening": layout.opening})
 
 
 def decode(
@@ -36,12 +40,12 @@ def decode(
     rows, mistakes, span = state["record"]
     totals, drifts = (tuple(tensors[name].tolist()) for name in ("totals", "drifts"))
     record = Record(rows, mistakes, tensors["recent"].tobytes(), span, totals, drifts)
+    origin = tensors["origin"]
+    places = tensors.get("places", np.arange(len(origin)))
     return Learned(
-        columns,
+        Layout(columns, Encoding.loaded(state), places, origin, tensors.get("opening")),
         {label: number for number, label in enumerate(state["classes"])},
         Stream(_trees.decode(state["stream"], tensors), record),
-        tensors["origin"],
-        tensors.get("opening"),
         options["settings"],
         frozenset(state["batches"]),
     )

@@ -1,9 +1,7 @@
-"""A row as river gives it: a dict from names to numbers."""
+"""A row as river gives it: a dict from names to values."""
 
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxcl._host.ids import listing
 from jaxcl.estimators._columns import LARGEST_VALUE, Columns
@@ -16,7 +14,7 @@ def _names(columns: Columns) -> tuple[str, ...]:
 
 def _check_is_dict(x: Any) -> None:
     if not isinstance(x, dict | Mapping):
-        raise ValueError(f"x must be a dict from names to numbers, not {type(x).__name__}")
+        raise ValueError(f"x must be a dict from names to values, not {type(x).__name__}")
 
 
 def columns_with(x: Mapping[Any, Any], known: Columns | None) -> Columns:
@@ -30,37 +28,28 @@ def columns_with(x: Mapping[Any, Any], known: Columns | None) -> Columns:
         return known
     if not names:
         raise ValueError("x is empty, and the first row must have a column")
-    return Columns(len(names), names) if named else Columns(len(names), None, names)
+    text = known.text if known else None
+    return Columns(len(names), names if named else None, None if named else names, text)
 
 
-def read_row(x: Mapping[Any, Any], columns: Columns, sparse: bool) -> np.ndarray:
-    """The values of these columns. Any others are passed over."""
+def values(x: Mapping[Any, Any], columns: Columns, sparse: bool) -> list[Any]:
+    """Those of these columns. Any others are passed over."""
     _check_is_dict(x)
     names = _names(columns)
     if not columns.names:
         x = {str(name): value for name, value in x.items()}
     try:
-        values = [x.get(name, 0) for name in names] if sparse else [x[name] for name in names]
+        return [x.get(name, 0) for name in names] if sparse else [x[name] for name in names]
     except KeyError:
         raise ValueError(
-            f"x lacks {listing(name for name in names if name not in x)}. "
-            "If a name that is left out stands for zero, set sparse=True."
+            f"x lacks {listing(name for name in names if name not in x)}. For a gap give None; "
+            "or if a name that is left out stands for zero, set sparse=True."
         ) from None
-    if _are_usable(values):
-        return np.array(values, float)
-    name, value = next(
-        each for each in zip(names, values, strict=True) if not _are_usable(each[1:])
-    )
-    raise ValueError(
-        f"x holds {value!r} in column {name!r}. "
-        f"Values must be numbers, finite and at most {LARGEST_VALUE:g} in size."
-    )
 
 
-def _are_usable(values: Any) -> bool:
+def are_numbers(values: list[Any]) -> bool:
+    """Whether they are plain ones, which need no more reading."""
     try:
-        return sum(map(abs, values)) <= LARGEST_VALUE or all(
-            abs(x) <= LARGEST_VALUE for x in values
-        )
+        return bool(sum(map(abs, values)) <= LARGEST_VALUE)
     except (TypeError, ValueError):
         return False

@@ -8,23 +8,18 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators._padding import padded
+from jaxcl.estimators.inputs.encoding import Encoding
 from jaxcl.estimators.online import _growth
+from jaxcl.estimators.online._layout import Layout
 from jaxcl.estimators.online._stream import Stream
-
-# The stream is float32, so a column is counted from its median over this many first rows. Then
-# neither a far origin nor one wild value costs it its digits.
-OPENING_ROWS = 3
 
 
 class Learned(NamedTuple):
     """It is replaced, and never changed."""
 
-    columns: Columns
+    layout: Layout
     numbers: dict[Id, int]  # of the classes in the stream, which is their order of arrival
     stream: Stream
-    origin: np.ndarray  # (columns,)
-    opening: np.ndarray | None  # the rows so far, until there are enough to fix the origin
     settings: Any  # the option, as it was when learning began
     batches: frozenset[Id] = frozenset()
 
@@ -33,33 +28,29 @@ class Learned(NamedTuple):
         """Sorted."""
         return ids.ordered(self.numbers)
 
-    def knowing(self, labels: list[Id], columns: Columns, delay: int) -> "Learned":
-        """With room for these labels and columns, and with this delay."""
+    @property
+    def columns(self) -> Columns:
+        """Those of the table."""
+        return self.layout.columns
+
+    @property
+    def encoding(self) -> Encoding:
+        """Of its categories and gaps."""
+        return self.layout.encoding
+
+    def knowing(self, labels: list[Id], layout: Layout, delay: int) -> "Learned":
+        """With room for these labels and features, and with this delay."""
         ids.check_kinds("y", labels, self.numbers)
         numbers = ids.positions({**self.numbers, **dict.fromkeys(labels)})
-        check_sizes(columns.count, len(numbers))
-        return self._replace(
-            columns=columns,
-            numbers=numbers,
-            stream=_growth.fitted_to(self.stream, columns.count, len(numbers), delay),
-            origin=padded(self.origin, columns.count),
-            opening=None if self.opening is None else padded(self.opening.T, columns.count).T,
-        )
-
-    def centring(self, X: np.ndarray) -> tuple["Learned", np.ndarray]:
-        """The next rows, counted from the origin. Those from before it is fixed count as on it."""
-        if self.opening is None:
-            return self, X - self.origin
-        first = np.vstack([self.opening, X[: OPENING_ROWS - len(self.opening)]])
-        origin = np.median(first, 0) if len(first) else self.origin
-        centred = X - origin
-        centred[: OPENING_ROWS - 1 - len(self.opening)] = 0
-        opening = first if len(first) < OPENING_ROWS else None
-        return self._replace(origin=origin, opening=opening), centred
+        check_sizes(len(layout.places), len(numbers))
+        stream = _growth.fitted_to(self.stream, len(layout.places), len(numbers), delay)
+        return self._replace(layout=layout, numbers=numbers, stream=stream)
 
     def logits(self, X: np.ndarray) -> np.ndarray:
         """(rows, `classes`)."""
-        return self.stream.logits(X - self.origin)[:, [self.numbers[x] for x in self.classes]]
+        return self.stream.logits(self.layout.centred(X))[
+            :, [self.numbers[x] for x in self.classes]
+        ]
 
 
 def check_sizes(columns: int, classes: int) -> None:

@@ -10,6 +10,7 @@ from jaxcl._host.ids import Id
 # A value counts to float32's precision, so that its type and its last digits do not move a row.
 # Far from the origin that is too coarse, and it counts to this step.
 COARSEST_STEP = 1 / 16
+GAP = 12345.678  # What one is hashed as. Any number would do.
 CROWDED = 4  # different rows for each hash
 
 

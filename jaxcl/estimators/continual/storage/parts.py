@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxcl._arrays import divide
+from jaxcl.stats.scatter import picked
 
 PARTS_AT_ONCE = 1024
 SAFE_TO_CUBE = (1e-9, 1e9)  # in float32
@@ -50,12 +51,13 @@ class Part(NamedTuple):
         return self._replace(mean_weight=self.mean_weight * factor, typical=self.typical * factor)
 
     def with_columns(self, order: np.ndarray) -> "Part":
-        """The part with its columns rearranged."""
-        shape = None if self.shape is None else self.shape[:, order]
-        return self._replace(mean=self.mean[order], shape=shape)
+        """The part with its columns rearranged, as by `picked`."""
+        shape = None if self.shape is None else picked(self.shape, order)
+        return self._replace(mean=picked(self.mean, order), shape=shape)
 
 
-def _shape(second: np.ndarray, third: np.ndarray, unit: np.ndarray) -> np.ndarray:
+def shape_of(second: np.ndarray, third: np.ndarray, unit: np.ndarray) -> np.ndarray:
+    """A part's `shape`, from central moments in this unit."""
     shape = unit * np.array([np.sqrt(np.maximum(second, 0)), divide(third, second)], float)
     return shape if ((shape[0] > 0) & (shape[0] < FAINT)).any() else shape.astype(np.float32)
 
@@ -80,7 +82,7 @@ def pooled(parts: Sequence[Part]) -> Part:
     )
     second = shares @ (deviations**2 + offsets**2)
     third = shares @ (deviations**2 * (leans + 3 * offsets) + offsets**2 * offsets)
-    return whole._replace(shape=_shape(second, third, unit))
+    return whole._replace(shape=shape_of(second, third, unit))
 
 
 def centred(
@@ -103,7 +105,7 @@ def centred(
         powers = scaled * scaled
         second = narrow @ powers
         powers *= scaled
-        part = part._replace(shape=_shape(second, narrow @ powers, unit))
+        part = part._replace(shape=shape_of(second, narrow @ powers, unit))
     if weights is not None:
         rows *= np.sqrt(weights)[:, None]
         typical = float(shares @ (weights if copies is None else weights / copies))

@@ -15,7 +15,7 @@ import numpy as np
 from jaxcl._host.ids import Id
 from jaxcl.estimators.continual.storage.batch import Batch, Expansion, Key, widths
 from jaxcl.estimators.continual.storage.parts import Part, pooled
-from jaxcl.stats.scatter import Scatter, thin_limit, total
+from jaxcl.stats.scatter import Scatter, picked, thin_limit, total
 
 # What each form keeps a scatter for, in every fold.
 FORMS = {"cell": "cell", "low_rank": "cell", "task": "task", "shared": "all", "diagonal": "task"}
@@ -169,12 +169,13 @@ class Store:
         return replace(self, parts=parts, scatters=scatters)
 
     def with_columns(self, order: np.ndarray) -> "Store":
-        """The same statistics with the columns rearranged."""
+        """The same statistics with the columns rearranged, as by `picked`."""
         return replace(
             self,
+            features=len(order),
             parts={key: part.with_columns(order) for key, part in self.parts.items()},
             scatters={group: each.with_columns(order) for group, each in self.scatters.items()},
-            limits={task: each[:, order] for task, each in self.limits.items()},
+            limits={task: picked(each, order) for task, each in self.limits.items()},
         )
 
     def without(self, tasks: Collection[Id]) -> "Store":

@@ -1,0 +1,78 @@
+"""What a column of text holds: numbers, categories, or something that is neither."""
+
+import contextlib
+import hashlib
+import re
+import unicodedata
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+GAPS = frozenset({"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A"})
+ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}  # in any case
+ROWS_TO_JUDGE = 20  # In fewer, any column may differ in every row.
+NEARLY_ALL, WORDY, VERY_WORDY = 0.9, 4, 8  # a share of the rows; words in a cell
+WHOLE = re.compile(r"(-?\d+)\.0+")  # Beside a gap, whole numbers are often saved so.
+DATE = re.compile(
+    r"\d{4}([-/.])\d\d?\1\d\d?\b|\d{4}-\d\d-\d\dT|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\2\d\d(\d\d)?\b"
+    r"|\d\d?:\d\d\b|[A-Za-z]{3,9}\.? \d\d?, \d{4}|\d\d? [A-Za-z]{3,9} \d{4}"
+)
+QUANTITY = re.compile(r"[-+(]?[^\w\s]? ?[-+]?\d[\d.,' ]*[^\d-]{0,7}")
+
+Kind = Literal["numbers", "categories", "dates", "quantities", "ids", "free text"]
+UNUSABLE = {
+    "dates": "it holds dates or times",
+    "quantities": "it holds numbers with units or signs",
+    "ids": "its text differs in nearly every row",
+    "free text": "it holds free text",
+}
+
+
+def spelled(value: Any) -> str | None:
+    """A category as it is remembered, or None for a gap."""
+    if value is None:
+        return None
+    text = unicodedata.normalize("NFC", str(value).strip())
+    whole = WHOLE.fullmatch(text)
+    return None if text in GAPS else whole[1] if whole else ANSWERS.get(text.lower(), text)
+
+
+def code(category: str) -> float:
+    """48 bits of a hash, which stand for a category in rows."""
+    digest = hashlib.blake2b(category.encode(errors="surrogatepass"), digest_size=6).digest()
+    return float(int.from_bytes(digest))
+
+
+def number(value: Any) -> float | None:
+    """A cell's value, which is NaN for a gap and None for anything else."""
+    if isinstance(value, str):
+        text = value.strip()
+        value = np.nan if text in GAPS else {"true": 1, "false": 0}.get(text.lower(), text)
+    with contextlib.suppress(ValueError, TypeError, OverflowError):
+        return None if "_" in str(value) else float(value)
+    return None
+
+
+def kind_of(values: np.ndarray, is_number: Callable[[Any], bool]) -> Kind:
+    """Judge a column by most of its rows, so that one slip among numbers is found as such."""
+    codes, distinct = pd.factorize(values)
+    counts = np.bincount(codes + 1)[1:]
+    rows_of = {x: int(n) for x, n in zip(distinct, counts, strict=True) if spelled(x) is not None}
+    rows = sum(rows_of.values())
+
+    def mostly(holds: Callable[[str], Any]) -> bool:
+        return 2 * sum(count for x, count in rows_of.items() if holds(str(x).strip())) >= rows
+
+    if all(map(is_number, rows_of)) or mostly(lambda x: is_number(x) and not x.isalpha()):
+        return "numbers"
+    if mostly(DATE.match):
+        return "dates"
+    if len(rows_of) > ROWS_TO_JUDGE and mostly(QUANTITY.fullmatch):
+        return "quantities"
+    words = sum(count * len(str(x).split()) for x, count in rows_of.items()) / rows
+    varied = len(rows_of) / rows if rows >= ROWS_TO_JUDGE else 0
+    if words >= WORDY and (varied > 0.5 or (words >= VERY_WORDY and len(rows_of) == rows)):
+        return "free text"
+    return "ids" if varied > NEARLY_ALL else "categories"

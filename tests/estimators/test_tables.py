@@ -1,0 +1,234 @@
+"""Categories and gaps: the model is that of a table encoded by hand, whatever the order."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+import jaxcl
+from jaxcl import ContinualClassifier, OnlineClassifier
+
+
+def table(rows=360, seed=0):
+    """Each task has a category of its own. The first lacks every weight, and the last none."""
+    random = np.random.default_rng(seed)
+    y, task = random.integers(3, size=rows), np.arange(rows) * 3 // rows
+    colour = np.where(random.random(rows) < 0.7, y, random.integers(3, size=rows))
+    X = pd.DataFrame(
+        {
+            "size": random.normal(size=rows) + y,
+            "colour": np.array(["red", "green", "blue"])[colour],
+            "weight": 1e4 + random.normal(size=rows) - y + task,
+            "shop": np.where(
+                random.random(rows) < 0.3, np.char.add("secret", task.astype(str)), "main"
+            ),
+            "member": np.where(random.random(rows) < 0.3 + 0.2 * y, "Yes", "No"),
+        }
+    )
+    X.loc[(task == 0) | ((task == 1) & (random.random(rows) < 0.2 + 0.2 * y)), "weight"] = np.nan
+    X.loc[(random.random(rows) < 0.1) & (task > 0), "size"] = np.nan
+    X.loc[(task == 2) & (random.random(rows) < 0.1), "colour"] = None
+    return X, y, task
+
+
+X, Y, TASK = table()
+NEW = table(60, seed=1)[0].assign(shop="main")
+FORMS = [
+    {},
+    {"covariance": "task"},
+    {"covariance": "diagonal"},
+    {"keep_rows": 200},
+    {"rule": "kernel", "random_features": 120},
+]
+
+
+def model(**options):
+    return ContinualClassifier(missing="impute", **options)
+
+
+def taught(rows, **options):
+    return model(**options).fit(X[rows], Y[rows], TASK[rows])
+
+
+def assert_same(ours, theirs):
+    assert ours._learned.encoding.indicators == theirs._learned.encoding.indicators
+    assert_allclose(ours.predict_proba(NEW), theirs.predict_proba(NEW), atol=2e-3)
+
+
+def by_hand(frame):
+    gaps = frame[["size", "weight"]].isna().add_suffix("?")
+    filled = frame.fillna(X[["size", "weight"]].mean()).fillna({"colour": "gap"})
+    return pd.get_dummies(filled).join(gaps).astype(float)
+
+
+def test_the_statistics_are_those_of_a_table_encoded_by_hand():
+    ours = model(rule="discriminant", shrinkage=1e-4, folds=1)
+    for rows in np.split(np.arange(len(Y)), 12):
+        ours.partial_fit(X.iloc[rows], Y[rows])
+    peer = LinearDiscriminantAnalysis().fit(by_hand(X), Y)
+    assert (ours.predict(X) == peer.predict(by_hand(X))).mean() > 0.99
+    for label in range(3):
+        part, own = ours._learned.store.parts[0, None, label], by_hand(X)[label == Y]
+        assert_allclose(part.mean[2], own["weight"].mean(), rtol=1e-12)
+        assert_allclose(part.shape[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
+        centred = own["weight"] - own["weight"].mean()
+        assert_allclose(part.shape[1, 2], (centred**3).sum() / (centred**2).sum(), atol=1e-4)
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+def test_order_merging_and_saving_change_nothing(options, tmp_path):
+    whole, pieces = taught(TASK >= 0, **options), model(**options)
+    for rows in np.split(np.arange(len(Y)), [1, 2, 30, 130, 131, 300]):
+        jaxcl.save(pieces.partial_fit(X.iloc[rows], Y[rows], task=TASK[rows]), tmp_path / "m")
+        pieces = jaxcl.load(tmp_path / "m")
+    assert_same(pieces, whole)
+    merged = model(**options)
+    for task in (0, 2, 1):
+        merged.merge(taught(task == TASK, **options))
+    assert_same(pickle.loads(pickle.dumps(merged)), whole)
+
+
+@pytest.mark.parametrize("options", FORMS, ids=str)
+@pytest.mark.parametrize("task", [1, 2])
+def test_a_forgotten_tasks_categories_leave_the_file(options, task, tmp_path):
+    rest = taught(TASK >= 0, **options).forget(task)
+    assert_same(rest, taught(task != TASK, **options))
+    jaxcl.save(rest, tmp_path / "m")
+    saved = (tmp_path / "m").read_bytes()
+    assert (f"secret{task}".encode() in saved, b"secret0" in saved) == (False, True)
+
+
+def test_rows_and_classes_can_be_taken_back():
+    gone = (X["shop"] == "secret1").to_numpy() | (np.arange(len(Y)) % 7 == 0)
+    assert_same(taught(TASK >= 0).unlearn(X[gone], Y[gone], TASK[gone]), taught(~gone))
+    assert_same(taught(TASK >= 0).forget_classes(1), taught(Y != 1))
+    with pytest.raises(ValueError, match="none had 'pink' in column 'colour'"):
+        taught(TASK >= 0).unlearn(X[:2].assign(colour="pink"), Y[:2], 0)
+
+
+def test_a_shared_feature_map_takes_new_categories_and_gaps():
+    first = taught(TASK == 1, rule="kernel", random_features=120)
+    options = {"rule": "kernel", "random_features": 120, "feature_map": first.feature_map_}
+    merged = taught(TASK == 2, **options).merge(taught(TASK < 2, **options))
+    assert_same(merged, taught(TASK >= 0, **options))
+    assert_same(merged.forget(2), taught(TASK < 2, **options))
+
+
+def test_the_kernel_rule_learns_what_two_categories_say_together():
+    cells = np.random.default_rng(0).integers(4, size=(400, 2))
+    words, y = np.array(list("abcd"))[cells], cells.sum(1) % 2
+    assert model(rule="kernel").fit(words[:300], y[:300]).score(words[300:], y[300:]) > 0.95
+
+
+def test_weights_count_in_the_mean_and_a_weightless_row_brings_no_category():
+    weights = np.where(X["shop"] == "secret1", 0, 1 + Y)
+    encoding = model().fit(X, Y, sample_weight=weights)._learned.encoding
+    given = X["weight"].notna()
+    assert_allclose(encoding.fill[2], np.average(X["weight"][given], weights=weights[given]), 1e-12)
+    assert list(encoding.categories[3]) == ["main", "secret0", "secret2"]
+
+
+def test_any_frame_and_any_spelling_gives_one_model():
+    expected = taught(TASK >= 0).predict_proba(X)
+    typed = X.assign(member=X["member"].str.upper(), colour=" " + X["colour"].fillna("?"))
+    typed["weight"] = ["NA" if pd.isna(x) else repr(x) for x in X["weight"]]
+    for frame in [pl.from_pandas(X), typed, X.astype({"shop": "category"}), X.to_numpy()]:
+        assert_allclose(model().fit(frame, Y, TASK).predict_proba(frame), expected, atol=1e-6)
+    flags = X.assign(member=X["member"] == "Yes").iloc[:, ::-1]
+    assert_array_equal(taught(TASK >= 0).predict_proba(flags), expected)
+
+
+def test_other_models_may_have_their_columns_in_another_order_or_other_categories():
+    other = model().fit(X[TASK == 2].iloc[:, ::-1], Y[TASK == 2], 2)
+    merged, whole = taught(TASK < 2).merge(other), taught(TASK >= 0)
+    assert merged._learned.encoding.indicators == whole._learned.encoding.indicators
+    assert_allclose(merged._learned.usual, whole._learned.usual, atol=1e-9)
+    tuned = taught(TASK < 2, rule="discriminant")
+    error = tuned.tune_task_weights("mean", held_out=other)[2]
+    assert abs(error - (1 - tuned.score(X[TASK == 2].assign(shop="main"), Y[TASK == 2]))) < 0.1
+
+
+def test_what_was_never_learned_is_a_gap():
+    clean = X.dropna()
+    strict = ContinualClassifier().fit(clean, Y[clean.index])
+    with pytest.warns(UserWarning, match="'pink' in column 'colour'"):
+        strange = strict.predict_proba(clean.assign(colour="pink"))
+    with pytest.raises(ValueError, match=r"row 0, column 'colour'.*missing='impute'"):
+        strict.predict(clean.assign(colour=None))
+    strict.set_params(missing="impute")
+    assert_array_equal(strange, strict.predict_proba(clean.assign(colour=None)))
+    at_mean = strict.predict_proba(clean.assign(size=clean["size"].mean()))
+    assert_allclose(strict.predict_proba(clean.assign(size=np.nan)), at_mean, atol=1e-5)
+
+
+def test_a_column_of_gaps_may_turn_out_to_hold_anything_and_a_constant_stays_one():
+    for late in ["a", 0.1]:
+        frame = X.assign(late=pd.Series([late] * len(X)).where(TASK > 0))
+        pieces, whole = model(), model().fit(frame, Y, TASK)
+        for task in range(3):
+            pieces.partial_fit(frame[task == TASK], Y[task == TASK], task=task)
+        assert_allclose(pieces.predict_proba(frame), whole.predict_proba(frame), atol=2e-3)
+        assert pieces._predictor().method.view.gain[5] == 0
+
+
+ROWS = range(len(X))
+
+
+@pytest.mark.parametrize("kind", [ContinualClassifier, OnlineClassifier])
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"size": ["12x" if row == 7 else "1.5" for row in ROWS]}, "'size': '12x' in row 7"),
+        ({"a": [f"id{row}" for row in ROWS], "b": "2024-01-31"}, "'a'.*every row.*'b'.*dates"),
+        ({"a": pd.Timestamp("2024-01-31")}, "'a'.*dates"),
+        ({"a": [f"${row % 50}.50" for row in ROWS]}, "units"),
+        ({"a": [f"it is row number {row}" for row in ROWS]}, "free text.*option text"),
+        ({"a": [[1, 2]] * len(X)}, "'a'.*lists"),
+        ({"size": np.inf}, "infinity in row 0, column 'size'"),
+    ],
+)
+def test_what_cannot_be_learned_is_named(kind, change, cause):
+    with pytest.raises(ValueError, match=cause):
+        kind(missing="impute").fit(X.assign(**change), Y)
+
+
+def test_refusals_change_nothing():
+    learned = taught(TASK >= 0)
+    many = pd.concat([X] * 3).assign(colour=[f"c{row}" for row in range(3 * len(X))])
+    for call, cause in [
+        (lambda: learned.partial_fit(many, np.tile(Y, 3)), "limit of 1,000.*'colour'"),
+        (lambda: learned.partial_fit(X.assign(size="big"), Y), "'big' in row 0"),
+        (lambda: learned.merge(model().fit(X.assign(colour=Y), Y)), "both numbers and categories"),
+        (lambda: model(random_features=4).fit(X, Y), "random_features"),
+        (lambda: model(categorical="color").fit(X, Y), "unknown column in categorical: 'color'"),
+        (lambda: ContinualClassifier(missing="mean").fit(X, Y), "missing"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()
+    assert_same(learned, taught(TASK >= 0))
+
+
+def test_numbers_can_be_named_as_categories():
+    codes = np.random.default_rng(0).integers(6, size=(200, 1))
+    named = ContinualClassifier("discriminant", categorical=0).fit(codes, codes[:, 0] % 2)
+    assert named.score(codes * 1.0, codes[:, 0] % 2) == 1
+
+
+def test_a_stream_takes_categories_and_gaps_as_they_come(tmp_path):
+    whole, single = OnlineClassifier(missing="impute"), OnlineClassifier(missing="impute")
+    right = (whole.predict_then_learn(X, Y) == Y)[120:].mean()
+    found = []
+    for at, (x, y) in enumerate(zip(X.to_dict("records"), Y.tolist(), strict=True)):
+        found.append(single.predict_one(x) == y)
+        single.learn_one(x, y)
+        if at in (0, 130):
+            jaxcl.save(single, tmp_path / "m")
+            single = jaxcl.load(tmp_path / "m")
+    assert min(right, np.mean(found[120:])) > 0.72  # The colour alone gives 0.8, and the size 0.55.
+    with pytest.warns(UserWarning, match="'pink'"):
+        strange = whole.predict_proba(X.assign(colour="pink"))
+    assert_array_equal(strange, whole.predict_proba(X.assign(colour=None)))

@@ -83,8 +83,8 @@ class Features(Inputs):
     def _kind(self, chunk: Chunk, at: int, state: Any) -> str:
         if at in self._text:
             return "text"
-        if state is not None and at not in state.encoding.blank:
-            return "categories" if at in state.encoding.categories else "numbers"
+        if state is not None and (known := state.encoding.kind(at)):
+            return known
         if at in self._asked:
             return "categories"
         if self.columns[at] in self.table.unnamed or chunk.holds_plain_numbers(self.columns[at]):

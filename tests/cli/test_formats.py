@@ -91,7 +91,7 @@ REFUSED = {
     "is ARFF": b"% weather\n\n@RELATION weather\n@attribute a real\n@data\n1\n",
     "not one object on each line": FRAME.to_json(orient="records").encode(),
     "row 2: it is no JSON object": b'{"a": 1, "kind": 0}\n{"a": 2,\n',
-    "row 2, column 'a': the value is missing": b'{"a": 1, "kind": 0}\n{"kind": 1}\n',
+    "row 2, column 'kind': the value is missing": b'{"a": 1, "kind": 0}\n{"a": 1}\n',
     "row 1, column 'kind': it holds a list": LISTS.assign(kind=X.tolist()).to_parquet(),
     "row 3, column 'x': it is not a list of 2": pd.DataFrame(
         {"x": [[1, 2], [3, 4], [5]], "kind": 0}
@@ -99,7 +99,7 @@ REFUSED = {
     "row 3, column 'a': 'x' is not a number": workbook(s=[["a", "kind"], [1, 0], ["x", 1]]),
     "row 2: it holds 'cm', 'kg' .* units": b"a,b,kind\ncm,kg,\n1,2,x\n",
     "'#1'.*column 'day'.*column 'note'.*--ignore '#1' --ignore 'day' --ignore 'note'": (
-        b",a,day,note,kind\n0,1,2024-01-02,fine,x\n"
+        b",a,day,note,kind\n0,1,2024-01-02,it was fine all day and then it rained,x\n"
     ),
     "'1.250' is in doubt": b"a;kind\n600;x\n900;x\n1.250;y\n",
     "--encoding, such as cp1251": "a,kind\n1,кошка\n2,да\n".encode("cp1251"),

@@ -74,7 +74,7 @@ def test_every_format_in_chunks(jaxcl, monkeypatch, kind):
     [
         ("a,b,kind\n1,2,x\n3,4,y\n5,six,x\n", "bad.csv, row 4, column 'b': 'six' is not a number"),
         ("a,b,kind\n1,2024-01-02,x\n", "--ignore 'b'"),
-        ("a,b,kind\n1,2,x\n\n,4,y\n", "row 4, column 'a': the value is missing"),
+        ("a,b,kind\n1,2,x\n\n-,4,y\n", "row 4, column 'a': '-' is not a number"),
         ("a,b,kind\n1,inf,x\n", "row 2, column 'b': inf is too large"),
         ("a,b,kind\n1,2,\n", "row 2, column 'kind': the value is missing"),
         ("a,b,kind\n1,2,x\n1,2\n", "row 3: it has 2 cells"),

@@ -185,7 +185,7 @@ REFUSALS = {
     "NaN in row 3, column 'b'": lambda m: m.partial_fit(spoiled(np.nan), Y),
     "infinity in row 3, column 'b'": lambda m: m.partial_fit(spoiled(np.inf), Y),
     "1e.30 in row 3": lambda m: m.partial_fit(spoiled(1e30), Y),
-    "'b' is not numeric": lambda m: m.partial_fit(spoiled("x"), Y),
+    "'b': 'x' in row 3 is not a number": lambda m: m.partial_fit(spoiled("x"), Y),
     "expecting 6 features": lambda m: m.partial_fit(X[:, :2], Y),
     "Sparse": lambda m: m.partial_fit(scipy.sparse.csr_array(X), Y),
     "y is missing .* row 1": lambda m: m.partial_fit(X[:2], [0, None]),

@@ -150,8 +150,8 @@ def test_river_is_not_needed():
     ("call", "cause"),
     [
         (lambda m: m.learn_one({"a": 1.0}, "up"), "lacks 'b'.*sparse=True"),
-        (lambda m: m.learn_one({"a": 1.0, "b": np.nan}, "up"), "nan in column 'b'"),
-        (lambda m: m.learn_one({"a": 1.0, "b": 1.0, "c": "x"}, "new"), "'x' in column 'c'"),
+        (lambda m: m.learn_one({"a": 1.0, "b": np.nan}, "up"), "NaN in row 0, column 'b'"),
+        (lambda m: m.learn_one({"a": 1.0, "b": "x", "c": 1.0}, "new"), "column 'b': 'x'"),
         (lambda m: m.learn_one(DICTS[0], None), "y"),
         (lambda m: m.learn_one(DICTS[0], 1), "y"),
         (lambda m: m.predict_one([1.0, 2.0]), "must be a dict"),

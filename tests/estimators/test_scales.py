@@ -176,7 +176,7 @@ def test_frames_of_any_library_are_matched_by_name(kind):
     assert_array_equal(model.predict(make(frame[NAMES[::-1]])), model.predict(X))
     with pytest.raises(ValueError, match="Missing: 'a'"):
         model.predict(make(frame.rename(columns={"a": "z"})))
-    with pytest.raises(ValueError, match="columns 'b', 'e' are not numeric"):
+    with pytest.raises(ValueError, match=r"column 'b'.*not a number.*column 'e'"):
         model.predict(make(frame.assign(b="x", e=pd.Timestamp(0))))
     with pytest.raises(ValueError, match="NaN in row 1, column 'c'"):
         model.predict(make(frame.assign(c=frame["c"].where(frame.index != 1))))

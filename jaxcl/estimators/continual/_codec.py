@@ -46,7 +46,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
         "store": sizes,
         "keep_rows": sample.most,
         "kernel": kernel,
-        "encoding": learned.encoding.saved(),
+        **learned.encoding.saved(),
     }
     return state | _encode_derived(learned, Options.of(model), tensors), tensors
 

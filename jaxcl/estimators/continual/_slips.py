@@ -54,7 +54,7 @@ def warn_of_wild_rows(
         others = f", and {len(found):,} rows in all hold such values" * (len(found) > 1)
         what = (
             f"{X[row, column]:g} lies far outside the column's usual {low[column]:.3g} to "
-            f"{high[column]:.3g}{others}. If it stands for a missing value, leave such rows out"
+            f"{high[column]:.3g}{others}. If it stands for a missing value, make it a gap"
         )
         where = f"row {row}, column {columns.describe(column)}"
         warn(WildRowWarning(f"X, {where}: {what}.", row, column, what))

@@ -3,8 +3,10 @@
 import contextlib
 import hashlib
 import re
+import reprlib
 import unicodedata
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any, Literal
 
 import numpy as np
@@ -55,8 +57,14 @@ def number(value: Any) -> float | None:
     return None
 
 
-def kind_of(values: np.ndarray, is_number: Callable[[Any], bool]) -> Kind:
+def _is_number(value: Any) -> bool:
+    return number(value) is not None
+
+
+def kind_of(values: np.ndarray, is_number: Callable[[Any], bool] = _is_number) -> Kind:
     """Judge a column by most of its rows, so that one slip among numbers is found as such."""
+    if values.dtype != object:
+        return "numbers"
     codes, distinct = pd.factorize(values)
     counts = np.bincount(codes + 1)[1:]
     rows_of = {x: int(n) for x, n in zip(distinct, counts, strict=True) if spelled(x) is not None}
@@ -67,7 +75,7 @@ def kind_of(values: np.ndarray, is_number: Callable[[Any], bool]) -> Kind:
 
     if all(map(is_number, rows_of)) or mostly(lambda x: is_number(x) and not x.isalpha()):
         return "numbers"
-    if mostly(DATE.match):
+    if mostly(DATE.match) or any(isinstance(x, timedelta) for x in rows_of):
         return "dates"
     if len(rows_of) > ROWS_TO_JUDGE and mostly(QUANTITY.fullmatch):
         return "quantities"
@@ -76,3 +84,23 @@ def kind_of(values: np.ndarray, is_number: Callable[[Any], bool]) -> Kind:
     if words >= WORDY and (varied > 0.5 or (words >= VERY_WORDY and len(rows_of) == rows)):
         return "free text"
     return "ids" if varied > NEARLY_ALL else "categories"
+
+
+def as_numbers(values: np.ndarray) -> np.ndarray:
+    """With NaN for a gap. It is always the same NaN, since rows are hashed by their bits."""
+    if values.dtype == object:
+        rows, distinct = pd.factorize(values)
+        numbers = [*map(number, distinct), np.nan]
+        if None in numbers:
+            row = int(np.argmax(rows == numbers.index(None)))
+            raise ValueError(f"{reprlib.repr(values[row])} in row {row} is not a number")
+        values = np.array(numbers)[rows]
+    return np.where(np.isnan(values), np.nan, values)
+
+
+def as_codes(values: np.ndarray) -> tuple[np.ndarray, dict[float, str]]:
+    """Each row's code, or NaN for a gap; and the category that each code stands for."""
+    rows, distinct = pd.factorize(values)
+    names = [*map(spelled, distinct.tolist()), None]
+    codes = [np.nan if name is None else code(name) for name in names]
+    return np.array(codes)[rows], {x: name for x, name in zip(codes, names, strict=True) if name}

@@ -8,14 +8,14 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcl._host.ids import positions
 from jaxcl.estimators._columns import Columns
 from jaxcl.estimators._limits import check_limit
-from jaxcl.estimators.inputs.categories import code
+from jaxcl.estimators.inputs.categories import Kind, code
 
 
 class Indicator(NamedTuple):
@@ -67,6 +67,12 @@ class Encoding:
     def filled(self) -> list[int]:
         """The columns of numbers that have had gaps."""
         return [column for column in self.flags if column not in self.categories]
+
+    def kind(self, column: int) -> Kind | None:
+        """What a column holds, unless it has had only gaps."""
+        if column in self.blank:
+            return None
+        return "categories" if column in self.categories else "numbers"
 
     def joined(self, other: "Encoding", columns: Columns) -> "Encoding":
         """For the rows of both, with this one's fill."""
@@ -137,14 +143,15 @@ class Encoding:
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return Encoding, (self.indicators, self.blank, self.fill)
 
-    def saved(self) -> dict[str, list[object]]:
-        """As JSON."""
-        fill = sorted(self.fill.items())
-        return {"indicators": [*self.indicators], "blank": [*sorted(self.blank)], "fill": [*fill]}
+    def saved(self) -> dict[str, Any]:
+        """What it adds to a model's saved state."""
+        blank, fill = sorted(self.blank), sorted(self.fill.items())
+        own = {"indicators": self.indicators, "blank": blank, "fill": fill}
+        return {"encoding": own} if self.indicators else {}
 
     @staticmethod
-    def loaded(state: Mapping[str, Mapping[str, list]]) -> "Encoding":
-        """That in a model's saved state, which may be older than encodings."""
+    def loaded(state: Mapping[str, Any]) -> "Encoding":
+        """That in a model's saved state."""
         if (own := state.get("encoding")) is None:
             return Encoding()
         indicators = tuple(Indicator(*each) for each in own["indicators"])

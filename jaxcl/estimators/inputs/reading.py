@@ -1,7 +1,6 @@
 """A classifier's table as rows. Every column is checked before any is used."""
 
 import contextlib
-import reprlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -90,9 +89,7 @@ def read(
     columns = known or Columns.of(frame, array.shape[1])
     _check_count(array.shape[1], columns, estimator)
     has_gaps = _columns.check_values(array, columns, options.missing == "impute")
-    return Read(
-        np.where(np.isnan(array), np.nan, array) if has_gaps else array, columns, {}, has_gaps
-    )
+    return Read(categories.as_numbers(array) if has_gaps else array, columns, {}, has_gaps)
 
 
 def read_to_predict(
@@ -164,25 +161,19 @@ def _mixed(
     asked = _positions("categorical", options.categorical, columns)
     X, found, faults, written = np.zeros((frame.rows, columns.count)), {}, {}, {}
     for column, at in enumerate(order):
-        values, declared = frame.column(at)
-        is_open = encoding is None or column in encoding.blank
+        (values, is_typed), known = frame.column(at), encoding and encoding.kind(column)
         try:
             if column in texts:
-                written[column] = [str(x).strip() if x is not None else "" for x in values]
+                written[column] = ["" if pd.isna(x) else str(x).strip() for x in values]
                 X[:, column] = [0 if text else np.nan for text in written[column]]
-                continue
-            if not is_open:
-                kind = "categories" if encoding and column in encoding.categories else "numbers"
-            elif column in asked or declared:
-                kind = "categories"
-            else:
-                kind = (
-                    "numbers" if values.dtype != object else categories.kind_of(values, _is_number)
-                )
-            if kind == "numbers":
-                X[:, column] = _numbers(values, is_open)
+            elif known == "numbers" and column in asked:
+                faults[column] = "it was learned as numbers, and only fit can make it categorical"
+            elif known == "categories" or column in asked or (is_typed and not known):
+                X[:, column], found[column] = categories.as_codes(values)
+            elif (kind := known or categories.kind_of(values)) == "numbers":
+                X[:, column] = categories.as_numbers(values)
             elif kind == "categories":
-                X[:, column], found[column] = _codes(values)
+                X[:, column], found[column] = categories.as_codes(values)
             else:
                 faults[column] = categories.UNUSABLE[kind]
         except TypeError:
@@ -191,39 +182,13 @@ def _mixed(
             faults[column] = str(error)
     if faults:
         named = "; ".join(f"column {columns.describe(at)}: {what}" for at, what in faults.items())
-        raise ValueError(
-            f"X, {named}. Drop or mend such a column, or name it in the option text or categorical."
-        )
+        advice = " Drop or mend such a column, or name it in the option text or categorical."
+        raise ValueError(f"X, {named}.{advice * (encoding is None)}")
     has_gaps = _columns.check_values(X, columns, options.missing == "impute")
     if texts:
-        columns, embeddings = _embedded(
-            columns, {at: written[at] for at in texts}, options.text_model
-        )
+        columns, embeddings = _embedded(columns, {x: written[x] for x in texts}, options.text_model)
         X = np.hstack([X, *embeddings])
     return Read(X, columns, found, has_gaps)
-
-
-def _is_number(value: Any) -> bool:
-    return categories.number(value) is not None
-
-
-def _numbers(values: np.ndarray, is_open: bool) -> np.ndarray:
-    if values.dtype != object:
-        return np.where(np.isnan(values), np.nan, values)
-    codes, distinct = pd.factorize(values)
-    numbers = [*map(categories.number, distinct), np.nan]
-    if None in numbers:
-        row = int(np.argmax(codes == numbers.index(None)))
-        others = "most others are" if is_open else "those learned were"
-        raise ValueError(f"{reprlib.repr(values[row])} in row {row} is not a number, as {others}")
-    return _numbers(np.array(numbers)[codes], is_open)
-
-
-def _codes(values: np.ndarray) -> tuple[np.ndarray, dict[float, str]]:
-    rows, distinct = pd.factorize(values)
-    names = [*map(categories.spelled, distinct.tolist()), None]
-    codes = [np.nan if name is None else categories.code(name) for name in names]
-    return np.array(codes)[rows], {x: name for x, name in zip(codes, names, strict=True) if name}
 
 
 def _embedded(

@@ -18,7 +18,6 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
     record, layout = learned.stream.record, learned.layout
     tensors = {
         "origin": layout.origin,
-        "places": layout.places.astype(np.int64),
         "recent": np.frombuffer(record.recent, np.uint8),
         "totals": np.array(record.totals, np.int64),
         "drifts": np.array(record.drifts, np.int64),
@@ -26,11 +25,15 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
     state = {
         "classes": list(learned.numbers),
         "batches": sorted(learned.batches, key=repr),
-        "encoding": layout.encoding.saved(),
+        **layout.encoding.saved(),
         "record": [record.rows, record.mistakes, record.span],
         "stream": _trees.encode(learned.stream.state, "stream", tensors),
     }
-    return state, tensors | ({} if layout.opening is None else {"opening": layout.opening})
+    if layout.opening is not None:
+        tensors["opening"] = layout.opening
+    if (np.diff(layout.places) < 0).any():
+        tensors["places"] = layout.places.astype(np.int64)
+    return state, tensors
 
 
 def decode(

@@ -267,7 +267,8 @@ def check_online(state: dict[str, Any], tensors: Tensors, columns: Columns) -> N
     )
     for leaf, like in zip(jax.tree.leaves(stream), jax.tree.leaves(blank), strict=True):
         _require((leaf.shape, leaf.dtype) == (like.shape, like.dtype), "a tensor has a wrong shape")
-        _require(np.isfinite(leaf).all(), "its stream holds NaN")
+        has_gaps = stream.late is not None and leaf is stream.late.X
+        _require((np.isfinite(leaf) | (np.isnan(leaf) & has_gaps)).all(), "its stream holds NaN")
 
     places = tensors.get("places", np.arange(features))
     for name in ("origin", "opening"):

@@ -50,6 +50,7 @@ class Columns:
 
     def read(self, settings: Settings, x: Array) -> tuple[Array, Array]:
         """A row standardised; and that, weighted by its columns' shares of the kernel."""
+        x = jnp.where(jnp.isnan(x), self.scales.mean, x)
         if settings.fixed_scales:
             return x, x * len(x) ** -0.5
         z = self.scales.standardise(x, self.rows)

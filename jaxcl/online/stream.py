@@ -97,10 +97,10 @@ def follow(state: State, rows: Rows) -> tuple[State, Answers]:
     return scan_in_pieces(block, state, rows, BLOCK)
 
 
-def block(state: State, rows: Rows) -> tuple[State, Answers]:
-    """A few rows, which the filters take at once."""
+def block(state: State, rows: Rows, *, gaps: bool = False) -> tuple[State, Answers]:
+    """A few rows, which the filters take at once. With `gaps`, NaN is its column's mean."""
     design, late = state.design, state.late
-    finite = jnp.isfinite(rows.X).all(1)
+    finite = (jnp.isfinite(rows.X) | (jnp.isnan(rows.X) & gaps)).all(1)
     readable = rows.valid & finite
     X = jnp.where(readable[:, None], rows.X, 0)
     matches = (rows.y[:, None] == jnp.arange(state.classes)) & readable[:, None]

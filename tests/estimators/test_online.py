@@ -185,3 +185,46 @@ def test_a_wide_table_a_row_at_a_time():
     for row, label in zip(rows, y, strict=True):
         model.learn_one(dict(enumerate(row)), label)
     assert np.mean([model.predict_one(dict(enumerate(row))) for row in rows] == y) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("rows", "values"),
+    [
+        (slice(0, 2), -9999),
+        (slice(3, 5), -9999),
+        (slice(0, 100), -1e4),
+        (slice(0, 6), [np.nan] * 5 + [1e4]),
+    ],
+)
+def test_a_column_recovers_from_a_bad_start(rows, values):
+    frame, y = drifting(2000)
+    frame.iloc[rows, 0] = values
+    frame.iloc[200::10, 0] = np.nan
+    found = OnlineClassifier(missing="impute").predict_then_learn(frame, y)
+    assert (found == y)[1000:].mean() > 0.81  # The gaps and the wrong labels leave 0.86.
+
+
+@pytest.mark.parametrize("first", [{}, {"a": None}, {"a": pd.NA}])
+def test_a_name_may_come_late_and_far_from_zero(first):
+    (frame, y), model = drifting(1500), OnlineClassifier(missing="impute")
+    for at, x in enumerate(frame[:102].to_dict("records")):
+        model.learn_one(
+            {"b": x["b"]} | ({"a": 1.7e9 + x["a"]} if at > 100 else first if at > 50 else {}), y[at]
+        )
+    found = model.predict_then_learn(frame + np.array([1.7e9, 0]), y)
+    assert (found == y)[500:].mean() > 0.85
+
+
+def test_sharp_boundaries_in_columns_that_came_late():
+    rows, model = np.random.default_rng(0).uniform(0, 4, (6000, 3)), OnlineClassifier()
+    model.learn_one({0: 0.0}, 0)
+    model.learn_one({0: 0.1, 1: 0.1, 2: 0.1}, 0)
+    y = rows[:, 1:].astype(int).sum(1) % 2
+    assert (model.predict_then_learn(rows, y) == y)[3000:].mean() > 0.75
+
+
+def test_a_sparse_row_may_leave_out_a_category():
+    model = OnlineClassifier(sparse=True, missing="impute", categorical=7)
+    for x in [{5: 1.0, "c": None}, {5: 2.0}, {5: 2.0, "c": "y", 7: 3}, {5: 1.0}]:
+        model.learn_one(x, 0)
+    assert model._learned.encoding.indicators == ((1, None), (1, "y"), (2, None), (2, "3"))

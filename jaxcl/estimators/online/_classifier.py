@@ -49,7 +49,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
         sparse: In a dict, a name that is left out stands for zero. Otherwise that is an error.
         settings: An `online.Settings`, or a dict of some of them. Only `fit` can change those of a
             model that has learned.
-        missing: A gap is an `"error"`, or `"impute"` fills it with an early value and flags it.
+        missing: A gap is an `"error"`, or `"impute"` fills it with its running mean and flags it.
         categorical: As in `ContinualClassifier`.
         text: Likewise.
         text_model: Likewise.
@@ -137,7 +137,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
 
     @update
     def learn_one(self, x: Mapping[Any, Any], y: Any) -> None:
-        """Learn a row that is a dict. A new name is a new column, which has been zero so far."""
+        """Learn a row that is a dict. A new name is a new column."""
         learned = self._learned
         y = ids.plain(y, "y")
         is_routine = self._is_routine(learned, x, y)
@@ -209,7 +209,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
             _options.check_unchanged(self.settings, learned.settings)
             layout = learned.layout
             if len(rows.X):
-                layout = layout.with_room(rows.columns, rows.encoding())
+                layout = layout.with_room(rows.columns, rows.encoding(), self.sparse)
             return learned.knowing(labels, layout, delay)
         settings = _options.read_settings(self.settings)
         layout = Layout.first(rows.columns, rows.encoding(), not settings.fixed_scales)
@@ -217,17 +217,19 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
         stream = _growth.started(settings, len(layout.places), len(labels), delay)
         return Learned(layout, ids.positions(labels), stream, self.settings)
 
-    def _read(self, X: Any, columns: Columns | None, learned: Learned | None) -> Read:
+    def _read(
+        self, X: Any, columns: Columns | None, learned: Learned | None, options: Reading
+    ) -> Read:
         """A column is of no kind yet if it is new, or if no row has come."""
         encoding = None
         if learned is not None and columns is not None:
             first = 0 if learned.layout.is_unused else learned.columns.count
             blank = learned.encoding.blank.union(range(first, columns.count))
             encoding = Encoding(learned.encoding.indicators, blank)
-        return reading.read(X, columns, encoding, Reading.of(self), type(self).__name__)
+        return reading.read(X, columns, encoding, options, type(self).__name__)
 
     def _read_one(self, x: Any, columns: Columns, learned: Learned | None) -> Read:
-        values = _dicts.values(x, columns, self.sparse)
+        values = _dicts.values(x, columns, self.sparse, learned.encoding if learned else Encoding())
         is_plain = self.text is self.categorical is None
         if (
             is_plain
@@ -235,13 +237,15 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
             and _dicts.are_numbers(values)
         ):
             return Read(np.array([values], float), columns, {}, False)
-        return self._read(np.fromiter(values, object)[None], columns, learned)
+        row = np.fromiter(values, object)[None]
+        row[pd.isna(row)] = None
+        return self._read(row, columns, learned, _dicts.by_position(Reading.of(self), columns))
 
     def _taught(
         self, learned: Learned | None, X: Any, y: Any, delay: int = 0, classes: Any = None
     ) -> tuple[Learned | None, np.ndarray]:
         """The state after these rows, and each one's predicted class number, or -1."""
-        rows = self._read(X, learned and learned.columns, learned)
+        rows = self._read(X, learned and learned.columns, learned, Reading.of(self))
         labels, codes = ids.encode_labels(y, len(rows.X), self)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         ids.check_kinds("y and classes", labels, declared)

@@ -5,6 +5,8 @@ from typing import Any
 
 from jaxcl._host.ids import listing
 from jaxcl.estimators._columns import LARGEST_VALUE, Columns
+from jaxcl.estimators.inputs.encoding import Encoding
+from jaxcl.estimators.inputs.reading import Reading, listed
 
 
 def _names(columns: Columns) -> tuple[str, ...]:
@@ -32,19 +34,29 @@ def columns_with(x: Mapping[Any, Any], known: Columns | None) -> Columns:
     return Columns(len(names), names if named else None, None if named else names, text)
 
 
-def values(x: Mapping[Any, Any], columns: Columns, sparse: bool) -> list[Any]:
+def values(x: Mapping[Any, Any], columns: Columns, sparse: bool, encoding: Encoding) -> list[Any]:
     """Those of these columns. Any others are passed over."""
     _check_is_dict(x)
     names = _names(columns)
     if not columns.names:
         x = {str(name): value for name, value in x.items()}
+    if sparse:  # Zero is no category.
+        gaps = {names[at]: None for at in (*encoding.categories, *encoding.blank)}
+        return [x.get(name, gaps.get(name, 0)) for name in names]
     try:
-        return [x.get(name, 0) for name in names] if sparse else [x[name] for name in names]
+        return [x[name] for name in names]
     except KeyError:
         raise ValueError(
             f"x lacks {listing(name for name in names if name not in x)}. For a gap give None; "
             "or if a name that is left out stands for zero, set sparse=True."
         ) from None
+
+
+def by_position(options: Reading, columns: Columns) -> Reading:
+    """For a dict, `categorical` holds keys, of which some may be yet to come."""
+    keys = set(map(str, listed(options.categorical)))
+    found = [at for at, name in enumerate(_names(columns)) if name in keys]
+    return options._replace(categorical=found or None)
 
 
 def are_numbers(values: list[Any]) -> bool:

@@ -15,7 +15,7 @@ OPENING_ROWS = 3
 
 
 class Layout(NamedTuple):
-    """A stream's columns are the features in their order of arrival. A gap lies at the origin."""
+    """A stream's columns are the features in their order of arrival."""
 
     columns: Columns
     encoding: Encoding
@@ -35,8 +35,11 @@ class Layout(NamedTuple):
         """Whether no row has come, as when classes were only declared."""
         return self.opening is not None and len(self.opening) == 0
 
-    def with_room(self, columns: Columns, needs: Encoding) -> "Layout":
-        """For rows that may have more columns, categories or gaps."""
+    def with_room(self, columns: Columns, needs: Encoding, sparse: bool) -> "Layout":
+        """For rows that may have more columns, categories or gaps.
+
+        Unless it is `sparse`, a new column is counted from its first value.
+        """
         if columns == self.columns and not needs.indicators and not self.encoding.blank:
             return self
         old, new = self.columns.count, range(self.columns.count, columns.count)
@@ -50,16 +53,17 @@ class Layout(NamedTuple):
         places[before < 0] = np.arange(len(self.places), count)
         opening = None if self.opening is None else padded(self.opening.T, count).T
         origin = padded(self.origin, count).copy()
+        origin[places[[x for x in new if not sparse or x in encoding.blank]]] = np.nan
         origin[places[list(encoding.categories)]] = 0
         return Layout(columns, encoding, places, origin, opening)
 
     def centred(self, X: np.ndarray) -> np.ndarray:
         """Rows as the stream takes them."""
-        return _without_gaps(self._placed(X) - self.origin)
+        return self._placed(X) - self.origin
 
     def centring(self, X: np.ndarray) -> tuple["Layout", np.ndarray]:
         """The same for rows that are learned. Those from before the origin is fixed lie on it."""
-        if self.opening is None and not self.encoding.flags:
+        if self.opening is None and not np.isnan(self.origin.sum()):
             return self, self.centred(X)
         X, origin, opening, early = self._placed(X), self.origin, None, 0
         if self.opening is not None:
@@ -69,10 +73,10 @@ class Layout(NamedTuple):
             opening = first if len(first) < OPENING_ROWS else None
             early = OPENING_ROWS - 1 - len(self.opening)
         if len(X):
-            origin = np.where(
-                np.isnan(origin), X[np.isnan(X).argmin(0), range(len(origin))], origin
-            )
-        centred = _without_gaps(X - origin)
+            first = X[np.isnan(X).argmin(0), range(len(origin))]
+            first[first == 1] = 0  # A flag that is new has been zero.
+            origin = np.where(np.isnan(origin), first, origin)
+        centred = X - origin
         centred[:early] = 0
         return self._replace(origin=origin, opening=opening), centred
 
@@ -81,8 +85,3 @@ class Layout(NamedTuple):
         if count := len(self.encoding.indicators):
             X = self.encoding.features(X, np.r_[np.full(X.shape[1], np.nan), np.zeros(count)])
         return X[:, self.places.argsort()] if count or self.columns.text else X
-
-
-def _without_gaps(X: np.ndarray) -> np.ndarray:
-    X[np.isnan(X)] = 0
-    return X

@@ -43,7 +43,8 @@ class Learned(NamedTuple):
         ids.check_kinds("y", labels, self.numbers)
         numbers = ids.positions({**self.numbers, **dict.fromkeys(labels)})
         check_sizes(len(layout.places), len(numbers))
-        stream = _growth.fitted_to(self.stream, len(layout.places), len(numbers), delay)
+        widths = len(self.layout.places), len(layout.places)
+        stream = _growth.fitted_to(self.stream, *widths, len(numbers), delay)
         return self._replace(layout=layout, numbers=numbers, stream=stream)
 
     def logits(self, X: np.ndarray) -> np.ndarray:

@@ -83,7 +83,9 @@ class Programs:
 
     def _one_unfused(self, design: Arrays, rest: Arrays, given: Array) -> tuple[Arrays, Array]:
         label, (x, asked) = given[:1], given[1:].reshape(2, 1, -1)
-        state, answers = stream.block(self.state(design, rest), Rows(x, label, label >= 0))
+        state, answers = stream.block(
+            self.state(design, rest), Rows(x, label, label >= 0), gaps=True
+        )
         parts = answers.predictions, answers.drifts, state.status, stream.logits(state, asked)
         answer = jnp.concatenate([each.ravel().astype(np.float32) for each in parts])
         return self._rest.pack(split(state)[1]), answer
@@ -94,7 +96,7 @@ class Programs:
 
         def turn(at: Array, so_far: tuple[Any, Array]) -> tuple[Any, Array]:
             state = replace(so_far[0], design=start.design)
-            state, answers = stream.block(state, Rows(X[at], y[at], y[at] >= 0))
+            state, answers = stream.block(state, Rows(X[at], y[at], y[at] >= 0), gaps=True)
             parts = jnp.broadcast_arrays(answers.predictions, answers.drifts, state.status)
             return split(state)[1], so_far[1].at[at].set(jnp.stack(parts, 1))
 

@@ -23,6 +23,7 @@ GAUSSIAN = ("auto", "mixture", "transfer")  # These start from the best discrimi
 NUMBERS_PER_PASS = 2**20  # of a mixture's projections, so that they stay in a core's cache
 VERY_WIDE = 4096
 ENOUGH_TO_CHOOSE = 200  # kept rows. Fewer are noisier than surrogates are biased.
+MOST_DISCRETE = 0.25  # of the variance. A few gaps, or one flag among many numbers, do no harm.
 ROWS_PER_PASS = (256, 8192)  # at least and at most
 
 
@@ -67,6 +68,7 @@ class Search:
     strangers: bool  # whether the rule must serve tasks that have no cells
     all_classes: bool  # whether a known task chooses among all classes
     fit: Callable[[Settings, Moments], Scorer] = fit
+    indicators: int = 0  # how many of the last features mark categories and gaps
 
     def choose(self) -> Choice:
         """The settings for an unknown task."""
@@ -74,7 +76,7 @@ class Search:
         kinds = (
             mixture_kinds(self.folds, self.strangers) if self.rule in ("auto", "mixture") else []
         )
-        if not kinds or (self.rule == "auto" and not self._is_worth_a_search):
+        if not kinds or (self.rule == "auto" and not self._can_judge_mixtures):
             return self._assessed(trial, linear)
         mixtures = self.mixtures(linear.settings, kinds)
         trial = self.trial(self._own, [linear.settings, *mixtures])
@@ -125,6 +127,14 @@ class Search:
     def _is_worth_a_search(self) -> bool:
         """With very many features it would take an hour, and a few rows could not tell much."""
         return self.has_spread and not (self.folds.few and self.folds.natural.features > VERY_WIDE)
+
+    @property
+    def _can_judge_mixtures(self) -> bool:
+        """An indicator's spread only repeats its mean, yet on surrogates it seems to tell more."""
+        variances = self.folds.whole.variances
+        discrete = variances[len(variances) - self.indicators :].sum()
+        misleading = self._own.judged.kept is None and discrete > MOST_DISCRETE * variances.sum()
+        return self._is_worth_a_search and not misleading
 
     def _assessed(self, trial: Trial | Measurement, choice: Choice, known: bool = False) -> Choice:
         folds, whole = self.folds, self.folds.whole

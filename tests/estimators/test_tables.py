@@ -232,3 +232,10 @@ def test_a_stream_takes_categories_and_gaps_as_they_come(tmp_path):
     with pytest.warns(UserWarning, match="'pink'"):
         strange = whole.predict_proba(X.assign(colour="pink"))
     assert_array_equal(strange, whole.predict_proba(X.assign(colour=None)))
+
+
+def test_categories_keep_the_default_linear_but_one_gap_does_not():
+    assert taught(TASK >= 0).describe_rule().startswith("discriminant")
+    rings = np.random.default_rng(0).normal(size=(len(Y), 4)) * 3.0 ** Y[:, None]
+    rings[0, 0] = np.nan
+    assert model().fit(rings, Y).describe_rule().startswith("mixture")

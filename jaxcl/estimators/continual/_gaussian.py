@@ -29,6 +29,7 @@ class Gaussian:
             options,
             (positions(learned.tasks), positions(learned.classes)),
         )
+        self._indicators = len(learned.encoding.indicators)
         self._task_weights = _weights.by_task(options.task_weights, learned.tasks)
         self.class_weights = None
         if options.class_weight:
@@ -97,4 +98,5 @@ class Gaussian:
             None if options.shrinkage is None else float(options.shrinkage),
             strangers=options.unknown_task == "shared",
             all_classes=options.task_classes == "all",
+            indicators=self._indicators,
         )

@@ -13,7 +13,7 @@ else
 INSTALL := uv pip install --quiet --python $(BIN)/python
 endif
 
-.PHONY: demo test lint pytest wheel oldest benchmarks
+.PHONY: demo test lint pytest wheel oldest docs benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxcl demo
@@ -37,6 +37,11 @@ wheel:
 # Installs the least version allowed of each dependency, and runs the commands on them. Needs uv.
 oldest:
 	PYTHON=$(PYTHON) bash .ci/oldest
+
+# Builds the manual and the reference, and fails on a broken link.
+docs: $(VENV)/installed-docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/site
+	@echo Open build/site/index.html
 
 # Installs the peers that the benchmarks compare with. docs/results.md has the commands.
 benchmarks: $(VENV)/installed-benchmarks

@@ -4,6 +4,9 @@ import gc
 import os
 import tempfile
 from importlib.metadata import version
+from pathlib import Path
+
+import pytest
 
 # Tests spend their time compiling, so they skip the machine-code optimiser, and the workers and
 # their subprocesses share one cache. Two devices let them test sharding.
@@ -18,3 +21,21 @@ gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+
+@pytest.fixture
+def data_folder():
+    """The data sets, which are no part of the project."""
+    folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[1] / "shared" / "data")
+    if not folder.is_dir():
+        pytest.skip("there is no data folder: set JAXCL_DATA")
+    return folder.resolve()
+
+
+@pytest.fixture(autouse=True)
+def _pages_find_their_data(request, monkeypatch):
+    """A page that reads `data/` runs where that is the data folder."""
+    if request.path.suffix == ".md" and '"data' in request.path.read_text():
+        place = request.getfixturevalue("tmp_path")
+        (place / "data").symlink_to(request.getfixturevalue("data_folder"))
+        monkeypatch.chdir(place)

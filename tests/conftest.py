@@ -1,6 +1,3 @@
-import os
-from pathlib import Path
-
 import jax
 import pytest
 from hypothesis import settings
@@ -13,14 +10,6 @@ settings.load_profile("seeded")
 def x64():
     with jax.enable_x64():
         yield
-
-
-@pytest.fixture
-def data_folder():
-    folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[2] / "shared" / "data")
-    if not folder.is_dir():
-        pytest.skip("there is no data folder: set JAXCL_DATA")
-    return folder
 
 
 @pytest.fixture

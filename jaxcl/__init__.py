@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxcl import _forks as _forks  # It must be watching before any fork.
 
 if TYPE_CHECKING:
+    from jaxcl._export import export
     from jaxcl.estimators._files import load, save
     from jaxcl.estimators.continual._classifier import ContinualClassifier
     from jaxcl.estimators.online._classifier import OnlineClassifier
@@ -19,25 +20,27 @@ __all__ = [
     "ContinualClassifier",
     "OnlineClassifier",
     "PersonalizedEnsemble",
+    "export",
     "load",
     "save",
     "votes_of",
 ]
 
 _HOMES = {
-    "ContinualClassifier": "continual._classifier",
-    "OnlineClassifier": "online._classifier",
-    "PersonalizedEnsemble": "personal._ensemble",
-    "votes_of": "personal._votes",
-    "load": "_files",
-    "save": "_files",
+    "ContinualClassifier": "estimators.continual._classifier",
+    "OnlineClassifier": "estimators.online._classifier",
+    "PersonalizedEnsemble": "estimators.personal._ensemble",
+    "votes_of": "estimators.personal._votes",
+    "load": "estimators._files",
+    "save": "estimators._files",
+    "export": "_export",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxcl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxcl.estimators.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"jaxcl.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

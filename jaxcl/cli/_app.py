@@ -232,6 +232,23 @@ def merge(
     _models.merge(out, models)
 
 
+@app.command(epilog="Example: jaxcl export model.jaxcl model.onnx")
+def export(
+    model: Model,
+    out: Annotated[Path, Argument(help="The ONNX file to write.")],
+    task_name: TaskName = None,
+    user_name: Annotated[
+        str | None, Option(metavar="NAME", help="Whose weights to take from an ensemble.")
+    ] = None,
+) -> None:
+    """Write one ONNX file, which predicts without Python or JAX."""
+    _at_most_one(task_name=task_name, user_name=user_name)
+    _start_jax()
+    from jaxcl.cli import _export
+
+    _export.export(model, out, task_name, user_name)
+
+
 def _at_most_one(**options: object) -> None:
     given = [f"--{name.replace('_', '-')}" for name, value in options.items() if value is not None]
     if len(given) > 1:

@@ -1,0 +1,125 @@
+"""A continual classifier's rule for one task, without what only other tasks need."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcl._arrays import divide
+from jaxcl._core import container_name
+from jaxcl._export.graph import Network, Value
+from jaxcl._export.table import Table
+from jaxcl._host import ids
+from jaxcl.estimators.continual._predictor import Predictor
+from jaxcl.estimators.inputs.reading import Read
+from jaxcl.rules.fitted import ABSENT, Scorer, evaluate, expanded
+
+
+class Trimmed(NamedTuple):
+    """A scorer that records only what one task and its allowed classes need."""
+
+    whole: Scorer
+
+    def scores(self, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+        """(rows, classes)."""
+        if allowed.sum() == 1:
+            return X.same_for_all(np.zeros(len(allowed)))
+        return SCORES[container_name(type(self.whole))](self.whole, X, task, allowed)
+
+
+def network(predictor: Predictor, task: Any) -> Network:
+    """It gives what `predict_proba` does for this task."""
+    learned = predictor.learned
+    [(number, row)] = predictor._by_task(ids.plain(task, "task"), 1)
+    rule, width = predictor.rule(number, calibrated=True), learned.columns.width
+    # Predicting one row refuses what `predict` would, and shows which classes may be chosen.
+    middle = Read(rule.centre[None, :width], learned.columns, {}, True)
+    [(_, logits)] = predictor._logits(middle, row, number, calibrated=True)
+    allowed = logits[0] > ABSENT / 2
+
+    table = Table(learned.columns, learned.encoding)
+    in_gaps = learned.encoding.features(np.full((1, width), np.nan), learned.usual)[0]
+    table.warn_if_coarse(rule.centre, divide(1, rule.gain))
+    X = table.features(rule.centre[: len(in_gaps)], in_gaps)
+    if rule.projection is not None:
+        random = np.arange(len(in_gaps), len(rule.centre))
+        features = expanded(table.features(0 * in_gaps, in_gaps), rule.projection)
+        X = np.hstack([X, features.columns(random) - rule.centre[random]])
+    rest = replace(rule, scorer=Trimmed(rule.scorer), projection=None, centre=0)
+    return table.network(evaluate(rest, X, number, allowed), learned.classes)
+
+
+def _linear(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+    return _only(allowed, scorer).scores(X, task, allowed)
+
+
+def _kernel(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+    return replace(scorer, linear=_only(allowed, scorer.linear)).scores(X, task, allowed)
+
+
+def _only(allowed: np.ndarray, linear: Any) -> Any:
+    directions = np.where(allowed[:, None], linear.directions, 0)
+    return replace(linear, directions=directions, offsets=np.where(allowed, linear.offsets, 0))
+
+
+def _transfer(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+    """NumPy works out the task's own means at once, so no cell's mean is recorded."""
+    means = np.where(allowed[:, None], scorer.class_means, 0)
+    # Only the number of the other classes matters, and their shares shift all scores alike.
+    shares = np.where(allowed, scorer.class_shares, scorer.class_shares > 0)
+    return replace(scorer, class_means=means, class_shares=shares).scores(X, task, allowed)
+
+
+def _mixture(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+    """`Mixture.scores`, for just the components that count."""
+    labels = np.arange(len(allowed)) if scorer.labels is None else scorer.labels
+    kept = allowed[labels] & (scorer.offsets > ABSENT / 2)
+    if scorer.tasks is not None and task is not None:
+        own = kept & (scorer.tasks == task)
+        kept &= own | ~np.isin(labels, labels[own])
+    count, rank, features = (directions := scorer.directions[kept]).shape
+    along = (X @ directions.reshape(-1, features).T).reshape(len(X), count, rank)
+    logs = ((along - scorer.centres[kept]) ** 2 * scorer.gains[kept]).sum(2)
+    logs = logs + scorer.slope * (X @ scorer.linear[kept].T) + scorer.offsets[kept]
+    by_class = logs.padded(ABSENT).columns(_members(labels[kept], len(allowed)))
+    best = by_class.max(2)
+    return best + np.log(np.exp(by_class - best.reshape(len(X), len(allowed), 1)).sum(2))
+
+
+def _votes(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
+    """`oscl.tally`, for just the task's thresholds and the contrasts of the allowed classes."""
+    classifier, layer = scorer.classifier, -1 if task is None else scorer.layer[task]
+    slots, one_vs_all = classifier.present.shape[1], classifier.layout.one_vs_all
+    sides = np.arange(slots)[None] if one_vs_all else np.array(np.triu_indices(slots, 1))
+    kept = np.isin(sides, np.flatnonzero(allowed)).all(0)
+
+    def own(by_task: Any) -> np.ndarray:
+        return np.asarray(by_task)[kept, layer]
+
+    raw = (X * scorer.scale + scorer.centre) @ np.asarray(classifier.directions)[kept].T
+    if one_vs_all:
+        points = own(classifier.orientation) * (raw - own(classifier.centres))
+        points = points / own(classifier.deviations)
+    else:
+        leads = own(classifier.orientation) * (raw - own(classifier.thresholds))
+        wins = (leads >= 0).astype(np.float32)
+        points = np.hstack([wins, 1 - wins])
+    return points.padded(0).columns(_members(sides[:, kept].ravel(), len(allowed))).sum(2)
+
+
+def _members(labels: np.ndarray, classes: int) -> np.ndarray:
+    """(classes, most): where each class stands among some labels, padded with -1."""
+    ranks = ids.ranks(labels)
+    members = np.full((classes, ranks.max() + 1), -1)
+    members[labels, ranks] = np.arange(len(labels))
+    return members
+
+
+SCORES: dict[str, Callable[[Any, Value, int | None, np.ndarray], Value]] = {
+    "rules.Linear": _linear,
+    "rules.Kernel": _kernel,
+    "rules.Transfer": _transfer,
+    "rules.Mixture": _mixture,
+    "rules.Votes": _votes,
+}

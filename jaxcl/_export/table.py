@@ -1,0 +1,109 @@
+"""A classifier's inputs, and their encoding as features."""
+
+import itertools
+import unicodedata
+from typing import Any
+
+import numpy as np
+
+from jaxcl._arrays import Tensor
+from jaxcl._export.graph import Input, Network, Value
+from jaxcl._host.ids import Id, listing, positions
+from jaxcl._host.notices import warn
+from jaxcl.estimators._columns import Columns
+from jaxcl.estimators.inputs.categories import ANSWERS, spelled
+from jaxcl.estimators.inputs.encoding import Encoding
+
+MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
+COARSE = 1e-3  # of a column's spread: float32's steps are worth a warning from here on
+
+
+class Table:
+    """The input "X" has the numbers and then the embeddings, and "categories" the rest."""
+
+    def __init__(self, columns: Columns, encoding: Encoding) -> None:
+        self.columns, self.encoding, text = columns, encoding, columns.text
+        self.categories = sorted(encoding.categories)
+        self.embeddings: dict[int, range] = {}  # each text column's features, in the table's order
+        if text:
+            starts = range(columns.count, columns.width, text.width)
+            pairs = sorted(zip(text.columns, starts, strict=True))
+            self.embeddings = {at: range(start, start + text.width) for at, start in pairs}
+        self.numbers = sorted(set(range(columns.count)) - {*self.categories, *self.embeddings})
+        self.floats = [*self.numbers, *itertools.chain(*self.embeddings.values())]
+        self.X = Input("X", np.float32, len(self.floats), self._meaning_of_floats())
+        self.words = Input("categories", object, len(self.categories), self._list(self.categories))
+
+    def features(self, centre: np.ndarray, in_gaps: np.ndarray) -> Tensor:
+        """`Encoding.features` less a centre. `in_gaps` are those of a row that is all gaps."""
+        codes = map(self._codes, range(len(self.categories)))
+        cells = Value("Concat", *[self.X] * bool(self.floats), *codes, axis=1)
+        place = positions([*self.floats, *self.categories])
+        place |= {column: place[own[0]] for column, own in self.embeddings.items()}
+        indicators = self.encoding.indicators
+        owners = [*range(self.columns.width), *(each.column for each in indicators)]
+        cell: Tensor = cells.columns([place[each] for each in owners])
+        values = cell
+        if len(self.floats) < len(owners):
+            # A code is its indicator's position. What is neither that nor a number is zero.
+            wanted = [np.nan if x.category is None else at for at, x in enumerate(indicators)]
+            matches = cell == np.r_[np.full(self.columns.width, np.nan), wanted]
+            is_number = np.isin(range(len(owners)), self.floats)
+            values = np.where(is_number, cell, matches.astype(np.float32))
+        # In two parts, the centre keeps the digits that it has in float64.
+        coarse = centre.astype(np.float32)
+        return np.where(np.isnan(cell), in_gaps - centre, values - coarse - (centre - coarse))
+
+    def warn_if_coarse(self, centre: np.ndarray, spread: np.ndarray) -> None:
+        """Say which columns lose their detail on the way in. A constant one has no `spread`."""
+        steps = np.spacing(np.abs(centre).astype(np.float32))
+        if far := [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]:
+            warn(
+                "The file takes float32, which keeps few digits of these columns, as they lie far "
+                f"from zero: {self._list(far)}. Subtract a constant from each before learning."
+            )
+
+    def network(self, logits: Value, classes: list[Id]) -> Network:
+        """With these inputs, and what they stand for."""
+        metadata: dict[str, Any] = {
+            "numeric_columns": self._names(self.numbers),
+            "text_columns": self._names(self.embeddings),
+            "category_columns": self._names(self.categories),
+        }
+        if self.columns.text:
+            metadata["text_model"] = self.columns.text.model
+        return Network([x for x in (self.X, self.words) if x.width], logits, classes, metadata)
+
+    def _codes(self, place: int) -> Value:
+        """(rows, 1): each category's position among the indicators, or NaN for a gap."""
+        own = self.encoding.categories[self.categories[place]]
+        codes = {each: float(at) for category, at in own.items() for each in _spellings(category)}
+        return Value(
+            "LabelEncoder",
+            self.words.columns([place]),
+            keys_strings=[each.encode(errors="surrogatepass") for each in codes],
+            values_floats=list(codes.values()),
+            default_float=np.nan,
+        )
+
+    def _names(self, columns: Any) -> list[Any]:
+        return [self.columns.names[at] if self.columns.names else at for at in columns]
+
+    def _list(self, columns: Any) -> str:
+        return listing(self._names(columns))
+
+    def _meaning_of_floats(self) -> str:
+        parts = [self._list(self.numbers)] * bool(self.numbers)
+        if text := self.columns.text:
+            parts.append(f"the embedding by {text.model} of {self._list(self.embeddings)}")
+        return ", then ".join(parts)
+
+
+def _spellings(category: str) -> list[str]:
+    """The usual ones that `spelled` folds into a category. ONNX cannot strip or normalise text."""
+    forms = [category, unicodedata.normalize("NFD", category)]
+    forms += [f"{category}.{'0' * zeros}" for zeros in range(1, MOST_ZEROS + 1)]
+    for word in [word for word, answer in ANSWERS.items() if answer == category]:
+        forms += map("".join, itertools.product(*zip(word, word.upper(), strict=True)))
+    spaced = map("".join, itertools.product(("", " "), forms, ("", " ")))
+    return [each for each in spaced if spelled(each) == category]

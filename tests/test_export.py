@@ -104,11 +104,13 @@ def test_the_kernel_rule_with_waiting_rows(check, path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"rule": "oscl"}, {"rule": "spca"}, {"rule": "spca", "contrasts": "one-vs-all"}]
+    ("rule", "contrasts"), [("oscl", "one-vs-one"), ("spca", "one-vs-one"), ("spca", "one-vs-all")]
 )
-def test_votes(check, options):
-    for task in (None, 2):
-        check(fitted(**options), ASKED, task=task)
+def test_votes(check, rule, contrasts):
+    rows, y, task = blobs()
+    model = ContinualClassifier(rule, contrasts=contrasts).fit(rows, y, task * (y > 0))
+    for task in (None, 1):
+        check(model, ASKED, task=task)
 
 
 def test_tasks_are_taken_as_predict_takes_them(check, path):
@@ -120,17 +122,20 @@ def test_tasks_are_taken_as_predict_takes_them(check, path):
 
 
 @pytest.mark.parametrize("rule", ["discriminant", "mixture", "transfer"])
-def test_a_file_lacks_what_only_other_tasks_need(path, rule):
-    model = fitted(rule)
-    scorer = model._predictor().rule(2, calibrated=True).scorer
-    if rule == "mixture":
-        theirs = scorer.directions[scorer.tasks != 2]
-    else:
-        theirs = scorer.directions[3] if rule == "discriminant" else scorer.class_means[3]
+@pytest.mark.parametrize("task_classes", ["own", "all"])
+def test_a_file_has_only_what_its_task_needs(path, rule, task_classes):
+    model = ContinualClassifier(rule, task_classes=task_classes).fit(X, Y, TASK)
     jaxcl.export(model, path, task=2)
-    assert not holds(path, theirs)
-    jaxcl.export(copy.copy(model).set_params(task_classes="all"), path, task=2)
-    assert holds(path, theirs)
+    before, scorer = path.read_bytes(), model._predictor().rule(2, calibrated=True).scorer
+    if rule == "mixture":
+        scorer.centres[scorer.tasks != 2] += 1
+    elif rule == "transfer":
+        scorer.class_means[3] += 1
+        scorer.cell_means[scorer.codes // 4 != 2] += 1
+    else:
+        scorer.directions[3] += 1
+    jaxcl.export(model, path, task=2)
+    assert (path.read_bytes() == before) == (task_classes == "own")
 
 
 @pytest.mark.parametrize(
@@ -166,12 +171,12 @@ def table(rows=300):
             "age": np.where(random.random(rows) < 0.2, np.nan, X[:rows, 0]),
             "paid": random.choice(["yes", "no"], rows),
             "size": X[:rows, 1],
-            "floor": pd.Categorical(random.choice([1, 2, 3], rows)),
+            "floor": pd.Categorical(random.choice(["1", "2", "3"], rows)),
             "blank": np.nan,
         }
     )
     signs = (
-        (frame.town == "Ely") + 1 * (frame.paid == "yes") + (frame.floor == 2) + frame.age.isna()
+        (frame.town == "Ely") + 1 * (frame.paid == "yes") + (frame.floor == "2") + frame.age.isna()
     )
     return frame, np.where(signs + frame["size"] / 3 > 1.5, "high", "low")
 
@@ -245,7 +250,7 @@ def test_an_online_column_that_never_changed(check):
 
 def test_an_online_classifier_that_grew(check):
     frame, y = table()
-    early = (frame.floor != 2) & frame.age.notna()
+    early = (frame.floor != "2") & frame.age.notna()
     settings = {"features": 16, "bandwidths": (0.5, 2.0), "noises": (0.0, 0.01)}
     stream = OnlineClassifier(missing="impute", settings=settings).fit(frame[early], y[early])
     check(stream.partial_fit(frame, y), *odd_rows())

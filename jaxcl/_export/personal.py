@@ -36,7 +36,9 @@ def network(population: Population, user: Any) -> Network:
 def _shares(X: Value, experts: int, classes: int) -> Tensor:
     """(rows, experts, classes), from one number for each expert or from one for each class."""
     width = Value("Div", Value("Gather", Value("Shape", X), [1]), experts)
-    votes: Tensor = Value("Reshape", X, Value("Concat", [0, experts], width, axis=0))
+    # onnxruntime would rewrite a Concat here, into a shape that fails when there are no rows.
+    shape = Value("Add", Value("Mul", width, [0, 0, 1]), [0, experts, 0])
+    votes: Tensor = Value("Reshape", X, shape)
     shares = np.where(np.isnan(votes), 0, votes)
     shares = shares / np.maximum(shares.sum(2, keepdims=True), 1)
     chosen = (votes == np.arange(classes)).astype(np.float32)

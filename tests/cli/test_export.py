@@ -14,7 +14,7 @@ onnxruntime = pytest.importorskip("onnxruntime")
 
 
 def assert_same(predicted, inputs):
-    expected = pd.read_csv(io.StringIO(predicted.out))
+    expected = pd.read_csv(io.StringIO(predicted.out), dtype={"prediction": str})
     label, probabilities = onnxruntime.InferenceSession("m.onnx").run(None, inputs)
     assert_allclose(probabilities, expected.iloc[:, 1:], 0, 1e-4)
     assert_array_equal(label, expected["prediction"])
@@ -33,7 +33,7 @@ def test_a_classifier_for_one_task(jaxcl):
 
     for command, message in [
         ("m m", "is a jaxcl model"),
-        ("m m.onnx --task-name 5", "unknown task 5"),
+        ("m m.onnx --task-name 5", "unknown task '5'"),
         ("m m.onnx --user-name 1", "needs a PersonalizedEnsemble"),
         ("m m.onnx --user-name 1 --task-name 1", "cannot be used together"),
         ("m absent/m.onnx", "absent/m.onnx was not written"),
@@ -47,6 +47,6 @@ def test_an_ensemble_for_one_user(jaxcl):
     rows.assign(truth=y, who=user).to_csv("votes.csv", index=False)
     rows.assign(who=1).to_csv("new.csv", index=False)
     jaxcl("adapt m votes.csv --label truth --user who")
-    assert "has no user 9" in jaxcl("export m m.onnx --user-name 9").err
+    assert "has no user '9'" in jaxcl("export m m.onnx --user-name 9").err
     assert "warning" not in jaxcl("export m m.onnx --user-name 1").err
     assert_same(jaxcl("predict m new.csv --user who --probabilities"), {"X": np.float32(votes)})

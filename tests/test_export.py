@@ -248,6 +248,11 @@ def test_an_online_column_that_never_changed(check):
     check(OnlineClassifier().fit(rows, Y), asked)
 
 
+def test_an_online_classifier_with_fixed_scales(check):
+    settings = {"features": 16, "fixed_scales": True}
+    check(OnlineClassifier(settings=settings).fit(X[:, :2], Y), ASKED[:, :2])
+
+
 def test_an_online_classifier_that_grew(check):
     frame, y = table()
     early = (frame.floor != "2") & frame.age.notna()

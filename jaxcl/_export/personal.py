@@ -20,7 +20,7 @@ def network(population: Population, user: Any) -> Network:
         "X",
         np.float32,
         "votes",
-        f"the votes of {ids.listing(names)}: each a class's position or -1, or each "
+        f"for each of {ids.listing(names)}, its class's position or -1; or else for each, "
         f"{len(classes)} probabilities",
     )
     if len(classes) == 1:

@@ -15,7 +15,7 @@ from jaxcl.estimators.inputs.categories import ANSWERS, spelled
 from jaxcl.estimators.inputs.encoding import Encoding
 
 MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
-COARSE = 1e-3  # of a column's spread: float32's steps are worth a warning from here on
+COARSE = 1e-4  # of a column's spread: float32's steps are worth a warning from here on
 
 
 class Table:

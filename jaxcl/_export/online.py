@@ -11,9 +11,9 @@ from jaxcl._host.ids import positions
 from jaxcl.estimators.online._learned import Learned
 from jaxcl.features import softened
 from jaxcl.online import State
-from jaxcl.online._columns import CONSTANT_SHARE
-from jaxcl.online._scales import FARTHEST, HELD_BACK
-from jaxcl.online._tiles import SLOTS, TILINGS
+from jaxcl.online.columns import CONSTANT_SHARE
+from jaxcl.online.scales import FARTHEST, HELD_BACK
+from jaxcl.online.tiles import SLOTS, TILINGS
 from jaxcl.rules.fitted import ABSENT
 
 
@@ -45,12 +45,13 @@ def _centred(table: Table, learned: Learned, state: State) -> Value:
     """`Layout.centred`, with zeros in the stream's spare columns."""
     layout, width = learned.layout, learned.columns.width
     origin = layout.origin[layout.places]
-    spread = np.asarray(state.members.columns.scales.deviation)[layout.places]
+    scales = state.members.columns.scales
+    mean, spread = (np.asarray(each)[layout.places] for each in (scales.mean, scales.deviation))
     is_unset = np.isnan(origin)  # It has had only gaps, and any value counts as one.
     # A column that has been constant must still seem so once it is rounded to float32.
     origin = np.nan_to_num(np.where(spread > 0, origin, origin.astype(np.float32)))
     table.warn_if_coarse(origin, spread)
-    usual = np.r_[origin[:width], np.zeros(len(origin) - width)]
+    usual = np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)]
     in_gaps = learned.encoding.features(np.full((1, width), np.nan), usual)[0]
     features = table.features(origin, in_gaps) * ~is_unset
     feature = positions(layout.places.tolist())

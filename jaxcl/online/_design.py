@@ -9,7 +9,7 @@ from jax import Array
 from jaxcl._core import container, matmul
 from jaxcl.features import fourier_map
 from jaxcl.online._settings import Settings
-from jaxcl.online._tiles import Tilings
+from jaxcl.online.tiles import Tilings
 
 WIDTH_STEP = 16  # A filter's width is a multiple of this, which suits vector instructions.
 SINE = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6))]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl.online._columns import Opinions
 from jaxcl.online._mixture import log_probabilities
 from jaxcl.online._settings import Settings
+from jaxcl.online.columns import Opinions
 
 MOST_EVIDENCE = 2.0  # from one row, so that a few wrong labels mark nothing
 STANDARD_ERRORS = 2.0  # by which mistakes must pass the usual number

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container
-from jaxcl.online._columns import Opinions
 from jaxcl.online._design import Design
 from jaxcl.online._members import Members
+from jaxcl.online.columns import Opinions
 
 
 @container

@@ -12,10 +12,10 @@ from jax import Array
 
 from jaxcl._batching import fused
 from jaxcl._core import container, matmul
-from jaxcl.online._columns import Columns, Opinions
 from jaxcl.online._design import Design
 from jaxcl.online._filter import Filter
-from jaxcl.online._tiles import Tiles
+from jaxcl.online.columns import Columns, Opinions
+from jaxcl.online.tiles import Tiles
 
 
 @container

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core import container, matmul
-from jaxcl.online._columns import Opinions
+from jaxcl.online.columns import Opinions
 
 FIRST_SUM, FIRST_VARIANCE = 4.0, 4.0  # At first, members that all agree give odds of e^4.
 MOST_VARIANCE = 100.0  # Two members that never differ would leave a variance to grow for ever.

@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxcl._batching import fused
 from jaxcl._core import container, select
 from jaxcl._kernel import scan_in_pieces
-from jaxcl.online._columns import Opinions
 from jaxcl.online._design import Design
 from jaxcl.online._drift import Watch
 from jaxcl.online._late import Late, shift
@@ -18,7 +17,8 @@ from jaxcl.online._members import Members
 from jaxcl.online._mixture import Mixture, log_probabilities
 from jaxcl.online._settings import Settings
 from jaxcl.online._status import Status
-from jaxcl.online._tiles import TILINGS
+from jaxcl.online.columns import Opinions
+from jaxcl.online.tiles import TILINGS
 
 BLOCK = 32  # rows. Longer blocks pay more for their Cholesky factor than they save.
 NO_CLASS = -1

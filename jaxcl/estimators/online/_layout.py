@@ -59,7 +59,8 @@ class Layout(NamedTuple):
 
     def centred(self, X: np.ndarray) -> np.ndarray:
         """Rows as the stream takes them."""
-        return self._placed(X) - self.origin
+        # In float32's own rounding, a constant column does not seem to have changed.
+        return self._placed(X) - self.origin.astype(X.dtype)
 
     def centring(self, X: np.ndarray) -> tuple["Layout", np.ndarray]:
         """The same for rows that are learned. Those from before the origin is fixed lie on it."""

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxcl._core import container, matmul, select
 from jaxcl.ensemble import Regression, Row
 from jaxcl.online._relevance import Relevance
-from jaxcl.online._scales import Scales
 from jaxcl.online._settings import Settings
+from jaxcl.online.scales import Scales
 
 MOST_ROWS = 2**30  # The count stops here, short of overflow. Nothing depends on it by then.
 CONSTANT_SHARE = 1e-6  # of the kernel, for a column that has never changed

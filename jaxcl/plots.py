@@ -11,12 +11,14 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxcl import oscl
 from jaxcl.evaluation import Accuracies, OnlineErrors
+from jaxcl.selection.forecast import interval
 
 __all__ = [
     "accuracy_by_stage",
     "accuracy_by_task",
     "confusion",
     "one_vs_all",
+    "reliability",
     "running_error",
     "score_densities",
     "stream_error",
@@ -169,4 +171,23 @@ def confusion(shares: Any, classes: Sequence[Any], *, ax: Axes | None = None) ->
         names = [_literal(label) for label in classes]
         ax.set_xticks(range(len(names)), names, rotation=90)
         ax.set_yticks(range(len(names)), names)
+    return ax
+
+
+def reliability(confidence: Any, accuracy: Any, rows: Any, *, ax: Axes | None = None) -> Axes:
+    """Bins of predictions: each one's accuracy, with a 90% interval, against its mean confidence.
+
+    Bars show each bin's share of the `rows`.
+    """
+    ax = _axes(ax, xlabel="confidence", ylabel="accuracy")
+    ends = [interval(*each, np.zeros(0), 0) for each in zip(accuracy, rows, strict=True)]
+    ax.bar(confidence, np.divide(rows, np.sum(rows)), 0.03, color="0.85", label="share of the rows")
+    ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1, label="perfect calibration")
+    ax.vlines(confidence, *np.transpose(ends), "C0")
+    ax.plot(confidence, accuracy, "o", color="C0", label="accuracy, with a 90% interval")
+    ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
+    for axis in (ax.xaxis, ax.yaxis):
+        axis.set_major_formatter(PercentFormatter(1))
+    # Bins may lie anywhere, so the legend goes above them all.
+    ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return ax

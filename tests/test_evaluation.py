@@ -90,6 +90,8 @@ def test_plots_draw_what_they_are_given_and_names_stay_text():
     )
     assert_allclose(plots.trade_off({"one": [0.1, 0.2]}).lines[0].get_xydata(), [[0.1, 0.2]])
     assert_allclose(plots.confusion(np.eye(2), ["a", "b"]).images[0].get_array(), np.eye(2))
+    points = plots.reliability([0.6, 0.9], [0, 1], [3, 40]).lines[-1].get_xydata()
+    assert_allclose(points, [[0.6, 0], [0.9, 1]])
 
     truth = world()
     X, y, task = truth.draw(np.random.default_rng(0), 300)

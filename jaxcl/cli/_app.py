@@ -56,7 +56,7 @@ Json = Annotated[bool, Option("--json", help="Write JSON to standard output.")]
 
 @app.command(epilog="Example: jaxcl demo --figure demo.png")
 def demo(figure: Annotated[Path, Option(help="Where to draw.")] = Path("jaxcl-demo.png")) -> None:
-    """Learn digits two classes at a time, then adapt to 2,000 simulated users."""
+    """Show new classes, task weights, 2,000 users and a drifting stream."""
     _start_jax()
     from jaxcl.cli import _demo
 
@@ -194,6 +194,33 @@ def report(model: Model, html: Html = None, as_json: Json = False) -> None:
     from jaxcl.cli import reports
 
     reports.report(model, html, as_json)
+
+
+@app.command(epilog="Example: jaxcl evaluate model.jaxcl test.csv --label kind --html scores.html")
+def evaluate(
+    model: Model,
+    data: Data,
+    label: Label,
+    task: Task = None,
+    task_name: TaskName = None,
+    user: Annotated[str | None, Option(metavar="COLUMN", help="The column of user ids.")] = None,
+    html: Html = None,
+    as_json: Json = False,
+    ignore: Ignore = None,
+    encoding: Encoding = None,
+    decimal: Decimal = None,
+    no_header: NoHeader = False,
+    text_model: TextModel = None,
+) -> None:
+    """Score a model on a labelled table, beside its forecast. Nothing is learned."""
+    _at_most_one(task=task, task_name=task_name, user=user)
+    _at_most_one(html=html, json=as_json or None)
+    _start_jax()
+    from jaxcl.cli import scoring, tables
+
+    source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    roles = scoring.Roles(label, task, task_name, user)
+    scoring.evaluate(model, source, roles, text_model, html, as_json)
 
 
 @app.command(epilog="Example: jaxcl forget model.jaxcl --task-name monday")

@@ -128,7 +128,7 @@ def test_a_second_command_waits_and_no_update_is_lost():
 
 
 @pytest.mark.parametrize(
-    "command", ["", "demo", "learn", "adapt", "predict", "report", "forget", "merge"]
+    "command", ["", "demo", "learn", "adapt", "predict", "report", "evaluate", "forget", "merge"]
 )
 def test_help_has_an_example(jaxcl, command):
     assert "Example: jaxcl" in jaxcl(f"{command} --help").out

@@ -4,10 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl.cli._page import Section, id_text
+from jaxcl.cli._page import MOST_SHADED, Section, id_text
 from jaxcl.cli._terminal import counted
-
-MOST_SHADED = 40  # classes. More are drawn.
 
 
 def facts_of(model: Any) -> dict[str, Any]:

@@ -183,7 +183,7 @@ def reliability(confidence: Any, accuracy: Any, rows: Any, *, ax: Axes | None = 
     ends = [interval(*each, np.zeros(0), 0) for each in zip(accuracy, rows, strict=True)]
     ax.bar(confidence, np.divide(rows, np.sum(rows)), 0.03, color="0.85", label="share of the rows")
     ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1, label="perfect calibration")
-    ax.vlines(confidence, *np.transpose(ends), "C0")
+    ax.vlines(confidence, [low for low, _ in ends], [high for _, high in ends], "C0")
     ax.plot(confidence, accuracy, "o", color="C0", label="accuracy, with a 90% interval")
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
     for axis in (ax.xaxis, ax.yaxis):

@@ -1,81 +1,177 @@
-"""`jaxcl demo`: both halves of the library, on data that needs no download."""
+"""`jaxcl demo`: four things that the library does, on data that needs no download.
 
-from concurrent.futures import ThreadPoolExecutor
+Every figure is measured on rows that the model had not learned when it predicted them.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from rich.progress import Progress
-from sklearn.datasets import load_digits
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_digits, make_moons
 from sklearn.model_selection import train_test_split
 
-from jaxcl import ContinualClassifier, ist, plots, sharding
+from jaxcl import ContinualClassifier, OnlineClassifier, ensemble, plots
 from jaxcl.cli import _terminal
-from jaxcl.evaluation import Accuracies, Task, accuracy_matrix, baselines, mistakes, simulations
+from jaxcl.evaluation import Task, accuracy_matrix, baselines, mistakes, simulations
 
-USERS, STEPS, BROKEN = 2000, 500, 0.4
-BETAS = (0.5, 0.9, 0.95, 0.97, 0.99)
-MODELS = {
-    "plain SPCA": ContinualClassifier("spca"),
-    "OSCL": ContinualClassifier("oscl", span="all"),
-}
+TASKS, MISLABELLED, TRUSTED_ROWS = 9, (1, 4, 7), 100
+USERS, STEPS, WINDOW, BROKEN = 2000, 150, 20, 0.4
+BETAS, RATES = (0.5, 0.7, 0.8, 0.9, 0.95), (0.05, 0.1, 0.2, 0.4, 0.8)  # for the users' rivals
+TURNS, ROWS_PER_TURN = 3, 1000
+MEMORIES, NEIGHBOURS = (25, 50, 100, 200, 400), 5  # for the stream's rival
 
 
-def _digits(progress: Progress) -> dict[str, Accuracies]:
-    X, X_test, y, y_test = train_test_split(*load_digits(return_X_y=True), random_state=0)
+class Panel(NamedTuple):
+    """One experiment: a percentage in each column for each method, and a picture."""
+
+    title: str
+    columns: tuple[str, ...]
+    results: dict[str, tuple[float, ...]]
+    draw: Callable[[Axes], Any]
+
+
+def _split_digits() -> list[np.ndarray]:
+    return train_test_split(*load_digits(return_X_y=True), random_state=0)
+
+
+def _new_classes() -> Panel:
+    X, X_test, y, y_test = _split_digits()
     tasks = [
         Task(X[y // 2 == k], y[y // 2 == k], X_test[y_test // 2 == k], y_test[y_test // 2 == k])
         for k in range(5)
     ]
-    bar = progress.add_task("Learning digits", total=len(MODELS) * len(tasks))
-    return {
-        name: accuracy_matrix(model, tasks, progress=lambda: progress.advance(bar))
-        for name, model in MODELS.items()
+    runs = {
+        "the default rule": accuracy_matrix(ContinualClassifier(), tasks),
+        "OSCL": accuracy_matrix(ContinualClassifier("oscl", span="all"), tasks),
     }
+    return Panel(
+        "New classes: digits, two at a time",
+        ("mean accuracy", "final accuracy"),
+        {name: (run.mean, run.final) for name, run in runs.items()},
+        lambda ax: plots.accuracy_by_stage(runs, ax=ax),
+    )
 
 
-def _users(progress: Progress) -> dict[str, np.ndarray]:
-    bar = progress.add_task(f"Adapting to {USERS:,} users", total=None)
+def _task_weights() -> Panel:
+    X, X_rest, y, y_rest = _split_digits()
+    test, task = (X_rest[TRUSTED_ROWS:], y_rest[TRUSTED_ROWS:]), np.arange(len(X)) % TASKS
+    labels = np.where(np.isin(task, MISLABELLED), (y + 1) % 10, y)
+    model = ContinualClassifier("discriminant").fit(X, labels, task)
+    trusted = ContinualClassifier("discriminant").fit(X_rest[:TRUSTED_ROWS], y_rest[:TRUSTED_ROWS])
+    before = 1 - model.score(*test)
+    model.tune_task_weights("mean", held_out=trusted)
+    after, weights = 1 - model.score(*test), dict(model.task_weights or {})
+
+    def draw(ax: Axes) -> None:
+        bars = ax.bar(list(weights), list(weights.values()), label=f"tuned: {after:.1%} error")
+        ax.bar_label(bars, fmt="%.1f")
+        ax.axhline(1, color="C1", linestyle="--", label=f"equal: {before:.1%} error")
+        ax.set_xticks(range(TASKS), [f"{k + 1}" + "\nwrong" * (k in MISLABELLED) for k in weights])
+        ax.set(xlabel="task", ylabel="weight")
+        ax.margins(y=0.3)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.legend(frameon=False, fontsize="small", ncols=2, loc="upper center")
+
+    return Panel(
+        f"Task weights by gradient: {len(MISLABELLED)} of {TASKS} tasks are mislabelled",
+        ("error",),
+        {
+            f"weights tuned on {TRUSTED_ROWS} trusted rows": (after,),
+            "equal weights": (before,),
+            "the trusted rows alone": (1 - trusted.score(*test),),
+        },
+        draw,
+    )
+
+
+def _users() -> Panel:
     draw = jax.jit(lambda key: simulations.shifted_users(key, USERS, STEPS, broken=BROKEN))
-    offline, agreement, _ = draw(jax.random.key(0))
+    offline, agreement, _ = jax.device_get(draw(jax.random.key(0)))
+    y = np.random.default_rng(0).integers(2, size=(USERS, STEPS))
+    votes = np.where(agreement > 0, y[..., None], 1 - y[..., None])
+    run = ensemble.simulate(votes, y, classes=2, signed=True, window=WINDOW, max_pivots=2)
     accuracies = (offline > 0).mean(0)
-    # The best vote for the offline rows.
-    frozen = np.maximum(np.log(accuracies / (1 - accuracies)), 0)
-    hedged = {beta: mistakes(baselines.hedge(agreement, beta)) for beta in BETAS}
-    best = min(hedged, key=lambda beta: hedged[beta].mean())
-    scores = ist.simulate(agreement, mesh=sharding.mesh()).scores
-    assert scores is not None
-    errors = {
+    frozen = np.maximum(np.log(accuracies / (1 - accuracies)), 0)  # the best offline vote
+
+    def at_its_best(rival: Any, numbers: tuple[float, ...]) -> np.ndarray:
+        return min((mistakes(rival(agreement, number)) for number in numbers), key=np.mean)
+
+    wrong = {
+        "the signed ensemble": mistakes(run.logits, y),
+        "logistic regression, best rate in hindsight": at_its_best(baselines.logistic, RATES),
+        "Hedge, best rate in hindsight": at_its_best(baselines.hedge, BETAS),
         "frozen weights": mistakes(baselines.fixed(agreement, frozen)),
-        f"Hedge, best β = {best}": hedged[best],
-        "IST": mistakes(scores),
     }
-    progress.update(bar, total=1, completed=1)
-    return errors
+    return Panel(
+        f"{USERS:,} simulated users, {BROKEN:.0%} of each one's experts broken",
+        ("error", "in the last 50 rows"),
+        {name: (own.mean(), own[:, -50:].mean()) for name, own in wrong.items()},
+        lambda ax: plots.running_error(wrong, smooth=5, ax=ax),
+    )
+
+
+def _drift() -> Panel:
+    X, y = make_moons(TURNS * ROWS_PER_TURN, noise=0.2, random_state=0)
+    turned = ((X - X.mean(0)) @ [1, 1j]) * 1j ** (np.arange(len(X)) // ROWS_PER_TURN)
+    X, stream = np.column_stack([turned.real, turned.imag]), OnlineClassifier()
+    # Before any label has come there is no answer, which counts as wrong.
+    first = stream.predict_then_learn(X[:ROWS_PER_TURN], y[:ROWS_PER_TURN]).filled(-1)
+    frozen = stream.predict(X[ROWS_PER_TURN:])
+    rest = stream.predict_then_learn(X[ROWS_PER_TURN:], y[ROWS_PER_TURN:])
+    wrong = {
+        "OnlineClassifier": np.r_[first, rest] != y,
+        f"{NEIGHBOURS}-NN, best window in hindsight": min(
+            (_neighbours(X, y, memory) != y for memory in MEMORIES), key=np.mean
+        ),
+        f"frozen at row {ROWS_PER_TURN:,}": np.r_[first, frozen] != y,
+    }
+
+    def draw(ax: Axes) -> None:
+        plots.running_error(wrong, smooth=100, ax=ax).set(xlabel="rows", ylim=(0, 1))
+        ax.legend(frameon=False, fontsize="small", loc="center right")
+        ax.lines[0].set_zorder(3)
+
+    return Panel(
+        "A drifting stream: two moons that turn twice",
+        ("error",),
+        {name: (own.mean(),) for name, own in wrong.items()},
+        draw,
+    )
+
+
+def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
+    """Each row's label by the vote of its nearest among the `memory` rows before it."""
+    predictions = [-1]
+    for row in range(1, len(X)):
+        latest = slice(max(row - memory, 0), row)
+        nearest = cdist(X[row, None], X[latest])[0].argsort()[:NEIGHBOURS]
+        predictions.append(int(y[latest][nearest].mean() > 0.5))
+    return np.array(predictions)
 
 
 def demo(figure: Path) -> None:
-    """Print two tables and draw two panels."""
+    """Print four tables and draw four panels."""
+    if not figure.parent.is_dir():
+        raise ValueError(f"the folder {figure.parent} does not exist")
     _terminal.say("Compiling and running; this takes under a minute the first time.")
-    with _terminal.progress() as progress, ThreadPoolExecutor() as pool:  # Both mostly compile.
-        adapting = pool.submit(_users, progress)
-        digits, users = _digits(progress), adapting.result()
-    titles = (
-        "Digits, two classes at a time",
-        f"{USERS:,} users, {BROKEN:.0%} of each one's experts broken",
-    )
-    rows = [(name, f"{run.mean:.1%}", f"{run.final:.1%}") for name, run in digits.items()]
-    _terminal.show_table(titles[0], ("", "mean accuracy", "final accuracy"), rows)
-    rows = [
-        (name, f"{wrong.mean():.1%}", f"{wrong[:, -100:].mean():.1%}")
-        for name, wrong in users.items()
-    ]
-    _terminal.show_table(titles[1], ("", "error", "in the last 100 rows"), rows)
+    experiments = (_new_classes, _task_weights, _users, _drift)
+    with _terminal.progress() as progress, ThreadPoolExecutor() as pool:  # They mostly compile.
+        running = [pool.submit(experiment) for experiment in experiments]
+        for each in progress.track(as_completed(running), len(running), description="Experiments"):
+            each.result()
 
-    drawing = Figure(figsize=(10, 3.8), layout="constrained")
-    left, right = drawing.subplots(1, 2)
-    plots.accuracy_by_stage(digits, ax=left).set_title(titles[0])
-    plots.running_error(users, ax=right).set_title(titles[1])
-    drawing.savefig(figure, dpi=100)
+    drawing = Figure(figsize=(11, 7), layout="constrained")
+    for each, ax in zip(running, drawing.subplots(2, 2).flat, strict=True):
+        panel = each.result()
+        rows = [(name, *(f"{x:.1%}" for x in own)) for name, own in panel.results.items()]
+        _terminal.show_table(panel.title, ("", *panel.columns), rows)
+        panel.draw(ax)
+        ax.set_title(panel.title, loc="left", fontsize="medium", fontweight="bold")
+    drawing.savefig(figure, dpi=90)
     _terminal.say(f"Wrote {figure}.")

@@ -102,7 +102,7 @@ def _table(section: Section) -> str:
         for row in range(min(len(section.rows), MOST_ROWS))
     )
     style = "" if section.shades is None else f' class="shaded{" dense" * is_dense}"'
-    table = f'<table{style}><thead><tr>{head}</tr></thead><tbody>\n{lines}</tbody></table>'
+    table = f"<table{style}><thead><tr>{head}</tr></thead><tbody>\n{lines}</tbody></table>"
     hint = "<p>Darker is a larger share of the row. Point at a square for its figure.</p>"
     return f'{hint * is_dense}<div class="wide">{table}</div>'
 

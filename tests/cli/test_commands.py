@@ -142,6 +142,7 @@ def test_help_has_an_example(jaxcl, command):
         ("learn model data.csv --label kind --set rule=best", "rule must be one of"),
         ("learn model data.csv --label kind --set colour=red", "The names are"),
         ("report data.csv", "not a jaxcl model"),
+        ("demo --figure nowhere/demo.png", "nowhere does not exist"),
     ],
 )
 def test_mistakes_get_one_plain_message(jaxcl, command, message):

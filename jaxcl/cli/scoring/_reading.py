@@ -48,7 +48,7 @@ class Labels:
         return np.array([*map(self._meant, distinct.tolist())], object)[codes]
 
     def _meant(self, label: Id) -> Id:
-        if label in self._classes or len(twins := self._alike.get(_looks(label), ())) != 1:
+        if label in self._classes or len(twins := self._alike.get(_looks(label), [])) != 1:
             return label
         self.respelled.setdefault(twins[0], label)
         return twins[0]

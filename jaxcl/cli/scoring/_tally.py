@@ -75,4 +75,4 @@ class Tally:
         """(3, labels): the rows that have each, that were taken for it, and that did both."""
         (true, predicted), rows = np.array(list(self.pairs)).T, np.array(list(self.pairs.values()))
         sums = (true, rows), (predicted, rows), (true, rows * (true == predicted))
-        return np.array([np.bincount(*each, len(self.labels.ids)) for each in sums], int)
+        return np.array([np.bincount(at, own, len(self.labels.ids)) for at, own in sums], int)

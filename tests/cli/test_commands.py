@@ -128,7 +128,7 @@ def test_a_second_command_waits_and_no_update_is_lost():
 
 
 @pytest.mark.parametrize(
-    "command", ["", "demo", "learn", "adapt", "predict", "report", "forget", "merge"]
+    "command", ["", "demo", "learn", "adapt", "predict", "report", "evaluate", "forget", "merge"]
 )
 def test_help_has_an_example(jaxcl, command):
     assert "Example: jaxcl" in jaxcl(f"{command} --help").out
@@ -142,6 +142,7 @@ def test_help_has_an_example(jaxcl, command):
         ("learn model data.csv --label kind --set rule=best", "rule must be one of"),
         ("learn model data.csv --label kind --set colour=red", "The names are"),
         ("report data.csv", "not a jaxcl model"),
+        ("demo --figure nowhere/demo.png", "nowhere does not exist"),
     ],
 )
 def test_mistakes_get_one_plain_message(jaxcl, command, message):

@@ -39,6 +39,12 @@ def values(more):
     return ContinualClassifier().fit(X, y), X[:100]
 
 
+def categories(more):
+    """1,000 categories in one column, 50,000 rows."""
+    X, y = np.arange(50_000)[:, None] % (1000 + more), np.arange(50_000) % 2
+    return ContinualClassifier(categorical=0).fit(X, y), X[:100]
+
+
 def classes(more):
     """5,000 classes x 16 features, 50,000 rows."""
     return classifier(50_000, 16, 5000 + more)
@@ -123,7 +129,7 @@ def delay(more):
 
 CASES = [features, values, classes, cells, memory, ensemble_classes, experts, window, user, users]
 STREAMS = [online_features, online_classes, filters, delay]
-CASES = {case.__name__: case for case in [*CASES, batches, *STREAMS]}
+CASES = {case.__name__: case for case in [*CASES, batches, categories, *STREAMS]}
 
 
 def at_the_limit(case, path):

@@ -15,7 +15,7 @@ from jaxcl.estimators.inputs import categories
 from jaxcl.estimators.inputs.reading import Reading, listed
 from jaxcl.estimators.inputs.sentences import TEXTS_WITHOUT_A_BAR
 
-NAMES_SHOWN = 20
+NAMES_SHOWN, MOST_CATEGORIES = 20, LIMITS["a column's categories"]
 
 
 def _state(model: Any) -> Any:
@@ -39,13 +39,7 @@ class Features(Inputs):
         state = _state(self._model)
         kinds = {column: self._kind(chunk, at, state) for at, column in enumerate(self.columns)}
         faults = self._faults + [
-            Fault(
-                None,
-                column,
-                categories.UNUSABLE[kind],
-                True,
-                ["--categorical", "--text"][kind == "free text"],
-            )
+            Fault(None, column, categories.UNUSABLE[kind], True, _use(kind, chunk.text(column)))
             for column, kind in kinds.items()
             if kind in categories.UNUSABLE
         ]
@@ -54,11 +48,9 @@ class Features(Inputs):
         gaps_allowed = self._reading.missing == "impute"
         for column, own in words.items():
             faults += [] if gaps_allowed else _gaps(own, column)
-            if (
-                kinds[column] == "categories"
-                and len(set(own)) > (most := LIMITS["a column's categories"]) + 1
-            ):
-                faults.append(Fault(None, column, f"it has over {most:,} categories", True))
+            if kinds[column] == "categories" and _are_too_many(own):
+                what = f"it has over {MOST_CATEGORIES:,} categories"
+                faults.append(Fault(None, column, what, True))
         numbers = chunk.numbers(numeric, faults, gaps_allowed=gaps_allowed)
         if state is None:
             self._warn_of_counters(numeric, numbers)
@@ -95,6 +87,15 @@ class Features(Inputs):
         counts = (np.diff(numbers, axis=0) == 1).all(0) & (len(numbers) >= categories.ROWS_TO_JUDGE)
         for name in (self.table.columns[columns[at]] for at in np.flatnonzero(counts)):
             say(f"warning: column {name!r} only counts the rows. Drop it with --ignore {name!r}.")
+
+
+def _use(kind: str, values: np.ndarray) -> str:
+    """The option that would make a column an input, if any would."""
+    return "--text" if kind == "free text" else "" if _are_too_many(values) else "--categorical"
+
+
+def _are_too_many(values: np.ndarray) -> bool:
+    return len(set(_spelled(values)) - {None}) > MOST_CATEGORIES
 
 
 def _spelled(values: np.ndarray) -> np.ndarray:

@@ -9,13 +9,13 @@ html_theme, html_show_copyright = "furo", False
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors, default_role = 3, "literal"
 autodoc_member_order, autodoc_typehints = "bysource", "none"
-autodoc_default_options = {"members": True, "inherited-members": "int", "undoc-members": True}
+autodoc_default_options = {"members": True, "inherited-members": "int"}
 
 PUBLIC = set(re.findall(r"`(\w+)`", Path(__file__).with_name("interface.md").read_text()))
 
 
-def _is_private(_app: Any, _what: str, name: str, *_: Any) -> bool:
-    return name not in PUBLIC
+def _is_private(_app: Any, _what: str, name: str, *_: Any) -> bool | None:
+    return name not in PUBLIC or None  # False would overrule Sphinx's own reasons.
 
 
 def setup(app: Any) -> None:

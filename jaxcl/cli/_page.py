@@ -29,11 +29,10 @@ td { white-space: nowrap } tbody th { font-weight: 400 } .name { text-align: lef
                     text-align: left; height: max-content; max-height: 12rem }
 .dense { font-size: 10px; line-height: 11px } .dense th { padding: 0; border: 0 }
 .dense td { padding: 0; border: 1px solid #edf0f3 } .dense tbody tr:hover th { font-weight: 700 }
-.dense div { display: block; white-space: nowrap; overflow-inline: clip; text-overflow: ellipsis }
-.dense .name div { width: min(12rem, 34vw); max-width: none } .dense wbr { display: none }
-@media (max-width: 40rem) {
-  table { font-size: 12px } th, td { padding: .25rem .2rem; white-space: normal }
-}
+.dense div { white-space: nowrap; text-overflow: ellipsis } .dense wbr { display: none }
+.dense thead div { display: block; overflow-y: clip }
+.dense .name div { width: min(12rem, 34vw); max-width: none; line-height: 13px; overflow-x: clip }
+@media (max-width: 40rem) { table { font-size: 12px } th, td { padding: .25rem .2rem } }
 """
 
 

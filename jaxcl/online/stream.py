@@ -10,7 +10,6 @@ from jax import Array, lax
 from jaxcl._batching import fused
 from jaxcl._core import container, select
 from jaxcl._kernel import scan_in_pieces
-from jaxcl.online._columns import Opinions
 from jaxcl.online._design import Design
 from jaxcl.online._drift import Watch
 from jaxcl.online._late import Late, shift
@@ -18,7 +17,8 @@ from jaxcl.online._members import Members
 from jaxcl.online._mixture import Mixture, log_probabilities
 from jaxcl.online._settings import Settings
 from jaxcl.online._status import Status
-from jaxcl.online._tiles import TILINGS
+from jaxcl.online.columns import Opinions
+from jaxcl.online.tiles import TILINGS
 
 BLOCK = 32  # rows. Longer blocks pay more for their Cholesky factor than they save.
 NO_CLASS = -1
@@ -97,10 +97,10 @@ def follow(state: State, rows: Rows) -> tuple[State, Answers]:
     return scan_in_pieces(block, state, rows, BLOCK)
 
 
-def block(state: State, rows: Rows) -> tuple[State, Answers]:
-    """A few rows, which the filters take at once."""
+def block(state: State, rows: Rows, *, gaps: bool = False) -> tuple[State, Answers]:
+    """A few rows, which the filters take at once. With `gaps`, NaN is its column's mean."""
     design, late = state.design, state.late
-    finite = jnp.isfinite(rows.X).all(1)
+    finite = (jnp.isfinite(rows.X) | (jnp.isnan(rows.X) & gaps)).all(1)
     readable = rows.valid & finite
     X = jnp.where(readable[:, None], rows.X, 0)
     matches = (rows.y[:, None] == jnp.arange(state.classes)) & readable[:, None]

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jaxcl._core import container, matmul, select
 from jaxcl.ensemble import Regression, Row
 from jaxcl.online._relevance import Relevance
-from jaxcl.online._scales import Scales
 from jaxcl.online._settings import Settings
+from jaxcl.online.scales import Scales
 
 MOST_ROWS = 2**30  # The count stops here, short of overflow. Nothing depends on it by then.
 CONSTANT_SHARE = 1e-6  # of the kernel, for a column that has never changed
@@ -50,6 +50,7 @@ class Columns:
 
     def read(self, settings: Settings, x: Array) -> tuple[Array, Array]:
         """A row standardised; and that, weighted by its columns' shares of the kernel."""
+        x = jnp.where(jnp.isnan(x), self.scales.mean, x)
         if settings.fixed_scales:
             return x, x * len(x) ** -0.5
         z = self.scales.standardise(x, self.rows)

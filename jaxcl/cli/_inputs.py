@@ -1,6 +1,7 @@
 """A table's columns as a model's inputs: which they are, votes, and ids."""
 
 import contextlib
+import hashlib
 import re
 import unicodedata
 import warnings
@@ -24,6 +25,11 @@ NUMBER = r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?"  # as a spreadsheet may have written
 def known(model: Any, attribute: str) -> list[Any]:
     """A fitted attribute, or nothing for a new model."""
     return list(getattr(model, attribute, ()))
+
+
+def batch_id(digest: str, role: object, chunk: int) -> str:
+    """Of one chunk of a table's bytes, with its columns in some role. Saved models hold these."""
+    return f"{hashlib.sha256(f'{digest}{role}'.encode()).hexdigest()[:24]}-{chunk}"
 
 
 def known_classes(model: Any) -> list[Id]:
@@ -58,7 +64,7 @@ def _converted(values: np.ndarray, kind: Iterable[Id]) -> np.ndarray:
     return np.array([*(like(value, example) for value in distinct.tolist()), None], object)[codes]
 
 
-def _looks(name: Id) -> Any:
+def looks_of(name: Id) -> Any:
     """What is left of an id once case, accents' encoding and the spelling of numbers are gone."""
     text = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
     return Decimal(text.replace(",", ".")) if re.fullmatch(NUMBER, text) else text
@@ -69,7 +75,7 @@ def warn_of_lookalikes(kind: str, before: Iterable[Id], after: Iterable[Id]) -> 
     alike, old = defaultdict(list), set(before)
     for name in after:
         if isinstance(name, str):
-            alike[_looks(name)].append(name)
+            alike[looks_of(name)].append(name)
     twins = [names for names in alike.values() if len(names) > 1 and not old.issuperset(names)]
     if twins:
         say(f"warning: {kind} that look alike are kept apart: {listing(twins)}")
@@ -139,9 +145,11 @@ class Inputs:
         for column, own in zip(self.columns, votes.T, strict=True):
             given = own[~pd.isna(own)]
             if len(given) and labels.isdisjoint(given) and column not in chunk.table.unnamed:
-                row, looks = int(pd.isna(own).argmin()), _looks(given[0])
+                row, looks = int(pd.isna(own).argmin()), looks_of(given[0])
                 twins = [
-                    each for each in classes if isinstance(looks, Decimal) and _looks(each) == looks
+                    each
+                    for each in classes
+                    if isinstance(looks, Decimal) and looks_of(each) == looks
                 ]
                 if twins:
                     what = f"the vote {given[0]!r} is not spelled like the label {twins[0]!r}"
@@ -196,8 +204,10 @@ def _check_header(table: Table, names: list[str], model: Any) -> None:
         steps = set(np.diff(list(map(int, names))).tolist())
         if names in (["0"], ["1"]) or (len(steps) == 1 and min(steps) > 0):
             return  # pandas and R number columns so, and spectra name them by wavelength.
-    classes = {_looks(each) for each in known_classes(model)} if kind_of(model) in ENSEMBLE else ()
-    if all(not name or is_number(name) or _looks(name) in classes for name in names):
+    classes = (
+        {looks_of(each) for each in known_classes(model)} if kind_of(model) in ENSEMBLE else ()
+    )
+    if all(not name or is_number(name) or looks_of(name) in classes for name in names):
         raise ValueError(
             f"{table.name} seems to have no header: its first row is {listing(names)}. "
             "Add a row of names above it, or give --no-header."

@@ -1,6 +1,5 @@
 """`jaxcl learn` and `jaxcl adapt`. The model is saved once the whole table has been learned."""
 
-import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -43,7 +42,7 @@ def _feed(
     again: bool,
 ) -> int:
     """Learn each chunk, unless these bytes were learned in this `role`. Returns the rows."""
-    identity = hashlib.sha256(f"{table.digest}{role}".encode()).hexdigest()[:24]
+    digest = table.digest
     learned = repeated = offered = 0
     before = _names(model)
     told: dict[object, str] = {}  # one warning of each kind, however many chunks there are
@@ -51,7 +50,9 @@ def _feed(
         given = arguments(chunk)
         with blaming(table), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
-            model.partial_fit(**given, batch_id=None if again else f"{identity}-{number}")
+            model.partial_fit(
+                **given, batch_id=None if again else _inputs.batch_id(digest, role, number)
+            )
         notices = [each.message for each in caught]
         if any(isinstance(each, RepeatedBatchWarning) for each in notices):
             repeated += len(chunk)

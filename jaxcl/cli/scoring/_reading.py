@@ -1,6 +1,5 @@
 """One pass over a labelled table: its rows scored and counted, and what the user should know."""
 
-import hashlib
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import pandas as pd
 from jaxcl._host.ids import Id, listing, ordered
 from jaxcl.cli import _inputs
 from jaxcl.cli._features import Features
-from jaxcl.cli._inputs import Inputs, _looks, blaming, known, known_classes
+from jaxcl.cli._inputs import Inputs, blaming, known, known_classes, looks_of
 from jaxcl.cli._models import ENSEMBLE, kind_of
 from jaxcl.cli._terminal import counted
 from jaxcl.cli.scoring._tally import MOST_NEW_IDS, Tally
@@ -39,7 +38,7 @@ class Labels:
     def __init__(self, classes: list[Id], column: int) -> None:
         self._classes, self._column, self._alike = dict.fromkeys(classes), column, defaultdict(list)
         for label in classes:
-            self._alike[_looks(label)].append(label)
+            self._alike[looks_of(label)].append(label)
         self.respelled: dict[Id, Id] = {}  # the first spelling that was taken for each class
 
     def read(self, chunk: Chunk) -> np.ndarray:
@@ -48,7 +47,7 @@ class Labels:
         return np.array([*map(self._meant, distinct.tolist())], object)[codes]
 
     def _meant(self, label: Id) -> Id:
-        if label in self._classes or len(twins := self._alike.get(_looks(label), [])) != 1:
+        if label in self._classes or len(twins := self._alike.get(looks_of(label), [])) != 1:
             return label
         self.respelled.setdefault(twins[0], label)
         return twins[0]
@@ -122,5 +121,4 @@ def _was_learned(model: Any, inputs: Inputs, label_at: int) -> bool:
     else:
         roles = [(label_at, at, None) for at in spare]
         roles += [(label_at, None, str(task)) for task in known(model, "tasks_")]
-    hashes = (hashlib.sha256(f"{digest}{role}".encode()).hexdigest() for role in roles)
-    return any(f"{each[:24]}-0" in batches for each in hashes)
+    return any(_inputs.batch_id(digest, role, 0) in batches for role in roles)

@@ -39,7 +39,7 @@ def network(predictor: Predictor, task: Any) -> Network:
     allowed = logits[0] > ABSENT / 2
 
     table = Table(learned.columns, learned.encoding)
-    in_gaps = learned.encoding.features(np.full((1, width), np.nan), learned.usual)[0]
+    in_gaps = table.in_gaps(learned.usual)
     table.warn_if_coarse(rule.centre, divide(1, rule.gain))
     X = table.features(rule.centre[: len(in_gaps)], in_gaps)
     if rule.projection is not None:

@@ -52,8 +52,7 @@ def _centred(table: Table, learned: Learned, state: State) -> Value:
     origin = np.nan_to_num(np.where(spread > 0, origin, origin.astype(np.float32)))
     table.warn_if_coarse(origin, spread)
     usual = np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)]
-    in_gaps = learned.encoding.features(np.full((1, width), np.nan), usual)[0]
-    features = table.features(origin, in_gaps) * ~is_unset
+    features = table.features(origin, table.in_gaps(usual)) * ~is_unset
     feature = positions(layout.places.tolist())
     return features.padded(0).columns([feature.get(at, -1) for at in range(state.columns)])
 

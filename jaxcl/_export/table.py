@@ -35,7 +35,7 @@ class Table:
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
     def features(self, centre: np.ndarray, in_gaps: np.ndarray) -> Tensor:
-        """`Encoding.features` less a centre. `in_gaps` are those of a row that is all gaps."""
+        """`Encoding.features` less a centre."""
         codes = map(self._codes, range(len(self.categories)))
         cells = Value("Concat", *[self.X] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])
@@ -53,6 +53,11 @@ class Table:
         # In two parts, the centre keeps the digits that it has in float64.
         coarse = centre.astype(np.float32)
         return np.where(np.isnan(cell), in_gaps - centre, values - coarse - (centre - coarse))
+
+    def in_gaps(self, usual: np.ndarray) -> np.ndarray:
+        """The features of a row that is all gaps."""
+        row = np.where(np.arange(self.columns.width) < self.columns.count, np.nan, 0)
+        return self.encoding.features(row[None], usual)[0]
 
     def warn_if_coarse(self, centre: np.ndarray, spread: np.ndarray) -> None:
         """Say which columns lose their detail on the way in. A constant one has no `spread`."""

@@ -57,6 +57,8 @@ Json = Annotated[bool, Option("--json", help="Write JSON to standard output.")]
 @app.command(epilog="Example: jaxcl demo --figure demo.png")
 def demo(figure: Annotated[Path, Option(help="Where to draw.")] = Path("jaxcl-demo.png")) -> None:
     """Show new classes, task weights, 2,000 users and a drifting stream."""
+    if not figure.parent.is_dir():
+        raise ValueError(f"the folder {figure.parent} does not exist")
     # Its experiments mostly compile, side by side. BLAS's idle threads would spin on their cores.
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

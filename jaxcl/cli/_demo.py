@@ -157,8 +157,6 @@ def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
 
 def demo(figure: Path) -> None:
     """Print four tables and draw four panels."""
-    if not figure.parent.is_dir():
-        raise ValueError(f"the folder {figure.parent} does not exist")
     _terminal.say("Compiling and running; this takes under a minute the first time.")
     experiments = (_new_classes, _task_weights, _users, _drift)
     with _terminal.progress() as progress, ThreadPoolExecutor() as pool:  # They mostly compile.

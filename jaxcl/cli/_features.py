@@ -7,11 +7,13 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import listing
+from jaxcl._host.notices import warn
 from jaxcl.cli._inputs import Inputs
 from jaxcl.cli._terminal import say
 from jaxcl.cli.tables import Chunk, Fault, Table, is_number
 from jaxcl.estimators._limits import LIMITS
 from jaxcl.estimators.inputs import categories
+from jaxcl.estimators.inputs.encoding import Encoding
 from jaxcl.estimators.inputs.reading import Reading, listed
 from jaxcl.estimators.inputs.sentences import TEXTS_WITHOUT_A_BAR
 
@@ -30,6 +32,7 @@ class Features(Inputs):
     ) -> None:
         super().__init__(table, model, roles, extra_allowed=extra_allowed)
         self._model, self._reading = model, Reading.of(getattr(model, "options", model))
+        self._only_reads = extra_allowed
         self._text, self._asked = (self._named(role) for role in ("text", "categorical"))
         if self._text:  # Embedding is slow, and the progress bar moves with the chunks.
             table.chunk_rows = min(table.chunk_rows, TEXTS_WITHOUT_A_BAR)
@@ -54,6 +57,8 @@ class Features(Inputs):
         numbers = chunk.numbers(numeric, faults, gaps_allowed=gaps_allowed)
         if state is None:
             self._warn_of_counters(numeric, numbers)
+        elif self._only_reads:
+            self._warn_of_new_gaps(state.encoding, numeric, numbers)
         if not words:
             return self._framed(numbers)
         cells = dict(zip(numeric, numbers.T, strict=True)) | words
@@ -82,6 +87,14 @@ class Features(Inputs):
         if self.columns[at] in self.table.unnamed or chunk.holds_plain_numbers(self.columns[at]):
             return "numbers"
         return categories.kind_of(chunk.text(self.columns[at]), is_number)
+
+    def _warn_of_new_gaps(
+        self, encoding: Encoding, columns: list[int], numbers: np.ndarray
+    ) -> None:
+        flagged = {self.columns[at] for at in encoding.flags}
+        gappy = (columns[at] for at in np.flatnonzero(np.isnan(numbers).any(0)))
+        if names := [self.table.columns[column] for column in gappy if column not in flagged]:
+            warn(f"Gaps were never learned in {listing(names)}, and are filled with the mean.")
 
     def _warn_of_counters(self, columns: list[int], numbers: np.ndarray) -> None:
         counts = (np.diff(numbers, axis=0) == 1).all(0) & (len(numbers) >= categories.ROWS_TO_JUDGE)

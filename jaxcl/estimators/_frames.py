@@ -53,9 +53,11 @@ class Frame:
         return np.where(pd.isna(values), np.nan, values) if values.dtype == object else values
 
     def column(self, position: int) -> tuple[np.ndarray, bool]:
-        """Floats with NaN for a gap, or objects with None; and whether its type is categorical."""
+        """Numbers with NaN for a gap, or objects with None; and whether its type is categorical."""
         series = self._columns[:, position]
-        if series.dtype.is_numeric():
+        if series.dtype.is_integer() and not series.null_count():  # Floats would round long ids.
+            return series.to_numpy(), False
+        if series.dtype.is_float():
             return series.cast(nw.Float64).to_numpy().astype(float, copy=False), False
         values = np.fromiter(series.to_list(), object)
         values[pd.isna(values)] = None

@@ -59,6 +59,9 @@ def test_a_category_may_come_later_or_never(jaxcl):
     assert_allclose(
         *(chances(jaxcl(f"predict {x} all --probabilities")) for x in ("m", "whole")), atol=1e-3
     )
+    TABLE.dropna().to_csv("full", index=False)
+    jaxcl("learn n full --label kind")
+    assert "never learned in 'size'" in jaxcl("predict n all").err
     TABLE.assign(colour="Red").to_csv("shouted", index=False)
     assert "look alike" in jaxcl("learn m shouted --label kind").err
 

@@ -239,3 +239,31 @@ def test_categories_keep_the_default_linear_but_one_gap_does_not():
     rings = np.random.default_rng(0).normal(size=(len(Y), 4)) * 3.0 ** Y[:, None]
     rings[0, 0] = np.nan
     assert model().fit(rings, Y).describe_rule().startswith("mixture")
+
+
+@pytest.mark.parametrize("kind", [ContinualClassifier, OnlineClassifier])
+def test_numbers_never_become_categories_unasked(kind):
+    sizes = X[["size"]].fillna(0)
+    with pytest.raises(ValueError, match="'-' in row 0 is not a number"):
+        kind().fit(sizes.astype(str).where(TASK[:, None] == 2, "-"), Y)
+    begun = kind().fit(pd.DataFrame({"size": ["12x", "12x"]}), [0, 1])
+    with pytest.raises(ValueError, match=r"'size' holds many numbers.*'12x'"):
+        begun.partial_fit(sizes, Y)
+
+
+def test_named_categories_keep_long_ids_masks_and_numeric_names():
+    ids = pd.DataFrame({1: [2**62, 2**62 + 1] * 3, 0: 0.5})
+    assert (
+        ContinualClassifier(categorical=np.int64(1)).fit(ids, [0, 1] * 3).score(ids, [0, 1] * 3)
+        == 1
+    )
+    masked = np.ma.masked_equal([[1.0, 1], [-999, 2], [3, 1]], -999)
+    assert model(categorical=1).fit(masked, [0, 1, 0])._learned.encoding.fill == {0: 2}
+
+
+def test_a_column_of_gaps_takes_anything_at_prediction():
+    blank = model().fit(X.assign(late=np.nan), Y)
+    with pytest.warns(UserWarning, match="'a' in column 'late'"):
+        assert_array_equal(
+            blank.predict_proba(X.assign(late="a")), blank.predict_proba(X.assign(late=3))
+        )

@@ -5,6 +5,7 @@ import shutil
 
 import huggingface_hub
 import numpy as np
+import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -47,6 +48,12 @@ def test_a_list_of_texts_or_a_column_beside_others(tmp_path):
     model = ContinualClassifier(text="said", missing="impute").fit(frame, Y)
     odd = pd.DataFrame({"said": [*ASKED, None, "long " * 9000], "by": "app"})
     assert model.predict(odd)[:2].tolist() == list(SAID)
+    for each in (model, ContinualClassifier(text="said", missing="impute").fit(odd, [0, 1, 1, 0])):
+        jaxcl.export(each, tmp_path / "m.onnx")
+        session, given = onnxruntime.InferenceSession(tmp_path / "m.onnx"), {}
+        given["X"] = sentences.encoder(sentences.DEFAULT_MODEL)(odd["said"].fillna("").tolist())
+        given["X"][2], given["categories"] = np.nan, odd[["by"]].to_numpy(object)
+        assert_allclose(session.run(None, given)[1], each.predict_proba(odd), atol=1e-4)
     with pytest.raises(ValueError, match="only fit"):
         model.set_params(text=None).partial_fit(frame, Y)
 

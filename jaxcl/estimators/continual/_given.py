@@ -46,7 +46,8 @@ class Given:
     ) -> "Given":
         """Arguments as `partial_fit` takes them."""
         options, name = reading.Reading.of(model), type(model).__name__
-        rows = reading.read(X, columns, learned.encoding if learned else None, options, name)
+        known = learned.encoding if learned else None
+        rows = reading.read(X, columns, known, options, name)
         X = rows.X
         y, task = ids.encode_labels(y, len(X), model), ids.encode_owners(task, "task", len(X))
         weights = read_sample_weight(sample_weight, _numbers(X, rows.categories, rows.has_gaps))
@@ -54,7 +55,7 @@ class Given:
             ids.check_kinds("y", y[0], learned.classes)
             ids.check_kinds("task", task[0], learned.store.limits)
         groups = None if groups is None else ids.encode(groups, "groups", len(X))
-        encoding = rows.encoding(slice(None) if weights is None else weights > 0)
+        encoding = rows.encoding(known, slice(None) if weights is None else weights > 0)
         return Given(X, rows.columns, y, task, groups, weights, encoding)
 
     @property

@@ -5,7 +5,7 @@ import hashlib
 import re
 import reprlib
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -15,13 +15,14 @@ import pandas as pd
 GAPS = frozenset({"", "?", "NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "#N/A"})
 ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}  # in any case
 ROWS_TO_JUDGE = 20  # In fewer, any column may differ in every row.
+MOST_NUMBERS = 20  # different ones, in a column that is taken for categories unasked
 NEARLY_ALL, WORDY, VERY_WORDY = 0.9, 4, 8  # a share of the rows; words in a cell
 WHOLE = re.compile(r"(-?\d+)\.0+")  # Beside a gap, whole numbers are often saved so.
 DATE = re.compile(
     r"\d{4}([-/.])\d\d?\1\d\d?\b|\d{4}-\d\d-\d\dT|\d\d?([-/.])(\d\d?|[A-Za-z]{3})\2\d\d(\d\d)?\b"
     r"|\d\d?:\d\d\b|[A-Za-z]{3,9}\.? \d\d?, \d{4}|\d\d? [A-Za-z]{3,9} \d{4}"
 )
-QUANTITY = re.compile(r"[-+(]?[^\w\s]? ?[-+]?\d[\d.,' ]*[^\d-]{0,7}")
+QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")
 
 Kind = Literal["numbers", "categories", "dates", "quantities", "ids", "free text"]
 UNUSABLE = {
@@ -73,17 +74,25 @@ def kind_of(values: np.ndarray, is_number: Callable[[Any], bool] = _is_number) -
     def mostly(holds: Callable[[str], Any]) -> bool:
         return 2 * sum(count for x, count in rows_of.items() if holds(str(x).strip())) >= rows
 
-    if all(map(is_number, rows_of)) or mostly(lambda x: is_number(x) and not x.isalpha()):
+    numbers = sum(map(is_number, rows_of))
+    if numbers == len(rows_of) or mostly(lambda x: is_number(x) and not x.isalpha()):
         return "numbers"
     if mostly(DATE.match) or any(isinstance(x, timedelta) for x in rows_of):
         return "dates"
-    if len(rows_of) > ROWS_TO_JUDGE and mostly(QUANTITY.fullmatch):
+    if len(rows_of) > MOST_NUMBERS and mostly(QUANTITY.fullmatch):
         return "quantities"
     words = sum(count * len(str(x).split()) for x, count in rows_of.items()) / rows
     varied = len(rows_of) / rows if rows >= ROWS_TO_JUDGE else 0
     if words >= WORDY and (varied > 0.5 or (words >= VERY_WORDY and len(rows_of) == rows)):
         return "free text"
+    if numbers > MOST_NUMBERS:
+        return "numbers"
     return "ids" if varied > NEARLY_ALL else "categories"
+
+
+def seem_numbers(names: Iterable[str]) -> bool:
+    """Whether too many of a column's categories are numbers, with either decimal mark."""
+    return sum(_is_number(name.replace(",", ".")) for name in names) > MOST_NUMBERS
 
 
 def as_numbers(values: np.ndarray) -> np.ndarray:

@@ -1,15 +1,16 @@
 """A classifier's table as rows. Every column is checked before any is used."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxcl._core import check_choice
-from jaxcl._host.ids import check_known, listing
+from jaxcl._host.ids import check_known, listing, positions
 from jaxcl._host.notices import warn
 from jaxcl.estimators import _columns
 from jaxcl.estimators._columns import Columns, Text
@@ -38,7 +39,7 @@ class Reading(NamedTuple):
         check_choice("missing", self.missing, ("error", "impute"))
         for option in ("categorical", "text"):
             for name in listed(getattr(self, option)):
-                if isinstance(name, bool) or not isinstance(name, str | int):
+                if isinstance(name, bool) or not isinstance(name, str | Integral):
                     raise ValueError(f"{option} takes columns' names or positions, not {name!r}")
         return self
 
@@ -50,11 +51,22 @@ class Read(NamedTuple):
     columns: Columns
     categories: dict[int, dict[float, str]]
     has_gaps: bool
+    asked: Collection[int] = ()  # the columns that `categorical` names
 
-    def encoding(self, used: np.ndarray | slice = slice(None)) -> Encoding:
-        """Just what these rows need."""
+    def encoding(self, known: Encoding | None, used: np.ndarray | slice = slice(None)) -> Encoding:
+        """Just what these rows need, if they can be learned beside the known categories."""
         if not self.categories and not self.has_gaps:
             return Encoding()
+        for column in self.categories.keys() - self.asked:
+            old = known.categories.get(column, {}) if known else {}
+            new = set(self.categories[column].values()).difference(old)
+            if new and categories.seem_numbers([*old, *new]):
+                words = (x for x in (*old, *sorted(new)) if categories.number(x) is None)
+                raise ValueError(
+                    f"column {self.columns.describe(column)} holds many numbers, but was taken for "
+                    f"categories, for {listing(words, 3)}. Mend that and learn a new model, or "
+                    "name the column in the option categorical."
+                )
         return Encoding.of(self.X[used], self.categories).checked(self.columns)
 
 
@@ -130,6 +142,8 @@ def _floats(X: Any, estimator: str) -> np.ndarray | None:
 
 def _frame_of(X: Any) -> Frame:
     cells = np.asarray(X, None if hasattr(X, "dtype") else object)
+    if isinstance(X, np.ma.MaskedArray):
+        cells = np.where(np.ma.getmaskarray(X), np.array(None), cells)
     if cells.ndim != 2:
         raise ValueError(f"X must have rows and columns, not the shape {cells.shape}")
     return Frame.of_pandas(pd.DataFrame(cells))
@@ -145,10 +159,11 @@ def _check_count(count: int, columns: Columns, estimator: str) -> None:
 
 def _positions(option: str, names: Names, columns: Columns) -> list[int]:
     """Those of the columns that an option names, in the order of their names."""
-    known = {name: at for at, name in enumerate(columns.names or range(columns.count))}
-    known |= {at: at for at in range(columns.count) if at in listed(names)}
-    check_known(f"column in {option}:", listed(names), known)
-    return sorted({known[name] for name in listed(names)}, key=columns.describe)
+    given = [str(name) if columns.spelled else name for name in listed(names)]
+    known = positions(columns.names or columns.spelled or range(columns.count))
+    known |= {at: at for at in range(columns.count) if at in given}
+    check_known(f"column in {option}:", given, known)
+    return sorted({known[name] for name in given}, key=columns.describe)
 
 
 def _mixed(
@@ -157,7 +172,9 @@ def _mixed(
     """Read a column at a time. A column's kind is settled by its first values."""
     texts = _positions("text", options.text, columns)
     if encoding and tuple(texts) != (columns.text.columns if columns.text else ()):
-        raise ValueError("text has changed since learning began; only fit can change it")
+        raise ValueError(
+            "text has changed since learning began; only fit, or a new model, can change it"
+        )
     asked = _positions("categorical", options.categorical, columns)
     X, found, faults, written = np.zeros((frame.rows, columns.count)), {}, {}, {}
     for column, at in enumerate(order):
@@ -167,7 +184,9 @@ def _mixed(
                 written[column] = ["" if pd.isna(x) else str(x).strip() for x in values]
                 X[:, column] = [0 if text else np.nan for text in written[column]]
             elif known == "numbers" and column in asked:
-                faults[column] = "it was learned as numbers, and only fit can make it categorical"
+                faults[column] = (
+                    "it was learned as numbers, and only a new model can make it categorical"
+                )
             elif known == "categories" or column in asked or (is_typed and not known):
                 X[:, column], found[column] = categories.as_codes(values)
             elif (kind := known or categories.kind_of(values)) == "numbers":
@@ -188,14 +207,17 @@ def _mixed(
     if texts:
         columns, embeddings = _embedded(columns, {x: written[x] for x in texts}, options.text_model)
         X = np.hstack([X, *embeddings])
-    return Read(X, columns, found, has_gaps)
+    return Read(X, columns, found, has_gaps, asked)
 
 
 def _embedded(
     columns: Columns, written: dict[int, list[str]], model: str
 ) -> tuple[Columns, list[np.ndarray]]:
+    """An empty text's embedding is zero."""
     encoder = sentences.encoder(str(model))
     text = Text(tuple(written), str(model), encoder.digest, encoder.width)
     if columns.text:
         columns.text.check_same(text)
-    return replace(columns, text=columns.text or text), [*map(encoder, written.values())]
+    return replace(columns, text=columns.text or text), [
+        encoder(own) * np.array(own, object).astype(bool)[:, None] for own in written.values()
+    ]

@@ -24,6 +24,8 @@ def _paths(name: str) -> list[Path]:
         if lacking := [str(path) for path in paths if not path.is_file()]:
             raise ValueError(f"the text model's folder lacks {' and '.join(lacking)}")
         return paths
+    if name.startswith((".", "~")) or folder.is_absolute():
+        raise ValueError("there is no such folder")
     # What was fetched once is used for good, so that a model needs no network and does not change.
     kept = [huggingface_hub.try_to_load_from_cache(name, file) for file in FILES]
     return [

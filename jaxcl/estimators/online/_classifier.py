@@ -209,10 +209,10 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
             _options.check_unchanged(self.settings, learned.settings)
             layout = learned.layout
             if len(rows.X):
-                layout = layout.with_room(rows.columns, rows.encoding(), self.sparse)
+                layout = layout.with_room(rows.columns, rows.encoding(layout.encoding), self.sparse)
             return learned.knowing(labels, layout, delay)
         settings = _options.read_settings(self.settings)
-        layout = Layout.first(rows.columns, rows.encoding(), not settings.fixed_scales)
+        layout = Layout.first(rows.columns, rows.encoding(None), not settings.fixed_scales)
         check_sizes(len(layout.places), len(labels))
         stream = _growth.started(settings, len(layout.places), len(labels), delay)
         return Learned(layout, ids.positions(labels), stream, self.settings)
@@ -239,7 +239,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
             return Read(np.array([values], float), columns, {}, False)
         row = np.fromiter(values, object)[None]
         row[pd.isna(row)] = None
-        return self._read(row, columns, learned, _dicts.by_position(Reading.of(self), columns))
+        return self._read(row, columns, learned, _dicts.present(Reading.of(self), columns))
 
     def _taught(
         self, learned: Learned | None, X: Any, y: Any, delay: int = 0, classes: Any = None

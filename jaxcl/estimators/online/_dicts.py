@@ -52,10 +52,11 @@ def values(x: Mapping[Any, Any], columns: Columns, sparse: bool, encoding: Encod
         ) from None
 
 
-def by_position(options: Reading, columns: Columns) -> Reading:
+def present(options: Reading, columns: Columns) -> Reading:
     """For a dict, `categorical` holds keys, of which some may be yet to come."""
     keys = set(map(str, listed(options.categorical)))
-    found = [at for at, name in enumerate(_names(columns)) if name in keys]
+    named = columns.names or columns.spelled
+    found = [name if named else int(name) for name in _names(columns) if name in keys]
     return options._replace(categorical=found or None)
 
 

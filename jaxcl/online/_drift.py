@@ -4,6 +4,8 @@ On a steady stream the mixture's weights only jitter, so their recent average pr
 they do. The evidence for a move is the log-likelihood ratio between the two, summed since it was
 last zero: the test of Page, "Continuous Inspection Schemes", 1954. The weights also move as the
 members learn, so a move is a drift only if the old weights have begun to err more than is usual.
+The sums also start again whenever they err no more than that, or slow learning would keep the
+evidence above zero, and all its calm rows would dilute the mistakes of a drift.
 """
 
 import jax.numpy as jnp
@@ -21,7 +23,7 @@ CALM_ROWS = 100.0  # After the start or a drift, it takes this many to know the 
 
 @container
 class Watch:
-    """Averages since the last drift, and sums since the evidence was last zero."""
+    """Averages since the last drift, and sums since one of them was last zero."""
 
     weights: Array  # (members,)
     error: Array
@@ -52,5 +54,5 @@ class Watch:
             jnp.where(moved, weights, self.weights + rate * (weights - self.weights)),
             self.error + rate * (wrong - self.error),
             jnp.where(drift, 0, self.rows + 1),
-            jnp.where(moved | (evidence <= 0), 0, sums),
+            jnp.where(moved | (evidence <= 0) | (mistakes <= 0), 0, sums),
         ), drift

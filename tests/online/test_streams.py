@@ -54,6 +54,13 @@ def test_a_late_label_is_unknown_until_it_comes():
     assert (np.abs(a - b)[:, 46].max(1) > 1e-3).all()
 
 
+def test_a_reversed_rule_is_marked_though_the_mixture_was_still_improving():
+    rows = np.random.default_rng(5).normal(size=(20, 1280, 2)).astype("f4")
+    drifts = online.simulate(rows, (rows[..., 0] > 0) ^ (np.arange(1280) >= 1200), 2).drifts
+    assert not drifts[:, :1200].any()
+    assert drifts.any(1).sum() >= 18  # In one stream of 70, the members turn before the mixture.
+
+
 def test_a_bad_row_is_flagged_and_skipped_in_its_own_stream():
     bad, y, valid = X.copy(), Y.copy(), ALL.copy()
     bad[0, 9, 1], y[1, 9], valid[:2, 9] = np.inf, 3, False

@@ -7,11 +7,8 @@ BIN := $(VENV)/bin
 
 # Only what is imported gets compiled to bytecode, once.
 unexport PYTHONDONTWRITEBYTECODE
-ifeq ($(shell command -v uv),)
-INSTALL := $(BIN)/python -m pip install --quiet --no-compile
-else
-INSTALL := uv pip install --quiet --python $(BIN)/python
-endif
+export UV := $(abspath $(BIN))/uv
+INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 
 .PHONY: demo test lint pytest wheel oldest docs benchmarks
 
@@ -31,11 +28,11 @@ pytest: $(VENV)/installed-test
 	$(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist loadfile $(TESTS)
 
 # Installs the wheel where nothing else is, and runs the demo from outside the checkout.
-wheel:
+wheel: | $(BIN)/uv
 	PYTHON=$(PYTHON) bash .ci/wheel
 
-# Installs the least version allowed of each dependency, and runs the commands on them. Needs uv.
-oldest:
+# Installs the least version allowed of each dependency, and runs the commands on them.
+oldest: | $(BIN)/uv
 	PYTHON=$(PYTHON) bash .ci/oldest
 
 # Builds the manual and the reference, and fails on a broken link.
@@ -46,13 +43,14 @@ docs: $(VENV)/installed-docs
 # Installs the peers that the benchmarks compare with. docs/results.md has the commands.
 benchmarks: $(VENV)/installed-benchmarks
 
-$(BIN)/python:
+$(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
 
-$(VENV)/installed: pyproject.toml | $(BIN)/python
+$(VENV)/installed: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/installed-%: pyproject.toml | $(BIN)/python
+$(VENV)/installed-%: pyproject.toml | $(BIN)/uv
 	$(INSTALL) --editable '.[$*]'
 	touch $@

@@ -137,7 +137,8 @@ def test_a_new_person_gains_from_a_few_rows():
     model.partial_fit(X[few], y[few], task=person[few])
     assert model.score(X[new], y[new], task=person[new]) > before + 0.08
     assert 2 in model.predict(X, task=20)
-    assert 2 not in model.set_params(task_classes="own").predict(X, task=20)
+    with pytest.warns(UserWarning, match="task 20 has rows only of 0, 1"):
+        assert 2 not in model.set_params(task_classes="own").predict(X, task=20)
 
 
 @pytest.mark.parametrize("rule", ["oscl", "spca"])

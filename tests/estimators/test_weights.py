@@ -23,6 +23,10 @@ def unequal(rows, seed=0):
     return X[kept], y[kept], task[kept]
 
 
+def narrow(rule):
+    return ContinualClassifier(rule, random_features=240 * (rule == "kernel"))
+
+
 def task_errors(model, known=False):
     X, y, task = unequal(20_000, 1)
     wrong = model.predict(X, task if known else None) != y
@@ -63,13 +67,13 @@ def test_a_row_or_a_task_with_no_weight_leaves_no_mark():
 def test_row_weights_choose_which_labels_to_believe(rule):
     both = np.vstack([X, X + 0.01]), np.r_[Y, (Y + 1) % 3], np.r_[TASK, TASK]
     weights = np.repeat([1, 0.01], len(X))
-    assert ContinualClassifier(rule).fit(*both, sample_weight=weights).score(X, Y) > 0.75
-    assert ContinualClassifier(rule).fit(*both, sample_weight=1 / weights).score(X, Y) < 0.2
+    assert narrow(rule).fit(*both, sample_weight=weights).score(X, Y) > 0.75
+    assert narrow(rule).fit(*both, sample_weight=1 / weights).score(X, Y) < 0.2
 
 
 @every_rule
 def test_a_heavier_class_is_named_more_often(rule):
-    model = ContinualClassifier(rule).fit(X, Y, TASK)
+    model = narrow(rule).fit(X, Y, TASK)
     plain = (model.predict(X) == 1).mean()
     assert (model.set_params(class_weight={1: 10}).predict(X) == 1).mean() > plain + 0.03
     assert 1 not in model.set_params(class_weight={1: 0}).predict(X)

@@ -214,10 +214,9 @@ def _embedded(
     columns: Columns, written: dict[int, list[str]], model: str
 ) -> tuple[Columns, list[np.ndarray]]:
     """An empty text's embedding is zero."""
-    encoder = sentences.encoder(str(model))
+    encoder, texts = sentences.encoder(str(model)), written.values()
     text = Text(tuple(written), str(model), encoder.digest, encoder.width)
     if columns.text:
         columns.text.check_same(text)
-    return replace(columns, text=columns.text or text), [
-        encoder(own) * np.array(own, object).astype(bool)[:, None] for own in written.values()
-    ]
+    embeddings = [encoder(own) * np.array(own, object).astype(bool)[:, None] for own in texts]
+    return replace(columns, text=columns.text or text), embeddings

@@ -42,7 +42,8 @@ def numbers_of(name):
 
 def answers(name, cells, task_weights, numbers):
     rule = RULES[name](cells, task_weights=task_weights, **numbers)
-    return jax.nn.log_softmax(rules.logits(rule, QUERIES, TOLD))
+    queries = QUERIES.copy()  # JAX remembers the float type that it once gave an array.
+    return jax.nn.log_softmax(rules.logits(rule, queries, TOLD))
 
 
 @functools.cache

@@ -11,7 +11,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxcl._arrays import divide
 from jaxcl._host.ids import Id, positions
@@ -80,65 +79,72 @@ def _survey(
 ) -> tuple[dict[Group, np.ndarray], set[Key]]:
     """The groups that others can stand for, each with the columns it spoils; and the far parts."""
     of_key = [store.group(key) for key in keys]
-    parts = pd.DataFrame(
-        {
-            "task": _numbered([key[1] for key in keys]),
-            "label": _numbered([key[2] for key in keys]),
-            "group": _numbered(of_key),
-            "siblings": _numbered([group[1:] for group in of_key]),
-            "rows": [store.parts[key].rows for key in keys],
-            "weight": [store.parts[key].weight for key in keys],
-        }
-    )
-    group = parts["group"].to_numpy()
-    squares = np.array([store.scatters[each].variances(suspect) for each in dict.fromkeys(of_key)])
-    # A part whose rows are all alike has no scatter, so only its mean shows where they lie.
-    alike = (parts["rows"] == 1) | ~squares[group].any(1)
-    means = pd.DataFrame(np.array([store.parts[key].mean[suspect] for key in keys]))
-    offsets = (means - _centres(means, parts)).to_numpy()
-    np.add.at(squares, group, (alike * parts["weight"]).to_numpy()[:, None] * offsets**2)
+    groups, group = list(dict.fromkeys(of_key)), _numbered(of_key)
+    siblings = _numbered([each[1:] for each in groups])
+    label, cell = _numbered([key[2] for key in keys]), _numbered([key[1:] for key in keys])
+    parts = [store.parts[key] for key in keys]
+    rows, weight = np.array([(part.rows, part.weight) for part in parts]).T
 
-    groups = parts.groupby("group").agg({"siblings": "first", "rows": "sum", "weight": "sum"})
-    spoils = _outweighing(squares, groups)
+    squares = np.array([store.scatters[each].variances(suspect) for each in groups])
+    # A part whose rows are all alike has no scatter, so only its mean shows where they lie.
+    alike = (rows == 1) | ~squares[group].any(1)
+    means = np.array([part.mean[suspect] for part in parts])
+    offsets = means - _centres(means, label, cell)
+    np.add.at(squares, group, (alike * weight)[:, None] * offsets**2)
+
+    totals = (np.bincount(group, each)[:, None] for each in (rows, weight))
+    spoils = _outweighing(squares, siblings, *totals)
     wild = spoils[group].any(1)
     if not wild.any():
         return {}, set()
-    counts = parts[["rows"]].assign(kept=parts["rows"] * ~wild)
-    own, of_class = (counts.groupby(parts[by]).transform("sum") for by in ("siblings", "label"))
+    (own_rows, own_kept), (class_rows, class_kept) = (
+        [np.bincount(ids, each)[ids] for each in (rows, rows * ~wild)]
+        for ids in (siblings[group], label)
+    )
     # A whole class or task that is unlike the others is no slip. A cell of one row may be,
     # and so may a small one whose own rows disagree.
-    replaceable = own["kept"] >= np.minimum(own["rows"] / 2, PLENTY)
-    replaceable |= (own["rows"] == 1) & (of_class["kept"] > 0)
-    uneven = ~alike | (own["kept"] > 0)
-    replaceable |= uneven & (own["rows"] <= SMALL_CELL) & (of_class["kept"] >= PLENTY)
+    replaceable = own_kept >= np.minimum(own_rows / 2, PLENTY)
+    replaceable |= (own_rows == 1) & (class_kept > 0)
+    uneven = ~alike | (own_kept > 0)
+    replaceable |= uneven & (own_rows <= SMALL_CELL) & (class_kept >= PLENTY)
     spoiled = np.flatnonzero(wild & replaceable)
     return (
         {of_key[at]: suspect[spoils[group[at]]] for at in spoiled},
-        {keys[at] for at in np.flatnonzero(wild & (of_class["rows"] == 1)).tolist()},
+        {keys[at] for at in np.flatnonzero(wild & (class_rows == 1)).tolist()},
     )
 
 
-def _numbered(ids: list[Any]) -> list[int]:
-    return list(map(positions(dict.fromkeys(ids)).__getitem__, ids))
+def _numbered(ids: list[Any]) -> np.ndarray:
+    return np.array(list(map(positions(dict.fromkeys(ids)).__getitem__, ids)))
 
 
-def _centres(means: pd.DataFrame, parts: pd.DataFrame) -> pd.DataFrame:
+def _ranked(values: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column sorted by id, then value; and for each row, its id's start and length there."""
+    order = np.lexsort(np.broadcast_arrays(values, ids[:, None]), axis=0)
+    sizes = np.bincount(ids)
+    return np.take_along_axis(values, order, 0), (sizes.cumsum() - sizes)[ids], sizes[ids]
+
+
+def _centres(means: np.ndarray, label: np.ndarray, cell: np.ndarray) -> np.ndarray:
     """For each part, the median of its cell, its class or all: the first with three parts."""
-    centres = means * 0 + means.median()
-    for ids in ([parts["label"]], [parts["label"], parts["task"]]):
-        enough = parts["rows"].groupby(ids).transform("size") >= 3
-        centres[enough] = means.groupby(ids).transform("median")[enough]
+    centres = np.median(means, axis=0)
+    for ids in (label, cell):
+        ranked, start, size = _ranked(means, ids)
+        medians = ranked[start + (size - 1) // 2] / 2 + ranked[start + size // 2] / 2
+        centres = np.where(size[:, None] >= 3, medians, centres)
     return centres
 
 
-def _outweighing(squares: np.ndarray, groups: pd.DataFrame) -> np.ndarray:
-    """Which of the groups' sums of squares (groups, columns) are wild."""
-    weight, rows = (groups[name].to_numpy()[:, None] for name in ("weight", "rows"))
-    variances = pd.DataFrame(squares / weight)
-    siblings = variances.groupby(groups["siblings"].to_numpy())
-    of_siblings = siblings.transform("quantile", 0.25, interpolation="lower").to_numpy()
-    of_all = variances[variances > 0].quantile(0.25, interpolation="lower").to_numpy()
-    usual = np.fmax(of_siblings * (siblings.transform("size").to_numpy() > 1)[:, None], of_all)
+def _outweighing(
+    squares: np.ndarray, siblings: np.ndarray, rows: np.ndarray, weight: np.ndarray
+) -> np.ndarray:
+    """Which of the groups' sums of squares (groups, columns) are wild, by lower quartiles."""
+    variances = squares / weight
+    ranked, start, size = _ranked(variances, siblings)
+    of_siblings = np.where(size[:, None] > 1, ranked[start + (size - 1) // 4], 0)
+    varying = np.count_nonzero(variances, axis=0, keepdims=True)
+    of_all = np.take_along_axis(np.sort(variances, axis=0), (varying - 1) // 4 - varying, 0)
+    usual = np.maximum(of_siblings, of_all)
     ordinary = squares <= usual * weight * (OUTWEIGHS + DEVIATIONS**2 / rows)
 
     rest, freedom = (squares * ordinary).sum(0), (rows * ordinary).sum(0) - 1

@@ -1,6 +1,6 @@
 """Labels, task ids and user ids: kept as given, and never confused with one another."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -109,6 +109,12 @@ def ordered(ids: Iterable[Id]) -> list[Id]:
 def positions(ids: Iterable[Id]) -> dict[Id, int]:
     """Each id's number."""
     return {each: number for number, each in enumerate(ids)}
+
+
+def numbered(ids: Sequence[Id]) -> tuple[list[Id], np.ndarray]:
+    """As `encode`, for ids that need no check and may be tuples."""
+    number = positions(dict.fromkeys(ids))
+    return list(number), np.array([number[each] for each in ids])
 
 
 def as_array(ids: Collection[Id]) -> np.ndarray:

@@ -23,7 +23,7 @@ CALM_ROWS = 100.0  # After the start or a drift, it takes this many to know the 
 
 @container
 class Watch:
-    """Averages since the last drift, and sums since one of them was last zero."""
+    """Averages since the last drift, and sums since the evidence or the mistakes were last zero."""
 
     weights: Array  # (members,)
     error: Array

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._host.ids import Id, ordered, positions, rows_by_code
+from jaxcl._host.ids import Id, numbered, ordered, positions, rows_by_code
 from jaxcl.estimators.continual.storage import columns, editing, wild
 from jaxcl.estimators.continual.storage.batch import Expansion, Key
 from jaxcl.estimators.continual.storage.sample import Sample
@@ -106,8 +106,8 @@ class View:
         for key, rows in batch.rows_of.items():
             part[rows] = position.get(key, -1)  # A wild fold's rows go with it.
         number = np.flatnonzero(part >= 0)
-        cells = positions(dict.fromkeys(key[1:] for key in keys))
-        cell, weights = np.array([cells[key[1:]] for key in keys]), batch.weights[number]
+        _, cell = numbered([key[1:] for key in keys])
+        weights = batch.weights[number]
         whole = np.bincount(cell, [store.parts[key].weight for key in keys])
         its_cell = cell[part[number]]
         stands_for = weights * whole[its_cell] / np.bincount(its_cell, weights)[its_cell]
@@ -135,16 +135,16 @@ class View:
         for row, part in zip(means, parts, strict=True):
             np.subtract(part.mean, self.centre, out=row, casting="unsafe")
         means *= self.gain
-        groups = positions(dict.fromkeys(map(store.group, keys)))
+        groups, group = numbered([store.group(key) for key in keys])
         moments = Moments(
             weights=np.array([part.weight for part in parts], np.float32),
             counts=np.array([part.weight / part.typical for part in parts], np.float32).clip(1),
             means=means.astype(np.float32, copy=False),
             cell=cell,
             codes=codes,
-            group=np.array([groups[store.group(key)] for key in keys]),
+            group=group,
             multipliers=np.ones(len(groups), np.float32),
-            scatters=Ragged.of([store.scatters[group] for group in groups], self.scale, self.gain),
+            scatters=Ragged.of([store.scatters[each] for each in groups], self.scale, self.gain),
             tasks=len(task_number),
             classes=classes,
             own_scatters=FORMS[store.form] == "cell",

@@ -8,12 +8,11 @@ order, batching, merging and forgetting still change nothing.
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jaxcl._arrays import divide
-from jaxcl._host.ids import Id, positions
+from jaxcl._host.ids import Id, numbered
 from jaxcl.estimators.continual.storage import columns
 from jaxcl.estimators.continual.storage.batch import Key
 from jaxcl.estimators.continual.storage.parts import Part
@@ -78,10 +77,10 @@ def _survey(
     store: Store, keys: Sequence[Key], suspect: np.ndarray
 ) -> tuple[dict[Group, np.ndarray], set[Key]]:
     """The groups that others can stand for, each with the columns it spoils; and the far parts."""
-    of_key = [store.group(key) for key in keys]
-    groups, group = list(dict.fromkeys(of_key)), _numbered(of_key)
-    siblings = _numbered([each[1:] for each in groups])
-    label, cell = _numbered([key[2] for key in keys]), _numbered([key[1:] for key in keys])
+    groups, group = numbered([store.group(key) for key in keys])
+    _, siblings = numbered([each[1:] for each in groups])
+    _, label = numbered([key[2] for key in keys])
+    _, cell = numbered([key[1:] for key in keys])
     parts = [store.parts[key] for key in keys]
     rows, weight = np.array([(part.rows, part.weight) for part in parts]).T
 
@@ -107,15 +106,11 @@ def _survey(
     replaceable |= (own_rows == 1) & (class_kept > 0)
     uneven = ~alike | (own_kept > 0)
     replaceable |= uneven & (own_rows <= SMALL_CELL) & (class_kept >= PLENTY)
-    spoiled = np.flatnonzero(wild & replaceable)
+    spoiled = np.unique(group[wild & replaceable])
     return (
-        {of_key[at]: suspect[spoils[group[at]]] for at in spoiled},
+        {groups[at]: suspect[spoils[at]] for at in spoiled},
         {keys[at] for at in np.flatnonzero(wild & (class_rows == 1)).tolist()},
     )
-
-
-def _numbered(ids: list[Any]) -> np.ndarray:
-    return np.array(list(map(positions(dict.fromkeys(ids)).__getitem__, ids)))
 
 
 def _ranked(values: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -143,7 +138,8 @@ def _outweighing(
     ranked, start, size = _ranked(variances, siblings)
     of_siblings = np.where(size[:, None] > 1, ranked[start + (size - 1) // 4], 0)
     varying = np.count_nonzero(variances, axis=0, keepdims=True)
-    of_all = np.take_along_axis(np.sort(variances, axis=0), (varying - 1) // 4 - varying, 0)
+    quartile = (varying - 1) // 4 - varying  # from the end, so as to leave out the zeros
+    of_all = np.take_along_axis(np.sort(variances, axis=0), quartile, 0)
     usual = np.maximum(of_siblings, of_all)
     ordinary = squares <= usual * weight * (OUTWEIGHS + DEVIATIONS**2 / rows)
 

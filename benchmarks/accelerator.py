@@ -15,8 +15,8 @@ from benchmarks import rules_speed
 from benchmarks.common import awkward, h100, harness, lockstep, release
 from benchmarks.common.users import MARGIN, ballots, streams
 from jaxcl import ensemble, ist, oscl
-from jaxcl._batching import lockstep_everywhere
-from jaxcl._kernel import TURNS_BETWEEN_TESTS
+from jaxcl._core.batching import lockstep_everywhere
+from jaxcl._core.loops import TURNS_BETWEEN_TESTS
 from jaxcl.ensemble._stream import PIECE
 
 WINDOW, EXPERTS, PIVOTS = 100, 20, 4

@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.common import harness, highs, release
 from benchmarks.common.users import MARGIN, streams
 from jaxcl import ist
-from jaxcl._batching import fused
+from jaxcl._core.batching import fused
 from jaxcl.evaluation import baselines
 
 SIZES = ((20, 100), (50, 200), (187, 100))

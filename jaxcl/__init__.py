@@ -6,15 +6,15 @@ The estimators load on first use, so that `import jaxcl.ist` needs nothing but J
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxcl import _forks as _forks  # It must be watching before any fork.
+from jaxcl._core import forks as _forks  # noqa: F401
 
 if TYPE_CHECKING:
     from jaxcl._export import export
-    from jaxcl.estimators._files import load, save
-    from jaxcl.estimators.continual._classifier import ContinualClassifier
-    from jaxcl.estimators.online._classifier import OnlineClassifier
-    from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
-    from jaxcl.estimators.personal._votes import votes_of
+    from jaxcl.estimators.continual import ContinualClassifier
+    from jaxcl.estimators.ensemble import PersonalizedEnsemble
+    from jaxcl.estimators.online import OnlineClassifier
+    from jaxcl.files.saving import load, save
+    from jaxcl.tables.votes import votes_of
 
 __all__ = [
     "ContinualClassifier",
@@ -27,12 +27,12 @@ __all__ = [
 ]
 
 _HOMES = {
-    "ContinualClassifier": "estimators.continual._classifier",
-    "OnlineClassifier": "estimators.online._classifier",
-    "PersonalizedEnsemble": "estimators.personal._ensemble",
-    "votes_of": "estimators.personal._votes",
-    "load": "estimators._files",
-    "save": "estimators._files",
+    "ContinualClassifier": "estimators.continual",
+    "OnlineClassifier": "estimators.online",
+    "PersonalizedEnsemble": "estimators.ensemble",
+    "votes_of": "tables.votes",
+    "load": "files.saving",
+    "save": "files.saving",
     "export": "_export",
 }
 

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxcl._meshes import to_use, without_mesh
+from jaxcl._core.meshes import to_use, without_mesh
 
 __all__ = ["mesh", "to_host", "use_all_cores"]
 

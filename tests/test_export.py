@@ -20,8 +20,8 @@ import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
 from jaxcl._export import file
 from jaxcl._export.graph import Input, Network
-from jaxcl.estimators.inputs import sentences
 from jaxcl.rules.families import NAMES
+from jaxcl.tables import sentences
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
 TOLERANCE = 1e-4

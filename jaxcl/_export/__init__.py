@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 from typing import Any
 
+from jaxcl._core.meshes import without_mesh
 from jaxcl._export import continual, file, online, personal
 from jaxcl._export.graph import Network
-from jaxcl._meshes import without_mesh
-from jaxcl.estimators.continual._classifier import ContinualClassifier
-from jaxcl.estimators.continual._predictor import Predictor
-from jaxcl.estimators.online._classifier import OnlineClassifier
-from jaxcl.estimators.personal._ensemble import PersonalizedEnsemble
+from jaxcl.estimators.continual import ContinualClassifier
+from jaxcl.estimators.ensemble import PersonalizedEnsemble
+from jaxcl.estimators.online import OnlineClassifier
+from jaxcl.estimators.predictor import Predictor
 
 
 def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any = None) -> None:

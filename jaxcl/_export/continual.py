@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl._arrays import divide
-from jaxcl._core import container_name
+from jaxcl._core.arrays import divide
+from jaxcl._core.containers import container_name
 from jaxcl._export.graph import Network, Value
 from jaxcl._export.table import Table
 from jaxcl._host import ids
-from jaxcl.estimators.continual._predictor import Predictor
-from jaxcl.estimators.inputs.reading import Read
+from jaxcl.estimators.predictor import Predictor
 from jaxcl.rules.fitted import ABSENT, Scorer, evaluate, expanded
+from jaxcl.tables.reading import Read
 
 
 class Trimmed(NamedTuple):

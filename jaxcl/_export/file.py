@@ -10,7 +10,7 @@ from jaxcl._export.graph import Input, Network, Value, take
 from jaxcl._host import ids
 from jaxcl._host.disk import replacing
 from jaxcl._host.sizes import format_bytes
-from jaxcl.estimators._disk_format import is_model
+from jaxcl.files.disk_format import is_model
 
 # These are ONNX 1.8's, from 2020, so that old runtimes load the file too.
 IR_VERSION, OPSETS = 7, {"": 13, "ai.onnx.ml": 2}

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._arrays import Tensor
+from jaxcl._core.arrays import Tensor
 from jaxcl._export.graph import Network, Value, take
 from jaxcl._export.table import Table
 from jaxcl._host.ids import positions
-from jaxcl.estimators.online._learned import Learned
+from jaxcl.estimators.online_state import Learned
 from jaxcl.features import softened
 from jaxcl.online import State
 from jaxcl.online.columns import CONSTANT_SHARE

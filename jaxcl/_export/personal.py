@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._arrays import Tensor
+from jaxcl._core.arrays import Tensor
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host import ids
 from jaxcl.ensemble import contrasts
-from jaxcl.estimators.personal._population import NOBODY, Population
+from jaxcl.estimators.ensemble_state import NOBODY, Population
 
 
 def network(population: Population, user: Any) -> Network:

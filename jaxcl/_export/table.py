@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._arrays import Tensor
+from jaxcl._core.arrays import Tensor
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host.ids import Id, listing, positions
 from jaxcl._host.notices import warn
-from jaxcl.estimators._columns import Columns
-from jaxcl.estimators.inputs.categories import ANSWERS, spelled
-from jaxcl.estimators.inputs.encoding import Encoding
+from jaxcl.features.encoding import Encoding
+from jaxcl.tables.categories import ANSWERS, spelled
+from jaxcl.tables.columns import Columns
 
 MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
 COARSE = 1e-4  # of a column's spread: float32's steps are worth a warning from here on

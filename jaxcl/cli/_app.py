@@ -106,7 +106,8 @@ def learn(
     """Create or update a classifier from a table of features and labels."""
     _at_most_one(task=task, task_name=task_name)
     _start_jax()
-    from jaxcl.cli import _teach, tables
+    from jaxcl.cli import _teach
+    from jaxcl.tables import readers as tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     roles = _teach.Roles(label, task, task_name, groups, weight, text or [], categorical or [])
@@ -135,7 +136,8 @@ def adapt(
 ) -> None:
     """Create or update each user's weights from a table with a column of votes for each expert."""
     _start_jax()
-    from jaxcl.cli import _teach, tables
+    from jaxcl.cli import _teach
+    from jaxcl.tables import readers as tables
 
     source = tables.Source(votes, tuple(ignore or ()), encoding, None, not no_header)
     _teach.adapt(model, source, label, user, offline, again, settings or [])
@@ -180,7 +182,8 @@ def predict(
     """Write CSV with a column "prediction" to standard output."""
     _at_most_one(task=task, task_name=task_name, user=user)
     _start_jax()
-    from jaxcl.cli import _predict, tables
+    from jaxcl.cli import _predict
+    from jaxcl.tables import readers as tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     extras = _predict.Extras(
@@ -221,7 +224,8 @@ def evaluate(
     _at_most_one(task=task, task_name=task_name, user=user)
     _at_most_one(html=html, json=as_json or None)
     _start_jax()
-    from jaxcl.cli import scoring, tables
+    from jaxcl.cli import scoring
+    from jaxcl.tables import readers as tables
 
     source = tables.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     roles = scoring.Roles(label, task, task_name, user)

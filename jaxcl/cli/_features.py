@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import listing
+from jaxcl._host.limits import LIMITS
 from jaxcl._host.notices import warn
 from jaxcl.cli._inputs import Inputs
 from jaxcl.cli._terminal import say
-from jaxcl.cli.tables import Chunk, Fault, Table, is_number
-from jaxcl.estimators._limits import LIMITS
-from jaxcl.estimators.inputs import categories
-from jaxcl.estimators.inputs.encoding import Encoding
-from jaxcl.estimators.inputs.reading import Reading, listed
-from jaxcl.estimators.inputs.sentences import TEXTS_WITHOUT_A_BAR
+from jaxcl.features.encoding import Encoding
+from jaxcl.tables import categories
+from jaxcl.tables.readers import Chunk, Fault, Table, is_number
+from jaxcl.tables.reading import Reading, listed
+from jaxcl.tables.sentences import TEXTS_WITHOUT_A_BAR
 
 NAMES_SHOWN, MOST_CATEGORIES = 20, LIMITS["a column's categories"]
 

@@ -16,7 +16,7 @@ import pandas as pd
 from jaxcl._host.ids import Id, listing
 from jaxcl.cli._models import ENSEMBLE, kind_of, like
 from jaxcl.cli._terminal import say
-from jaxcl.cli.tables import Chunk, Fault, Table, is_number
+from jaxcl.tables.readers import Chunk, Fault, Table, is_number
 
 ROWS_TO_SUSPECT = 20  # A column that names no class in this many rows holds no votes.
 NUMBER = r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?"  # as a spreadsheet may have written it

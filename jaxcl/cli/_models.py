@@ -12,8 +12,8 @@ import filelock
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.cli._terminal import say
-from jaxcl.estimators._files import load, load_to_predict, save
-from jaxcl.estimators.continual._predictor import Predictor
+from jaxcl.estimators.predictor import Predictor
+from jaxcl.files.saving import load, load_to_predict, save
 
 CLASSIFIER, ENSEMBLE = ["ContinualClassifier"], ["PersonalizedEnsemble"]
 ONLINE = ["OnlineClassifier"]

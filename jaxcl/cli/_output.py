@@ -9,7 +9,7 @@ from typing import Any
 from jaxcl._host.disk import replacing
 from jaxcl.cli._page import Section, page
 from jaxcl.cli._terminal import printable, say, show_table
-from jaxcl.estimators._disk_format import is_model
+from jaxcl.files.disk_format import is_model
 
 TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
 

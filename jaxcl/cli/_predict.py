@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl._host.ids import listing, ordered
-from jaxcl.cli import _inputs, _models, tables
+from jaxcl.cli import _inputs, _models
 from jaxcl.cli._features import Features
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, ONLINE
 from jaxcl.cli._terminal import printable, say
-from jaxcl.cli.tables import Source, Table
+from jaxcl.tables import readers as tables
+from jaxcl.tables.readers import Source, Table
 
 MOST_IDS_COMPARED = 100_000  # for warnings, so that memory does not grow with the rows
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")

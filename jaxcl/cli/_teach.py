@@ -11,14 +11,15 @@ import pandas as pd
 
 import jaxcl
 from jaxcl._host.ids import listing
-from jaxcl.cli import _features, _inputs, _models, tables
+from jaxcl.cli import _features, _inputs, _models
 from jaxcl.cli._inputs import Inputs, blaming, known, known_classes
 from jaxcl.cli._terminal import counted, say
-from jaxcl.cli.tables import Chunk, Source, Table
 from jaxcl.estimators._batches import RepeatedBatchWarning
-from jaxcl.estimators._files import save
-from jaxcl.estimators.continual._slips import WildRowWarning
-from jaxcl.estimators.inputs.reading import listed
+from jaxcl.estimators._continual_slips import WildRowWarning
+from jaxcl.files.saving import save
+from jaxcl.tables import readers as tables
+from jaxcl.tables.readers import Chunk, Source, Table
+from jaxcl.tables.reading import listed
 
 MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcl._core import container, matmul
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 from jaxcl.ensemble._learner import (
     SHARPNESS,
     Learner,

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._batching import fused
-from jaxcl._core import container, matmul, select, varying_like
+from jaxcl._core.batching import fused
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul, select, varying_like
 
 T = TypeVar("T")
 

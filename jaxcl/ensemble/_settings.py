@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxcl._core import container
+from jaxcl._core.containers import container
 from jaxcl.ensemble._committee import Averaged, Committee, Unsigned
 from jaxcl.ensemble._learner import SHARPNESS, Learner
 from jaxcl.ensemble._smooth import Logistic, Regression

@@ -11,8 +11,11 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, by_user_and_step, check_count, check_shape, container
-from jaxcl._meshes import any_mesh_by_user
+from jaxcl._core.checks import check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh_by_user
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import by_user_and_step, check_shape
 from jaxcl.ensemble._learner import Learner
 from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._stream import Ballots, State, follow, status

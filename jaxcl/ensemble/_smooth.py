@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._batching import by_platform
-from jaxcl._core import container, matmul, varying_like
-from jaxcl._kernel import repeat, total
+from jaxcl._core.batching import by_platform
+from jaxcl._core.containers import container
+from jaxcl._core.loops import repeat, total
+from jaxcl._core.operations import matmul, varying_like
 from jaxcl.ensemble._learner import SHARPNESS, Info, Learner, Row, numbers
 
 

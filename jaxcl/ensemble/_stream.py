@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import ist
-from jaxcl._core import container, static
-from jaxcl._kernel import scan_in_pieces
+from jaxcl._core.containers import container, static
+from jaxcl._core.loops import scan_in_pieces
 from jaxcl.ensemble import contrasts
 from jaxcl.ensemble._learner import SHARPNESS, Learner, Row, numbers
 from jaxcl.ensemble._tableau import parts_of

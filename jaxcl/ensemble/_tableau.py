@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl import ist
-from jaxcl._core import container, static
+from jaxcl._core.containers import container, static
 from jaxcl.ensemble._learner import Row, StreamLearner, numbers
 
 T = TypeVar("T")

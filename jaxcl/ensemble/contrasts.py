@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxcl._arrays import Tensor, matmul, namespace
+from jaxcl._core.arrays import Tensor, matmul, namespace
 
 T = TypeVar("T")
 KINDS = ("pairs", "tree")

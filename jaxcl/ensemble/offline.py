@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import matmul
+from jaxcl._core.operations import matmul
 from jaxcl.ensemble._committee import Committee
 from jaxcl.ensemble._learner import Learner
 from jaxcl.ensemble._settings import Settings

@@ -11,11 +11,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
+from jaxcl._core.meshes import without_mesh
 from jaxcl._host.ids import as_array, check_kinds, encode_labels
-from jaxcl._meshes import without_mesh
-from jaxcl.estimators._columns import read_weights
 from jaxcl.estimators._fitted import Fitted
-from jaxcl.estimators.inputs.reading import Reading
+from jaxcl.tables.columns import read_weights
+from jaxcl.tables.reading import Reading
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

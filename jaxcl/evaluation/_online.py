@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from jax.typing import ArrayLike
 
-from jaxcl._core import check_count
+from jaxcl._core.checks import check_count
 from jaxcl._host import ids
 from jaxcl.runners._users import mistakes_of
 

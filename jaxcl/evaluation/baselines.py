@@ -18,8 +18,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._core import as_float, check_count, check_shape, matmul, select
-from jaxcl._meshes import any_mesh_by_user
+from jaxcl._core.checks import check_count
+from jaxcl._core.meshes import any_mesh_by_user
+from jaxcl._core.operations import as_float, matmul, select
+from jaxcl._core.shapes import check_shape
 
 __all__ = ["adahedge", "fixed", "hedge", "logistic"]
 

@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._meshes import any_mesh
+from jaxcl._core.meshes import any_mesh
 
 __all__ = ["agreements", "gaussian_cells", "related_means", "shifted_users"]
 

@@ -10,8 +10,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container, matmul
-from jaxcl._kernel import minima, nearly_largest, put, repeat, smallest, take, when
+from jaxcl._core.containers import container
+from jaxcl._core.loops import minima, nearly_largest, put, repeat, smallest, take, when
+from jaxcl._core.operations import matmul
 from jaxcl.ist import _primal
 from jaxcl.ist._tableau import (
     Tableau,

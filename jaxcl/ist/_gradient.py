@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import einsum, matmul, varying_like
-from jaxcl._kernel import scan_in_pieces
+from jaxcl._core.loops import scan_in_pieces
+from jaxcl._core.operations import einsum, matmul, varying_like
 from jaxcl.ist._notes import NO_ROW, Notes, Vertex, Wanted
 from jaxcl.ist._pace import advance
 from jaxcl.ist._state import Prior, Rows, State

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container
-from jaxcl._kernel import gather
+from jaxcl._core.containers import container
+from jaxcl._core.loops import gather
 from jaxcl.ist._state import State
 from jaxcl.ist._turn import Progress
 

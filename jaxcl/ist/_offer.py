@@ -5,7 +5,7 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._kernel import maximum
+from jaxcl._core.loops import maximum
 from jaxcl.ist._state import Queue, Rows, State
 from jaxcl.ist._status import Status
 from jaxcl.ist._tableau import tolerances

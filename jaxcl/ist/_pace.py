@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._batching import batched
-from jaxcl._core import container, varying_like
-from jaxcl._kernel import put, repeat, take, when
+from jaxcl._core.batching import batched
+from jaxcl._core.containers import container
+from jaxcl._core.loops import put, repeat, take, when
+from jaxcl._core.operations import varying_like
 from jaxcl.ist._notes import Notes, Wanted
 from jaxcl.ist._state import Rows, State
 from jaxcl.ist._turn import ROWS_BETWEEN_REBUILDS, Phase, Progress, advanced, mend, turn

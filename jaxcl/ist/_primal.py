@@ -9,8 +9,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container, matmul
-from jaxcl._kernel import maximum, minima, nearly_largest, repeat, smallest, take, total, when
+from jaxcl._core.containers import container
+from jaxcl._core.loops import maximum, minima, nearly_largest, repeat, smallest, take, total, when
+from jaxcl._core.operations import matmul
 from jaxcl.ist._tableau import (
     Pivot,
     Tableau,

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcl._core import matmul
-from jaxcl._kernel import first, gather, nearly_largest, repeat, take, when
+from jaxcl._core.loops import first, gather, nearly_largest, repeat, take, when
+from jaxcl._core.operations import matmul
 from jaxcl.ist import _zoom
 from jaxcl.ist._primal import make_feasible
 from jaxcl.ist._state import State

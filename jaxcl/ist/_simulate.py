@@ -10,8 +10,11 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, broadcast, by_user_and_step, check_count, check_shape, container
-from jaxcl._meshes import any_mesh_by_user
+from jaxcl._core.checks import check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh_by_user
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import broadcast, by_user_and_step, check_shape
 from jaxcl.ist._gradient import follow
 from jaxcl.ist._notes import Wanted
 from jaxcl.ist._state import Gate, State

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core import container, matmul, static
-from jaxcl._kernel import maximum, put, take, when
+from jaxcl._core.containers import container, static
+from jaxcl._core.loops import maximum, put, take, when
+from jaxcl._core.operations import matmul
 from jaxcl.ist._tableau import Tableau
 
 

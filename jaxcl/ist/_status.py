@@ -1,6 +1,6 @@
 """What can go wrong for one user, and what to do about it."""
 
-from jaxcl._core import Flags
+from jaxcl._core.containers import Flags
 
 
 class Status(Flags):

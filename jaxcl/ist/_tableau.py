@@ -20,8 +20,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._core import container, matmul
-from jaxcl._kernel import gather, put, take, total, when
+from jaxcl._core.containers import container
+from jaxcl._core.loops import gather, put, take, total, when
+from jaxcl._core.operations import matmul
 
 SPECK = 1e-25
 SPECK_RANGE = (1e-33, 1e-18)  # Outside it a speck could underflow, or be mistaken for a value.

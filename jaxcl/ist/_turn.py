@@ -16,8 +16,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container, matmul
-from jaxcl._kernel import take, total, when
+from jaxcl._core.containers import container
+from jaxcl._core.loops import take, total, when
+from jaxcl._core.operations import matmul
 from jaxcl.ist import _dual, _offer, _primal, _zoom
 from jaxcl.ist._primal import NO_COLUMN
 from jaxcl.ist._rebuild import PIVOTS_PER_VARIABLE, basis_of, rebuild

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core import as_float, check_choice, check_count, check_shape, container
-from jaxcl._meshes import any_mesh, first_state
+from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh, first_state
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import check_shape
 from jaxcl.ist._gradient import follow, linearised_at
 from jaxcl.ist._notes import Wanted
 from jaxcl.ist._pace import advance

@@ -6,7 +6,7 @@ Multiplying all agreements and margins alike moves no optimum, and a power of tw
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._kernel import maximum, minima, when
+from jaxcl._core.loops import maximum, minima, when
 from jaxcl.ist._state import Rows
 from jaxcl.ist._tableau import Tableau
 

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl._core import container, matmul
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 from jaxcl.features import fourier_map
 from jaxcl.online._settings import Settings
 from jaxcl.online.tiles import Tilings

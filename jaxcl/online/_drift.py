@@ -11,7 +11,8 @@ evidence above zero, and all its calm rows would dilute the mistakes of a drift.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container, matmul
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 from jaxcl.online._mixture import log_probabilities
 from jaxcl.online._settings import Settings
 from jaxcl.online.columns import Opinions

@@ -12,7 +12,8 @@ Classification of Non-Stationary Data", 2024.
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import container, matmul
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 
 # The walk is drawn toward zero just enough that no variance passes this. Otherwise directions that
 # no row explores, as with constant columns, would grow until their rounding swamped the others.

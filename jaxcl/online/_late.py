@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container
+from jaxcl._core.containers import container
 from jaxcl.online._design import Design
 from jaxcl.online._members import Members
 from jaxcl.online.columns import Opinions

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._batching import fused
-from jaxcl._core import container, matmul
+from jaxcl._core.batching import fused
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 from jaxcl.online._design import Design
 from jaxcl.online._filter import Filter
 from jaxcl.online.columns import Columns, Opinions

@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container, matmul
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
 from jaxcl.online.columns import Opinions
 
 FIRST_SUM, FIRST_VARIANCE = 4.0, 4.0  # At first, members that all agree give odds of e^4.

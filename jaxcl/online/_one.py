@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core import as_float, check_count, check_shape, container
-from jaxcl._meshes import any_mesh, first_state
+from jaxcl._core.checks import check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh, first_state
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import check_shape
 from jaxcl.online import stream
 from jaxcl.online._design import Design
 from jaxcl.online._settings import Settings, as_arrays

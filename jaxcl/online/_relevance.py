@@ -9,8 +9,8 @@ value and for its size, so that a class in the middle of a column counts too.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl._core import container
-from jaxcl._kernel import put, take
+from jaxcl._core.containers import container
+from jaxcl._core.loops import put, take
 
 SIZE_MEAN, SIZE_DEVIATION = 0.8, 0.6  # of |z| for a standard Gaussian z
 LEAST_SHARE = 0.1  # of the evidence's own noise, which every column is granted

@@ -6,7 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core import broadcast, check_count, check_shape, container, static
+from jaxcl._core.checks import check_count
+from jaxcl._core.containers import container, static
+from jaxcl._core.shapes import broadcast, check_shape
 
 Numbers = Any  # a number, an array or a tuple; in a state, always an array
 

@@ -11,8 +11,10 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from jaxcl import sharding
-from jaxcl._core import as_float, by_user_and_step, check_shape, container
-from jaxcl._meshes import any_mesh_by_user
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh_by_user
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import by_user_and_step, check_shape
 from jaxcl.online._one import check_state, init
 from jaxcl.online._settings import Settings, as_arrays
 from jaxcl.online.stream import Rows, State, follow, status

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import container, matmul, select
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul, select
 from jaxcl.ensemble import Regression, Row
 from jaxcl.online._relevance import Relevance
 from jaxcl.online._settings import Settings

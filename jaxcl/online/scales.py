@@ -4,7 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core import container, select
+from jaxcl._core.containers import container
+from jaxcl._core.operations import select
 from jaxcl.features import softened
 
 MEMORY = 10_000  # rows. A longer one would take steps too small for float32.

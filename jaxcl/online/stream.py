@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._batching import fused
-from jaxcl._core import container, select
-from jaxcl._kernel import scan_in_pieces
+from jaxcl._core.batching import fused
+from jaxcl._core.containers import container
+from jaxcl._core.loops import scan_in_pieces
+from jaxcl._core.operations import select
 from jaxcl.online._design import Design
 from jaxcl.online._drift import Watch
 from jaxcl.online._late import Late, shift

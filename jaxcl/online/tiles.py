@@ -11,9 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._batching import by_platform
-from jaxcl._core import container, varying_like
-from jaxcl._kernel import put, take
+from jaxcl._core.batching import by_platform
+from jaxcl._core.containers import container
+from jaxcl._core.loops import put, take
+from jaxcl._core.operations import varying_like
 
 TILINGS, SLOTS = 32, 256
 FEWEST_CUTS, MOST_CUTS = 8, 24  # Coarse tilings learn soon, and fine ones learn more.

@@ -9,17 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._choices import PLACEMENTS
-from jaxcl._core import (
-    broadcast,
-    check_choice,
-    check_shape,
-    container,
-    einsum,
-    matmul,
-    varying_like,
-)
-from jaxcl._meshes import any_mesh
+from jaxcl._core.checks import check_choice
+from jaxcl._core.choices import PLACEMENTS
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.operations import einsum, matmul, varying_like
+from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.oscl import _error, _minimize
 from jaxcl.oscl._contrast import (
     Contrast,

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxcl._arrays import divide
-from jaxcl._core import container, einsum, matmul
+from jaxcl._core.arrays import divide
+from jaxcl._core.containers import container
+from jaxcl._core.operations import einsum, matmul
 from jaxcl.oscl._problem import Layout, Problem, pair_cells, side_counts
 
 T = TypeVar("T")

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._core import check_shape
-from jaxcl._meshes import any_mesh
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.shapes import check_shape
 from jaxcl.oscl._contrast import Contrast, map_contrasts, score_unit
 from jaxcl.oscl._problem import Problem
 

@@ -9,8 +9,11 @@ import optax
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxcl._core import check_choice, check_count, check_shape, container, matmul
-from jaxcl._meshes import any_mesh
+from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.operations import matmul
+from jaxcl._core.shapes import check_shape
 from jaxcl.oscl import _minimize
 from jaxcl.oscl._contrast import Contrast, map_contrasts
 from jaxcl.oscl._error import SIDES, is_complete, log_loss, side_weights

@@ -13,9 +13,10 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxcl._batching import batched
-from jaxcl._core import container, select, varying_like
-from jaxcl._kernel import repeat
+from jaxcl._core.batching import batched
+from jaxcl._core.containers import container
+from jaxcl._core.loops import repeat
+from jaxcl._core.operations import select, varying_like
 
 Objective = Callable[[Array, Any], Array]
 Found = tuple[Array, Array, Array]

@@ -15,10 +15,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._arrays import divide
-from jaxcl._choices import CONTRASTS, CORRECTIONS, PRIORS, SPANS
-from jaxcl._core import as_float, check_choice, check_shape, container, einsum, matmul, static
-from jaxcl._meshes import any_mesh
+from jaxcl._core.arrays import divide
+from jaxcl._core.checks import check_choice
+from jaxcl._core.choices import CONTRASTS, CORRECTIONS, PRIORS, SPANS
+from jaxcl._core.containers import container, static
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.operations import as_float, einsum, matmul
+from jaxcl._core.shapes import check_shape
 
 FEWEST_ROWS = 3  # A cell with fewer borrows the pooled covariance.
 

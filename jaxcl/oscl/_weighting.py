@@ -10,8 +10,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl import stats
-from jaxcl._core import check_choice, check_count, check_shape, container, select, varying_like
-from jaxcl._meshes import any_mesh
+from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.operations import select, varying_like
+from jaxcl._core.shapes import check_shape
 from jaxcl.oscl._classifier import classifier, moments_on, side_errors
 from jaxcl.oscl._contrast import problem_priors
 from jaxcl.oscl._error import moments

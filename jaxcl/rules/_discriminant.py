@@ -4,8 +4,8 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxcl._arrays import Tensor, cholesky, solve_lower
-from jaxcl._core import check_choice
+from jaxcl._core.arrays import Tensor, cholesky, solve_lower
+from jaxcl._core.checks import check_choice
 from jaxcl.rules._shared import TARGETS, Linear, log_priors, mean_noise, shrunk
 from jaxcl.rules.fitted import Rule, from_cells
 from jaxcl.stats import Cells

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxcl._arrays import (
+from jaxcl._core.arrays import (
     Tensor,
     cholesky,
     diagonal,
@@ -17,7 +17,8 @@ from jaxcl._arrays import (
     segment_sum,
     solve_lower,
 )
-from jaxcl._core import check_choice, check_count, container
+from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.containers import container
 from jaxcl.rules._shared import TARGETS, log_priors, mean_noise, shrunk
 from jaxcl.rules.fitted import ABSENT, Rule, from_cells
 from jaxcl.stats import Cells

@@ -4,8 +4,8 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxcl._arrays import Tensor, add_diagonal, cholesky, divide, matmul, solve_lower
-from jaxcl._core import check_choice
+from jaxcl._core.arrays import Tensor, add_diagonal, cholesky, divide, matmul, solve_lower
+from jaxcl._core.checks import check_choice
 from jaxcl.rules._shared import TARGETS, Linear, target_diagonal
 from jaxcl.rules.fitted import Rule, from_cells
 from jaxcl.stats import Cells

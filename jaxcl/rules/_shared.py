@@ -1,7 +1,15 @@
 """What several rules use: the shrunk covariance, priors, and linear scores."""
 
-from jaxcl._arrays import Tensor, add_diagonal, diagonal, divide, matmul, namespace, solve_lower
-from jaxcl._core import container
+from jaxcl._core.arrays import (
+    Tensor,
+    add_diagonal,
+    diagonal,
+    divide,
+    matmul,
+    namespace,
+    solve_lower,
+)
+from jaxcl._core.containers import container
 from jaxcl.rules.fitted import ABSENT
 from jaxcl.stats.moments import Moments, Pooling
 

@@ -4,8 +4,18 @@ from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxcl._arrays import Tensor, cholesky, diagonal, divide, eigh, matmul, namespace, solve_lower
-from jaxcl._core import check_choice, container
+from jaxcl._core.arrays import (
+    Tensor,
+    cholesky,
+    diagonal,
+    divide,
+    eigh,
+    matmul,
+    namespace,
+    solve_lower,
+)
+from jaxcl._core.checks import check_choice
+from jaxcl._core.containers import container
 from jaxcl.rules import _discriminant
 from jaxcl.rules._shared import TARGETS, log_priors, shrunk
 from jaxcl.rules.fitted import Rule, from_cells

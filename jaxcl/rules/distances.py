@@ -4,8 +4,8 @@ The pooled one alone gives the Mahalanobis distance of Lee, Lee, Lee and Shin, "
 Framework for Detecting Out-of-Distribution Samples and Adversarial Attacks", 2018.
 """
 
-from jaxcl._arrays import Tensor, cholesky, eigh, matmul, namespace, solve_lower
-from jaxcl._core import container
+from jaxcl._core.arrays import Tensor, cholesky, eigh, matmul, namespace, solve_lower
+from jaxcl._core.containers import container
 from jaxcl.rules._shared import shrunk
 from jaxcl.stats.moments import Moments
 

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcl._arrays import Tensor, matmul, namespace
-from jaxcl._core import Flags, broadcast, check_shape, container
-from jaxcl._meshes import any_mesh
+from jaxcl._core.arrays import Tensor, matmul, namespace
+from jaxcl._core.containers import Flags, container
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import of_cells
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from jaxcl._arrays import Tensor, matmul
-from jaxcl._core import container
+from jaxcl._core.arrays import Tensor, matmul
+from jaxcl._core.containers import container
 from jaxcl.features import FourierMap
 from jaxcl.rules import _ridge
 from jaxcl.rules._shared import Linear

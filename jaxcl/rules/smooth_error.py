@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._arrays import cholesky, divide, matmul
-from jaxcl._core import check_count, check_shape
-from jaxcl._meshes import any_mesh
+from jaxcl._core.arrays import cholesky, divide, matmul
+from jaxcl._core.checks import check_count
+from jaxcl._core.meshes import any_mesh
+from jaxcl._core.shapes import check_shape
 from jaxcl.rules.fitted import ABSENT, Rule, evaluate
 from jaxcl.stats import Cells, covariances
 

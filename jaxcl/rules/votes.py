@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxcl import oscl
-from jaxcl._arrays import Tensor
-from jaxcl._core import container
+from jaxcl._core.arrays import Tensor
+from jaxcl._core.containers import container
 from jaxcl.rules.fitted import ABSENT
 
 FEW_ROWS, MANY_ROWS = 16, 256  # the only two lengths that are compiled for the host's rows

@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxcl import sharding
+from jaxcl._core.meshes import on_host
 from jaxcl._host.sizes import format_bytes, parse_bytes
-from jaxcl._meshes import on_host
 from jaxcl.runners import _programs
 
 # JAX and jaxcl refuse a traced value with many types of exception, but all in such words.

@@ -17,9 +17,9 @@ from rich.console import Console
 from rich.progress import track
 
 from jaxcl import ensemble, ist, sharding
-from jaxcl._core import check_count
+from jaxcl._core.checks import check_count
+from jaxcl._core.meshes import on_host
 from jaxcl._host.disk import replacing
-from jaxcl._meshes import on_host
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._core import container, static
+from jaxcl._core.containers import container, static
 
 
 @container

@@ -6,7 +6,7 @@ best penalty is `g * s / |weights|^2`. See MacKay, "Bayesian Interpolation", 199
 
 import numpy as np
 
-from jaxcl._arrays import add_diagonal, cholesky, invert_lower
+from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
 from jaxcl.rules.families import normal_equations
 from jaxcl.stats.moments import Moments
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._arrays import add_diagonal, cholesky, invert_lower
+from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
 from jaxcl.rules.families import FAMILIES, normal_equations
 from jaxcl.selection import surrogates
 from jaxcl.selection.folds import Folds, Splits

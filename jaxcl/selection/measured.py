@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._arrays import divide
+from jaxcl._core.arrays import divide
 from jaxcl.rules.fitted import ABSENT, softened
 from jaxcl.selection import calibration, sets
 from jaxcl.selection.choice import Choice, Settings

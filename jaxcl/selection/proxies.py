@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxcl._arrays import Tensor, divide
-from jaxcl._core import container, static
+from jaxcl._core.arrays import Tensor, divide
+from jaxcl._core.containers import container, static
 from jaxcl.rules.families import FAMILIES
 from jaxcl.rules.fitted import ABSENT
 from jaxcl.rules.smooth_error import smooth_mistakes

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import scipy
 
-from jaxcl._arrays import cholesky, solve_lower
+from jaxcl._core.arrays import cholesky, solve_lower
 from jaxcl.rules.families import shrunk, target_diagonal
 from jaxcl.stats.forms import Dense, Ragged
 from jaxcl.stats.moments import Moments

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jaxcl._arrays import divide, segment_sum
+from jaxcl._core.arrays import divide, segment_sum
 from jaxcl.selection.folds import Folds
 from jaxcl.selection.margins import Margins
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl import oscl
-from jaxcl._arrays import Tensor, divide
-from jaxcl._core import container, static
+from jaxcl._core.arrays import Tensor, divide
+from jaxcl._core.containers import container, static
 from jaxcl.rules.votes import Votes, plain_labels
 from jaxcl.selection.proxies import Questions
 

@@ -15,7 +15,8 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxcl._core import container, select
+from jaxcl._core.containers import container
+from jaxcl._core.operations import select
 from jaxcl.selection.choice import Choice
 
 GOALS = ("worst", "mean")

@@ -13,18 +13,12 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl import sharding
-from jaxcl._arrays import divide
-from jaxcl._core import (
-    broadcast,
-    check_choice,
-    check_count,
-    check_shape,
-    container,
-    einsum,
-    matmul,
-    varying_like,
-)
-from jaxcl._meshes import any_mesh, first_state, to_use
+from jaxcl._core.arrays import divide
+from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh, first_state, to_use
+from jaxcl._core.operations import einsum, matmul, varying_like
+from jaxcl._core.shapes import broadcast, check_shape
 
 ROWS_PER_BLOCK = 128  # Enough for an efficient product; each cell pads at most one block.
 

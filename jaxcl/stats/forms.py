@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcl._arrays import Tensor, eigh, matmul, namespace, segment_sum
-from jaxcl._core import container
+from jaxcl._core.arrays import Tensor, eigh, matmul, namespace, segment_sum
+from jaxcl._core.containers import container
 from jaxcl.stats.scatter import Scatter, total
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._arrays import Tensor, diagonal, divide, matmul, namespace, segment_sum
-from jaxcl._core import container, static
+from jaxcl._core.arrays import Tensor, diagonal, divide, matmul, namespace, segment_sum
+from jaxcl._core.containers import container, static
 from jaxcl.stats._cells import Cells, effective_rows
 from jaxcl.stats.forms import Dense, Members, Ragged
 

@@ -18,8 +18,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save
-from jaxcl.cli import tables
-from jaxcl.cli.tables import _rows, _table
+from jaxcl.tables import readers as tables
+from jaxcl.tables.readers import _rows, _table
 from tests.estimators.samples import ballots, blobs
 
 X, Y, _ = blobs(90)

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jaxcl import load
-from jaxcl.cli.tables import _table
+from jaxcl.tables.readers import _table
 
 CLEAN = "größe,mass,kind\n0.5,1250.25,007\n-1.5,2,NA\n2.25,3,None\n4,5.5,1.0\n7,8,1\n"
 SEMICOLONS = CLEAN.replace(",", ";")

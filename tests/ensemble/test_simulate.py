@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 
 import jaxcl
 from jaxcl import ensemble, sharding
-from jaxcl._batching import lockstep_everywhere
+from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.ensemble import Committee, Hedge, Regression, Settings, Status
 from jaxcl.ensemble._smooth import project
 from tests.estimators.samples import EXPERTS, ballots

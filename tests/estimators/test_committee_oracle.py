@@ -7,7 +7,7 @@ from scipy.optimize import brentq, linprog, minimize
 from scipy.special import expit, softmax
 
 from jaxcl import PersonalizedEnsemble, ensemble
-from jaxcl._batching import lockstep_everywhere
+from jaxcl._core.batching import lockstep_everywhere
 from tests.estimators.samples import EXPERTS
 
 WINDOW = 100

@@ -12,8 +12,8 @@ import pytest
 
 import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, ist, rules, stats
-from jaxcl.estimators import _disk_format
-from jaxcl.estimators._files import load_to_predict
+from jaxcl.files import disk_format as _disk_format
+from jaxcl.files.saving import load_to_predict
 from tests.estimators.samples import ballots, blobs
 
 (X, Y, TASK), (VOTES, LABELS, USER) = blobs(), ballots()

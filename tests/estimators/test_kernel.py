@@ -13,9 +13,9 @@ from sklearn.svm import SVC
 
 import jaxcl
 from jaxcl import ContinualClassifier, features
-from jaxcl.estimators.continual import _lifted
 from jaxcl.selection import evidence
 from jaxcl.selection.left_out import LeftOut
+from jaxcl.stats import kernel as _lifted
 from tests.estimators.samples import blobs
 
 

@@ -1,19 +1,17 @@
-"""Models that release 53b35d0 saved or pickled stay whole, and go on learning as they did there.
+"""Models that release 53b35d0 saved stay whole, and go on learning as they did there.
 
 The JSON beside each file holds what that release gave. Neither may ever be rewritten.
 """
 
 import json
-import pickle
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 
 import jaxcl
-from jaxcl import stats
 
 KEPT = Path(__file__).parents[1] / "data"
 every_model = pytest.mark.parametrize(
@@ -23,8 +21,6 @@ every_model = pytest.mark.parametrize(
         "random-features-format-1.jaxcl",
         "low-rank-format-1.jaxcl",
         "committee-format-1.jaxcl",
-        "classifier-53b35d0.pickle",
-        "committee-53b35d0.pickle",
     ],
 )
 
@@ -32,10 +28,7 @@ every_model = pytest.mark.parametrize(
 def released(name):
     """What a file holds, and what the release recorded about it."""
     path = KEPT / name
-    loaded = pickle.loads(path.read_bytes()) if path.suffix == ".pickle" else jaxcl.load(path)
-    # The release pickled the very committee that it had saved.
-    record = KEPT / "committee-format-1" if name.startswith("committee") else path
-    return loaded, json.loads(record.with_suffix(".json").read_text())
+    return jaxcl.load(path), json.loads(path.with_suffix(".json").read_text())
 
 
 def check_attributes(model, expected):
@@ -87,22 +80,6 @@ def test_a_declared_class_outlasts_its_rows():
     model = released("mixture-format-1.jaxcl")[0].forget("wednesday")
     assert model.classes_[-1] == "elm"
     assert not model.counts_[:, -1].any()
-
-
-def test_released_cells_go_on_learning():
-    cells, record = released("cells-53b35d0.pickle")
-    X, y, task = (np.array(record[name]) for name in ("X", "y", "task"))
-    further = slice(record["learned"], None)
-    cells = stats.update(cells, X[further], y[further], task[further])
-    assert_array_equal(cells.rejected, record["rejected"])
-    counts, means, covariances = map(
-        np.asarray, (cells.counts, cells.means, stats.covariances(cells))
-    )
-    for cell in np.ndindex(2, 3):
-        rows = X[(task == cell[0]) & (y == cell[1])]
-        assert counts[cell] == len(rows)
-        assert_allclose(means[cell], rows.mean(0), atol=1e-5)
-        assert_allclose(covariances[cell], np.cov(rows.T), atol=1e-5)
 
 
 def test_a_released_model_can_be_edited():

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, ensemble
-from jaxcl.estimators.continual._options import PARTICULAR
+from jaxcl.estimators.continual_options import PARTICULAR
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
 (X, Y, TASK), (VOTES, LABELS, _) = blobs(shift=2), ballots()

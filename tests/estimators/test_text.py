@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcl
 from jaxcl import ContinualClassifier
-from jaxcl.estimators.inputs import sentences
+from jaxcl.tables import sentences
 from tests.cli.conftest import jaxcl as command  # noqa: F401
 
 SAID = {

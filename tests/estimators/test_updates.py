@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble
-from jaxcl.estimators.personal import _program
-from jaxcl.estimators.personal._ledger import Ledger
+from jaxcl.estimators import _ensemble_program as _program
+from jaxcl.estimators._ensemble_ledger import Ledger
 from tests.estimators.samples import ballots, blobs
 
 (X, Y, _), (VOTES, LABELS, USER) = blobs(12), ballots(12)

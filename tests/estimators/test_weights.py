@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from jaxcl import ContinualClassifier
-from jaxcl.estimators.continual._options import CHOICES
+from jaxcl.estimators.continual_options import CHOICES
 from tests.estimators.samples import blobs
 
 every_rule = pytest.mark.parametrize("rule", CHOICES["rule"])

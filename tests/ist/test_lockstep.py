@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.common import awkward, highs, lockstep
 from jaxcl import ist
-from jaxcl._batching import lockstep_everywhere
+from jaxcl._core.batching import lockstep_everywhere
 
 STEPS, EXPERTS, WINDOW, EVERY = 300, 8, 12, 10  # Every user passes a rebuild.
 random = np.random.default_rng(0)

@@ -14,7 +14,7 @@ from scipy.special import log_ndtr, ndtr
 
 from benchmarks.common import scipy_oscl
 from jaxcl import oscl
-from jaxcl._batching import lockstep_everywhere
+from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.oscl._error import log_tail
 from tests.oscl.worlds import CLASSES, TASKS, cells_of, world
 

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from jaxcl.cli import _inputs, _models, _output, tables
+from jaxcl.cli import _inputs, _models, _output
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, ONLINE
 from jaxcl.cli._terminal import say
 from jaxcl.cli.scoring._facts import facts_of
 from jaxcl.cli.scoring._layout import arranged
 from jaxcl.cli.scoring._reading import Roles, tallied
+from jaxcl.tables import readers as tables
 
 __all__ = ["Roles", "evaluate"]
 

@@ -13,7 +13,7 @@ from jaxcl.cli._inputs import Inputs, blaming, known, known_classes, looks_of
 from jaxcl.cli._models import ENSEMBLE, kind_of
 from jaxcl.cli._terminal import counted
 from jaxcl.cli.scoring._tally import MOST_NEW_IDS, Tally
-from jaxcl.cli.tables import Chunk, Table
+from jaxcl.tables.readers import Chunk, Table
 
 PROBABILITIES_PER_CHUNK = 2**22
 

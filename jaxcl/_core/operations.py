@@ -1,0 +1,39 @@
+"""Operations on JAX arrays that every solver needs."""
+
+import functools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+T = TypeVar("T")
+
+# Without this an H100 multiplies float32 in TF32, and a TPU in bfloat16.
+matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def select(condition: ArrayLike, yes: T, no: T) -> T:
+    """Choose between two containers without a branch."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
+
+
+def varying_like(tree: T, *others: Any) -> T:
+    """Return `tree` unchanged, but typed as varying over every mesh axis that `others` do.
+
+    Under `shard_map` a loop's carry must start with the type that it ends with.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return tree
+    anchor = jnp.zeros((), bool)
+    for leaf in jax.tree.leaves(others):
+        anchor |= jnp.any(jnp.ravel(leaf)[:0])
+    return select(anchor, tree, tree)
+
+
+def as_float(values: ArrayLike) -> Array:
+    """Convert to float32, or to float64 where the input is that and JAX allows it."""
+    array = jnp.asarray(values)
+    return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)

@@ -1,0 +1,81 @@
+"""Weights as users give them: by row, by task id and by label."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from jaxcl._core.arrays import divide
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl._host.notices import warn
+from jaxcl.tables.columns import LARGEST_VALUE, MOST_WEIGHT, read_weights
+
+LEAST_WEIGHT = 1 / MOST_WEIGHT  # A smaller one counts as zero.
+
+
+def read_sample_weight(sample_weight: Any, X: np.ndarray) -> np.ndarray | None:
+    """`read_weights`, for rows whose weighted squares are to be summed."""
+    weights = read_weights(sample_weight, len(X))
+    if weights is None:
+        return None
+    if (bad := np.sqrt(weights) * np.maximum(X.max(1), -X.min(1)) > LARGEST_VALUE).any():
+        raise ValueError(
+            f"sample_weight {weights[bad.argmax()]:g} is too large for the values in row "
+            f"{bad.argmax()}. Scale all weights down: only their ratios matter."
+        )
+    return np.where(weights < LEAST_WEIGHT, 0, weights)
+
+
+def check_numbers(name: str, values: Any, role: str) -> None:
+    """Refuse anything but a mapping of ids to finite numbers that are not negative."""
+    if not isinstance(values, Mapping):
+        raise ValueError(f"{name} must map {role} ids to numbers, not be a {type(values).__name__}")
+    for key, value in values.items():
+        if not (isinstance(value, Real) and 0 <= float(value) < np.inf):
+            raise ValueError(
+                f"{name} must be finite and not negative, but {role} {key!r} has {value!r}"
+            )
+
+
+def check_class_weight(class_weight: Any) -> None:
+    """Refuse anything but None, `"balanced"` or a number for some labels."""
+    if isinstance(class_weight, Mapping):
+        check_numbers("class_weight", class_weight, "class")
+    elif not (
+        class_weight is None or (isinstance(class_weight, str) and class_weight == "balanced")
+    ):
+        raise ValueError(
+            f"class_weight must be None, 'balanced' or a mapping of labels to numbers, "
+            f"not {class_weight!r}"
+        )
+
+
+def _in_order(name: str, weights: Mapping[Id, float], known: Sequence[Id]) -> np.ndarray:
+    ordered = np.array([weights.get(each, 1.0) for each in known], float)
+    if not ordered.any():
+        raise ValueError(f"{name} are all zero")
+    ordered /= ordered.max()
+    return np.where(ordered < LEAST_WEIGHT, 0, ordered)
+
+
+def by_task(task_weights: Mapping[Id, float] | None, tasks: Sequence[Id]) -> np.ndarray | None:
+    """A weight for each task, the largest being 1."""
+    if not task_weights:
+        return None
+    ids.check_known("task in task_weights:", task_weights, ids.positions(tasks))
+    return _in_order("task_weights", task_weights, tasks)
+
+
+def by_class(class_weight: Any, classes: Sequence[Id], totals: np.ndarray) -> np.ndarray | None:
+    """A weight for each class whose rows weigh so much in all, the largest being 1."""
+    if not class_weight:
+        return None
+    if class_weight == "balanced":
+        weights = divide(1, totals.astype(float))
+        return weights / weights.max()
+    ids.check_kinds("class_weight and the classes", class_weight, classes)
+    if unknown := class_weight.keys() - set(classes):  # They may be slips, or yet to come.
+        warn(f"class_weight names classes that were not learned: {ids.listing(unknown)}")
+    return _in_order("the weights in class_weight", class_weight, classes)

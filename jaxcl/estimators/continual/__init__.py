@@ -1,1 +1,0 @@
-"""`ContinualClassifier`: its store of statistics, and the rules built from it."""

@@ -1,1 +1,0 @@
-"""The estimator for streams that drift."""

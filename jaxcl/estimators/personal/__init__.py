@@ -1,1 +1,0 @@
-"""`PersonalizedEnsemble`: votes, contrasts, and each user's resting state."""

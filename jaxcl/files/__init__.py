@@ -1,0 +1,1 @@
+"""Models as files: saving, loading and checking them, in every format."""

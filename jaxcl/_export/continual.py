@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl._core.arrays import divide
+from jaxcl._core.codes import ranks
 from jaxcl._core.containers import container_name
 from jaxcl._export.graph import Network, Value
 from jaxcl._export.table import Table
@@ -110,7 +111,7 @@ def _votes(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Valu
 
 def _members(labels: np.ndarray, classes: int) -> np.ndarray:
     """(classes, most): where each class stands among some labels, padded with -1."""
-    ranks = ids.ranks(labels)
+    ranks = ranks(labels)
     members = np.full((classes, ranks.max() + 1), -1)
     members[labels, ranks] = np.arange(len(labels))
     return members

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcl._export.graph import Input, Network, Value, take
 from jaxcl._host import ids
 from jaxcl._host.disk import replacing
-from jaxcl._host.sizes import format_bytes
+from jaxcl._host.limits import format_bytes
 from jaxcl.files.disk_format import is_model
 
 # These are ONNX 1.8's, from 2020, so that old runtimes load the file too.

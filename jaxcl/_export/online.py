@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.arrays import Tensor
+from jaxcl._core.codes import positions
 from jaxcl._export.graph import Network, Value, take
 from jaxcl._export.table import Table
-from jaxcl._host.ids import positions
 from jaxcl.estimators.online_state import Learned
 from jaxcl.features import softened
 from jaxcl.online import State

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.arrays import Tensor
+from jaxcl._core.codes import positions
 from jaxcl._export.graph import Input, Network, Value
-from jaxcl._host.ids import Id, listing, positions
+from jaxcl._host.ids import Id, listing
 from jaxcl._host.notices import warn
 from jaxcl.features.encoding import Encoding
 from jaxcl.tables.categories import ANSWERS, spelled

@@ -1,11 +1,12 @@
 """Labels, task ids and user ids: kept as given, and never confused with one another."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from jaxcl._core.codes import positions
 from jaxcl._host.notices import warn
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
@@ -106,17 +107,6 @@ def ordered(ids: Iterable[Id]) -> list[Id]:
     return sorted(ids, key=lambda value: (value is not None, value))
 
 
-def positions(ids: Iterable[Id]) -> dict[Id, int]:
-    """Each id's number."""
-    return {each: number for number, each in enumerate(ids)}
-
-
-def numbered(ids: Sequence[Id]) -> tuple[list[Id], np.ndarray]:
-    """As `encode`, for ids that need no check and may be tuples."""
-    number = positions(dict.fromkeys(ids))
-    return list(number), np.array([number[each] for each in ids])
-
-
 def as_array(ids: Collection[Id]) -> np.ndarray:
     """An array that gives each id back unchanged."""
     array = np.array(list(ids))
@@ -138,17 +128,3 @@ def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: s
         raise ValueError(
             f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}"
         )
-
-
-def rows_by_code(codes: np.ndarray) -> Iterable[tuple[int, np.ndarray]]:
-    """Each code that occurs, with its rows in their order."""
-    order = np.argsort(codes, kind="stable")
-    distinct, starts = np.unique(codes[order], return_index=True)
-    return zip(distinct.tolist(), np.split(order, starts[1:]), strict=False)
-
-
-def ranks(codes: np.ndarray) -> np.ndarray:
-    """For each row, how many earlier rows have the same code."""
-    order, rank = np.argsort(codes, kind="stable"), np.empty(len(codes), int)
-    rank[order] = np.arange(len(codes)) - np.searchsorted(codes[order], codes[order])
-    return rank

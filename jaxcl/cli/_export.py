@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxcl import _export
 from jaxcl._export import file
 from jaxcl._host.ids import listing
-from jaxcl._host.sizes import format_bytes
+from jaxcl._host.limits import format_bytes
 from jaxcl.cli._inputs import known, known_classes
 from jaxcl.cli._models import CLASSIFIER, ENSEMBLE, ONLINE, like, load_as
 from jaxcl.cli._terminal import say

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host.ids import Id, plain, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import Id, plain
 from jaxcl._host.notices import warn
 
 Batches = Mapping[Id, Collection[Id]]  # for each batch id, the tasks or users that it taught

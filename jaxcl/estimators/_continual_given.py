@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._core.codes import rows_by_code
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators._weights import read_sample_weight
@@ -89,7 +90,7 @@ class Given:
         fold = assign_folds(
             np.nan_to_num(self.X, nan=GAP) if self._has_gaps else self.X, self.groups, folds
         )
-        by_part = (used[rows] for _, rows in ids.rows_by_code((self._cell * folds + fold)[used]))
+        by_part = (used[rows] for _, rows in rows_by_code((self._cell * folds + fold)[used]))
         rows_of = {
             (int(fold[rows[0]]), tasks[task[rows[0]]], labels[label[rows[0]]]): rows
             for rows in by_part

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from jaxcl._host.ids import Id, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import Id
 from jaxcl.ensemble import contrasts
 
 Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side

@@ -2,8 +2,7 @@
 
 import psutil
 
-from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit
-from jaxcl._host.sizes import format_bytes
+from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit, format_bytes
 from jaxcl.estimators._ensemble_contrasts import Contrasts
 from jaxcl.estimators._ensemble_recipe import Recipe
 from jaxcl.tables.votes import Votes

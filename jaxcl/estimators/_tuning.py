@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.checks import check_choice
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators._weights import check_numbers
@@ -47,7 +48,7 @@ class Tuner:
         """The weights for a goal, scaled to average 1, and the judged tasks' errors with them."""
         check_choice("goal", goal, weighting.GOALS)
         check_numbers("caps", caps, "task")
-        ids.check_known("task in caps:", caps, ids.positions(self._judged))
+        ids.check_known("task in caps:", caps, positions(self._judged))
         tasks = self._learned.tasks
         limits = np.array([caps.get(task, np.inf) for task in self._judged], float)
         if self._by_pairs:
@@ -73,7 +74,7 @@ class Tuner:
 
     def trade_off(self, first: Id, second: Id, shares: Any) -> np.ndarray:
         """Two tasks' errors along the line between their weights."""
-        trained, judged = ids.positions(self._learned.tasks), ids.positions(self._judged)
+        trained, judged = positions(self._learned.tasks), positions(self._judged)
         ids.check_known("task", (first, second), trained)
         ids.check_known("task in held_out:", (first, second), judged)
         if first == second:
@@ -131,7 +132,7 @@ class Tuner:
         task, weights = judged.natural.task, judged.natural.weights
         totals = np.bincount(task, weights)
         judged = judged.emphasised((totals.min() / totals)[task])
-        number = ids.positions(self._learned.tasks)
+        number = positions(self._learned.tasks)
         told = np.array([number.get(task, -1) for task in self._judged])
         return Splits(method.folds, judged, told, apart=held_out is not None, thorough=True)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.arrays import divide
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
@@ -64,7 +65,7 @@ def by_task(task_weights: Mapping[Id, float] | None, tasks: Sequence[Id]) -> np.
     """A weight for each task, the largest being 1."""
     if not task_weights:
         return None
-    ids.check_known("task in task_weights:", task_weights, ids.positions(tasks))
+    ids.check_known("task in task_weights:", task_weights, positions(tasks))
     return _in_order("task_weights", task_weights, tasks)
 
 

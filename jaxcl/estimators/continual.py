@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from jaxcl._core.codes import positions
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
@@ -451,4 +452,4 @@ class ContinualClassifier(TableClassifier):
 
 def _check_classes(labels: Collection[Id], learned: Learned) -> None:
     ids.check_kinds("the classes", labels, learned.classes)
-    ids.check_known("class", labels, ids.positions(learned.classes))
+    ids.check_known("class", labels, positions(learned.classes))

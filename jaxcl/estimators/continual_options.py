@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.choices import CONTRASTS, CORRECTIONS, PLACEMENTS, PRIORS, SPANS
 from jaxcl._host.ids import Id, listing
+from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import warn
-from jaxcl._host.sizes import parse_bytes
 from jaxcl.estimators._weights import check_class_weight, check_numbers
 from jaxcl.rules.families import FAMILIES
 from jaxcl.stats.budget import Budget

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxcl import features
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators import _continual_recoding as _recoding
@@ -72,7 +73,7 @@ class Learned:
     @functools.cached_property
     def _rows_by_task(self) -> list[np.ndarray]:
         """Each task's parts' classes and rows. A table of all tasks and classes could be huge."""
-        number, parts = ids.positions(self.classes), defaultdict(list)
+        number, parts = positions(self.classes), defaultdict(list)
         for (_, task, label), part in self.store.parts.items():
             parts[task].append((number[label], part.rows))
         return [np.transpose(parts[task]) for task in self.tasks]

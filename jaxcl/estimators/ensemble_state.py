@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcl._core.codes import ranks, rows_by_code
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.ensemble.contrasts import outputs as outputs_of
@@ -188,7 +189,7 @@ class Population:
         users = [self.users.get(name) or User(name=name) for name in names]
         rounds = [np.arange(len(codes))]
         if len(codes) > len(names):
-            rounds = [rows for _, rows in ids.rows_by_code(ids.ranks(codes))]
+            rounds = [rows for _, rows in rows_by_code(ranks(codes))]
         for rows in rounds:
             for some in self.passes(rows, contrasts):
                 whose, true = codes[some].tolist(), label[some].tolist()

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
@@ -217,7 +218,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
         layout = Layout.first(rows.columns, rows.encoding(None), not settings.fixed_scales)
         check_sizes(len(layout.places), len(labels))
         stream = _growth.started(settings, len(layout.places), len(labels), delay)
-        return Learned(layout, ids.positions(labels), stream, self.settings)
+        return Learned(layout, positions(labels), stream, self.settings)
 
     def _read(
         self, X: Any, columns: Columns | None, learned: Learned | None, options: Reading

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
@@ -41,7 +42,7 @@ class Learned(NamedTuple):
     def knowing(self, labels: list[Id], layout: Layout, delay: int) -> "Learned":
         """With room for these labels and features, and with this delay."""
         ids.check_kinds("y", labels, self.numbers)
-        numbers = ids.positions({**self.numbers, **dict.fromkeys(labels)})
+        numbers = positions({**self.numbers, **dict.fromkeys(labels)})
         check_sizes(len(layout.places), len(numbers))
         widths = len(self.layout.places), len(layout.places)
         stream = _growth.fitted_to(self.stream, *widths, len(numbers), delay)

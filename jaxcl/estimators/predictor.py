@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxcl._core.codes import positions, rows_by_code
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
@@ -203,7 +204,7 @@ class Predictor(Fitted):
 
     @functools.cached_property
     def _task_number(self) -> dict[Id, int]:
-        return ids.positions(self.learned.tasks)
+        return positions(self.learned.tasks)
 
     def _for_task(self, known: KnownTask, task: int) -> Choice:
         """A task with few rows gets the transfer rule whenever tasks differ."""
@@ -257,7 +258,7 @@ class Predictor(Fitted):
         if self.options.unknown_task == "error":
             advice = ". unknown_task='shared' allows others."
             ids.check_known("task", tasks, self.learned.store.limits, advice)
-        return [(self._task_number.get(tasks[code]), own) for code, own in ids.rows_by_code(codes)]
+        return [(self._task_number.get(tasks[code]), own) for code, own in rows_by_code(codes)]
 
     def _logits(
         self, read: Read, rows: np.ndarray, task: int | None, calibrated: bool

@@ -9,6 +9,7 @@ import pandas as pd
 from jax.typing import ArrayLike
 
 from jaxcl._core.checks import check_count
+from jaxcl._core.codes import ranks, rows_by_code
 from jaxcl._host import ids
 from jaxcl.runners._users import mistakes_of
 
@@ -62,8 +63,8 @@ def predict_then_learn(
     votes = votes if isinstance(votes, pd.DataFrame | np.ndarray) else np.array(votes, object)
     labels, label = ids.encode_labels(y, len(votes), model)
     names, codes = ids.encode(user, "user", len(votes))
-    y, users, step = ids.as_array(labels)[label], ids.as_array(names)[codes], ids.ranks(codes)
-    rounds = [rows for _, rows in ids.rows_by_code(step)]
+    y, users, step = ids.as_array(labels)[label], ids.as_array(names)[codes], ranks(codes)
+    rounds = [rows for _, rows in rows_by_code(step)]
 
     def who(rows: np.ndarray) -> Any:
         return None if user is None else users[rows]

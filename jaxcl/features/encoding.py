@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcl._host.ids import positions
+from jaxcl._core.codes import positions
 from jaxcl._host.limits import check_limit
 from jaxcl.tables.categories import Kind, code
 from jaxcl.tables.columns import Columns

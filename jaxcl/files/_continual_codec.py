@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host.ids import ordered, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import ordered
 from jaxcl.estimators._batches import batch_tensors, decode_batches, encode_batches
 from jaxcl.estimators._selection import Extent, Selection
 from jaxcl.estimators.continual_options import Options

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host.ids import Id, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import Id
 from jaxcl.stats.parts import Part
 from jaxcl.stats.sample import Rows, Sample
 from jaxcl.stats.scatter import Scatter

@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from jaxcl import sharding
 from jaxcl._core.meshes import on_host
-from jaxcl._host.sizes import format_bytes, parse_bytes
+from jaxcl._host.limits import format_bytes, parse_bytes
 from jaxcl.runners import _programs
 
 # JAX and jaxcl refuse a traced value with many types of exception, but all in such words.

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._host.ids import positions
+from jaxcl._core.codes import positions
 from jaxcl.estimators import _weights
 from jaxcl.estimators.continual_options import Options
 from jaxcl.estimators.continual_state import Learned

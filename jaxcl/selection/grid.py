@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcl import stats
+from jaxcl._core.codes import rows_by_code
 from jaxcl._core.padding import bucket
-from jaxcl._host.ids import rows_by_code
 from jaxcl.selection.view import View
 from jaxcl.stats.moments import Moments
 

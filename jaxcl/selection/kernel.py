@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host import ids
+from jaxcl._core.codes import rows_by_code
 from jaxcl.estimators.continual_options import Options
 from jaxcl.estimators.continual_state import Learned
 from jaxcl.rules import kernel
@@ -98,7 +98,7 @@ class KernelRule(Gaussian):
             turns = self._left_out_rows(left_out, splits)
         for part, weight, scores in turns:
             allowed = np.broadcast_to(self.present, scores.shape).copy()
-            for task, rows in ids.rows_by_code(judged.natural.task[part]) if known else ():
+            for task, rows in rows_by_code(judged.natural.task[part]) if known else ():
                 allowed[rows] &= self._search.allowed(task)
             trial.add(part, weight, {settings: np.where(allowed, scores, -np.inf)})
         return trial
@@ -135,7 +135,7 @@ class KernelRule(Gaussian):
         label, weight = judged.natural.label[kept.part], kept.own_weight * emphasis
         by_fold = self._is_grouped and len(np.unique(judged.fold)) > 1
         turn = judged.fold[kept.part] if by_fold else np.arange(kept.count) // ROWS_AT_ONCE
-        for _, rows in ids.rows_by_code(turn):
+        for _, rows in rows_by_code(turn):
             X = self._features.standardised(self._map(kept.X[rows]))
             scores = left_out.of_rows(X, label[rows], weight[rows], together=by_fold)
             turns.append((kept.part[rows], kept.weight[rows], scores))

@@ -10,8 +10,8 @@ from sklearn.exceptions import ConvergenceWarning
 
 from jaxcl import oscl
 from jaxcl._core.forks import check_not_forked
+from jaxcl._host.limits import format_bytes
 from jaxcl._host.notices import warn
-from jaxcl._host.sizes import format_bytes
 from jaxcl.estimators import _weights
 from jaxcl.estimators.continual_options import Options
 from jaxcl.estimators.continual_state import Learned

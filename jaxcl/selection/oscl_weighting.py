@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcl import oscl
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl.estimators.continual_options import Options
 from jaxcl.estimators.continual_state import Learned
@@ -26,7 +27,7 @@ class PairErrors:
         method = Oscl(learned, replace(options, task_weights=None))
         self._grid, self._problem, cells = method.grid, method.whole_problem, None
         if held_out is not None:
-            view, number = View(held_out, learned.classes), ids.positions(learned.tasks)
+            view, number = View(held_out, learned.classes), positions(learned.tasks)
             layer = method.grid.layer[[number[task] for task in ids.ordered(held_out.limits)]]
             cells = method.grid.cells(view.folds.natural, view, method.budget, layer)
         self._cells, self._threshold = cells, "task" if known_task else "shared"

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._host.ids import Id, numbered, ordered, positions, rows_by_code
+from jaxcl._core.codes import numbered, positions, rows_by_code
+from jaxcl._host.ids import Id, ordered
 from jaxcl.selection import few_rows
 from jaxcl.selection.folds import FEWEST_ROWS, Folds, Kept
 from jaxcl.stats import columns, editing, wild

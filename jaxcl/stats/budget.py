@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from jaxcl._host.limits import check_limit
-from jaxcl._host.sizes import format_bytes
+from jaxcl._host.limits import check_limit, format_bytes
 from jaxcl.stats.batch import Key
 from jaxcl.stats.store import Store
 

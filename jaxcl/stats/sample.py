@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcl._core.codes import positions, rows_by_code
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.stats.batch import Batch
@@ -119,11 +120,11 @@ class Sample:
 
     def as_batch(self) -> Batch:
         """All rows, in an order that depends on nothing else."""
-        tasks = ids.positions(ids.ordered({task for task, _ in self.cells}))
+        tasks = positions(ids.ordered({task for task, _ in self.cells}))
         cells = sorted(self.cells, key=lambda cell: (tasks[cell[0]], cell[1]))
         rows_of, start = {}, 0
         for cell in cells:
-            for fold, rows in ids.rows_by_code(self.cells[cell].fold):
+            for fold, rows in rows_by_code(self.cells[cell].fold):
                 rows_of[fold, *cell] = start + rows
             start += len(self.cells[cell].X)
         every = Rows(*map(np.concatenate, zip(*map(self.cells.get, cells), strict=True)))

@@ -12,7 +12,8 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcl._core.arrays import divide
-from jaxcl._host.ids import Id, numbered
+from jaxcl._core.codes import numbered
+from jaxcl._host.ids import Id
 from jaxcl.stats import columns
 from jaxcl.stats.batch import Key
 from jaxcl.stats.parts import Part

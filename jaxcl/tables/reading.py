@@ -10,7 +10,8 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._core.checks import check_choice
-from jaxcl._host.ids import check_known, listing, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import check_known, listing
 from jaxcl._host.notices import warn
 from jaxcl.features.encoding import Encoding
 from jaxcl.tables import categories, sentences

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcl._host.ids import rows_by_code
+from jaxcl._core.codes import rows_by_code
 
 DEFAULT_MODEL = "Xenova/all-MiniLM-L6-v2"  # sentence-transformers/all-MiniLM-L6-v2, as ONNX
 FILES = "tokenizer.json", "onnx/model.onnx"

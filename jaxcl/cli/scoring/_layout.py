@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host.ids import positions
+from jaxcl._core.codes import positions
 from jaxcl.cli._page import MOST_SHADED, Section, id_text
 from jaxcl.cli._terminal import counted
 from jaxcl.cli.scoring._facts import Facts

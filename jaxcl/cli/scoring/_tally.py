@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from jaxcl._host.ids import Id, plain, positions
+from jaxcl._core.codes import positions
+from jaxcl._host.ids import Id, plain
 
 BINS = 10  # of equal width, for the probability of the predicted class
 MOST_NEW_IDS = 10_000

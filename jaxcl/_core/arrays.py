@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # Its submodules load on first use, so a saved model answers without them.
 
-from jaxcl import _core
+from jaxcl._core import operations
 
 Tensor = Any  # a NumPy or a JAX array
 
@@ -28,7 +28,7 @@ def namespace(*arrays: Any) -> Any:
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """The product, in full precision on every device."""
-    return a @ b if namespace(a, b) is np else _core.matmul(a, b)
+    return a @ b if namespace(a, b) is np else operations.matmul(a, b)
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -162,9 +162,10 @@ def _eigh_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
     when their gap is so small that its inverse would mostly magnify rounding.
     """
     values, vectors = _eigh(*primals)
-    change = _core.matmul(vectors.mT, _core.matmul((tangents[0] + tangents[0].mT) / 2, vectors))
+    symmetric = (tangents[0] + tangents[0].mT) / 2
+    change = operations.matmul(vectors.mT, operations.matmul(symmetric, vectors))
     gaps = values[..., None, :] - values[..., None]
     least = jnp.finfo(values.dtype).eps ** (2 / 3) * jnp.abs(values).max(-1)[..., None, None]
     apart = jnp.abs(gaps) > least
     turn = jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0) * change
-    return (values, vectors), (diagonal(change), _core.matmul(vectors, turn))
+    return (values, vectors), (diagonal(change), operations.matmul(vectors, turn))

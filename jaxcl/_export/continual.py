@@ -111,9 +111,9 @@ def _votes(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Valu
 
 def _members(labels: np.ndarray, classes: int) -> np.ndarray:
     """(classes, most): where each class stands among some labels, padded with -1."""
-    ranks = ranks(labels)
-    members = np.full((classes, ranks.max() + 1), -1)
-    members[labels, ranks] = np.arange(len(labels))
+    places = ranks(labels)
+    members = np.full((classes, places.max() + 1), -1)
+    members[labels, places] = np.arange(len(labels))
     return members
 
 

@@ -1,25 +1,20 @@
 """A batch axis over devices. Pass `mesh=sharding.mesh()` wherever a function takes it."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
-from jaxcl._core.meshes import to_use, without_mesh
+from jaxcl._core.meshes import spread, without_mesh
 
 __all__ = ["mesh", "to_host", "use_all_cores"]
 
 T = TypeVar("T")
-
-GROUP = 256  # A CPU gains nothing from differentiating more users at once.
 
 
 def use_all_cores() -> None:
@@ -42,75 +37,9 @@ def mesh(devices: Sequence[Any] | None = None) -> Mesh:
     return Mesh(np.array(jax.devices() if devices is None else devices), ("batch",))
 
 
-def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
-    """Lengthen every leaf's first axis to a multiple."""
-
-    def pad(leaf: jax.Array) -> jax.Array:
-        extra = -len(leaf) % multiple
-        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode) if extra else leaf
-
-    return jax.tree.map(pad, tree)
-
-
-def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
-    """Call `function(shared, shard)` on each device, and join the results' first axes."""
-    used = to_use(mesh)
-    split = PartitionSpec(used.axis_names)
-    specs = (PartitionSpec(), split)
-    return jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)(
-        shared, batch
-    )
-
-
-def _spread(batched: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
-    size = len(jax.tree.leaves(batch)[0])
-    if mesh is None or size == 0:
-        return batched(shared, batch)
-    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
-    return jax.tree.map(lambda leaf: leaf[:size], result)
-
-
 def map_batch(function: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
     """`vmap` of `function(shared, item)`, over a mesh if there is one. It uses no collectives."""
-    return _spread(jax.vmap(function, (None, 0)), mesh, shared, batch)
-
-
-def map_users(function: Callable[[Any], T], mesh: Mesh | None, users: Any) -> T:
-    """`map_batch` of `function(user)`, whose gradient a CPU takes for a group of users at a time.
-
-    The function may not close over a traced value.
-    """
-
-    def batched(_: None, some: Any) -> T:
-        few = len(jax.tree.leaves(some)[0]) <= GROUP or jax.default_backend() != "cpu"
-        return jax.vmap(function)(some) if few else _grouped(function, some)
-
-    return _spread(batched, mesh, None, users)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _grouped(function: Callable[[Any], T], users: Any) -> T:
-    return jax.vmap(function)(users)
-
-
-@functools.partial(_grouped.defjvp, symbolic_zeros=True)
-def _grouped_jvp(function: Callable[[Any], T], primals: Any, tangents: Any) -> tuple[T, T]:
-    (leaves, structure), changes = jax.tree.flatten(primals[0]), jax.tree.leaves(tangents[0])
-    moving = {at: dot for at, dot in enumerate(changes) if not isinstance(dot, SymbolicZero)}
-    size = len(leaves[0])
-    groups = -(-size // GROUP)
-
-    def in_groups(moved: dict[int, jax.Array]) -> T:
-        users = jax.tree.unflatten(structure, [moved.get(*each) for each in enumerate(leaves)])
-        users = pad_to_multiple(users, groups)
-        users = jax.tree.map(
-            lambda leaf: leaf.reshape(groups, len(leaf) // groups, *leaf.shape[1:]), users
-        )
-        result = jax.lax.map(jax.checkpoint(jax.vmap(function), prevent_cse=False), users)
-        return jax.tree.map(lambda leaf: jax.lax.collapse(leaf, 0, 2)[:size], result)
-
-    _, change = jax.jvp(in_groups, [{at: leaves[at] for at in moving}], [moving])
-    return _grouped(function, *primals), change
+    return spread(jax.vmap(function, (None, 0)), mesh, shared, batch)
 
 
 def to_host(tree: T) -> T:

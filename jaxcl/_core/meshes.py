@@ -11,11 +11,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.operations import varying_like
 
+T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
@@ -128,3 +130,32 @@ def on_host(function: Function) -> Function:
             return function(*map(each, arguments), **each(options))
 
     return cast(Function, hosted)
+
+
+def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
+    """Lengthen every leaf's first axis to a multiple."""
+
+    def pad(leaf: jax.Array) -> jax.Array:
+        extra = -len(leaf) % multiple
+        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode) if extra else leaf
+
+    return jax.tree.map(pad, tree)
+
+
+def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
+    """Call `function(shared, shard)` on each device, and join the results' first axes."""
+    used = to_use(mesh)
+    split = PartitionSpec(used.axis_names)
+    specs = (PartitionSpec(), split)
+    return jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)(
+        shared, batch
+    )
+
+
+def spread(batched: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
+    """`on_shards` for a batch of any size, and with or without a mesh."""
+    size = len(jax.tree.leaves(batch)[0])
+    if mesh is None or size == 0:
+        return batched(shared, batch)
+    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
+    return jax.tree.map(lambda leaf: leaf[:size], result)

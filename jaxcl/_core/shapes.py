@@ -1,36 +1,37 @@
-"""Checks of the shapes of array arguments."""
+"""Checks of the shapes of array arguments. A wrong shape is a `ValueError` that names it."""
 
-import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array
 from jax.typing import ArrayLike
 
 
 def check_shape(name: str, array: Any, **axes: int | None) -> None:
-    """Refuse an array whose shape is not `axes`, where `None` allows any length."""
+    """Refuse an array whose shape is not `axes`, in which None allows any length.
+
+    >>> check_shape("X", jnp.ones((5, 3)), rows=None, features=4)
+    Traceback (most recent call last):
+    ValueError: X must have shape (rows, features=4), not (5, 3)
+    """
+    import chex  # It takes a tenth of a second to load, which a saved model need not wait for.
+
     shape = jnp.shape(array)
-    sizes = zip(shape, axes.values(), strict=False)
-    if len(shape) != len(axes) or any(want not in (None, got) for got, want in sizes):
-        wanted = ", ".join(axis if n is None else f"{axis}={n}" for axis, n in axes.items())
-        raise ValueError(f"{name} must have shape ({wanted}), not {shape}")
+    try:
+        chex.assert_shape(jax.ShapeDtypeStruct(shape, bool), tuple(axes.values()))
+    except AssertionError:
+        raise ValueError(f"{name} must have shape {_describe(axes)}, not {shape}") from None
 
 
-def broadcast(name: str, array: ArrayLike, **axes: int) -> Array:
-    """Broadcast an argument to `axes`, naming it if it does not fit."""
+def broadcast(name: str, array: ArrayLike, **axes: int) -> jax.Array:
+    """Broadcast the argument called `name` to `axes`, or refuse it."""
     try:
         return jnp.broadcast_to(jnp.asarray(array), tuple(axes.values()))
     except ValueError:
-        wanted = ", ".join(f"{axis}={n}" for axis, n in axes.items())
-        raise ValueError(f"{name} must broadcast to ({wanted}), not {jnp.shape(array)}") from None
+        shape = jnp.shape(array)
+        raise ValueError(f"{name} must broadcast to {_describe(axes)}, not {shape}") from None
 
 
-def by_user_and_step(name: str, array: Array, users: int, steps: int) -> Array:
-    """`broadcast` to (users, steps). A vector is one for each step, which is easily overlooked."""
-    if array.shape == (users,) and users > 1:
-        advice = f"For one a user pass {name}[:, None], and for one a step {name}[None]."
-        if users != steps:
-            raise ValueError(f"{name} of shape ({users},) does not fit {steps} steps. {advice}")
-        warnings.warn(f"{name} is read as one for each step. {advice}", stacklevel=4)
-    return broadcast(name, array, users=users, steps=steps)
+def _describe(axes: dict[str, Any]) -> str:
+    names = (axis if size is None else f"{axis}={size}" for axis, size in axes.items())
+    return f"({', '.join(names)})"

@@ -1,6 +1,5 @@
 """Many users in one compiled program."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +9,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxcl import sharding
 from jaxcl._core.checks import check_count
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh_by_user
 from jaxcl._core.operations import as_float
-from jaxcl._core.shapes import by_user_and_step, check_shape
+from jaxcl._core.shapes import check_shape
+from jaxcl._core.streams import per_step, replicate, run_users
 from jaxcl.ensemble._learner import Learner
 from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._stream import Ballots, State, follow, status
@@ -97,18 +96,20 @@ def simulate(
         dtype = as_float(votes[:0]).dtype if votes.ndim == 4 else None
         kind = "pairs" if contrasts is None else contrasts
         state = init(experts, classes, signed, settings, contrasts=kind, dtype=dtype, **options)
-        learner = None
     else:
         given = {"experts": experts, "classes": classes, "contrasts": contrasts}
         _check_state(state, users, given | {"signed": signed or None}, options)
-        learner = settings and _renumbered(state, settings)
+        if settings is not None:
+            state = replace(
+                state, learner=replicate(_renumbered(state, settings), state.status.shape)
+            )
 
-    valid = jnp.asarray(True if valid is None else valid, bool)
     if row_weights is not None:
-        row_weights = jnp.asarray(row_weights, state.weights.dtype)
-        row_weights = by_user_and_step("row_weights", row_weights, users, steps)
-    ballots = Ballots(votes, y, by_user_and_step("valid", valid, users, steps), row_weights)
-    return _simulate(state, learner, ballots, weights_every, mesh)
+        row_weights = per_step("row_weights", row_weights, users, steps, state.weights.dtype)
+    valid = per_step("valid", True if valid is None else valid, users, steps, bool)
+    return run_users(
+        _run_user, state, Ballots(votes, y, valid, row_weights), mesh, (weights_every,)
+    )
 
 
 def _tableau_options(learner: Learner) -> dict[str, Any]:
@@ -145,24 +146,7 @@ def _renumbered(state: State, settings: Settings | Learner) -> Learner:
     return learner
 
 
-@functools.partial(jax.jit, static_argnames=("weights_every", "mesh"))
-def _simulate(
-    state: State,
-    learner: Learner | None,
-    ballots: Ballots,
-    weights_every: int | None,
-    mesh: Mesh | None,
-) -> Run:
-    def for_each_user(tree: Any) -> Any:
-        users = len(ballots.y)
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (users, *leaf.shape)), tree)
-
-    state = for_each_user(state) if state.seen.ndim == 0 else state
-    state = state if learner is None else replace(state, learner=for_each_user(learner))
-
-    def user(own: tuple[State, Ballots]) -> Run:
-        state, logits, predictions, kept = follow(*own, weights_every)
-        kept = None if kept is None else kept[..., : state.experts]
-        return Run(predictions, logits, weights(state), bias(state), kept, status(state), state)
-
-    return sharding.map_users(user, mesh, (state, ballots))
+def _run_user(state: State, ballots: Ballots, weights_every: int | None) -> Run:
+    state, logits, predictions, kept = follow(state, ballots, weights_every)
+    kept = None if kept is None else kept[..., : state.experts]
+    return Run(predictions, logits, weights(state), bias(state), kept, status(state), state)

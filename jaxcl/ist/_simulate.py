@@ -9,12 +9,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxcl import sharding
 from jaxcl._core.checks import check_count
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh_by_user
 from jaxcl._core.operations import as_float
-from jaxcl._core.shapes import broadcast, by_user_and_step, check_shape
+from jaxcl._core.shapes import broadcast, check_shape
+from jaxcl._core.streams import per_step, run_users
 from jaxcl.ist._gradient import follow
 from jaxcl.ist._notes import Wanted
 from jaxcl.ist._state import Gate, State
@@ -111,15 +111,12 @@ def simulate(
         prior = prior.astype(as_float(agreement[:0]).dtype)
         state = _start_all(prior, share, gate, users, experts, window, method)
     # Arguments of one shape and type, however they were given, compile one program.
-    margin = by_user_and_step("margin", jnp.asarray(margin, state.weights.dtype), users, steps)
-    valid = by_user_and_step(
-        "valid", jnp.asarray(True if valid is None else valid, bool), users, steps
-    )
+    margin = per_step("margin", margin, users, steps, state.weights.dtype)
+    valid = per_step("valid", True if valid is None else valid, users, steps, bool)
     if row_weights is not None:
-        row_weights = jnp.asarray(row_weights, margin.dtype)
-        row_weights = by_user_and_step("row_weights", row_weights, users, steps)
-    wanted = Wanted(bool(history), weights_every)
-    return _simulate(state, (agreement, margin, row_weights), valid, max_pivots, wanted, mesh)
+        row_weights = per_step("row_weights", row_weights, users, steps, margin.dtype)
+    fixed = max_pivots, Wanted(bool(history), weights_every)
+    return run_users(_run_user, state, (agreement, margin, row_weights, valid), mesh, fixed)
 
 
 def _check_state(
@@ -165,19 +162,7 @@ def _start_all(
     return start_each(prior, share, gate)
 
 
-@functools.partial(jax.jit, static_argnames=("max_pivots", "wanted", "mesh"))
-def _simulate(
-    state: State,
-    rows: tuple[Array, Array, Array | None],
-    valid: Array,
-    max_pivots: int | None,
-    wanted: Wanted,
-    mesh: Mesh | None,
-) -> Run:
-    def user(own: tuple[State, tuple[Array, Array, Array | None], Array]) -> Run:
-        state, rows, valid = own
-        state, notes = follow(max_pivots, wanted, *meet(state, *rows), valid)
-        history = notes.score, notes.pivots
-        return Run(state.weights, objective(state), *history, status(state), state, notes.weights)
-
-    return sharding.map_users(user, mesh, (state, rows, valid))
+def _run_user(state: State, rows: tuple, max_pivots: int | None, wanted: Wanted) -> Run:
+    state, notes = follow(max_pivots, wanted, *meet(state, *rows[:3]), rows[3])
+    history = notes.score, notes.pivots
+    return Run(state.weights, objective(state), *history, status(state), state, notes.weights)

@@ -1,8 +1,6 @@
 """Many streams in one compiled program."""
 
-import functools
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +8,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxcl import sharding
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh_by_user
 from jaxcl._core.operations import as_float
-from jaxcl._core.shapes import by_user_and_step, check_shape
-from jaxcl.online._one import check_state, init
+from jaxcl._core.shapes import check_shape
+from jaxcl._core.streams import check_state, per_step, replicate, run_users
+from jaxcl.online._one import init
 from jaxcl.online._settings import Settings, as_arrays
 from jaxcl.online.stream import Rows, State, follow, status
 
@@ -69,23 +67,15 @@ def simulate(
     check_shape("X", X, streams=None, steps=None, features=None)
     streams, steps, columns = X.shape
     check_shape("y", y, streams=streams, steps=steps)
-    valid = jnp.asarray(True if valid is None else valid, bool)
-    valid = by_user_and_step("valid", valid, streams, steps)
+    valid = per_step("valid", True if valid is None else valid, streams, steps, bool)
     if state is None:
-        state, settings = init(columns, classes, settings, delay=delay or 0, dtype=X.dtype), None
+        state = init(columns, classes, settings, delay=delay or 0, dtype=X.dtype)
     else:
-        _check_sizes(state, streams, columns=columns, classes=classes, delay=delay)
-        settings = settings and _renumbered(state, settings)
-    return _simulate(state, settings, Rows(X.astype(state.watch.error.dtype), y, valid), mesh)
-
-
-def _check_sizes(state: State, streams: int, **given: int | None) -> None:
-    check_state(state)
-    if state.status.shape not in [(), (streams,)]:
-        raise ValueError(f"state holds streams of shape {state.status.shape}, but X has {streams}")
-    for name, value in given.items():
-        if value not in (None, own := getattr(state, name)):
-            raise ValueError(f"{name} is {value!r}, but the state was made with {own!r}")
+        check_state(state, State, streams, columns=columns, classes=classes, delay=delay)
+        if settings is not None:
+            settings = replicate(_renumbered(state, settings), state.status.shape)
+            state = replace(state, design=replace(state.design, settings=settings))
+    return run_users(_run_stream, state, Rows(X.astype(state.watch.error.dtype), y, valid), mesh)
 
 
 def _renumbered(state: State, settings: Settings) -> Settings:
@@ -99,17 +89,6 @@ def _renumbered(state: State, settings: Settings) -> Settings:
     return new
 
 
-@functools.partial(jax.jit, static_argnames="mesh")
-def _simulate(state: State, settings: Settings | None, rows: Rows, mesh: Mesh | None) -> Run:
-    def for_each_stream(tree: Any) -> Any:
-        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (len(rows.y), *leaf.shape)), tree)
-
-    state = for_each_stream(state) if state.status.ndim == 0 else state
-    if settings is not None:
-        state = replace(state, design=replace(state.design, settings=for_each_stream(settings)))
-
-    def stream(own: tuple[State, Rows]) -> Run:
-        state, answers = follow(*own)
-        return Run(answers.predictions, answers.logits, answers.drifts, status(state), state)
-
-    return sharding.map_users(stream, mesh, (state, rows))
+def _run_stream(state: State, rows: Rows) -> Run:
+    state, answers = follow(state, rows)
+    return Run(answers.predictions, answers.logits, answers.drifts, status(state), state)

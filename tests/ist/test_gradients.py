@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcl import ist, sharding
+from jaxcl import ist
+from jaxcl._core.streams import GROUP
 
 random = np.random.default_rng(3)
 INPUTS = (
@@ -44,7 +45,7 @@ def test_gradients_match_finite_differences(x64, history):
 def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
     """The streams span three pieces, the users two groups, and one row is skipped for its NaN."""
     random = np.random.default_rng(0)
-    agreement = np.tanh(random.normal(0, 1, (sharding.GROUP + 1, 131, 3)))
+    agreement = np.tanh(random.normal(0, 1, (GROUP + 1, 131, 3)))
     agreement[0, 70, 1] = np.nan
     inputs = agreement, random.uniform(0.5, 2, agreement.shape[:2]), np.array(0.3)
 

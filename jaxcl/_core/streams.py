@@ -1,0 +1,145 @@
+"""What every learner's `simulate` shares: checking its arguments, and running many users.
+
+A learner is written for one user, as a function `follow(state, rows)`. Its state is a container
+with a `status` field, whose shape tells one user's state, `()`, from many users', `(users,)`.
+A `simulate` then takes four steps:
+
+    valid = streams.per_step("valid", True if valid is None else valid, users, steps, bool)
+    state = init(...) if state is None else state
+    streams.check_state(state, State, users, classes=classes)
+    return streams.run_users(follow, state, (X, y, valid), mesh)
+"""
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcl._core.meshes import pad_to_multiple, spread
+from jaxcl._core.shapes import broadcast
+
+T = TypeVar("T")
+
+# A CPU differentiates this many users at a time. More would take more memory and be no faster.
+GROUP = 256
+
+
+def per_step(name: str, values: ArrayLike, users: int, steps: int, dtype: DTypeLike) -> Array:
+    """Broadcast the argument called `name` to (users, steps).
+
+    Broadcasting reads a vector as one value for each step. A caller who meant one for each user
+    is told how to say so.
+    """
+    array = jnp.asarray(values, dtype)
+    if array.shape == (users,) and users > 1:
+        advice = f"For one a user pass {name}[:, None], and for one a step {name}[None]."
+        if users != steps:
+            raise ValueError(f"{name} of shape ({users},) does not fit {steps} steps. {advice}")
+        warnings.warn(f"{name} is read as one for each step. {advice}", stacklevel=4)
+    return broadcast(name, array, users=users, steps=steps)
+
+
+def check_state(state: Any, kind: type, users: int | None = None, **options: Any) -> None:
+    """Refuse a state that does not suit a call.
+
+    Args:
+        state: What the caller passed.
+        kind: The learner's `State` class.
+        users: How many users the call has, or None for a function of one user. One user's state
+            is always accepted.
+        **options: The call's options. Each must be None, or equal the state's attribute of that
+            name.
+    """
+    if not isinstance(state, kind):
+        package = kind.__module__.split(".")[1]
+        raise ValueError(f"state must be an {package}.State, not {type(state).__name__}")
+    shape = state.status.shape  # type: ignore[attr-defined]
+    if shape not in [(), (users,)]:
+        raise ValueError(f"state holds users of shape {shape}, but the call takes {users or 1}")
+    for name, given in options.items():
+        check_unchanged(name, given, getattr(state, name))
+
+
+def check_unchanged(name: str, given: Any, own: Any) -> None:
+    """Refuse an option that is given, and differs from the one that a state was made with."""
+    if given not in (None, own):
+        raise ValueError(f"{name} is {given!r}, but the state was made with {own!r}")
+
+
+def flags_of(faults: Mapping[int, Array]) -> Array:
+    """Return a status that has each flag whose mask of rows is true anywhere."""
+    raised = (jnp.int32(flag) * rows.any() for flag, rows in faults.items())
+    return functools.reduce(jnp.bitwise_or, raised)
+
+
+@functools.partial(jax.jit, static_argnames="axes", inline=True)
+def replicate(tree: T, axes: tuple[int, ...]) -> T:
+    """Copy every leaf along new leading `axes`, such as `(users,)` or a state's `status.shape`."""
+    return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, axes + leaf.shape), tree)
+
+
+@functools.partial(jax.jit, static_argnames=("follow", "mesh", "options"))
+def run_users(
+    follow: Callable[..., T],
+    state: Any,
+    rows: Any,
+    mesh: Mesh | None,
+    options: tuple[Any, ...] = (),
+) -> T:
+    """Call `follow(state, rows, *options)` for every user, in one compiled program.
+
+    Args:
+        follow: A function of one user. Define it at a module's top level: a new function object
+            compiles again.
+        state: Every user's state, or one state from which they all start.
+        rows: A tree of arrays whose first axis is the users.
+        mesh: Devices to share the users among, or None.
+        options: Hashable arguments, which are fixed in the program.
+
+    Returns:
+        The results of `follow`, with a first axis of users.
+    """
+    if state.status.ndim == 0:
+        state = replicate(state, jax.tree.leaves(rows)[0].shape[:1])
+    batched = jax.vmap(lambda user: follow(*user, *options))
+
+    def on_one_device(_: None, users: Any) -> T:
+        few = len(jax.tree.leaves(users)[0]) <= GROUP or jax.default_backend() != "cpu"
+        return batched(users) if few else _with_grouped_gradient(batched, users)
+
+    return spread(on_one_device, mesh, None, (state, rows))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_grouped_gradient(batched: Callable[[Any], T], users: Any) -> T:
+    """Return `batched(users)`, but differentiate it for `GROUP` users at a time."""
+    return batched(users)
+
+
+@functools.partial(_with_grouped_gradient.defjvp, symbolic_zeros=True)
+def _grouped_jvp(batched: Callable[[Any], T], primals: Any, tangents: Any) -> tuple[T, T]:
+    leaves, structure = jax.tree.flatten(primals[0])
+    # Inputs that are not being differentiated stay constants, and cost no tangents.
+    changes = enumerate(jax.tree.leaves(tangents[0]))
+    moving = {at: change for at, change in changes if not isinstance(change, SymbolicZero)}
+    size = len(leaves[0])
+    groups = -(-size // GROUP)
+
+    def split(leaf: Array) -> Array:
+        return leaf.reshape(groups, len(leaf) // groups, *leaf.shape[1:])
+
+    def in_groups(moved: dict[int, Array]) -> T:
+        users = structure.unflatten([moved.get(at, leaf) for at, leaf in enumerate(leaves)])
+        users = jax.tree.map(split, pad_to_multiple(users, groups))
+        result = lax.map(jax.checkpoint(batched, prevent_cse=False), users)
+        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], result)
+
+    _, change = jax.jvp(in_groups, [{at: leaves[at] for at in moving}], [moving])
+    return _with_grouped_gradient(batched, *primals), change

@@ -1,7 +1,45 @@
-"""Warnings that point at the caller's own line."""
+"""jaxcl's warnings, which point at the caller's own line.
+
+A warning that each chunk of a large table may raise again has a class of its own. The commands
+show only the first warning of each such class, and programs can filter by it.
+"""
 
 import inspect
 import warnings
+
+
+class RepeatedBatchWarning(UserWarning):
+    """A batch was skipped, because a batch with the same `batch_id` was learned before."""
+
+
+class WildRowWarning(UserWarning):
+    """A row holds a value that lies far beyond all others of its column.
+
+    Attributes:
+        row: The row's position in the batch.
+        column: The column's position among the inputs.
+        what: The message without the place, so that a command can name the place in its file.
+    """
+
+    def __init__(self, message: str, row: int = 0, column: int = 0, what: str = "") -> None:
+        super().__init__(message)
+        self.row, self.column, self.what = row, column, what
+
+
+class NewCategoryWarning(UserWarning):
+    """Rows to predict hold categories that were never learned."""
+
+
+class NewGapWarning(UserWarning):
+    """Rows to predict have gaps in columns that had none in learning."""
+
+
+class FewClassesWarning(UserWarning):
+    """A task has rows of only some classes, so no other class is predicted for it."""
+
+
+class FloatIdsWarning(UserWarning):
+    """Task or user ids are floats, so they may have been meant as weights."""
 
 
 def warn(message: str | Warning) -> None:

@@ -1,0 +1,71 @@
+"""Every constant that was fitted to data, or chosen by trying values.
+
+They are the same for all data. Each group names the script that measures it: run that script again
+before you change one. Read a constant as `empirical.NAME`, so that a script can try other values.
+Limits of memory and time, and numerical tolerances, stand beside the code that they bound.
+"""
+
+# --- How real rows differ from Gaussian surrogates -------------------------------------------
+# `python -m benchmarks.allowances` sweeps each of these, on rows kept aside from training rows.
+# Each is a round value near the best, and every sweep includes zero, which is its ablation.
+
+# Real rows have heavier tails, so this share of surrogates is made outliers for each tenfold of
+# the features.
+OUTLIER_SHARE = 0.04
+# Surrogates flatter a mixture, so part of its gain over a linear rule is discounted. In ranking:
+RANKING_DISCOUNT_FOR_OVERDISPERSION = 0.4  # for each unit of overdispersion
+RANKING_DISCOUNT_FOR_FEW_ROWS = 0.3  # where rows are few beside the features
+# In a forecast:
+FORECAST_DISCOUNT_FOR_WIDTH = 0.2  # for each tenfold of the features beyond ten
+FORECAST_DISCOUNT_FOR_OVERDISPERSION = 1.5  # for each unit of overdispersion
+# A forecast's interval widens by these multiples:
+UNCERTAINTY_OF_TAILS = 2.0  # of the error that the outliers added
+UNCERTAINTY_OF_GAIN = 0.2  # of the square root of the gain over a linear rule
+# For `is_novel`: the share of real rows' extra variation that leads away from every class.
+OUTWARD_SHARE = 0.5
+
+# An outlier lies this many times as far out. It is held fixed while `OUTLIER_SHARE` is swept.
+OUTLIER_SPREAD = 2.0
+
+# --- Choosing among candidates ---------------------------------------------------------------
+# `python -m benchmarks.forecast` measures how far the choice falls short of the best in hindsight.
+
+NEAR_TIE = 1.002  # A loss within this factor of the least ties with it, and the earlier one wins.
+# Scaling by variance magnifies columns that are seldom used, so it must win by this factor.
+HANDICAP_OF_VARIANCE = 1.05
+KEPT_ROWS_TO_CHOOSE = 200  # Fewer kept rows are noisier than surrogates are biased.
+MIXTURE_RANK = 64  # the most leading directions that a mixture's component keeps
+# The knees tried in calibrating, as shares of the best class's typical lead over the next.
+KNEES = (1.0, 0.25, 1 / 16)
+# Surrogates do not judge mixtures once categories and gaps hold this share of the variance.
+# `python -m benchmarks.real_tables` has such tables.
+MOST_DISCRETE_VARIANCE = 0.25
+# Folds can calibrate a rule only if some class has more rows than this.
+# `python -m benchmarks.few_rows` measures it.
+ROWS_TO_CALIBRATE = 3.5
+
+# --- The transfer rule -----------------------------------------------------------------------
+# `python -m benchmarks.new_subject` measures it. B is the covariance of tasks' offsets.
+
+# A few tasks span only a few directions, so this share of B is spread over all directions.
+ISOTROPIC_SHARE = 0.9
+COMMON_SHARE = 0.5  # the share of B that all of a task's classes have in common
+SMALL_TASK = 20  # rows for each class, at which a task's own class frequencies count for half
+TASKS_DIFFER = 1.5  # Tasks differ if they scatter this many times as much as sampling explains.
+
+# --- Tuning a classifier's task weights ------------------------------------------------------
+# A few values of each were tried with `python -m benchmarks.task_weights --validation 1`.
+
+# More than `rules.error` uses, so that rows which are only just right also move the weights.
+PROXY_SMOOTHING = 0.3
+PROXY_PENALTY = 0.01  # of the least-squares proxy, as a share of a column's scatter
+WORST_SHARPNESS = 30  # The smooth maximum heeds errors within about 3% of the worst.
+CAP_PENALTY = 10  # Exceeding a cap by 1% costs as much as 10% more of the goal.
+CAP_MARGIN = 0.96  # Aim at this share of a cap, so that the measured error lands below it.
+# Weights below these shares of a typical weight are also tried at zero. A tie goes to the first.
+NEGLIGIBLE_WEIGHTS = (0.5, 0.75, 0.2)
+# Free weights would overfit few rows, so every error counts this many extra mistakes,
+EXTRA_MISTAKES = 2.0
+# and moving a weight from one to zero must cut the goal by a share of `WEIGHT_PULL / rows`.
+WEIGHT_PULL = 3.0
+WORTH_A_ROUND = 0.98  # Go on while a round brings the goal below this share of what it was.

@@ -1,14 +1,20 @@
-"""A classifier for streams that drift: Kalman filters of several speeds, and their mixture.
+"""A classifier for streams whose rule may drift, as pure JAX functions.
 
-`simulate` takes many streams through their rows. `init` and `step` take one stream through a row or
-a block of rows.
+Several *members* score every class of a row: Kalman filters that forget at different speeds, a
+table of small boxes, a logistic regression, and averages of the latest labels. A small softmax
+regression mixes their scores, and a change in its weights marks a drift.
+
+`simulate` runs many streams from start to end. `init` and `step` run one stream, a row or a block
+of rows at a time. `jaxcl.OnlineClassifier` is the same learner for tables and named classes.
 """
 
-from jaxcl.online._one import features, init, logits, scores, step
+from jaxcl.online._functions import Run, features, init, logits, scores, simulate, step
+from jaxcl.online._growth import grow as grow
 from jaxcl.online._settings import Settings
-from jaxcl.online._simulate import Run, simulate
-from jaxcl.online._status import Status
-from jaxcl.online.stream import State
+from jaxcl.online._stream import BLOCK as BLOCK
+from jaxcl.online._stream import State, Status
+from jaxcl.online._stream import learn_block as learn_block
+from jaxcl.online._stream import mixed_logits as mixed_logits
 
 __all__ = [
     "Run",

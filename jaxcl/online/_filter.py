@@ -1,12 +1,12 @@
 """A Kalman filter for a linear model whose weights W take a random walk.
 
-For a row with features f and one-hot target t, noise q and variance s,
+For a row with features f and one-hot target t, with the walk's noise q and the target's variance s,
 
     P += q I;   k = P f / (f' P f + s);   W += k (t - W' f)';   P -= k f' P.
 
-All classes share the covariance P, and q = 0 is ridge regression with the penalty s. A block of
-rows gives the same from one Cholesky factor. See Titsias and others, "Kalman Filter for Online
-Classification of Non-Stationary Data", 2024.
+All classes share the covariance P. With q = 0 this is ridge regression with the penalty s. A block
+of rows gives the same result from one Cholesky factor. See Titsias and others, "Kalman Filter for
+Online Classification of Non-Stationary Data", 2024.
 """
 
 import jax.numpy as jnp
@@ -15,23 +15,24 @@ from jax import Array, lax
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
 
-# The walk is drawn toward zero just enough that no variance passes this. Otherwise directions that
-# no row explores, as with constant columns, would grow until their rounding swamped the others.
+# The walk is pulled toward zero just enough that no variance exceeds this. Otherwise a direction
+# that no row explores, as with a constant column, would grow until its rounding swamped the others.
 CEILING = 1000.0
-HEADROOM = 32.0  # times the rounding error: the least variance that is left to itself
+HEADROOM = 32.0  # The smallest variance is kept at this many times the rounding error.
 
 
 @container
 class Filter:
-    """What is known of the weights."""
+    """The mean and covariance of the weights."""
 
     weights: Array  # (features, classes)
     covariance: Array  # (features, features)
 
-    def resolvable(self, noise: Array, variance: Array, rows: Array) -> Array:
-        """The noise to use after so many rows: as asked, unless rounding would swamp it.
+    def safe_noise(self, noise: Array, variance: Array, rows: Array) -> Array:
+        """Return `noise`, or more if after so many `rows` it would be lost in rounding.
 
-        With none, the least variance falls as `variance / rows`, and would at last turn negative.
+        Without noise the smallest variance falls as `variance / rows`, and rounding would at last
+        make it negative.
         """
         eps = jnp.finfo(noise.dtype).eps
         rounding = eps * lax.stop_gradient(jnp.diagonal(self.covariance)).max()
@@ -40,33 +41,39 @@ class Filter:
     def follow(
         self, features: Array, targets: Array, asked: Array, noise: Array, variance: Array
     ) -> tuple["Filter", Array]:
-        """Learn a block of rows. Just before each, score the same row of `asked`.
+        """Learn a block of rows in order. Just before row i is learned, score `asked[i]`.
 
-        A row whose target is all zeros is passed over.
+        `features` and `asked` are (rows, features). `targets` and the scores are (rows, classes).
+        A row whose target is all zeros is not learned.
         """
         learned = targets.sum(-1)
         ages = jnp.cumsum(learned)
-        # In units that grow as fast as the walk is drawn in, it is a plain random walk.
+        # In units that shrink as fast as the weights are pulled in, the walk has no pull.
         pull = noise / CEILING
         walked = CEILING * jnp.expm1(pull * ages)
         asked = asked * jnp.exp(-pull / 2 * (ages - learned))[:, None]
         features = features * (learned * jnp.exp(-pull / 2 * ages))[:, None]
 
-        # Each row's covariance with the weights, at its own time and ever after.
-        shared = matmul(features, self.covariance) + walked[:, None] * features
-        among = matmul(features, shared.T) + variance * jnp.eye(len(ages), dtype=ages.dtype)
+        # A row's target has the same covariance with the weights at its own time and ever after.
+        with_weights = matmul(features, self.covariance) + walked[:, None] * features
+        identity = jnp.eye(len(ages), dtype=ages.dtype)
+        among_rows = matmul(features, with_weights.T) + variance * identity
         errors = targets - matmul(features, self.weights)
-        gains, errors = _whitened(among, shared, errors)
+        gains, errors = _whitened(among_rows, with_weights, errors)
 
         scores = matmul(asked, self.weights) + matmul(jnp.tril(matmul(asked, gains.T), -1), errors)
         grown = self.covariance + walked[-1] * jnp.eye(len(self.weights), dtype=ages.dtype)
-        left = jnp.exp(-pull / 2 * ages[-1])
+        kept = jnp.exp(-pull / 2 * ages[-1])
         weights = self.weights + _summed_outer(gains, errors)
-        return Filter(left * weights, left**2 * (grown - _summed_outer(gains, gains))), scores
+        return Filter(kept * weights, kept**2 * (grown - _summed_outer(gains, gains))), scores
+
+
+# One row takes a way of its own through the next two functions. It needs no Cholesky factor and
+# no product of two matrices, so that on a CPU all of its work can be one kernel.
 
 
 def _whitened(covariance: Array, gains: Array, errors: Array) -> tuple[Array, Array]:
-    """Apply the inverse Cholesky factor of a covariance, of which the lower half is read."""
+    """Multiply by the inverse Cholesky factor of a covariance, of which the lower half is given."""
     if len(covariance) == 1:
         return gains * lax.rsqrt(covariance), errors * lax.rsqrt(covariance)
     mirrored = jnp.tril(covariance) + jnp.tril(covariance, -1).T  # The derivative reads it all.

@@ -1,11 +1,11 @@
-"""The members' scores, mixed by a small softmax regression whose weights w may drift.
+"""Mix the members' scores with a small softmax regression, whose weights w may drift.
 
-It takes online Newton steps (Hazan, Agarwal and Kale, 2007). With g the slope of the label's
-log-probability, and p that probability,
+It takes online Newton steps (Hazan, Agarwal and Kale, 2007). With p the probability that it gave to
+the true label, and g the gradient of log p,
 
     k = P g / (1 + g' P g);   w += k;   P += noise (1 - p)^2 I - k g' P.
 
-The members say much the same, and plain gradient steps are slow to tell such members apart.
+Plain gradient steps would be slow to tell the members apart, because they all say much the same.
 """
 
 import jax
@@ -16,39 +16,41 @@ from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
 from jaxcl.online.columns import Opinions
 
-FIRST_SUM, FIRST_VARIANCE = 4.0, 4.0  # At first, members that all agree give odds of e^4.
-MOST_VARIANCE = 100.0  # Two members that never differ would leave a variance to grow for ever.
+FIRST_SUM = 4.0  # The first weights sum to this, so members that all agree give odds of e^4.
+FIRST_VARIANCE = 4.0
+MOST_VARIANCE = 100.0  # Without a limit, two members that never differ would raise it for ever.
 
 
 def log_probabilities(weights: Array, opinions: Opinions) -> Array:
-    """(classes,). A class not yet seen has the chance 1 / (rows + 1), so it is never the best."""
+    """Return each class's log-probability for one row.
+
+    A class that has not been seen gets the probability 1 / (rows + 1), so it is never predicted.
+    """
     logits = matmul(weights, opinions.scores)
     logits = jax.nn.log_softmax(jnp.where(opinions.seen, logits, jnp.finfo(logits.dtype).min / 4))
     return jnp.where(opinions.seen, logits, -jnp.log1p(opinions.rows.astype(logits.dtype)))
 
 
 @container
-class Mixture:
-    """What is known of the members' weights."""
+class MixtureWeights:
+    """The mean and covariance of the members' weights."""
 
     weights: Array  # (members,)
-    covariance: Array
+    covariance: Array  # (members, members)
 
     @staticmethod
-    def empty(members: int, dtype: jnp.dtype) -> "Mixture":
-        """All members count alike."""
+    def equal(members: int, dtype: jnp.dtype) -> "MixtureWeights":
+        """Return the first weights, by which all members count equally."""
         weights = jnp.full(members, FIRST_SUM / members, dtype)
-        return Mixture(weights, FIRST_VARIANCE * jnp.eye(members, dtype=dtype))
+        return MixtureWeights(weights, FIRST_VARIANCE * jnp.eye(members, dtype=dtype))
 
-    def learn(self, opinions: Opinions, target: Array, noise: Array) -> "Mixture":
-        """One row, of a class that has been seen."""
-        probabilities = jnp.exp(log_probabilities(self.weights, opinions)) * opinions.seen
-        errors = target - probabilities
+    def learn(self, opinions: Opinions, target: Array, noise: Array) -> "MixtureWeights":
+        """Take one Newton step, for a row whose class has been seen before."""
+        errors = target - jnp.exp(log_probabilities(self.weights, opinions)) * opinions.seen
         slope = matmul(opinions.scores, errors)
-        shared = matmul(self.covariance, slope)
-        total = 1 + matmul(slope, shared)
-        room = jnp.maximum(1 - self.covariance / MOST_VARIANCE, 0) * jnp.eye(
-            len(slope), dtype=slope.dtype
-        )
+        step = matmul(self.covariance, slope)
+        total = 1 + matmul(slope, step)
+        identity = jnp.eye(len(slope), dtype=slope.dtype)
+        room = jnp.maximum(1 - self.covariance / MOST_VARIANCE, 0) * identity
         grown = self.covariance + noise * matmul(target, errors) ** 2 * room
-        return Mixture(self.weights + shared / total, grown - jnp.outer(shared, shared) / total)
+        return MixtureWeights(self.weights + step / total, grown - jnp.outer(step, step) / total)

@@ -1,68 +1,81 @@
-"""The numbers of a stream's learner."""
+"""The settings of the online learner."""
 
 import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from jaxcl._core.checks import check_count
 from jaxcl._core.containers import container, static
 from jaxcl._core.shapes import broadcast, check_shape
 
-Numbers = Any  # a number, an array or a tuple; in a state, always an array
+Numbers = Any  # A user gives a number, a tuple or an array. In a state it is always an array.
 
 
 @container
 class Settings:
-    """All but the last three are traced, so they can be swept and learned.
+    """The settings of the online learner.
+
+    All but the last three are traced by JAX, so they can be swept with `vmap` and learned with
+    `grad`.
 
     Args:
-        noises: One for each filter: the variance that a row adds to its weights, whose prior
-            variance is one. By default they are a ladder from steady to very quick.
-        bandwidths: What the filters' frequencies are multiplied by: one number, or one for each.
-        variance: Of a one-hot target around a filter's score.
-        tile_noise: As `noises`, for a tile each time that a row falls in it.
-        rate: Of the logistic regression on the columns, as in `ensemble.Regression`.
-        label_memories: One for each average of the latest labels. With 0 it is the last label.
-        memory: What each row leaves of the evidence that a column matters, and of the averages that
-            a drift is told against.
-        mixing_noise: The variance that a quite wrong prediction adds to the mixture's weights.
-            With late labels it is divided by the delay plus one.
-        threshold: The evidence, as a log-odds, at which a drift is marked.
-        features: About how many Fourier features each filter has. Time grows with its square.
-        fixed_scales: Take the columns as they are, already standardised, and all alike in weight.
-        seed: Picks the features and the tiles.
+        noises: How fast each Kalman filter forgets: the variance that every row adds to its
+            weights, whose prior variance is one. There is one filter for each number. The default,
+            `(1e-5, 3e-4, 1e-2, 0.3)`, ranges from steady to very quick.
+        bandwidths: A factor for the frequencies of the filters' Fourier features: one number, or
+            one for each filter. A larger one gives a less smooth boundary. Default 1.
+        variance: The variance of a one-hot target around a filter's score. Default 0.1.
+        tile_noise: The variance added to a tile's weights when a row falls in it. Default 0.001.
+        rate: The learning rate of the logistic regression, as in `ensemble.Regression`. Default 6.
+        label_memories: One number for each running average of the labels: the share of the average
+            that is kept at each row. With 0 the average is the last label. Default `(0, 0.9)`.
+        memory: The share that is kept, at each row, of the evidence that a column matters, and of
+            the averages with which drifts are found. Default 0.999.
+        mixing_noise: The variance that a completely wrong prediction adds to the mixture's weights.
+            With late labels it is divided by the delay plus one. Default 0.02.
+        threshold: The evidence, as a log-odds, at which a drift is marked. Default 12.
+        features: About how many Fourier features each filter has. The time for a row grows with
+            the square of this number. Default 128.
+        fixed_scales: If true, the columns are taken to be standardised already, and all count
+            equally. Default false.
+        seed: The seed of the random features and tiles. Default 0.
+
+    Example:
+        Two filters, of which the first never forgets:
+
+        >>> Settings(noises=(0.0, 0.01), features=64).variance
+        0.1
     """
 
     noises: Numbers = (1e-5, 3e-4, 1e-2, 0.3)
     bandwidths: Numbers = 1.0
     variance: Numbers = 0.1
-    tile_noise: ArrayLike = 1e-3
-    rate: ArrayLike = 6.0
+    tile_noise: Numbers = 1e-3
+    rate: Numbers = 6.0
     label_memories: Numbers = (0.0, 0.9)
-    memory: ArrayLike = 0.999
-    mixing_noise: ArrayLike = 0.02
-    threshold: ArrayLike = 12.0
+    memory: Numbers = 0.999
+    mixing_noise: Numbers = 0.02
+    threshold: Numbers = 12.0
     features: int = static(default=128)
     fixed_scales: bool = static(default=False)
     seed: int = static(default=0)
 
 
 def as_arrays(settings: Settings, dtype: DTypeLike) -> Settings:
-    """Settings whose shapes have been checked, with a bandwidth for each filter."""
+    """Check a user's settings, and return them as arrays with a bandwidth for each filter."""
     if not isinstance(settings, Settings):
         raise ValueError(f"settings must be an online.Settings, not {type(settings).__name__}")
     check_count("features", settings.features)
     check_count("seed", settings.seed, least=0)
-    names = [field.name for field in dataclasses.fields(settings) if not field.metadata]
-    numbers: dict[str, Any] = {name: jnp.asarray(getattr(settings, name), dtype) for name in names}
-    for name, value in numbers.items():
-        if name in ("noises", "label_memories"):
-            numbers[name] = value.ravel()
-        elif name == "bandwidths":
-            numbers[name] = broadcast(name, value, noises=numbers["noises"].size)
-        else:
-            check_shape(name, value)
-    check_count("the number of noises", numbers["noises"].size)
-    return dataclasses.replace(settings, **numbers)
+    arrays: dict[str, Any] = {}
+    for name in ("variance", "tile_noise", "rate", "memory", "mixing_noise", "threshold"):
+        arrays[name] = jnp.asarray(getattr(settings, name), dtype)
+        check_shape(name, arrays[name])
+    for name in ("noises", "label_memories"):
+        arrays[name] = jnp.asarray(getattr(settings, name), dtype).ravel()
+    check_count("the number of noises", arrays["noises"].size)
+    bandwidths = jnp.asarray(settings.bandwidths, dtype)
+    arrays["bandwidths"] = broadcast("bandwidths", bandwidths, noises=arrays["noises"].size)
+    return dataclasses.replace(settings, **arrays)

@@ -1,4 +1,9 @@
-"""The members that are small enough to step row by row, and what prepares a row for the rest."""
+"""What is learned straight from a row's columns, one row at a time.
+
+Two things prepare a row for the other members: the columns' `Scales` and their `Relevance`. Two
+more are members themselves: a logistic regression on the standardised columns, and running
+averages of the labels.
+"""
 
 from typing import Any
 
@@ -7,88 +12,131 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core.containers import container
+from jaxcl._core.loops import put, take
 from jaxcl._core.operations import matmul, select
 from jaxcl.ensemble import Regression, Row
-from jaxcl.online._relevance import Relevance
 from jaxcl.online._settings import Settings
 from jaxcl.online.scales import Scales
 
-MOST_ROWS = 2**30  # The count stops here, short of overflow. Nothing depends on it by then.
-CONSTANT_SHARE = 1e-6  # of the kernel, for a column that has never changed
+MOST_ROWS = 2**30  # The count of rows stops here, short of overflow. Nothing depends on it by then.
+CONSTANT_SHARE = 1e-6  # The relevance of a column that has never changed is multiplied by this.
+SIZE_MEAN, SIZE_DEVIATION = 0.8, 0.6  # the mean and deviation of |z|, for a standard Gaussian z
+LEAST_SHARE = 0.1  # Every column is granted this share of the noise in the evidence.
 
 
 @container
 class Opinions:
-    """What the members say of a row or, with a leading axis, of several."""
+    """What the members say of one row or, with a first axis, of several."""
 
-    scores: Array  # (members, classes), each near a probability
+    scores: Array  # (members, classes), each roughly a probability
     seen: Array  # (classes,) whether any row has had that class
-    rows: Array  # how many have been learned
+    rows: Array  # how many rows have been learned
 
 
 @container
-class Columns:
-    """The columns' scales and relevance, a regression on them, and the latest labels."""
+class Relevance:
+    """How much each column has lately said about the class.
 
-    rows: Array
-    seen: Array
+    Columns that say nothing would blur the Fourier features, so they get less weight in them. The
+    evidence for a column is a sum over rows: the value's offset from the column's mean, times the
+    offset of the earlier rows of its class. For noise that is zero on average. Otherwise it grows
+    with the variance between the classes.
+
+    It is summed both for the value and for its absolute size (the axis of length 2), so that a
+    class in the middle of a column's range counts too.
+    """
+
+    counts: Array  # (classes,) each class's rows, of which old ones count less
+    class_means: Array  # (classes, 2, columns)
+    mean: Array  # (2, columns)
+    evidence: Array  # (columns,)
+
+    def shares(self) -> Array:
+        """Return a positive weight for each column. Only their ratios matter."""
+        return jnp.maximum(self.evidence, 0) + 1 + LEAST_SHARE * jnp.sqrt(self.counts.sum() + 1)
+
+    def learn(self, z: Array, target: Array, memory: Array) -> "Relevance":
+        """Learn one standardised row, whose class is the one-hot `target`."""
+        values = jnp.stack([z, (jnp.abs(z) - SIZE_MEAN) / SIZE_DEVIATION])
+        label = target.argmax()
+        count, own = take(self.counts, label), take(self.class_means, label)
+        products = (values - self.mean) * (own - self.mean) * count / (count + 1)
+        class_means = put(self.class_means, label, own + (values - own) / (memory * count + 1))
+        mean = self.mean + (values - self.mean) / (memory * self.counts.sum() + 1)
+        evidence = memory * self.evidence + products[0] + products[1]
+        return Relevance(memory * self.counts + target, class_means, mean, evidence)
+
+
+@container
+class ColumnModels:
+    """The columns' scales and relevance, the regression on them, and the averages of the labels."""
+
+    rows: Array  # how many have been learned
+    seen: Array  # (classes,)
     scales: Scales
     relevance: Relevance
-    regression: Any  # with an axis of classes, each against the rest
-    labels: Array  # (memories, classes)
+    regression: Any  # the state of an `ensemble.Regression` for each class against the rest
+    labels: Array  # (label memories, classes)
 
     @staticmethod
-    def empty(settings: Settings, columns: int, classes: int, dtype: jnp.dtype) -> "Columns":
-        """Before any row."""
-        return Columns(
-            jnp.zeros((), jnp.int32),
-            jnp.zeros(classes, bool),
-            Scales.empty(columns, dtype),
-            Relevance.empty(columns, classes, dtype),
-            jax.vmap(Regression().init)(jnp.zeros((classes, 1 + columns), dtype)),
-            jnp.zeros((jnp.size(settings.label_memories), classes), dtype),
-        )
+    def empty(settings: Settings, columns: int, classes: int) -> "ColumnModels":
+        """Return models that have seen no row."""
 
-    def read(self, settings: Settings, x: Array) -> tuple[Array, Array]:
-        """A row standardised; and that, weighted by its columns' shares of the kernel."""
+        def zeros(*shape: int) -> Array:
+            return jnp.zeros(shape, settings.noises.dtype)
+
+        scales = Scales(*(zeros(columns) for _ in range(4)))
+        means = zeros(classes, 2, columns), zeros(2, columns)
+        relevance = Relevance(zeros(classes), *means, zeros(columns))
+        regression = jax.vmap(Regression().init)(zeros(classes, 1 + columns))
+        seen, labels = jnp.zeros(classes, bool), zeros(len(settings.label_memories), classes)
+        return ColumnModels(jnp.int32(0), seen, scales, relevance, regression, labels)
+
+    def prepare(self, settings: Settings, x: Array) -> tuple[Array, Array]:
+        """Return one row twice: standardised, and then also weighted by its columns' relevance."""
         x = jnp.where(jnp.isnan(x), self.scales.mean, x)
         if settings.fixed_scales:
             return x, x * len(x) ** -0.5
         z = self.scales.standardise(x, self.rows)
-        live = (self.scales.deviation > 0) | (x != self.scales.mean)
-        shares = self.relevance.shares() * jnp.where(live, 1, x.dtype.type(CONSTANT_SHARE))
+        varies = (self.scales.deviation > 0) | (x != self.scales.mean)
+        shares = self.relevance.shares() * jnp.where(varies, 1, x.dtype.type(CONSTANT_SHARE))
         return z, z * jnp.sqrt(shares / shares.sum())
 
     def opinions(self, z: Array) -> Opinions:
-        """Of a standardised row."""
-        odds = matmul(Regression().weights(self.regression), _with_one(z))
+        """Return the scores of the regression and of the averages, for one standardised row."""
+        odds = matmul(self.regression.coefficients, _with_intercept(z))
         return Opinions(jnp.vstack([jax.nn.sigmoid(odds), self.labels]), self.seen, self.rows)
 
-    def follow(self, settings: Settings, rows: tuple[Array, ...], targets: Array) -> Any:
-        """Learn the first block of `rows`. Before each row, read all, and score the last."""
+    def follow(self, settings: Settings, blocks: tuple[Array, ...], targets: Array) -> Any:
+        """Learn the rows of the first of `blocks` in order, and score those of the last.
 
-        def turn(columns: Columns, row: tuple[tuple[Array, ...], Array]) -> tuple[Columns, Any]:
+        Returns the new models and, from just before each row was learned, that row of every block
+        as `prepare` gives it, and the opinions.
+        """
+
+        def step(models: ColumnModels, row: Any) -> tuple[ColumnModels, Any]:
             xs, target = row
-            read = [columns.read(settings, x) for x in xs]
-            learned = columns._learn(settings, xs[0], read[0][0], target)
-            return select(target.sum() > 0, learned, columns), (read, columns.opinions(read[-1][0]))
+            prepared = [models.prepare(settings, x) for x in xs]
+            learned = models._learn(settings, xs[0], prepared[0][0], target)
+            opinions = models.opinions(prepared[-1][0])
+            return select(target.sum() > 0, learned, models), (prepared, opinions)
 
-        return lax.scan(turn, self, (rows, targets))
+        return lax.scan(step, self, (blocks, targets))
 
-    def _learn(self, settings: Settings, x: Array, z: Array, target: Array) -> "Columns":
+    def _learn(self, settings: Settings, x: Array, z: Array, target: Array) -> "ColumnModels":
         # A class's regression starts with its first row, so that spare classes change nothing.
         seen, regression = self.seen | (target > 0), Regression(settings.rate, sharpness=1.0)
-        rows = Row((2 * target - 1)[:, None] * _with_one(z), seen.astype(z.dtype))
-        memories = jnp.reshape(settings.label_memories, (-1, 1))
-        return Columns(
+        rows = Row(jnp.outer(2 * target - 1, _with_intercept(z)), seen.astype(z.dtype))
+        memories = settings.label_memories[:, None]
+        return ColumnModels(
             jnp.minimum(self.rows + 1, MOST_ROWS),
             seen,
             self.scales.learn(x, self.rows),
-            self.relevance.learn(z, target, jnp.asarray(settings.memory)),
+            self.relevance.learn(z, target, settings.memory),
             jax.vmap(regression.step)(self.regression, rows)[0],
-            memories * self.labels + (1 - memories) * target,
+            memories * self.labels + (1 - memories) * target[None],
         )
 
 
-def _with_one(z: Array) -> Array:
+def _with_intercept(z: Array) -> Array:
     return jnp.concatenate([jnp.ones(1, z.dtype), z])

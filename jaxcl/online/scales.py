@@ -1,6 +1,11 @@
-"""Running scales, which a column's units, its origin and a few wild values do not upset."""
+"""Each column's running mean and standard deviation, protected from a few wild values.
 
-import jax
+The update is Welford's, with three guards. A value is first clipped to the range of the recent
+values, so that a single wild one hardly counts. No value pulls the mean from further away than
+`MOST_PULL` deviations. And if the recent range is far narrower than the deviation, as after a wild
+start or a change of units, the scales start again from that range.
+"""
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -8,54 +13,45 @@ from jaxcl._core.containers import container
 from jaxcl._core.operations import select
 from jaxcl.features import softened
 
-MEMORY = 10_000  # rows. A longer one would take steps too small for float32.
-FARTHEST = 32  # standard deviations: no value seems further off than this
-MOST_PULL = 8  # standard deviations: no value moves the scales more than one this far off
-HELD_BACK = 2  # The first rows only set the range, so that one wild value never counts.
-# The range starts afresh as the rows double, from the first of these on, and then at the second's
-# multiples. If all of it was this much narrower than the deviation, the scales start from it.
-SHORTEST_WINDOW, LONGEST_WINDOW, TOO_WIDE = 8, 2048, 2
+MEMORY = 10_000  # The averages span this many rows. More would need steps too small for float32.
+FARTHEST = 32  # No value is taken to lie more standard deviations from the mean than this.
+MOST_PULL = 8
+HELD_BACK = 2  # This many first rows only set the range.
+# The range starts afresh whenever the number of rows has doubled, but no sooner than the shortest
+# window and no later than the longest.
+SHORTEST_WINDOW, LONGEST_WINDOW = 8, 2048
+TOO_WIDE = 2  # A deviation that is this many times the whole recent range is out of date.
 
 
 @container
 class Scales:
-    """Each column's mean, standard deviation, and the range of its latest values."""
+    """Each column's mean and standard deviation, and the range of its recent values."""
 
     mean: Array
     deviation: Array
     low: Array
     high: Array
 
-    @staticmethod
-    def empty(columns: int, dtype: jnp.dtype) -> "Scales":
-        """Before any row."""
-        return Scales(*(jnp.zeros(columns, dtype) for _ in range(4)))
+    def standardise(self, x: Array, rows: Array) -> Array:
+        """Standardise a row by the scales of so many earlier `rows`.
 
-    def standardise(self, X: Array, rows: Array) -> Array:
-        """A value counts in its own scale, so that few rows or a constant column bound it."""
-        offset = X - self.mean
-        share = lax.rsqrt(jnp.clip(rows, 1, FARTHEST**2).astype(X.dtype))
+        The row counts in its own deviation, which keeps the result bounded when there have been
+        few rows, or when a column has been constant.
+        """
+        offset = x - self.mean
+        share = lax.rsqrt(jnp.clip(rows, 1, FARTHEST**2).astype(x.dtype))
         scale = _hypot(self.deviation, share * offset)
         return softened(jnp.where(rows > HELD_BACK, offset / jnp.where(scale > 0, scale, 1), 0))
 
     def learn(self, x: Array, rows: Array) -> "Scales":
-        """Welford's update after `rows` rows, with x pulled into the range. NaN is passed over."""
+        """Learn one row after so many earlier `rows`. A NaN leaves its column as it was."""
         given = ~jnp.isnan(x)
-        learned = self._with(jnp.where(given, x, self.mean), rows)
-        learned = jax.tree.map(lambda new, old: jnp.where(given, new, old), learned, self)
+        learned = select(given, self._updated(jnp.where(given, x, self.mean), rows), self)
         doubled = (rows >= SHORTEST_WINDOW) & (rows & (rows - 1) == 0)
-        ends = doubled | ((rows > 0) & (rows % LONGEST_WINDOW == 0))
-        return select(ends, learned._renewed(x), learned)
+        window_ends = doubled | ((rows > 0) & (rows % LONGEST_WINDOW == 0))
+        return select(window_ends, learned._with_new_range(x), learned)
 
-    def _renewed(self, x: Array) -> "Scales":
-        """What wild first rows, or old units, added would otherwise take very long to fade."""
-        width = self.high - self.low
-        stale = (width > 0) & (TOO_WIDE * width < self.deviation)
-        mean = jnp.where(stale, self.low + width / 2, self.mean)
-        last = jnp.where(jnp.isnan(x), self.low, x)
-        return Scales(mean, jnp.where(stale, width / 4, self.deviation), last, last)
-
-    def _with(self, x: Array, rows: Array) -> "Scales":
+    def _updated(self, x: Array, rows: Array) -> "Scales":
         rate = 1 / jnp.clip(rows - HELD_BACK + 1, 1, MEMORY).astype(x.dtype)
         inside = jnp.clip(x, self.low, self.high)
         reach = jnp.where(self.deviation > 0, MOST_PULL * self.deviation, jnp.inf)
@@ -65,9 +61,16 @@ class Scales:
         low, high = select(rows > 0, (self.low, self.high), (x, x))
         return Scales(mean, deviation, jnp.minimum(low, x), jnp.maximum(high, x))
 
+    def _with_new_range(self, x: Array) -> "Scales":
+        width = self.high - self.low
+        stale = (width > 0) & (TOO_WIDE * width < self.deviation)
+        mean = jnp.where(stale, self.low + width / 2, self.mean)
+        last = jnp.where(jnp.isnan(x), self.low, x)
+        return Scales(mean, jnp.where(stale, width / 4, self.deviation), last, last)
+
 
 def _hypot(a: Array, b: Array) -> Array:
-    """Without overflow, and with a finite gradient at zero."""
+    """Return `sqrt(a^2 + b^2)` without overflow, and with a finite gradient at zero."""
     unit = lax.stop_gradient(jnp.maximum(jnp.abs(a), jnp.abs(b)))
     safe = jnp.where(unit > 0, unit, 1)
     return unit * jnp.sqrt(jnp.where(unit > 0, (a / safe) ** 2 + (b / safe) ** 2, 1))

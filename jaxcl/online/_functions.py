@@ -1,0 +1,240 @@
+"""The public functions of the online learner. They check their arguments and call `_stream`."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxcl._core.checks import check_count
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
+from jaxcl._core.operations import as_float
+from jaxcl._core.shapes import check_shape
+from jaxcl._core.streams import check_state, per_step, replicate, run_users
+from jaxcl.online._design import Design
+from jaxcl.online._settings import Settings, as_arrays
+from jaxcl.online._stream import State, StepInfo, learn_rows, mixed_logits
+
+_empty_state = jax.jit(State.empty, static_argnums=(1, 2))
+
+
+@first_state
+def init(
+    columns: int,
+    classes: int,
+    settings: Settings | None = None,
+    *,
+    delay: int = 0,
+    dtype: DTypeLike | None = None,
+) -> State:
+    """Make the state of a stream that has had no rows.
+
+    Args:
+        columns: The number of columns in a row.
+        classes: The most classes that there will be. Those that never come change nothing.
+        settings: The learner's settings. The default is `Settings()`.
+        delay: The number of rows by which labels are late: each row is predicted without the
+            labels of this many rows before it. The default is 0.
+        dtype: float32 or float64. The default is JAX's.
+
+    Returns:
+        A state for `step`, or for all the streams of `simulate` to start from.
+    """
+    check_count("columns", columns)
+    check_count("classes", classes)
+    check_count("delay", delay, least=0)
+    dtype = as_float(jnp.zeros(0, dtype or float)).dtype
+    settings = as_arrays(Settings() if settings is None else settings, dtype)
+    return _empty_state(Design.draw(settings, int(columns)), int(classes), int(delay))
+
+
+@any_mesh
+def step(
+    state: State, x: ArrayLike, y: ArrayLike, valid: ArrayLike = True
+) -> tuple[State, StepInfo]:
+    """Predict a row and then learn it, or do so for each of several rows in turn.
+
+    Args:
+        state: One stream's state.
+        x: One row (columns,), or several (rows, columns).
+        y: The class number of the row, or of each row (rows,).
+        valid: False for padding, which changes nothing: one value, or one for each row.
+
+    Returns:
+        The new state, and an info whose `prediction`, `logits` and `drift` are for the row or for
+        each row, as in `Run`. Its `status` holds the stream's `Status` flags.
+
+    Example:
+        >>> state = init(columns=2, classes=3)
+        >>> state, info = step(state, jnp.array([0.5, 1.0]), 2)
+        >>> state, info = step(state, jnp.array([0.4, 1.1]), 2)
+        >>> int(info.prediction)
+        2
+    """
+    one = jnp.ndim(x) < 2
+    X, y, valid = _checked_rows(state, x, one), jnp.asarray(y), jnp.asarray(valid, bool)
+    axes = {} if one else {"rows": len(X)}
+    check_shape("y", y, **axes)
+    check_shape("valid", valid, **(axes if valid.ndim else {}))
+    return _step(state, X, y, valid)
+
+
+@jax.jit
+def _step(state: State, X: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
+    state, info = learn_rows(state, jnp.atleast_2d(X), y.ravel(), jnp.broadcast_to(valid, y.size))
+    if y.ndim == 0:
+        info = StepInfo(info.prediction[0], info.logits[0], info.drift[0], info.status)
+    return state, info
+
+
+@any_mesh
+def logits(state: State, X: ArrayLike) -> Array:
+    """Score rows without learning them.
+
+    Every label that the stream has been given is used, even if the state has a `delay`.
+
+    Args:
+        state: One stream's state.
+        X: The rows (rows, columns).
+
+    Returns:
+        Log-probabilities (rows, classes).
+    """
+    return mixed_logits(state, _checked_rows(state, X))
+
+
+@any_mesh
+def scores(state: State, X: ArrayLike) -> Array:
+    """Return each member's scores, before they are mixed.
+
+    With no noise and `fixed_scales`, a filter's scores are those of ridge regression from its
+    `features` to one-hot classes, with the penalty `variance`.
+
+    Args:
+        state: One stream's state.
+        X: The rows (rows, columns).
+
+    Returns:
+        Scores (rows, members, classes). The members are the filters, the tiles, the logistic
+        regression and the averages of the labels, in that order.
+    """
+    X = _checked_rows(state, X)
+    return state.members.opinions(state.design, X).scores
+
+
+@any_mesh
+def features(state: State, X: ArrayLike) -> Array:
+    """Return the Fourier features that each filter sees, at the columns' present scales.
+
+    Args:
+        state: One stream's state.
+        X: The rows (rows, columns).
+
+    Returns:
+        Features (filters, rows, features).
+    """
+    X, design = _checked_rows(state, X), state.design
+    _, weighted = jax.vmap(state.members.columns.prepare, (None, 0))(design.settings, X)
+    return design.features(weighted)
+
+
+def _checked_rows(state: State, X: ArrayLike, one: bool = False) -> Array:
+    check_state(state, State)
+    X = jnp.asarray(X, state.design.frequencies.dtype)
+    check_shape("x" if one else "X", X, **({} if one else {"rows": None}), columns=state.columns)
+    return X
+
+
+@container
+class Run:
+    """The result of `simulate`.
+
+    Attributes:
+        predictions: The class (streams, steps) predicted for each row before it was learned. It is
+            -1 for padding, for a skipped row, and until a stream has had a label.
+        logits: The log-probabilities (streams, steps, classes) behind those predictions. They are
+            zeros where the prediction is -1.
+        drifts: (streams, steps), true at each row that marks a drift.
+        status: Each stream's `Status` flags (streams,).
+        state: Every stream's last state. Pass it to `simulate` to go on.
+    """
+
+    predictions: Array
+    logits: Array
+    drifts: Array
+    status: Array
+    state: State
+
+
+@any_mesh_by_user
+def simulate(
+    X: ArrayLike,
+    y: ArrayLike,
+    classes: int,
+    settings: Settings | None = None,
+    valid: ArrayLike | None = None,
+    state: State | None = None,
+    mesh: Mesh | None = None,
+    *,
+    delay: int | None = None,
+) -> Run:
+    """Run many streams in one compiled program, predicting each row before learning it.
+
+    This is `OnlineClassifier` as a function. The logits are differentiable with respect to the
+    settings and to `X`.
+
+    Args:
+        X: The rows (streams, steps, features). A row with NaN or infinity is flagged and skipped.
+        y: Their class numbers (streams, steps). A row whose label is no class is predicted, but it
+            is flagged and not learned.
+        classes: The most classes that there will be.
+        settings: The learner's settings. The default is `Settings()`, or those of `state`. If both
+            are given, these replace the state's.
+        valid: (streams, steps), false for padding, which changes nothing. By default all is valid.
+        state: The state to go on from: an earlier run's, or one from `init` for all streams.
+        mesh: Devices to share the streams among, from `sharding.mesh`. By default one is used.
+        delay: The number of rows by which labels are late. The default is 0, or that of `state`.
+
+    Returns:
+        A `Run`.
+
+    Example:
+        In three streams, the rule is reversed at row 400:
+
+        >>> X = jax.random.normal(jax.random.key(0), (3, 600, 2))
+        >>> y = (X[..., 0] > 0) ^ (jnp.arange(600) >= 400)
+        >>> run = simulate(X, y, classes=2)
+        >>> bool((run.predictions == y)[:, 500:].mean() > 0.85)
+        True
+        >>> (run.drifts.argmax(1) // 50 * 50).tolist()  # Each drift is marked within 50 rows.
+        [400, 400, 400]
+    """
+    X, y = as_float(X), jnp.asarray(y)
+    check_shape("X", X, streams=None, steps=None, features=None)
+    streams, steps, columns = X.shape
+    check_shape("y", y, streams=streams, steps=steps)
+    valid = per_step("valid", True if valid is None else valid, streams, steps, bool)
+    if state is None:
+        state = init(columns, classes, settings, delay=delay or 0, dtype=X.dtype)
+    else:
+        check_state(state, State, streams, columns=columns, classes=classes, delay=delay)
+        state = state if settings is None else _with_settings(state, settings)
+    return run_users(_run_stream, state, (X.astype(state.watch.error.dtype), y, valid), mesh)
+
+
+def _with_settings(state: State, settings: Settings) -> State:
+    new = replicate(as_arrays(settings, state.watch.error.dtype), state.status.shape)
+    if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, state.design.settings):
+        raise ValueError(
+            "settings must have the state's features, fixed_scales and seed, and as many noises "
+            "and label_memories"
+        )
+    return replace(state, design=replace(state.design, settings=new))
+
+
+def _run_stream(state: State, rows: tuple[Array, Array, Array]) -> Run:
+    state, info = learn_rows(state, *rows)
+    return Run(info.prediction, info.logits, info.drift, info.status, state)

@@ -15,8 +15,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl._core.batching import fused
-from jaxcl.online import stream
-from jaxcl.online.stream import BLOCK, Rows, State
+from jaxcl.online import BLOCK, State, learn_block, mixed_logits
 
 SMALL = 1024  # numbers
 LEARNED_AT_ONCE, ASKED_AT_ONCE = 8 * BLOCK, 64  # rows
@@ -83,10 +82,8 @@ class Programs:
 
     def _one_unfused(self, design: Arrays, rest: Arrays, given: Array) -> tuple[Arrays, Array]:
         label, (x, asked) = given[:1], given[1:].reshape(2, 1, -1)
-        state, answers = stream.block(
-            self.state(design, rest), Rows(x, label, label >= 0), gaps=True
-        )
-        parts = answers.predictions, answers.drifts, state.status, stream.logits(state, asked)
+        state, answers = learn_block(self.state(design, rest), x, label, label >= 0, gaps=True)
+        parts = answers.prediction, answers.drift, state.status, mixed_logits(state, asked)
         answer = jnp.concatenate([each.ravel().astype(np.float32) for each in parts])
         return self._rest.pack(split(state)[1]), answer
 
@@ -96,8 +93,8 @@ class Programs:
 
         def turn(at: Array, so_far: tuple[Any, Array]) -> tuple[Any, Array]:
             state = replace(so_far[0], design=start.design)
-            state, answers = stream.block(state, Rows(X[at], y[at], y[at] >= 0), gaps=True)
-            parts = jnp.broadcast_arrays(answers.predictions, answers.drifts, state.status)
+            state, answers = learn_block(state, X[at], y[at], y[at] >= 0, gaps=True)
+            parts = jnp.broadcast_arrays(answers.prediction, answers.drift, state.status)
             return split(state)[1], so_far[1].at[at].set(jnp.stack(parts, 1))
 
         start, blank = self.state(design, rest), jnp.zeros((*y.shape, 3), np.int32)
@@ -105,7 +102,7 @@ class Programs:
         return self._rest.pack(state), answers.reshape(-1, 3)
 
     def _ask(self, design: Arrays, rest: Arrays, X: Array) -> Array:
-        return stream.logits(self.state(design, rest), X)
+        return mixed_logits(self.state(design, rest), X)
 
 
 programs = functools.lru_cache(64)(Programs)

@@ -20,6 +20,14 @@ HOMES = {
     "selection": "selection.choice",
     **{name: name for name in ("stats", "features", "rules", "oscl", "ist", "ensemble", "online")},
 }
+RENAMED = {
+    "oscl.Layout": "oscl.Layout",
+    "online.Columns": "online.ColumnModels",
+    "online.Members": "online.StreamMembers",
+    "online.Mixture": "online.MixtureWeights",
+    "online.Watch": "online.DriftWatch",
+    "online.Late": "online.LateLabels",
+}
 
 
 def encode(value: Any, path: str, tensors: dict[str, np.ndarray]) -> Any:
@@ -52,7 +60,7 @@ def decode(
         return encoded
     if "tensor" in encoded:
         return convert(tensors[encoded["tensor"]])
-    name = encoded["container"]
+    name = RENAMED.get(encoded["container"], encoded["container"])
     importlib.import_module(f"jaxcl.{HOMES.get(name) or HOMES[name.partition('.')[0]]}")
     fields = {field: decode(each, tensors, convert) for field, each in encoded["fields"].items()}
     return CONTAINERS[name](**fields)

@@ -19,6 +19,7 @@ from jaxcl.online._settings import Settings, as_arrays
 from jaxcl.online._stream import State, StepInfo, learn_rows, mixed_logits
 
 _empty_state = jax.jit(State.empty, static_argnums=(1, 2))
+_logits = jax.jit(mixed_logits)
 
 
 @first_state
@@ -103,7 +104,7 @@ def logits(state: State, X: ArrayLike) -> Array:
     Returns:
         Log-probabilities (rows, classes).
     """
-    return mixed_logits(state, _checked_rows(state, X))
+    return _logits(state, _checked_rows(state, X))
 
 
 @any_mesh

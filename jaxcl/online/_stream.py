@@ -189,7 +189,6 @@ def _learn_mixture(start: Any, settings: Settings, opinions: Opinions, targets: 
     return lax.scan(step, start, (opinions, targets))
 
 
-@jax.jit
 def mixed_logits(state: State, X: Array) -> Array:
     """Return the log-probabilities (rows, classes) of rows, without learning them."""
     opinions = state.members.opinions(state.design, X)

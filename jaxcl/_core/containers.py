@@ -1,31 +1,94 @@
-"""The one kind of container, and status flags."""
+"""The one kind of container, the ways to declare its fields, and status flags.
+
+Any tree of containers can be saved. What its fields declare is checked when it is saved and loaded,
+and costs nothing at other times:
+
+>>> from jaxcl._core.checks import whole
+>>> @container
+... class Prototypes:
+...     features: int = static(whole(1))
+...     counts: np.ndarray = array(None, kind="i", low=1)
+...     means: np.ndarray = array("counts", "features")
+
+A container may also have a method `check(self)`, which raises `ValueError` if its fields contradict
+each other. `jaxcl.files.walker` has the details.
+"""
 
 import dataclasses
 import enum
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
+import numpy as np
+
+from jaxcl._core.checks import Constraint
 
 T = TypeVar("T")
 
-
-def static(**options: Any) -> Any:
-    """Mark a container's field as a shape or a choice of algorithm."""
-    return dataclasses.field(metadata={"static": True}, **options)
-
-
 CONTAINERS: dict[str, type] = {}  # by the names that they have in saved files
+LARGEST = float(np.finfo(np.float32).max)
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """What `array` declares."""
+
+    shape: tuple[int | str | None, ...]
+    kind: str
+    low: Any
+    high: Any
+    below: str | None
+    gaps: bool
+
+
+def static(constraint: Constraint | None = None, **options: Any) -> Any:
+    """Declare a field that JAX does not trace: a shape, or a choice of algorithm."""
+    return dataclasses.field(metadata={"static": True, "allowed": constraint}, **options)
+
+
+def checked(constraint: Constraint, **options: Any) -> Any:
+    """Declare a field whose value must meet a constraint."""
+    return dataclasses.field(metadata={"allowed": constraint}, **options)
+
+
+def array(
+    *shape: int | str | None,
+    kind: str = "f",
+    low: Any = -LARGEST,
+    high: Any = LARGEST,
+    below: str | None = None,
+    gaps: bool = False,
+    **options: Any,
+) -> Any:
+    """Declare a field that holds an array, or a tuple or dict of such arrays.
+
+    Args:
+        *shape: The size of each axis: a number, None for any size, or a name. A name is that of an
+            earlier field, of this container or of one that holds it. It stands for that field's
+            value if that is an integer, and otherwise for its length.
+        kind: The letters of the NumPy kinds that it may have, such as `"f"` or `"iu"`.
+        low: The least value allowed. It is broadcast against the array.
+        high: The greatest value allowed.
+        below: For an array of positions: the name of the size that each must be less than.
+        gaps: Whether it may hold NaN.
+        **options: Passed to `dataclasses.field`, as `default` is.
+    """
+    spec = ArraySpec(shape, kind, 0 if below else low, high, below, gaps)
+    return dataclasses.field(metadata={"array": spec}, **options)
 
 
 def container_name(cls: type) -> str:
-    """Its package and its own name, such as `"stats.Cells"`, so that moving it breaks no file."""
+    """Return a container's name in files, such as `"stats.Cells"`.
+
+    It leaves out the module, so that a class can move within its package and break no file.
+    """
     package = cls.__module__.removeprefix("jaxcl.").partition(".")[0]
     return f"{package}.{cls.__name__}"
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+@dataclass_transform(frozen_default=True, field_specifiers=(static, checked, array))
 def container(cls: type[T]) -> type[T]:
-    """Make a class a frozen dataclass that JAX can trace through."""
+    """Make a class a frozen dataclass that JAX can trace through, and that can be saved."""
     CONTAINERS[container_name(cls)] = cls
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 

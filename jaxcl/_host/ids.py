@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcl._core.codes import positions
 from jaxcl._host.notices import warn
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
@@ -47,7 +46,7 @@ def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
         array = np.where(pd.isna(array), np.array(None), array)
     values = array.tolist()
     distinct = [value for value in dict.fromkeys(values) if value is not None]
-    code = positions(distinct) | {None: -1}
+    code = {value: position for position, value in enumerate(distinct)} | {None: -1}
     return np.fromiter(map(code.__getitem__, values), np.intp), distinct
 
 

@@ -1,0 +1,95 @@
+"""The one reader of what comes with a batch's rows: labels, task or user ids, and weights."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxcl._core.containers import container
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+
+MOST_WEIGHT = 1e30  # Sums of weights must stay within float32's range.
+
+
+@container
+class Batch:
+    """What is known of each row of a batch, beside its features.
+
+    Attributes:
+        labels: The distinct labels, in order of appearance.
+        label_codes: Each row's position in `labels`.
+        declared: Labels that were named through `classes=`, whether or not a row has them.
+        owners: The distinct ids of the tasks, users or series, in order of appearance.
+        owner_codes: Each row's position in `owners`.
+        weights: Each row's weight, or None if none were given.
+    """
+
+    labels: list[Id]
+    label_codes: np.ndarray
+    declared: list[Id]
+    owners: list[Id]
+    owner_codes: np.ndarray
+    weights: np.ndarray | None
+
+
+def read_batch(
+    model: object,
+    rows: int,
+    y: Any,
+    *,
+    classes: Any = None,
+    weights: Any = None,
+    role: str = "task",
+    owners: Any = None,
+    known_classes: Iterable[Id] = (),
+    known_owners: Iterable[Id] = (),
+) -> Batch:
+    """Check and number the arguments of a `partial_fit`, or raise a `ValueError` that says why not.
+
+    Args:
+        model: The estimator, which messages name.
+        rows: The number of rows in the batch.
+        y: A label for each row.
+        classes: Labels to make known before their rows come.
+        weights: None, one weight, or one for each row.
+        role: What messages call an owner: `"task"`, `"user"` or `"series"`.
+        owners: None, one id, or one for each row.
+        known_classes: Labels that the model has. New ones must be of the same kind, such as text.
+        known_owners: Some ids that the model has. New ones must be of the same kind.
+    """
+    labels, label_codes = ids.encode_labels(y, rows, model)
+    declared = [] if classes is None else ids.encode_labels(classes, len(classes), model)[0]
+    ids.check_kinds("y and classes" if declared else "y", labels + declared, known_classes)
+    names, owner_codes = read_owners(owners, role, rows, known_owners)
+    return Batch(labels, label_codes, declared, names, owner_codes, read_weights(weights, rows))
+
+
+def read_owners(
+    owners: Any, role: str, rows: int, known: Iterable[Id] = ()
+) -> tuple[list[Id], np.ndarray]:
+    """Return the distinct ids of tasks, users or series, and each row's position among them."""
+    names, codes = ids.encode_owners(owners, role, rows)
+    ids.check_kinds(role, names, known)
+    return names, codes
+
+
+def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+    """Return a finite weight that is not negative for each row, or None if none were given."""
+    if sample_weight is None:
+        return None
+    try:
+        weights = np.array(sample_weight, float)
+    except (TypeError, ValueError):
+        raise ValueError("sample_weight must hold numbers") from None
+    if weights.shape not in ((), (rows,)):
+        raise ValueError(
+            f"sample_weight must have one value for each of {rows} rows, not shape {weights.shape}"
+        )
+    weights = np.broadcast_to(weights, rows)
+    if (bad := ~((weights >= 0) & (weights <= MOST_WEIGHT))).any():
+        raise ValueError(
+            f"sample_weight holds {weights[bad.argmax()]:g} in row {bad.argmax()}. "
+            f"Weights must be finite, not negative and at most {MOST_WEIGHT:g}."
+        )
+    return weights

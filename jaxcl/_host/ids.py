@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcl._host.notices import warn
+from jaxcl._host.notices import FloatIdsWarning, warn
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
 NAMES_SHOWN = 8
@@ -77,10 +77,11 @@ def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarr
     """`encode` for task or user ids, which stand where scikit-learn takes weights."""
     ids, codes = encode(values, name, rows)
     if ids and isinstance(ids[0], float) and np.ndim(values):
-        warn(
+        message = (
             f"{name} holds floats ({listing(ids, 3)}), and each is taken for the id of a {name}. "
             "If they are weights, pass them as sample_weight=. If not, give integers or text."
         )
+        warn(FloatIdsWarning(message))
     return ids, codes
 
 
@@ -127,3 +128,10 @@ def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: s
         raise ValueError(
             f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}"
         )
+
+
+def check_saved(name: str, ids: Collection[Id]) -> None:
+    """Refuse a file's list of ids, unless they are different ids of one kind."""
+    if len({plain(value, f"its {name}") for value in ids}) < len(ids):
+        raise ValueError(f"its {name} repeat")
+    check_kinds(f"its {name}", ids)

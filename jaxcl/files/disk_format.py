@@ -14,7 +14,7 @@ import safetensors.numpy
 
 from jaxcl._host.disk import replacing
 
-VERSION = 3
+VERSION = 4
 
 
 class Contents(NamedTuple):
@@ -53,8 +53,8 @@ def write(path: Path, contents: Contents) -> None:
     tensors["description"] = np.frombuffer(text, np.uint8)
     metadata = {
         "format": "jaxcl",
-        "version": str(VERSION),
-        "sha256": _checksum(str(VERSION), tensors),
+        "version": str(contents.version),
+        "sha256": _checksum(str(contents.version), tensors),
     }
     try:
         with replacing(path) as temporary:
@@ -106,6 +106,7 @@ def as_damage(path: Path, verdict: str = "is damaged ({}). Restore a backup.") -
         AttributeError,
         ArithmeticError,
         RecursionError,
+        ImportError,
     ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} {verdict.format(cause)}") from None

@@ -1,175 +1,161 @@
-"""Saving and loading estimators, cells, fitted rules and solver states.
+"""Save and load estimators, statistics, fitted rules and the states of solvers."""
 
-Each estimator is imported only when a file needs it, so that `jaxcl predict` starts quickly.
-"""
-
-import dataclasses
-import importlib
+import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxcl
-from jaxcl._core.checks import check_choice
+from jaxcl._core.checks import check_choice, require
 from jaxcl._core.containers import container_name
-from jaxcl.estimators.continual_options import Options
-from jaxcl.estimators.predictor import Predictor
-from jaxcl.files import _continual_codec as continual_codec
-from jaxcl.files import _soundness, _trees
-from jaxcl.files import disk_format as _disk_format
+from jaxcl._core.forks import check_not_forked
+from jaxcl._host import ids
+from jaxcl.estimators.learned import BatchLog, Learned
+from jaxcl.files import _old_saving, disk_format, legacy, walker
 from jaxcl.files.disk_format import Contents, as_damage
-from jaxcl.tables.columns import Columns, Text
-from jaxcl.tables.reading import listed
 
-ESTIMATORS = {
-    "ContinualClassifier": _soundness.check_classifier,
-    "PersonalizedEnsemble": _soundness.check_ensemble,
-    "OnlineClassifier": _soundness.check_online,
+ESTIMATORS = [name for name in jaxcl.__all__ if name[0].isupper()]
+# The public containers, and whether each loads with JAX's arrays, as its functions return it.
+CONTAINERS = {
+    "stats.Cells": True,
+    "features.FourierMap": False,
+    "rules.Rule": True,
+    "oscl.Problem": True,
+    "oscl.Fit": True,
+    "oscl.Classifier": True,
+    "ist.State": True,
+    "ensemble.State": True,
+    "ensemble.Settings": True,
+    "online.State": True,
+    "online.Settings": True,
 }
-PACKAGES = dict(zip(ESTIMATORS, ("continual", "personal", "online"), strict=True))
-CONTAINERS = (
-    "stats.Cells",
-    "features.FourierMap",
-    "rules.Rule",
-    "oscl.Problem",
-    "oscl.Fit",
-    "oscl.Classifier",
-    "ist.State",
-    "ensemble.State",
-    "ensemble.Settings",
-    "online.State",
-    "online.Settings",
-)
-# These options are saved as pairs, since JSON's keys are only text.
-MAPPINGS = ("task_weights", "class_weight", "settings")
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write a model. Whatever happens, the path then holds the old file or the new one, whole.
+    """Write a model to one file. Whatever happens, the path then holds the old file or the new one.
 
-    A classifier's chosen settings and fitted rules are saved if a prediction has made them.
+    A classifier's chosen settings and fitted rules are saved too, if a prediction has made them.
 
     Args:
         model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, an `ist.State`, the
             `State` or `Settings` of `ensemble` or `online`, or an `oscl.Problem`, `Fit` or
-            `Classifier`. Those may have leading axes, as from `vmap`.
+            `Classifier`. These containers may have leading axes, as `vmap` gives them.
         path: Where to write.
+
+    Raises:
+        TypeError: If the model is none of those.
+        ValueError: If the model is unsound, so that the file could not be loaded again.
+
+    Example:
+        >>> path = getfixture("tmp_path") / "pets.jaxcl"
+        >>> jaxcl.save(jaxcl.ContinualClassifier().fit([[0], [9]], ["cat", "dog"]), path)
+        >>> jaxcl.load(path).predict([[8]]).tolist()
+        ['dog']
     """
-    kind = container_name(type(model))
-    if kind in CONTAINERS:
-        tensors: dict[str, Any] = {}
-        contents = Contents(
-            {"kind": kind, "value": _trees.encode(model, "value", tensors)}, tensors
-        )
-    else:
-        contents = _encode_estimator(model)
-    path, contents = Path(path), _disk_format.as_read(contents)
-    with as_damage(path, "was not written, as it could not be read again ({})."):
-        _checked(contents)
-    _disk_format.write(path, contents)
+    if hasattr(model, "_snapshot"):
+        return _old_saving.save(model, path)
+    contents = _encode(*_taken_apart(model))
+    with as_damage(Path(path), "was not written, as it could not be read again ({})."):
+        _decode(contents, np.asarray)
+    disk_format.write(Path(path), contents)
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Read whatever `save` wrote, with any release. Nothing in the file is executed."""
-    contents = _disk_format.read(Path(path))
+    """Read a file that `save` wrote, with this or any earlier release. Nothing in it is executed.
+
+    Args:
+        path: The file to read.
+
+    Returns:
+        The estimator or container that was saved.
+
+    Raises:
+        ValueError: If the file is cut short, damaged, foreign or of a newer format.
+    """
+    kind, value = read(Path(path))
     with as_damage(Path(path)):
-        return _decode(_checked(contents))
+        return getattr(jaxcl, kind).from_snapshot(*value) if kind in ESTIMATORS else value
 
 
-def load_to_predict(path: Path, **reading: Any) -> Any:
-    """As `load`, but a classifier has these options, and if it can comes as its `Predictor`."""
-    contents = _disk_format.read(path)
+def read(path: Path) -> tuple[str, Any]:
+    """Return a file's kind, and its container or its estimator's `snapshot`.
+
+    This builds no estimator, so it need not import scikit-learn.
+    """
+    contents = disk_format.read(path)
     with as_damage(path):
-        contents = _checked(contents)
-        description = contents.description
-        if description["kind"] in ("ContinualClassifier", "OnlineClassifier"):
-            description["options"] |= reading
-        if description["kind"] != "ContinualClassifier" or not description["state"]:
-            return _decode(contents)
-        options = _options(contents)
-        state = _learned(contents, options), Options.saved(options)
-    return Predictor.of(*state)
+        kind = contents.description["kind"]
+        check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
+        if kind in ESTIMATORS and contents.version < 4 and kind not in legacy.READERS:
+            return "old", _old_saving._decode(_old_saving._checked(contents))
+        if contents.version < disk_format.VERSION:  # It is then checked as any other file is.
+            contents = _encode(kind, legacy.read(contents))
+        return kind, _decode(contents, _to_jax if CONTAINERS.get(kind) else np.array)
 
 
-def _checked(contents: Contents) -> Contents:
-    """Sound contents, in the latest format."""
-    description, tensors, version = contents
-    kind = description["kind"]
-    check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
-    _soundness.check_tree(description["value" if kind in CONTAINERS else "options"], tensors)
+load_to_predict = _old_saving.load_to_predict
+
+
+def _taken_apart(model: Any) -> tuple[str, Any]:
+    """Return a model's kind, and what `read` would return beside that."""
+    if (kind := container_name(type(model))) in CONTAINERS:
+        return kind, model
+    for kind in ESTIMATORS:
+        if kind in (each.__name__ for each in type(model).__mro__) and hasattr(model, "snapshot"):
+            return kind, model.snapshot()
+    raise TypeError(
+        f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
+        f"not {type(model).__name__}"
+    )
+
+
+def _encode(kind: str, value: Any) -> Contents:
+    parts = {"value": value}
+    if kind in ESTIMATORS:
+        options, learned = value
+        parts = {"options": {name: _plain(each) for name, each in options.items()}}
+        parts |= vars(learned) if learned else {}
+    tensors: walker.Tensors = {}
+    nodes = {name: walker.encode([part], name, tensors) for name, part in parts.items()}
+    return Contents(json.loads(json.dumps({"kind": kind} | nodes)), tensors)
+
+
+def _decode(contents: Contents, convert: Any) -> Any:
+    decoder, nodes = walker.Decoder(contents.tensors, convert), dict(contents.description)
+    kind = nodes.pop("kind")
+    parts = {name: decoder.column(node, 1)[0] for name, node in nodes.items()}
     if kind in CONTAINERS:
-        return contents
-    _options(contents)
-    if (state := description["state"]) is not None:
-        if version == 1:
-            state, tensors = _codec(kind).from_version_1(state, tensors)
-        if version < 3 and kind == "ContinualClassifier":
-            state, tensors = continual_codec.from_version_2(state, tensors)
-        _soundness.check_columns(*description["columns"])
-        ESTIMATORS[kind](state, tensors, _columns(description))
-    return Contents(description | {"state": state}, tensors)
+        require(container_name(type(parts["value"])) == kind, f"it holds no {kind}")
+        return parts["value"]
+    options = parts.pop("options")
+    if not parts:
+        return options, None
+    learned = Learned(**parts)
+    require(learned.state is not None and isinstance(learned.batches, BatchLog), "it is incomplete")
+    ids.check_saved("classes", getattr(learned.state, "classes", ()))
+    return options, learned
 
 
-def _codec(kind: str) -> Any:
-    return importlib.import_module(f"jaxcl.files._{PACKAGES[kind]}_codec")
+def _plain(option: Any) -> Any:
+    """Return an option in a form that can be saved. Users give paths, ranges and pandas' types."""
+    if isinstance(option, os.PathLike):
+        return os.fspath(option)
+    if isinstance(option, Mapping):
+        return {_plain(key): _plain(value) for key, value in option.items()}
+    if hasattr(option, "tolist"):
+        return option.tolist()
+    if isinstance(option, Iterable) and not isinstance(option, str):
+        return list(map(_plain, option))
+    return option
 
 
-def _encode_estimator(model: Any) -> Contents:
-    kind = next((name for name in ESTIMATORS if isinstance(model, getattr(jaxcl, name))), None)
-    if kind is None:
-        raise TypeError(
-            f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
-            f"not {type(model).__name__}"
-        )
-    model = model._snapshot()
-    options, learned = model.get_params(), model._learned
-    state, tensors = _codec(kind).encode(learned, model) if learned else (None, {})
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            options[name] = list(value.items())
-        elif isinstance(value, os.PathLike):
-            options[name] = os.fspath(value)
-        elif name in ("text", "categorical") and not isinstance(value, str | int | None):
-            options[name] = listed(value)
-        elif dataclasses.is_dataclass(value):
-            options[name] = _trees.encode(value, f"options.{name}", tensors)
-    columns = learned and dataclasses.astuple(learned.columns)
-    return Contents({"kind": kind, "options": options, "columns": columns, "state": state}, tensors)
-
-
-def _options(contents: Contents) -> dict[str, Any]:
-    options = dict(contents.description["options"])
-    for name, value in options.items():
-        if isinstance(value, dict):
-            options[name] = _trees.decode(value, contents.tensors)
-        elif name in MAPPINGS and isinstance(value, list):
-            options[name] = dict(value)
-    return options
-
-
-def _learned(contents: Contents, options: dict[str, Any]) -> Any:
-    description, tensors, _ = contents
-    codec = _codec(description["kind"])
-    return codec.decode(description["state"], tensors, _columns(description), options)
-
-
-def _columns(description: dict[str, Any]) -> Columns:
-    count, *rest = description["columns"]
-    names, spelled, text = [*rest, None, None][:3]
-    text = text and Text(tuple(text[0]), *text[1:])
-    return Columns(count, names and tuple(names), spelled and tuple(spelled), text)
-
-
-def _decode(contents: Contents) -> Any:
-    description = contents.description
-    if description["kind"] not in ESTIMATORS:
-        convert = np.asarray if description["kind"] == "features.FourierMap" else _trees.to_jax
-        return _trees.decode(description["value"], contents.tensors, convert)
-    options = _options(contents)
-    model = getattr(jaxcl, description["kind"])(**options)
-    if description["state"] is not None:
-        model._learned = _learned(contents, options)
-    return model
+def _to_jax(array: np.ndarray) -> Any:
+    """Return a JAX array, unless that would round it: float64 stays NumPy's while x64 is off."""
+    check_not_forked()
+    is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
+    return jnp.asarray(array) if is_exact else array

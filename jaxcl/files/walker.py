@@ -75,7 +75,9 @@ def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
     node = {"type": kind, "lengths": encode(list(map(len, column)), f"{path}.lengths", tensors)}
     if kind == "frozenset":  # Sorted, so that equal models give equal files.
         column = [sorted(each, key=repr) for each in column]
-    items = list(itertools.chain.from_iterable(x.items() if kind in MAPPINGS else x for x in column))
+    items = list(
+        itertools.chain.from_iterable(x.items() if kind in MAPPINGS else x for x in column)
+    )
     if kind in MAPPINGS:
         node["keys"] = encode([key for key, _ in items], f"{path}.keys", tensors)
         items = [value for _, value in items]
@@ -94,9 +96,8 @@ def _form(value: Any) -> tuple[Any, ...]:
         return ("plain",)
     if CONTAINERS.get(container_name(type(value))) is type(value):
         return "container", type(value)
-    for name, kind in (SEQUENCES | MAPPINGS).items():
-        if isinstance(value, kind):
-            return (name,)
+    if (name := type(value).__name__) in SEQUENCES or name in MAPPINGS:
+        return (name,)
     raise TypeError(f"a value of type {type(value).__name__} cannot be saved")
 
 
@@ -136,7 +137,7 @@ def tensor_of(node: Node, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
 def container_named(name: str) -> Any:
     """Return one of jaxcl's own containers, importing as little of its package as will do."""
     if name not in CONTAINERS:
-        package = importlib.import_module(f"jaxcl.{name.partition('.')[0].strip('_')}")
+        package = importlib.import_module(f"jaxcl.{name.partition('.')[0]}")
         for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
             if name not in CONTAINERS:
                 importlib.import_module(f"{package.__name__}.{module.name}")

@@ -9,7 +9,7 @@ from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 
-MOST_WEIGHT = 1e30  # Sums of weights must stay within float32's range.
+MOST_WEIGHT = 1e18  # Weighted sums of squares must fit float32.
 
 
 @container

@@ -1,0 +1,56 @@
+"""Read files of formats 1 to 3, as docs/file-format.md describes them."""
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxcl.estimators.learned import BatchLog
+from jaxcl.files import walker
+from jaxcl.files._old_saving import _columns
+from jaxcl.files.disk_format import Contents
+
+Tensors = Mapping[str, np.ndarray]
+
+# For each estimator, the module whose `read(state, tensors, columns, options, version)` returns its
+# `Learned`.
+READERS: dict[str, str] = {}
+# Containers that have another name today. Their fields are the same.
+RENAMED: dict[str, str] = {}
+
+
+def read(contents: Contents) -> Any:
+    """Return the container in an old file, or its estimator's options and what that had learned."""
+    description, tensors, version = contents
+    if "value" in description:
+        return tree(description["value"], tensors)
+    options = dict(description["options"])
+    for name, value in options.items():
+        if isinstance(value, dict):
+            options[name] = tree(value, tensors)
+        elif name in ("task_weights", "class_weight", "settings") and isinstance(value, list):
+            options[name] = dict(value)
+    if (state := description["state"]) is None:
+        return options, None
+    reader = importlib.import_module(f"jaxcl.files.{READERS[description['kind']]}")
+    return options, reader.read(state, tensors, _columns(description), options, version)
+
+
+def tree(node: Any, tensors: Tensors) -> Any:
+    """Return the containers, tuples and arrays that an old file's JSON describes."""
+    if isinstance(node, list):
+        return tuple(tree(each, tensors) for each in node)
+    if not isinstance(node, dict):
+        return node
+    if "tensor" in node:
+        return walker.tensor_of(node, tensors)
+    fields = {name: tree(each, tensors) for name, each in node["fields"].items()}
+    return walker.container_named(RENAMED.get(node["container"], node["container"]))(**fields)
+
+
+def batches(state: dict[str, Any], tensors: Tensors, owners: list[Any]) -> BatchLog:
+    """Return the batches of format 2 or 3, which give each task or user by its position."""
+    members = np.split(tensors["batches.members"], tensors["batches.sizes"].cumsum())[:-1]
+    taught = (tuple(owners[position] for position in each.tolist()) for each in members)
+    return BatchLog(zip(state["batches"], taught, strict=True))

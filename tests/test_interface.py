@@ -1,6 +1,6 @@
-"""A program or a command line written for release 53b35d0 must keep working.
+"""A program or a command line that was written for any release must keep working.
 
-`data/interface-53b35d0.json` records that release's public names and commands, and must never be
+Each `data/interface-*.json` records one release's public names and commands, and must never be
 rewritten. The interface may grow, so these tests ask for compatibility and not for equality.
 """
 
@@ -18,9 +18,19 @@ import typer
 from jaxcl import ist
 from jaxcl.cli._app import app
 
-RELEASED = json.loads((Path(__file__).parent / "data" / "interface-53b35d0.json").read_text())
+RECORDS = sorted((Path(__file__).parent / "data").glob("interface-*.json"))
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+
+
+def for_each_released(section):
+    """Run a test on each `name` in this section of each record, and what was `released` as it."""
+    cases = [
+        pytest.param(name, released, id=f"{path.stem.removeprefix('interface-')}-{name}")
+        for path in RECORDS
+        for name, released in json.loads(path.read_text())[section].items()
+    ]
+    return pytest.mark.parametrize(("name", "released"), cases)
 
 
 def parameters_of(function):
@@ -68,17 +78,17 @@ def inputs_of(command):
     return {"arguments": arguments, "options": options}
 
 
-@pytest.mark.parametrize("name", RELEASED["signatures"])
-def test_released_calls_still_fit(name):
+@for_each_released("signatures")
+def test_released_calls_still_fit(name, released):
     now = parameters_of(pkgutil.resolve_name(name))
-    assert broken_parameters(RELEASED["signatures"][name], now) == []
+    assert broken_parameters(released, now) == []
 
 
-@pytest.mark.parametrize("name", RELEASED["attributes"])
-def test_released_classes_keep_their_attributes(name):
+@for_each_released("attributes")
+def test_released_classes_keep_their_attributes(name, released):
     owner = pkgutil.resolve_name(name)
     fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
-    for attribute in RELEASED["attributes"][name]:
+    for attribute in released:
         assert hasattr(owner, attribute) or attribute in [field.name for field in fields]
 
 
@@ -87,21 +97,19 @@ def test_a_step_still_tells_its_score_and_pivots():
     assert (info.score.shape, info.pivots.shape) == ((), ())
 
 
-@pytest.mark.parametrize("name", RELEASED["statuses"])
-def test_released_statuses_keep_their_numbers(name):
+@for_each_released("statuses")
+def test_released_statuses_keep_their_numbers(name, released):
     now = {flag.name: flag.value for flag in pkgutil.resolve_name(name)}
-    assert RELEASED["statuses"][name].items() <= now.items()
+    assert released.items() <= now.items()
 
 
-@pytest.mark.parametrize("name", RELEASED["commands"])
-def test_released_command_lines_still_fit(name):
-    released, now = (
-        {**dict(enumerate(inputs["arguments"])), **inputs["options"]}
-        for inputs in (
-            RELEASED["commands"][name],
-            inputs_of(typer.main.get_command(app).commands[name]),
-        )
-    )
+@for_each_released("commands")
+def test_released_command_lines_still_fit(name, released):
+    def by_position_or_spelling(inputs):
+        return dict(enumerate(inputs["arguments"])) | inputs["options"]
+
+    released = by_position_or_spelling(released)
+    now = by_position_or_spelling(inputs_of(typer.main.get_command(app).commands[name]))
     for key, old in released.items():
         assert key in now
         # What was required may become optional, and what was given once may come to repeat.

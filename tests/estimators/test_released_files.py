@@ -1,6 +1,7 @@
-"""Models that release 53b35d0 saved stay whole, and go on learning as they did there.
+"""Files that a release saved stay whole, and go on learning as they did there.
 
 The JSON beside each file holds what that release gave. Neither may ever be rewritten.
+`tests/releases/record.py` makes them.
 """
 
 import json
@@ -12,7 +13,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcl
+from tests.answers import answers, assert_same_answers
+from tests.releases.programs import grow_up, use_container
 
+pytestmark = pytest.mark.filterwarnings("ignore:Categories that were never learned")
 KEPT = Path(__file__).parents[1] / "data"
 every_model = pytest.mark.parametrize(
     "name",
@@ -21,8 +25,16 @@ every_model = pytest.mark.parametrize(
         "random-features-format-1.jaxcl",
         "low-rank-format-1.jaxcl",
         "committee-format-1.jaxcl",
+        *sorted(path.relative_to(KEPT).as_posix() for path in KEPT.glob("estimators-*/*.jaxcl")),
     ],
 )
+
+
+def every_file_in(folder):
+    """Run a test on the `path` of each file in a folder, and on what is `expected` of it."""
+    records = json.loads((KEPT / folder / "expected.json").read_text())
+    cases = [(KEPT / folder / f"{name}.jaxcl", expected) for name, expected in records.items()]
+    return pytest.mark.parametrize(("path", "expected"), cases, ids=list(records))
 
 
 def released(name):
@@ -37,6 +49,13 @@ def check_attributes(model, expected):
 
 
 def check(model, arguments, expected):
+    if "answers" in expected:
+        assert_same_answers(answers(model, *arguments), expected["answers"])
+    else:
+        check_the_fewer_answers_of_format_1(model, arguments, expected)
+
+
+def check_the_fewer_answers_of_format_1(model, arguments, expected):
     check_attributes(model, expected)
     assert model.predict(*arguments).tolist() == expected["labels"]
 
@@ -61,8 +80,8 @@ def test_a_released_model_is_whole(name):
         with pytest.warns(UserWarning, match="learned before"):
             model.partial_fit(**record["further_rows"], batch_id=batch_id)
     arguments = record["arguments"]
-    if names := record["attributes"].get("feature_names_in_"):
-        arguments = [pd.DataFrame(*arguments, columns=names).iloc[:, ::-1]]
+    if names := (record.get("answers") or record["attributes"]).get("feature_names_in_"):
+        arguments = [pd.DataFrame(arguments[0], columns=names).iloc[:, ::-1], *arguments[1:]]
     check(model, arguments, record)
 
 
@@ -72,8 +91,28 @@ def test_a_released_model_goes_on_learning_and_forgetting(name, tmp_path):
     model.partial_fit(**record["further_rows"])
     check(model, record["arguments"], record["after_learning"])
     jaxcl.save(model, tmp_path / "model.jaxcl")
-    model = jaxcl.load(tmp_path / "model.jaxcl").forget(record["forgotten"])
-    check(model, record["arguments"], record["after_forgetting"])
+    model = jaxcl.load(tmp_path / "model.jaxcl")
+    check(model, record["arguments"], record["after_learning"])
+    if "forgotten" in record:
+        check(model.forget(record["forgotten"]), record["arguments"], record["after_forgetting"])
+
+
+@every_file_in("young-estimators-973cd4c")
+def test_a_released_model_with_no_rows_or_few_goes_on_to_learn(path, expected):
+    assert_same_answers(grow_up(jaxcl.load(path)), expected)
+
+
+@every_file_in("containers-973cd4c")
+def test_a_released_container_is_whole_and_can_be_saved_again(path, expected, tmp_path):
+    def load(name):
+        return jaxcl.load(path.with_stem(name))
+
+    def load_after_saving_again(name):
+        jaxcl.save(load(name), tmp_path / name)
+        return jaxcl.load(tmp_path / name)
+
+    assert_same_answers(use_container(path.stem, load), expected)
+    assert_same_answers(use_container(path.stem, load_after_saving_again), expected)
 
 
 def test_a_declared_class_outlasts_its_rows():

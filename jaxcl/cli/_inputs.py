@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import re
 import unicodedata
 import warnings
@@ -14,10 +15,10 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import Id, listing
-from jaxcl.cli._models import ENSEMBLE, kind_of, like
-from jaxcl.cli._terminal import say
+from jaxcl._host.terminal import say
 from jaxcl.tables.readers import Chunk, Fault, Table, is_number
 
+BOOLEANS = {"true": True, "false": False}
 ROWS_TO_SUSPECT = 20  # A column that names no class in this many rows holds no votes.
 NUMBER = r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?"  # as a spreadsheet may have written it
 
@@ -27,14 +28,29 @@ def known(model: Any, attribute: str) -> list[Any]:
     return list(getattr(model, attribute, ()))
 
 
-def batch_id(digest: str, role: object, chunk: int) -> str:
-    """Of one chunk of a table's bytes, with its columns in some role. Saved models hold these."""
-    return f"{hashlib.sha256(f'{digest}{role}'.encode()).hexdigest()[:24]}-{chunk}"
-
-
 def known_classes(model: Any) -> list[Id]:
     """The model's labels, as Python values."""
     return model.classes_.tolist() if hasattr(model, "classes_") else []
+
+
+def like(value: Id, known: Iterable[Id]) -> Id:
+    """An id in the kind that a model already uses, if it is spelled just as that kind would be."""
+    example = next((each for each in known if each is not None), None)
+    if value is None or example is None:
+        return value
+    if isinstance(example, bool):
+        return BOOLEANS.get(value.casefold(), value) if isinstance(value, str) else value
+    if isinstance(example, str):
+        if isinstance(value, bool) and example.casefold() in BOOLEANS:
+            spelling = next(x for x in (str.lower, str.upper, str) if x(example) == example)
+            return spelling(str(value))
+        return str(value)
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            parsed = json.loads(value)
+            if isinstance(parsed, int | float) and str(parsed) == value:
+                return parsed
+    return value
 
 
 def ids(chunk: Chunk, column: int, kind: Iterable[Id]) -> np.ndarray:
@@ -79,26 +95,6 @@ def warn_of_lookalikes(kind: str, before: Iterable[Id], after: Iterable[Id]) -> 
     twins = [names for names in alike.values() if len(names) > 1 and not old.issuperset(names)]
     if twins:
         say(f"warning: {kind} that look alike are kept apart: {listing(twins)}")
-
-
-@contextlib.contextmanager
-def blaming(table: Table) -> Iterator[None]:
-    """Name the table in what an estimator raises."""
-    try:
-        yield
-    except (ValueError, MemoryError) as error:
-        advice = " Options are set with --set NAME=VALUE." if "=" in str(error) else ""
-        raise ValueError(f"{table.name}: {error}{advice}") from None
-
-
-@contextlib.contextmanager
-def each_warning_once() -> Iterator[None]:
-    """Say the first warning of each kind, however many chunks there are."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("default")
-        yield
-    for message in {str(x.message)[:20]: x.message for x in reversed(caught)}.values():
-        say(f"warning: {message}")
 
 
 class Inputs:
@@ -205,7 +201,7 @@ def _check_header(table: Table, names: list[str], model: Any) -> None:
         if names in (["0"], ["1"]) or (len(steps) == 1 and min(steps) > 0):
             return  # pandas and R number columns so, and spectra name them by wavelength.
     classes = (
-        {looks_of(each) for each in known_classes(model)} if kind_of(model) in ENSEMBLE else ()
+        {looks_of(each) for each in known_classes(model)} if hasattr(model, "users_") else ()
     )
     if all(not name or is_number(name) or looks_of(name) in classes for name in names):
         raise ValueError(

@@ -1,4 +1,4 @@
-"""`jaxcl demo`: four things that the library does, on data that needs no download.
+"""The four experiments of `jaxcl demo`, on data that needs no download.
 
 Every figure is measured on rows that the model had not learned when it predicted them.
 """
@@ -6,7 +6,7 @@ Every figure is measured on rows that the model had not learned when it predicte
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +17,10 @@ from sklearn.datasets import load_digits, make_moons
 from sklearn.model_selection import train_test_split
 
 from jaxcl import ContinualClassifier, OnlineClassifier, ensemble, plots
-from jaxcl.cli import _terminal
+from jaxcl._core.containers import container
+from jaxcl._host.terminal import progress, say
+from jaxcl.cli.findings import Section, print_section
+from jaxcl.cli.startup import start_jax
 from jaxcl.evaluation import Task, accuracy_matrix, baselines, mistakes, simulations
 
 TASKS, MISLABELLED, TRUSTED_ROWS = 9, (1, 4, 7), 100
@@ -27,12 +30,13 @@ TURNS, ROWS_PER_TURN = 3, 1000
 MEMORIES, NEIGHBOURS = (25, 50, 100, 200, 400), 5  # for the stream's rival
 
 
-class Panel(NamedTuple):
-    """One experiment: a percentage in each column for each method, and a picture."""
+@container
+class Panel:
+    """One experiment's results: a table of percentages, and a picture."""
 
     title: str
-    columns: tuple[str, ...]
-    results: dict[str, tuple[float, ...]]
+    columns: list[str]
+    rows: list[Any]  # a method's name, and then its share in each column
     draw: Callable[[Axes], Any]
 
 
@@ -41,6 +45,7 @@ def _split_digits() -> list[np.ndarray]:
 
 
 def _new_classes() -> Panel:
+    """Learn the ten digits as five tasks, and score all digits so far after each."""
     X, X_test, y, y_test = _split_digits()
     tasks = [
         Task(X[y // 2 == k], y[y // 2 == k], X_test[y_test // 2 == k], y_test[y_test // 2 == k])
@@ -50,15 +55,13 @@ def _new_classes() -> Panel:
         "the default rule": accuracy_matrix(ContinualClassifier(), tasks),
         "OSCL": accuracy_matrix(ContinualClassifier("oscl", span="all"), tasks),
     }
-    return Panel(
-        "New classes: digits, two at a time",
-        ("mean accuracy", "final accuracy"),
-        {name: (run.mean, run.final) for name, run in runs.items()},
-        lambda ax: plots.accuracy_by_stage(runs, ax=ax),
-    )
+    title, columns = "New classes: digits, two at a time", ["mean accuracy", "final accuracy"]
+    rows = [(name, float(each.mean), float(each.final)) for name, each in runs.items()]
+    return Panel(title, columns, rows, lambda ax: plots.accuracy_by_stage(runs, ax=ax))
 
 
 def _task_weights() -> Panel:
+    """Mislabel some tasks, and let a few trusted rows find weights that ignore them."""
     X, X_rest, y, y_rest = _split_digits()
     test, task = (X_rest[TRUSTED_ROWS:], y_rest[TRUSTED_ROWS:]), np.arange(len(X)) % TASKS
     labels = np.where(np.isin(task, MISLABELLED), (y + 1) % 10, y)
@@ -78,24 +81,22 @@ def _task_weights() -> Panel:
         ax.spines[["top", "right"]].set_visible(False)
         ax.legend(frameon=False, fontsize="small", ncols=2, loc="upper center")
 
-    return Panel(
-        f"Task weights by gradient: {len(MISLABELLED)} of {TASKS} tasks are mislabelled",
-        ("error",),
-        {
-            f"weights tuned on {TRUSTED_ROWS} trusted rows": (after,),
-            "equal weights": (before,),
-            "the trusted rows alone": (1 - trusted.score(*test),),
-        },
-        draw,
-    )
+    title = f"Task weights by gradient: {len(MISLABELLED)} of {TASKS} tasks are mislabelled"
+    rows = [
+        (f"weights tuned on {TRUSTED_ROWS} trusted rows", after),
+        ("equal weights", before),
+        ("the trusted rows alone", 1 - trusted.score(*test)),
+    ]
+    return Panel(title, ["error"], rows, draw)
 
 
 def _users() -> Panel:
+    """Adapt an ensemble to many simulated users, beside rivals that are tuned in hindsight."""
     draw = jax.jit(lambda key: simulations.shifted_users(key, USERS, STEPS, broken=BROKEN))
     offline, agreement, _ = jax.device_get(draw(jax.random.key(0)))
     y = np.random.default_rng(0).integers(2, size=(USERS, STEPS))
     votes = np.where(agreement > 0, y[..., None], 1 - y[..., None])
-    run = ensemble.simulate(votes, y, classes=2, signed=True, window=WINDOW, max_pivots=2)
+    adapted = ensemble.simulate(votes, y, classes=2, signed=True, window=WINDOW, max_pivots=2)
     accuracies = (offline > 0).mean(0)
     frozen = np.maximum(np.log(accuracies / (1 - accuracies)), 0)  # the best offline vote
 
@@ -103,20 +104,19 @@ def _users() -> Panel:
         return min((mistakes(rival(agreement, number)) for number in numbers), key=np.mean)
 
     wrong = {
-        "the signed ensemble": mistakes(run.logits, y),
+        "the signed ensemble": mistakes(adapted.logits, y),
         "logistic regression, best rate in hindsight": at_its_best(baselines.logistic, RATES),
         "Hedge, best rate in hindsight": at_its_best(baselines.hedge, BETAS),
         "frozen weights": mistakes(baselines.fixed(agreement, frozen)),
     }
-    return Panel(
-        f"{USERS:,} simulated users, {BROKEN:.0%} of each one's experts broken",
-        ("error", "in the last 50 rows"),
-        {name: (own.mean(), own[:, -50:].mean()) for name, own in wrong.items()},
-        lambda ax: plots.running_error(wrong, smooth=5, ax=ax),
-    )
+    title = f"{USERS:,} simulated users, {BROKEN:.0%} of each one's experts broken"
+    rows = [(name, float(own.mean()), float(own[:, -50:].mean())) for name, own in wrong.items()]
+    columns = ["error", "in the last 50 rows"]
+    return Panel(title, columns, rows, lambda ax: plots.running_error(wrong, smooth=5, ax=ax))
 
 
 def _drift() -> Panel:
+    """Follow two moons that turn by a right angle after every thousand rows."""
     X, y = make_moons(TURNS * ROWS_PER_TURN, noise=0.2, random_state=0)
     turned = ((X - X.mean(0)) @ [1, 1j]) * 1j ** (np.arange(len(X)) // ROWS_PER_TURN)
     X, stream = np.column_stack([turned.real, turned.imag]), OnlineClassifier()
@@ -137,16 +137,12 @@ def _drift() -> Panel:
         ax.legend(frameon=False, fontsize="small", loc="center right")
         ax.lines[0].set_zorder(3)
 
-    return Panel(
-        "A drifting stream: two moons that turn twice",
-        ("error",),
-        {name: (own.mean(),) for name, own in wrong.items()},
-        draw,
-    )
+    rows = [(name, own.mean()) for name, own in wrong.items()]
+    return Panel("A drifting stream: two moons that turn twice", ["error"], rows, draw)
 
 
 def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
-    """Each row's label by the vote of its nearest among the `memory` rows before it."""
+    """Predict each row by a vote of its nearest neighbours among the `memory` rows before it."""
     predictions = [-1]
     for row in range(1, len(X)):
         latest = slice(max(row - memory, 0), row)
@@ -155,21 +151,21 @@ def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
     return np.array(predictions)
 
 
-def demo(figure: Path) -> None:
-    """Print four tables and draw four panels."""
-    _terminal.say("Compiling and running; this takes under a minute the first time.")
+def run(figure: Path) -> None:
+    """Run the experiments side by side, print their tables, and draw their pictures in one file."""
+    start_jax()
+    say("Compiling and running; this takes under a minute the first time.")
     experiments = (_new_classes, _task_weights, _users, _drift)
-    with _terminal.progress() as progress, ThreadPoolExecutor() as pool:  # They mostly compile.
+    with progress() as bars, ThreadPoolExecutor() as pool:  # They mostly wait for the compiler.
         running = [pool.submit(experiment) for experiment in experiments]
-        for each in progress.track(as_completed(running), len(running), description="Experiments"):
+        for each in bars.track(as_completed(running), len(running), description="Experiments"):
             each.result()
 
     drawing = Figure(figsize=(11, 7), layout="constrained")
     for each, ax in zip(running, drawing.subplots(2, 2).flat, strict=True):
         panel = each.result()
-        rows = [(name, *(f"{x:.1%}" for x in own)) for name, own in panel.results.items()]
-        _terminal.show_table(panel.title, ("", *panel.columns), rows)
+        print_section(Section(panel.title, ["", *panel.columns], panel.rows))
         panel.draw(ax)
         ax.set_title(panel.title, loc="left", fontsize="medium", fontweight="bold")
     drawing.savefig(figure, dpi=90)
-    _terminal.say(f"Wrote {figure}.")
+    say(f"Wrote {figure}.")

@@ -1,0 +1,106 @@
+"""The protocol by which the commands use a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from typing import Any, ClassVar
+
+from jaxcl._core.containers import container
+from jaxcl._host.ids import Id
+from jaxcl.cli._features import Features, known_categories
+from jaxcl.cli.findings import Facts, Findings
+from jaxcl.cli.scoring import Tally, arrange
+from jaxcl.tables.readers import Chunk
+
+
+@container
+class Extras:
+    """What `predict` adds to each prediction."""
+
+    probabilities: bool
+    coverage: float | None  # of a set of labels, if one is wanted
+    false_alarms: float | None  # the share of usual rows to mark as novel, if novelty is wanted
+
+
+class Adapter(ABC):
+    """One model, as the commands see it.
+
+    The defaults suit a classifier of a table's features. An estimator that predicts something
+    else also overrides `answer_names`, `answers` and `evaluate`.
+
+    Attributes:
+        kind: The estimator's name in `jaxcl`.
+        uses: The commands that it serves, and those options that not every estimator takes.
+        owner: What its rows belong to, as the keyword of its `predict`: `"task"` or `"user"`.
+        inputs: The class that finds its input columns in a table.
+        model: The estimator, or the `Predictor` that stands in for one.
+    """
+
+    kind: ClassVar[str]
+    uses: ClassVar[frozenset[str]] = frozenset({"predict", "report", "evaluate", "export"})
+    owner: ClassVar[str] = "task"
+    inputs: ClassVar[Any] = Features
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether the model has learned anything."""
+        return hasattr(self.model, "n_features_in_")
+
+    @property
+    def classes(self) -> list[Id]:
+        """The labels, as Python values. A new model has none."""
+        return self.model.classes_.tolist() if hasattr(self.model, "classes_") else []
+
+    @property
+    def owners(self) -> list[Id]:
+        """The ids of the tasks or users that were learned."""
+        return list(getattr(self.model, f"{self.owner}s_", ()))
+
+    @property
+    def batches(self) -> Collection[Id]:
+        """The ids of the batches that were learned."""
+        return self.model._fitted().batches if self.has_learned else ()
+
+    def names(self) -> dict[str, list[Id]]:
+        """Return each group of names in which a slip of typing would make one thing into two."""
+        return {"classes": self.classes, f"{self.owner}s": self.owners, **known_categories(self.model)}
+
+    def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
+        """Do, before saving, any work that every later prediction would otherwise repeat."""
+
+    def read(self, inputs: Any, chunk: Chunk) -> Any:
+        """Return a chunk's rows as the model's `predict` takes them."""
+        return inputs.read(chunk)
+
+    def answer_names(self, extras: Extras) -> list[str]:
+        """Return the headings of the columns that `answers` gives."""
+        return ["prediction", *(f"p({label})" for label in self.classes if extras.probabilities)]
+
+    def answers(self, X: Any, whose: dict[str, Any], extras: Extras) -> list[list[Any]]:
+        """Return the columns that `predict` writes for some rows."""
+        if not extras.probabilities:
+            return [self.model.predict(X, **whose).tolist()]
+        shares = self.model.predict_proba(X, **whose)
+        return [self.model.classes_[shares.argmax(1)].tolist(), *shares.T.round(6).tolist()]
+
+    def evaluate(self, batches: Iterable[tuple[Any, Any, dict[str, Any]]]) -> Findings:
+        """Score the model on batches of `(X, y, whose)`, and learn nothing."""
+        tally = Tally(self.classes, self.owners)
+        for X, y, whose in batches:
+            tally.add(y, whose, self.model.predict_proba(X, **whose))
+        facts = tally.facts()
+        return arrange(facts, self.compare(facts))
+
+    def compare(self, facts: Facts) -> list[str]:
+        """Add to an evaluation's facts what the model expected, and return that in sentences."""
+        return []
+
+    @abstractmethod
+    def summary(self) -> str:
+        """Return what the model holds, as the end of the sentence "It has ..."."""
+
+    @abstractmethod
+    def report(self) -> Findings:
+        """Return what the model has learned, and how good it is."""

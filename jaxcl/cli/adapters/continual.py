@@ -1,0 +1,134 @@
+"""The commands' view of a `ContinualClassifier`."""
+
+import json
+from typing import Any
+
+import numpy as np
+
+from jaxcl.cli.adapters.base import Adapter, Extras
+from jaxcl.cli.findings import MOST_SHADED, Facts, Findings, Section, counted
+from jaxcl.cli.scoring import error_text, judge, with_interval
+from jaxcl.selection.forecast import Forecast
+
+ASSUMPTION = "It assumes that rows are independent of each other, and that new ones are like the old."
+WHY_WORSE = "These rows may differ from those learned, or those may depend on each other."
+
+
+class ContinualAdapter(Adapter):
+    """A classifier of tasks, which can forecast its own error."""
+
+    kind = "ContinualClassifier"
+    uses = Adapter.uses.union(
+        ["learn", "merge", "--task", "--task-name", "--class-name", "--groups"],
+        ["--weight", "--map-of", "--sets", "--novel", "--false-alarms"],
+    )
+
+    def prepare(self) -> None:
+        """Choose the settings, and fit the rules."""
+        if self.has_learned:
+            self.model._predictor().prepare()
+
+    def read(self, inputs: Any, chunk: Any) -> Any:
+        """Return rows whose text is embedded once, however many answers are wanted."""
+        return self.model.read(inputs.read(chunk))
+
+    def answer_names(self, extras: Extras) -> list[str]:
+        """Add the headings for a set of labels and for novelty."""
+        names = super().answer_names(extras) + ["set"] * (extras.coverage is not None)
+        return names + ["novelty", "novel"] * (extras.false_alarms is not None)
+
+    def answers(self, X: Any, whose: dict[str, Any], extras: Extras) -> list[list[Any]]:
+        """Add sets and novelty. A set is a JSON list, since a label may hold any separator."""
+        columns, labels = super().answers(X, whose, extras), self.model.classes_
+        if extras.coverage is not None:
+            sets = self.model.predict_set(X, extras.coverage, whose.get("task"))
+            columns.append([json.dumps(labels[row].tolist(), ensure_ascii=False) for row in sets])
+        if extras.false_alarms is not None:
+            novelty, usual = self.model.novelty(X), self.model.usual_novelty(extras.false_alarms)
+            columns += [novelty.round(4).tolist(), (novelty > usual).tolist()]
+        return columns
+
+    def compare(self, facts: Facts) -> list[str]:
+        """Set the forecast beside the error: in all, for each class and for each task."""
+        known_task = "tasks" in facts
+        forecast = self.model.forecast(known_task=known_task)
+        told = _forecast_facts(forecast) | {"known_task": known_task, "for_these_tasks": None}
+        facts |= {"forecast": told, "agrees": None}
+        lines = [f"Forecast{' for a known task' * known_task}: {forecast}."]
+        by_class = dict(zip(self.classes, 1 - forecast.confusion.diagonal(), strict=True))
+        for role, key, errors in ("class", "classes", by_class), ("task", "tasks", forecast.per_task):
+            for each in facts.get(key, ()):
+                each["forecast"] = errors.get(each[role]) if forecast.rows else None
+        if not forecast.rows:
+            return lines
+        if known_task and {each["task"] for each in facts["tasks"]} < set(self.owners):
+            told["for_these_tasks"] = self._forecast_for(facts["tasks"], forecast)
+            lines.append(f"Forecast for just these tasks: {error_text(told['for_these_tasks'])}.")
+        return [*lines, judge(facts, told["for_these_tasks"] or told, "the forecast", WHY_WORSE)]
+
+    def _forecast_for(self, tasks: list[Facts], forecast: Forecast) -> Facts:
+        """Return the forecast for a table that has only some of the tasks.
+
+        It rests on their share of the held-out rows, and is no surer than the forecast for all.
+        """
+        error = np.average([x["forecast"] for x in tasks], weights=[x["rows"] for x in tasks])
+        sizes = {x: self.model.learned.task_rows(at).sum() for at, x in enumerate(self.owners)}
+        share = sum(sizes[each["task"]] for each in tasks) / sum(sizes.values())
+        rows = max(round(forecast.rows * share), 1)
+        return with_interval(float(error), rows, (forecast.high - forecast.low) / 2)
+
+    def summary(self) -> str:
+        """Count the classes and the tasks."""
+        return f"{counted(len(self.classes), 'class')} in {counted(len(self.owners), 'task')}"
+
+    def report(self) -> Findings:
+        """Give the rule, and the forecast by task and by class."""
+        forecast, counts, classes = self.model.forecast(), self.model.counts_, self.classes
+        tasks = [
+            {"task": task, "rows": sum(own), "rows_by_class": own, "error": forecast.per_task[task]}
+            for task, own in zip(self.owners, counts.tolist(), strict=True)
+        ]
+        facts = {
+            "rows": int(counts.sum()),
+            "features": self.model.n_features_in_,
+            "rule": self.model.describe_rule(),
+            "covariance": self.model.covariance_form_,
+            "classes": classes,
+            "tasks": tasks,
+            "forecast": _forecast_facts(forecast),
+            "confusion": forecast.confusion,
+        }
+        size = f"{counted(facts['rows'], 'row')} of {counted(facts['features'], 'feature')}"
+        lines = [
+            f"{size}, in {counted(len(tasks), 'task')} and {counted(len(classes), 'class')}.",
+            f"Forecast for new rows: {forecast}.",
+            ASSUMPTION,
+            f"Rule: {facts['rule']}.",
+        ]
+        errors = [each["error"] for each in tasks], 1 - forecast.confusion.diagonal()
+        if not forecast.rows:
+            errors = ["?"] * len(tasks), ["?"] * len(classes)
+        by_task = zip(self.owners, counts.sum(1), (counts > 0).sum(1), errors[0], strict=True)
+        by_class = zip(classes, counts.sum(0), errors[1], strict=True)
+        sections = [
+            Section("Tasks", ["task", "rows", "classes", "forecast error"], [*by_task]),
+            Section("Classes", ["class", "rows", "forecast error"], [*by_class]),
+        ]
+        if forecast.rows:
+            sections.append(_confusion(forecast.confusion, classes))
+        return Findings(facts, lines, sections)
+
+
+def _forecast_facts(forecast: Forecast) -> Facts:
+    names = "error", "low", "high", "rows", "measured"
+    return {name: getattr(forecast, name) for name in names} | {"text": str(forecast)}
+
+
+def _confusion(shares: np.ndarray, classes: list[Any]) -> Section:
+    """Return the forecast confusion as a shaded table or, for very many classes, as a picture."""
+    title, headings = "Confusion: each true class, by what it is taken for", ["", *classes]
+    if len(classes) > MOST_SHADED:
+        return Section(title, headings, [], picture=lambda plots: plots.confusion(shares, classes))
+    cells = [[f"{share:.0%}" if share >= 0.005 else "" for share in row] for row in shares]
+    rows = [[label, *own] for label, own in zip(classes, cells, strict=True)]
+    return Section(title, headings, rows, shades=shares)

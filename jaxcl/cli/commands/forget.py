@@ -1,0 +1,36 @@
+"""`jaxcl forget`."""
+
+from typing import Annotated
+
+from jaxcl._host.terminal import say
+from jaxcl.cli import options
+from jaxcl.cli.options import Repeated, name
+
+
+def forget(
+    model: options.Model,
+    task_name: Annotated[Repeated, name("A classifier's task. Repeatable.")] = None,
+    user_name: Annotated[Repeated, name("An ensemble's user. Repeatable.")] = None,
+    class_name: Annotated[Repeated, name("A classifier's class. Repeatable.")] = None,
+) -> None:
+    """Remove all that some tasks, classes or users taught.
+
+    Example: jaxcl forget model.jaxcl --task-name monday
+    """
+    from jaxcl._host.ids import check_known, listing
+    from jaxcl.cli import models
+    from jaxcl.cli._inputs import like
+
+    if not (uses := options.given(task_name=task_name, class_name=class_name, user_name=user_name)):
+        raise ValueError("say what to forget, with --task-name, --class-name or --user-name")
+    with models.locked(model):
+        adapter = models.open_model(model, *uses)
+        known_owners, classes = adapter.owners, adapter.classes
+        owners = [like(each, known_owners) for each in task_name or user_name or ()]
+        labels = [like(each, classes) for each in class_name or ()]
+        check_known("class", labels, classes)
+        adapter.model.forget(*owners)
+        if left := set(labels).intersection(adapter.classes):  # Some may have gone with their tasks.
+            adapter.model.forget_classes(*left)
+        models.save_model(adapter, model)
+    say(f"Forgot {listing(owners + labels)}.")

@@ -1,0 +1,89 @@
+"""`jaxcl learn`. The model is saved once, after the whole table has been learned."""
+
+import json
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxcl._host.terminal import say
+from jaxcl.cli import options
+from jaxcl.cli.options import Repeated, column, flag
+
+MAP_OF = Option(metavar="MODEL", help="Share this model's kernel features, so the two can merge.")
+
+
+def learn(
+    model: options.Model,
+    data: options.Data,
+    label: options.Label,
+    task: options.Task = None,
+    task_name: options.TaskName = None,
+    groups: Annotated[str | None, column("Ids shared by rows that depend on each other.")] = None,
+    weight: Annotated[str | None, column("How much each row counts.")] = None,
+    online: Annotated[bool, flag("--online", "The rows are in time order, and may drift.")] = False,
+    map_of: Annotated[Path | None, MAP_OF] = None,
+    text: Annotated[Repeated, column("Embed a column of free text. Repeatable.")] = None,
+    text_model: options.TextModel = None,
+    categorical: Annotated[Repeated, column("Read a column as categories. Repeatable.")] = None,
+    ignore: options.Ignore = None,
+    again: options.Again = False,
+    settings: options.Settings = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    no_header: options.NoHeader = False,
+) -> None:
+    """Create or update a classifier from a labelled table.
+
+    Every column that no option names is an input. A table that was learned before is skipped.
+
+    Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
+    """
+    from jaxcl.cli import _features, _inputs, learning, models
+    from jaxcl.tables.readers import Source, read
+    from jaxcl.tables.reading import listed
+
+    uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
+    uses += options.at_most_one(task=task, task_name=task_name)
+    settings = settings or []
+    if text_model is not None:  # A folder must be found again from any working directory.
+        name = os.path.abspath(text_model) if os.path.isdir(text_model) else text_model
+        settings.append(f"text_model={json.dumps(name)}")
+
+    source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    with models.locked(model), read(source, [label]) as table:
+        _inputs.check_label_is_a_name(table, label)
+        adapter = models.open_to_learn(model, settings, "learn", *uses)
+        if map_of is not None:
+            other = models.open_model(map_of, "--map-of").model
+            if not hasattr(other, "feature_map_"):
+                raise ValueError(f"{map_of} has not learned with --set rule=kernel")
+            adapter.model.set_params(rule="kernel", feature_map=other.feature_map_)
+        for option, names in {"text": text, "categorical": categorical}.items():
+            new = [table.columns[table.find(name)] for name in names or ()]
+            if every := [*dict.fromkeys([*listed(getattr(adapter.model, option)), *new])]:
+                adapter.model.set_params(**{option: every})
+
+        roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
+        label_at, (task_at, groups_at, weight_at) = table.find(label), roles
+        if weight_at is not None and weight_at in (label_at, task_at, groups_at):
+            fault = f"column {weight!r} cannot be --weight and have another role"
+            raise ValueError(f"{table.name}: {fault}")
+        inputs = adapter.inputs(table, adapter.model, [label_at, *roles])
+
+        def arguments(chunk: Any) -> dict[str, Any]:
+            found = {
+                "X": inputs.read(chunk),
+                "y": _inputs.ids(chunk, label_at, adapter.classes),
+                "task": _inputs.owners(chunk, task_at, task_name, adapter.owners),
+                "groups": _inputs.owners(chunk, groups_at, None, ()),
+                "sample_weight": None if weight_at is None else _inputs.weights(chunk, weight_at),
+            }
+            return {key: value for key, value in found.items() if value is not None}
+
+        kinds = _features.kinds(adapter.model)
+        rows = learning.learn_table(adapter, inputs, arguments, (label_at, task_at, task_name), again)
+        if _features.kinds(adapter.model) != kinds:
+            _features.tell_kinds(adapter.model)
+        learning.finish(adapter, model, rows, settings)

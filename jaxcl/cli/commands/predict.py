@@ -1,0 +1,98 @@
+"""`jaxcl predict`. Nothing is written until the whole table has been read."""
+
+import csv
+import re
+import sys
+import tempfile
+from types import SimpleNamespace
+from typing import Annotated, Any
+
+from typer import Option
+
+from jaxcl._host.terminal import printable
+from jaxcl.cli import options
+from jaxcl.cli.options import Repeated, column, flag
+
+SETS = Option(metavar="COVERAGE", help="Add a set of labels that holds the truth this often, as 0.9.")
+FALSE_ALARMS = Option(metavar="SHARE", help="As --novel, but mark this share of usual rows, not 0.05.")
+SPREADSHEET = Option(help="Escape text that a spreadsheet or a terminal would run. On by default.", show_default=False)
+
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")  # signs alone, or a signed number
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")  # all but tabs and line breaks
+
+
+def predict(
+    model: options.Model,
+    data: options.Data,
+    task: options.Task = None,
+    task_name: options.TaskName = None,
+    user: options.User = None,
+    keep: Annotated[Repeated, column("Copy a column to the output. Repeatable.")] = None,
+    probabilities: Annotated[bool, flag("--probabilities", "Add each class's chance.")] = False,
+    sets: Annotated[float | None, SETS] = None,
+    novel: Annotated[bool, flag("--novel", "Add each row's novelty, and mark novel rows.")] = False,
+    false_alarms: Annotated[float | None, FALSE_ALARMS] = None,
+    spreadsheet: Annotated[bool, SPREADSHEET] = True,
+    ignore: options.Ignore = None,
+    encoding: options.Encoding = None,
+    decimal: options.Decimal = None,
+    no_header: options.NoHeader = False,
+    text_model: options.TextModel = None,
+) -> None:
+    """Predict each row of a table.
+
+    The result goes to standard output, as CSV with a column "prediction". Columns that the model
+    does not use are passed over.
+
+    Example: jaxcl predict model.jaxcl new.csv --keep id --probabilities > out.csv
+    """
+    from jaxcl.cli import adapters, asking, messages, models
+    from jaxcl.tables.readers import Source, read
+
+    uses = options.at_most_one(task=task, task_name=task_name, user=user)
+    uses += options.given(sets=sets, novel=novel, false_alarms=false_alarms)
+    adapter = models.open_to_predict(model, text_model, "predict", *uses)
+    false_alarms = 0.05 if novel and false_alarms is None else false_alarms
+    extras = adapters.Extras(probabilities, sets, false_alarms)
+
+    source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    with (
+        read(source, list(getattr(adapter.model, "feature_names_in_", ()))) as table,
+        tempfile.TemporaryFile() as output,
+    ):
+        owner_at, kept = table.find(task or user) if task or user else None, table.find_all(keep or [])
+        inputs = adapter.inputs(table, adapter.model, [owner_at, *kept], extra_allowed=True)
+        header = [table.columns[at] for at in kept] + adapter.answer_names(extras)
+        if len(set(header)) < len(header):
+            names = ", ".join(header)
+            raise ValueError(f"--keep would give the output two columns of one name: {names}")
+        _write(output, [[name] for name in header], spreadsheet)
+        with messages.about_table(table):
+            for chunk, X, whose in asking.questions(adapter, inputs, owner_at, task_name):
+                columns = [*map(chunk.text, kept), *adapter.answers(X, whose, extras)]
+                _write(output, columns, spreadsheet)
+        output.seek(0)
+        sys.stdout.buffer.writelines(output)
+        sys.stdout.flush()
+
+
+def _write(output: Any, columns: list[Any], spreadsheet: bool) -> None:
+    """Append rows of CSV to a binary file."""
+    if spreadsheet:
+        columns = [map(_escaped, each) for each in columns]
+    if sys.stdout.isatty():
+        columns = [[cell and printable(cell) for cell in each] for each in columns]
+    # The writer quotes only those line breaks that it ends its own lines with. So it is told to end
+    # them with both kinds, and each line is then given its plain ending here.
+    lines = SimpleNamespace(write=lambda line: output.write(f"{line[:-2]}\n".encode()))
+    csv.writer(lines, lineterminator="\r\n").writerows(zip(*columns, strict=True))
+
+
+def _escaped(cell: Any) -> Any:
+    """Return a cell with its control codes spelled out, and with `'` before a formula."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.startswith(FORMULA_STARTS) and not HARMLESS.fullmatch(cell):
+        cell = f"'{cell}"
+    return cell if cell.isprintable() else CONTROL_CODES.sub(lambda code: printable(code[0]), cell)

@@ -9,8 +9,8 @@ import pandas as pd
 from jaxcl._host.ids import listing
 from jaxcl._host.limits import LIMITS
 from jaxcl._host.notices import warn
+from jaxcl._host.terminal import say
 from jaxcl.cli._inputs import Inputs
-from jaxcl.cli._terminal import say
 from jaxcl.features.encoding import Encoding
 from jaxcl.tables import categories
 from jaxcl.tables.readers import Chunk, Fault, Table, is_number

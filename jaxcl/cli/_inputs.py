@@ -1,13 +1,11 @@
 """A table's columns as a model's inputs: which they are, votes, and ids."""
 
 import contextlib
-import hashlib
 import json
 import re
 import unicodedata
-import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
 
@@ -200,9 +198,7 @@ def _check_header(table: Table, names: list[str], model: Any) -> None:
         steps = set(np.diff(list(map(int, names))).tolist())
         if names in (["0"], ["1"]) or (len(steps) == 1 and min(steps) > 0):
             return  # pandas and R number columns so, and spectra name them by wavelength.
-    classes = (
-        {looks_of(each) for each in known_classes(model)} if hasattr(model, "users_") else ()
-    )
+    classes = {looks_of(each) for each in known_classes(model)} if hasattr(model, "users_") else ()
     if all(not name or is_number(name) or looks_of(name) in classes for name in names):
         raise ValueError(
             f"{table.name} seems to have no header: its first row is {listing(names)}. "

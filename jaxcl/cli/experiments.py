@@ -31,7 +31,7 @@ MEMORIES, NEIGHBOURS = (25, 50, 100, 200, 400), 5  # for the stream's rival
 
 
 @container
-class Panel:
+class Experiment:
     """One experiment's results: a table of percentages, and a picture."""
 
     title: str
@@ -44,7 +44,7 @@ def _split_digits() -> list[np.ndarray]:
     return train_test_split(*load_digits(return_X_y=True), random_state=0)
 
 
-def _new_classes() -> Panel:
+def _new_classes() -> Experiment:
     """Learn the ten digits as five tasks, and score all digits so far after each."""
     X, X_test, y, y_test = _split_digits()
     tasks = [
@@ -57,10 +57,10 @@ def _new_classes() -> Panel:
     }
     title, columns = "New classes: digits, two at a time", ["mean accuracy", "final accuracy"]
     rows = [(name, float(each.mean), float(each.final)) for name, each in runs.items()]
-    return Panel(title, columns, rows, lambda ax: plots.accuracy_by_stage(runs, ax=ax))
+    return Experiment(title, columns, rows, lambda ax: plots.accuracy_by_stage(runs, ax=ax))
 
 
-def _task_weights() -> Panel:
+def _task_weights() -> Experiment:
     """Mislabel some tasks, and let a few trusted rows find weights that ignore them."""
     X, X_rest, y, y_rest = _split_digits()
     test, task = (X_rest[TRUSTED_ROWS:], y_rest[TRUSTED_ROWS:]), np.arange(len(X)) % TASKS
@@ -87,10 +87,10 @@ def _task_weights() -> Panel:
         ("equal weights", before),
         ("the trusted rows alone", 1 - trusted.score(*test)),
     ]
-    return Panel(title, ["error"], rows, draw)
+    return Experiment(title, ["error"], rows, draw)
 
 
-def _users() -> Panel:
+def _users() -> Experiment:
     """Adapt an ensemble to many simulated users, beside rivals that are tuned in hindsight."""
     draw = jax.jit(lambda key: simulations.shifted_users(key, USERS, STEPS, broken=BROKEN))
     offline, agreement, _ = jax.device_get(draw(jax.random.key(0)))
@@ -112,10 +112,10 @@ def _users() -> Panel:
     title = f"{USERS:,} simulated users, {BROKEN:.0%} of each one's experts broken"
     rows = [(name, float(own.mean()), float(own[:, -50:].mean())) for name, own in wrong.items()]
     columns = ["error", "in the last 50 rows"]
-    return Panel(title, columns, rows, lambda ax: plots.running_error(wrong, smooth=5, ax=ax))
+    return Experiment(title, columns, rows, lambda ax: plots.running_error(wrong, smooth=5, ax=ax))
 
 
-def _drift() -> Panel:
+def _drift() -> Experiment:
     """Follow two moons that turn by a right angle after every thousand rows."""
     X, y = make_moons(TURNS * ROWS_PER_TURN, noise=0.2, random_state=0)
     turned = ((X - X.mean(0)) @ [1, 1j]) * 1j ** (np.arange(len(X)) // ROWS_PER_TURN)
@@ -138,7 +138,7 @@ def _drift() -> Panel:
         ax.lines[0].set_zorder(3)
 
     rows = [(name, own.mean()) for name, own in wrong.items()]
-    return Panel("A drifting stream: two moons that turn twice", ["error"], rows, draw)
+    return Experiment("A drifting stream: two moons that turn twice", ["error"], rows, draw)
 
 
 def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
@@ -163,9 +163,9 @@ def run(figure: Path) -> None:
 
     drawing = Figure(figsize=(11, 7), layout="constrained")
     for each, ax in zip(running, drawing.subplots(2, 2).flat, strict=True):
-        panel = each.result()
-        print_section(Section(panel.title, ["", *panel.columns], panel.rows))
-        panel.draw(ax)
-        ax.set_title(panel.title, loc="left", fontsize="medium", fontweight="bold")
+        result = each.result()
+        print_section(Section(result.title, ["", *result.columns], result.rows))
+        result.draw(ax)
+        ax.set_title(result.title, loc="left", fontsize="medium", fontweight="bold")
     drawing.savefig(figure, dpi=90)
     say(f"Wrote {figure}.")

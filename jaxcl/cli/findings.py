@@ -41,7 +41,7 @@ class Section:
     picture: Callable[[Any], Any] | None = None
 
     def as_text(self, most_rows: int) -> tuple[str, list[str], list[list[str]]]:
-        """Return the title, the headings and the first rows' cells, as text that is safe to print."""
+        """Return the title, the headings and the first rows' cells, as printable text."""
         title = self.title
         if len(self.rows) > most_rows:
             title += f" (the first {most_rows:,} of {len(self.rows):,}; --json has all)"
@@ -93,7 +93,9 @@ def print_findings(findings: Findings, as_json: bool) -> None:
 def print_section(section: Section) -> None:
     """Print one table. Its text is wrapped in `Text`, so that rich takes none of it for markup."""
     title, headings, rows = section.as_text(TERMINAL_ROWS)
-    table = Table(title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    table = Table(
+        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
+    )
     for at, heading in enumerate(headings):
         table.add_column(Text(heading), justify="right" if at else "left", overflow="fold")
     for row in rows:

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl._host.notices import WildRowWarning
 from jaxcl._host.terminal import say
 from jaxcl.cli._inputs import Inputs, warn_of_lookalikes
 from jaxcl.cli.adapters import Adapter
 from jaxcl.cli.findings import counted
 from jaxcl.cli.messages import about_table
 from jaxcl.cli.models import save_model
+from jaxcl.estimators._continual_slips import WildRowWarning
 from jaxcl.tables.readers import Chunk
 
 

@@ -53,7 +53,7 @@ def open_model(path: Path, *uses: str, may_be_empty: bool = False) -> Adapter:
 
 
 def open_to_predict(path: Path, text_model: str | None, *uses: str) -> Adapter:
-    """Load a model as `open_model` does, but only to predict. It then accepts gaps in any column."""
+    """Load a model as `open_model` does, but only to predict. It accepts gaps in any column."""
     start_jax()
     options = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
     return _require_learned(_adapter(load_to_predict(path, **options), path, uses), path)

@@ -1,5 +1,6 @@
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save, stats
-from jaxcl.cli import _models
-from jaxcl.cli._app import app
+from jaxcl.cli import models
+from jaxcl.cli._app import COMMANDS, app
 from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
@@ -94,16 +95,48 @@ def test_ids_from_python_and_from_a_file_are_the_same_ids(jaxcl):
 def test_labels_stay_text_everywhere(jaxcl):
     table = b"a,b,kind\n0,0,=1+1\n9,0,<b>[red]\n0,9,\x1b[2J\n9,9,-1\n"
     jaxcl("learn model - --label kind", table)
-    plain, escaped = jaxcl("predict model -", table), jaxcl("predict model - --spreadsheet", table)
-    assert plain.out.split()[1::3] == ["=1+1", "-1"]
-    assert "--spreadsheet" in plain.err
-    assert (escaped.out.split()[1::3], escaped.err) == (["'=1+1", "-1"], "")
+    for option in ("", "--spreadsheet"):
+        escaped = jaxcl(f"predict model - {option}", table)
+        assert (escaped.out.split()[1:], escaped.err) == (
+            ["'=1+1", "<b>[red]", r"\x1b[2J", "-1"],
+            "",
+        )
+    as_typed = jaxcl("predict model - --no-spreadsheet", table)
+    assert as_typed.out.split()[1:] == ["=1+1", "<b>[red]", "\x1b[2J", "-1"]
     shown = jaxcl("report model").out
     assert "<b>[red]" in shown
     assert "\x1b" not in shown
     jaxcl("report model --html page.html")
     assert "&lt;b&gt;" in Path("page.html").read_text()
     assert "<b>" not in Path("page.html").read_text()
+
+
+def test_signs_and_numbers_are_not_escaped_but_formulas_are(jaxcl):
+    harmless = ["+", "-", "--", "-1e-05", "+3.5%", "-1,5", "a=b", "no\N{NO-BREAK SPACE}break"]
+    formulas = ["-1+2", "+cmd|x", "@SUM(1)", "=A1"]
+    jaxcl("learn model data.csv --label kind --ignore day")
+    table = FEATURES[:12].assign(note=harmless + formulas).to_csv(index=False).encode()
+    output = pd.read_csv(io.StringIO(jaxcl("predict model - --keep note", table).out), dtype=str)
+    assert output["note"].tolist() == harmless + [f"'{each}" for each in formulas]
+
+
+def test_the_cache_of_programs_stays_within_its_limit(tmp_path):
+    old = tmp_path / "jaxcl" / "from-an-unlimited-cache"
+    old.parent.mkdir()
+    old.touch()
+    program = """
+import jax, numpy
+from jaxcl.cli import startup
+startup.CACHE_BYTES = 20_000
+startup.start_jax()
+for size in range(30):
+    jax.jit(jax.numpy.sin)(numpy.ones(size))
+"""
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+    sizes = [each.stat().st_size for each in old.parent.rglob("*-cache") if each != old]
+    assert 10_000 < sum(sizes) <= 20_000
 
 
 def test_a_second_command_waits_and_no_update_is_lost():
@@ -119,7 +152,7 @@ def test_a_second_command_waits_and_no_update_is_lost():
         "--task",
         "day",
     ]
-    with _models.locked(Path("model")):
+    with models.locked(Path("model")):
         second = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert "Waiting" in second.stderr.readline()
         save(ContinualClassifier().fit(FEATURES, Y, 7), "model")
@@ -127,9 +160,7 @@ def test_a_second_command_waits_and_no_update_is_lost():
     assert load("model").tasks_ == [0, 1, 7]
 
 
-@pytest.mark.parametrize(
-    "command", ["", "demo", "learn", "adapt", "predict", "report", "evaluate", "forget", "merge"]
-)
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_has_an_example(jaxcl, command):
     assert "Example: jaxcl" in jaxcl(f"{command} --help").out
 
@@ -259,7 +290,7 @@ def test_a_page_replaces_no_model_table_or_link(jaxcl):
 
 
 def test_any_user_may_open_the_lock():
-    with _models.locked(Path("model")):
+    with models.locked(Path("model")):
         assert Path(".model.lock").stat().st_mode & 0o666 == 0o666
 
 

@@ -10,7 +10,8 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, load, save
-from jaxcl.cli.scoring import _reading, _tally
+from jaxcl.cli.commands import evaluate
+from jaxcl.cli.scoring import tally
 from tests.estimators.samples import ballots, blobs
 
 NAMES = np.array(["<b>cat", r"$\dog$", "[red]eel"], object)
@@ -50,7 +51,7 @@ def column(groups, key):
 
 @pytest.mark.parametrize("task", [None, DAY])
 def test_the_figures_are_scikit_learns_however_the_table_is_cut(jaxcl, model, task, monkeypatch):
-    monkeypatch.setattr(_reading, "PROBABILITIES_PER_CHUNK", 500)
+    monkeypatch.setattr(evaluate, "PROBABILITIES_PER_CHUNK", 500)
     before, known_task = Path("model").read_bytes(), task is not None
     facts = facts_of(jaxcl, COMMAND + " --task day" * known_task)
     assert Path("model").read_bytes() == before
@@ -117,7 +118,7 @@ def test_a_label_like_two_classes_is_neither(jaxcl):
 
 
 def test_a_column_of_ids_as_labels_takes_bounded_memory(jaxcl, monkeypatch):
-    monkeypatch.setattr(_tally, "MOST_NEW_IDS", 100)
+    monkeypatch.setattr(tally, "MOST_NEW_IDS", 100)
     facts = facts_of(jaxcl, "evaluate model test.csv --label a")
     assert column(facts["classes"], "rows") == [0] * 3 + [1] * 100 + [500]
     jaxcl("evaluate model test.csv --label a --html page.html")
@@ -144,7 +145,7 @@ def test_an_online_model_stands_beside_its_running_error(jaxcl):
     save(stream, "model")
     assert facts_of(jaxcl)["error"] == pytest.approx(1 - stream.score(X, Y))
     assert str(stream.running_error()) in jaxcl(COMMAND).out
-    assert "a task needs" in jaxcl(f"{COMMAND} --task day", fails=True).err
+    assert "--task needs" in jaxcl(f"{COMMAND} --task day", fails=True).err
 
 
 def test_an_ensemble_is_scored_by_user_beside_its_offline_model(jaxcl):

@@ -65,7 +65,11 @@ class Adapter(ABC):
 
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""
-        return {"classes": self.classes, f"{self.owner}s": self.owners, **known_categories(self.model)}
+        return {
+            "classes": self.classes,
+            f"{self.owner}s": self.owners,
+            **known_categories(self.model),
+        }
 
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
         """Do, before saving, any work that every later prediction would otherwise repeat."""

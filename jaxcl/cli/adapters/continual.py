@@ -10,7 +10,9 @@ from jaxcl.cli.findings import MOST_SHADED, Facts, Findings, Section, counted
 from jaxcl.cli.scoring import error_text, judge, with_interval
 from jaxcl.selection.forecast import Forecast
 
-ASSUMPTION = "It assumes that rows are independent of each other, and that new ones are like the old."
+ASSUMPTION = (
+    "It assumes that rows are independent of each other, and that new ones are like the old."
+)
 WHY_WORSE = "These rows may differ from those learned, or those may depend on each other."
 
 
@@ -56,7 +58,10 @@ class ContinualAdapter(Adapter):
         facts |= {"forecast": told, "agrees": None}
         lines = [f"Forecast{' for a known task' * known_task}: {forecast}."]
         by_class = dict(zip(self.classes, 1 - forecast.confusion.diagonal(), strict=True))
-        for role, key, errors in ("class", "classes", by_class), ("task", "tasks", forecast.per_task):
+        for role, key, errors in (
+            ("class", "classes", by_class),
+            ("task", "tasks", forecast.per_task),
+        ):
             for each in facts.get(key, ()):
                 each["forecast"] = errors.get(each[role]) if forecast.rows else None
         if not forecast.rows:

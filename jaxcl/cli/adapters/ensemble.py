@@ -53,7 +53,9 @@ class EnsembleAdapter(Adapter):
         facts = tally.facts()
         if has_offline and "users" in facts:
             scores = offline.scores()
-            for own, other in zip([facts, *facts["users"]], [scores, *scores["users"]], strict=True):
+            for own, other in zip(
+                [facts, *facts["users"]], [scores, *scores["users"]], strict=True
+            ):
                 own["offline_error"] = other["error"]
             lines = [f"The offline model has {scores['error']:.1%} error on the same rows."]
         elif has_offline:

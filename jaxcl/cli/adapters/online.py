@@ -62,8 +62,10 @@ def _mean_error(history: pd.DataFrame) -> float:
 
 
 def _error_along_the_stream(history: pd.DataFrame, drifts: list[int]) -> Section:
-    """Return bars for a terminal, each of several spans of the history, and a picture for a page."""
-    spans = [own for _, own in history.groupby(history.index // math.ceil(len(history) / MOST_BARS))]
+    """Return a table of bars for a terminal, with a picture for a page."""
+    spans = [
+        own for _, own in history.groupby(history.index // math.ceil(len(history) / MOST_BARS))
+    ]
     worst, rows = max(map(_mean_error, spans)) or 1, []
     for span in spans:
         start, error = span["start"].min(), _mean_error(span)

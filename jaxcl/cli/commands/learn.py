@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxcl._host.terminal import say
 from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
@@ -83,7 +82,9 @@ def learn(
             return {key: value for key, value in found.items() if value is not None}
 
         kinds = _features.kinds(adapter.model)
-        rows = learning.learn_table(adapter, inputs, arguments, (label_at, task_at, task_name), again)
+        rows = learning.learn_table(
+            adapter, inputs, arguments, (label_at, task_at, task_name), again
+        )
         if _features.kinds(adapter.model) != kinds:
             _features.tell_kinds(adapter.model)
         learning.finish(adapter, model, rows, settings)

@@ -13,9 +13,16 @@ from jaxcl._host.terminal import printable
 from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
-SETS = Option(metavar="COVERAGE", help="Add a set of labels that holds the truth this often, as 0.9.")
-FALSE_ALARMS = Option(metavar="SHARE", help="As --novel, but mark this share of usual rows, not 0.05.")
-SPREADSHEET = Option(help="Escape text that a spreadsheet or a terminal would run. On by default.", show_default=False)
+SETS = Option(
+    metavar="COVERAGE", help="Add a set of labels that holds the truth this often, as 0.9."
+)
+FALSE_ALARMS = Option(
+    metavar="SHARE", help="As --novel, but mark this share of usual rows, not 0.05."
+)
+SPREADSHEET = Option(
+    help="Escape text that a spreadsheet or a terminal would run. On by default.",
+    show_default=False,
+)
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")  # signs alone, or a signed number
@@ -61,7 +68,10 @@ def predict(
         read(source, list(getattr(adapter.model, "feature_names_in_", ()))) as table,
         tempfile.TemporaryFile() as output,
     ):
-        owner_at, kept = table.find(task or user) if task or user else None, table.find_all(keep or [])
+        owner_at, kept = (
+            table.find(task or user) if task or user else None,
+            table.find_all(keep or []),
+        )
         inputs = adapter.inputs(table, adapter.model, [owner_at, *kept], extra_allowed=True)
         header = [table.columns[at] for at in kept] + adapter.answer_names(extras)
         if len(set(header)) < len(header):

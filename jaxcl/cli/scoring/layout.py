@@ -17,7 +17,9 @@ def arrange(facts: Facts, comparison: list[str]) -> Findings:
     calibration, loss = facts["calibration"], facts["log_loss"]
     where = " where the label is known" * bool(facts["rows_with_unknown_labels"])
     log_loss = "" if loss is None else f"Log loss {loss:.3f}{where}. "
-    sure = f"on average it is {calibration['confidence']:.1%} sure, and {1 - facts['error']:.1%} right"
+    sure = (
+        f"on average it is {calibration['confidence']:.1%} sure, and {1 - facts['error']:.1%} right"
+    )
     lines = [
         f"{error_text(facts)} on {counted(facts['rows'], 'row')}.",
         *comparison,

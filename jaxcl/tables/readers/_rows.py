@@ -16,7 +16,7 @@ from typing import IO, Any
 import charset_normalizer
 import numpy as np
 
-from jaxcl.cli._terminal import say
+from jaxcl._host.terminal import say
 from jaxcl.tables.readers._table import Block, Table, folded, readable
 
 DELIMITERS = ",;\t|"

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from rich.markup import escape
 
+from jaxcl._host import terminal
 from jaxcl._host.ids import listing
-from jaxcl.cli import _terminal
 from jaxcl.tables.readers._chunk import Chunk
 from jaxcl.tables.readers._numbers import NumberReader, is_number
 
@@ -146,8 +146,8 @@ class Table(ABC):
 
     def chunks(self) -> Iterator[Chunk]:
         """The rows, with a progress bar on a terminal."""
-        with _terminal.progress() as progress:
-            bar = progress.add_task(escape(_terminal.printable(self.name)), total=1)
+        with terminal.progress() as progress:
+            bar = progress.add_task(escape(terminal.printable(self.name)), total=1)
             for number, (columns, rows, done) in enumerate(self._blocks()):
                 yield Chunk(self, columns, rows, first=number == 0)
                 progress.update(bar, completed=done)

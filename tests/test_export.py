@@ -322,6 +322,19 @@ def test_the_javascript_example(path):
     assert_array_equal(answers.label, mixed().predict(rows))
 
 
+def test_only_an_onnx_file_or_an_empty_one_is_replaced(path):
+    for other in (path, path.with_name("table.csv")):
+        other.write_text("a,b\n1,2\n")
+        with pytest.raises(ValueError, match="is not an ONNX file, and would be lost"):
+            jaxcl.export(fitted("ridge"), other)
+        assert other.read_text() == "a,b\n1,2\n"
+    foreign = onnx.helper.make_model(onnx.helper.make_graph([], "empty", [], []))
+    for old in (b"", foreign.SerializeToString()):
+        path.write_bytes(old)
+        jaxcl.export(fitted("ridge"), path)
+        assert onnx.load(path).producer_name == "jaxcl"
+
+
 def test_refusals_leave_files_as_they_were(path, monkeypatch):
     model, saved = fitted("auto"), path.with_name("saved")
     jaxcl.save(model, saved)

@@ -1,52 +1,66 @@
-"""A fitted model as one ONNX file. `graph` records the arithmetic, and `file` writes it."""
+"""Export of a fitted model to one ONNX file.
 
+The model's prediction is run once on stand-in arrays, which record it (`graph`), and the record is
+then written (`file`). Each estimator has a module with a function `network`, listed in `EXPORTERS`.
+"""
+
+import copy
 import os
 from pathlib import Path
 from typing import Any
 
+import jaxcl
 from jaxcl._core.meshes import without_mesh
-from jaxcl._export import continual, file, online, personal
+from jaxcl._export import continual, ensemble, file, online
 from jaxcl._export.graph import Network
-from jaxcl.estimators.continual import ContinualClassifier
-from jaxcl.estimators.ensemble import PersonalizedEnsemble
-from jaxcl.estimators.online import OnlineClassifier
-from jaxcl.estimators.predictor import Predictor
+
+# For each estimator: what records it, and which one of `export`'s options that takes.
+EXPORTERS: dict[str, tuple[Any, str | None]] = {
+    "ContinualClassifier": (continual.network, "task"),
+    "OnlineClassifier": (online.network, None),
+    "PersonalizedEnsemble": (ensemble.network, "user"),
+}
 
 
 def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any = None) -> None:
-    """Write an ONNX file that predicts as a model does now. It needs the `export` extra.
+    """Write an ONNX file that predicts as the model does now. This needs the `export` extra.
 
-    The input `"X"` is float32 (rows, n): the columns of numbers in the table's order, with NaN for
-    a gap, and then each text's embedding. Columns of categories go in `"categories"`, as strings.
-    An ensemble's `"X"` holds each expert's vote as a position in `classes_`, with -1 for none, or
-    else each expert's probabilities in turn. The outputs are `"label"` (rows,) and
-    `"probabilities"` (rows, `classes_`). The file's metadata names the columns and the classes.
+    The file's input `"X"` is float32 (rows, n). For a classifier it holds the columns of numbers in
+    the table's order, with NaN for a gap, and then each text's embedding. Columns of categories go
+    in a second input, `"categories"`, as strings. For an ensemble, `"X"` holds each expert's vote
+    as a position in `classes_`, with -1 for none, or else each expert's probabilities in turn.
+
+    The outputs are `"label"` (rows,) and `"probabilities"` (rows, `classes_`). The file's metadata
+    names the columns and the classes.
 
     Args:
-        model: A `ContinualClassifier`, an `OnlineClassifier` or a `PersonalizedEnsemble`.
-        path: Where to write. A saved jaxcl model there is not replaced.
-        task: For a `ContinualClassifier`: the one task of all rows, as `predict` takes it.
-        user: For an ensemble: whose weights the file holds. A user never seen gets the offline
-            ones, as in `predict`.
+        model: A fitted `ContinualClassifier`, `OnlineClassifier` or `PersonalizedEnsemble`.
+        path: Where to write. A file there is replaced only if it is an ONNX file, or empty.
+        task: For a `ContinualClassifier`: the one task that all rows belong to. By default the
+            task is unknown, as in `predict`.
+        user: For an ensemble: the user whose weights the file holds. A user who was never seen
+            gets the offline weights, as in `predict`.
+
+    Example:
+        >>> import tempfile, onnxruntime
+        >>> model = jaxcl.ContinualClassifier().fit([[0, 0], [0, 1], [4, 4]], ["a", "a", "b"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     jaxcl.export(model, f"{folder}/model.onnx")
+        ...     session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+        >>> session.run(["label"], {"X": [[4, 3]]})[0].tolist()
+        ['b']
     """
-    file.write(network(model, task, user), Path(path))
+    file.write(network(model, task=task, user=user), Path(path))
 
 
-def network(model: Any, task: Any, user: Any) -> Network:
-    """What the file computes."""
-    if not isinstance(
-        model, ContinualClassifier | Predictor | OnlineClassifier | PersonalizedEnsemble
-    ):
+def network(model: Any, **options: Any) -> Network:
+    """Record what the file computes. The options are those of `export`."""
+    kinds = [kind for kind in EXPORTERS if isinstance(model, getattr(jaxcl, kind))]
+    if not kinds:
         raise ValueError(f"only jaxcl's estimators can be exported, not {type(model).__name__}")
-    if task is not None and not isinstance(model, ContinualClassifier | Predictor):
-        raise ValueError("task is only for a ContinualClassifier")
-    if user is not None and not isinstance(model, PersonalizedEnsemble):
-        raise ValueError("user is only for a PersonalizedEnsemble")
-    with without_mesh():
-        if isinstance(model, PersonalizedEnsemble):
-            return personal.network(model._fitted(), user)
-        if isinstance(model, OnlineClassifier):
-            return online.network(model._fitted())
-        return continual.network(
-            model if isinstance(model, Predictor) else model._predictor(), task
-        )
+    given = {name: value for name, value in options.items() if value is not None}
+    for kind, (_, option) in EXPORTERS.items():
+        if option in given and option != EXPORTERS[kinds[0]][1]:
+            raise ValueError(f"{option} is only for a {kind}")
+    with without_mesh():  # A shallow copy stays as it is, even if another thread goes on learning.
+        return EXPORTERS[kinds[0]][0](copy.copy(model), **given)

@@ -1,36 +1,41 @@
-"""A continual classifier's rule for one task, without what only other tasks need."""
+"""Export of a `ContinualClassifier`'s rule for one task.
+
+The rule's own code is recorded wherever it is plain NumPy. First the rule is trimmed, so that the
+file holds nothing that only other tasks need.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jaxcl._core.arrays import divide
 from jaxcl._core.codes import ranks
-from jaxcl._core.containers import container_name
+from jaxcl._core.containers import container, container_name
 from jaxcl._export.graph import Network, Value
-from jaxcl._export.table import Table
+from jaxcl._export.table import FileInputs
 from jaxcl._host import ids
-from jaxcl.estimators.predictor import Predictor
 from jaxcl.rules.fitted import ABSENT, Scorer, evaluate, expanded
 from jaxcl.tables.reading import Read
 
 
-class Trimmed(NamedTuple):
-    """A scorer that records only what one task and its allowed classes need."""
+@container
+class TrimmedScorer:
+    """A stand-in for a rule's scorer, which records only what one task's classes need."""
 
     whole: Scorer
 
     def scores(self, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-        """(rows, classes)."""
+        """Return (rows, classes). If only one class is allowed, nothing need be computed."""
         if allowed.sum() == 1:
-            return X.same_for_all(np.zeros(len(allowed)))
+            return X.columns([-1] * len(allowed))
         return SCORES[container_name(type(self.whole))](self.whole, X, task, allowed)
 
 
-def network(predictor: Predictor, task: Any) -> Network:
-    """It gives what `predict_proba` does for this task."""
+def network(model: Any, task: Any = None) -> Network:
+    """Record what `predict_proba` gives for this task."""
+    predictor = model._predictor()
     learned = predictor.learned
     [(number, row)] = predictor._by_task(ids.plain(task, "task"), 1)
     rule, width = predictor.rule(number, calibrated=True), learned.columns.width
@@ -39,16 +44,17 @@ def network(predictor: Predictor, task: Any) -> Network:
     [(_, logits)] = predictor._logits(middle, row, number, calibrated=True)
     allowed = logits[0] > ABSENT / 2
 
-    table = Table(learned.columns, learned.encoding)
-    in_gaps = table.in_gaps(learned.usual)
-    table.warn_if_coarse(rule.centre, divide(1, rule.gain))
-    X = table.features(rule.centre[: len(in_gaps)], in_gaps)
-    if rule.projection is not None:
+    inputs = FileInputs(learned.columns, learned.encoding)
+    in_gaps = inputs.in_gaps(learned.usual)
+    inputs.warn_if_coarse(rule.centre, divide(1, rule.gain))
+    X = inputs.features(rule.centre[: len(in_gaps)], in_gaps)
+    if rule.projection is not None:  # Random features are made from rows that are not centred.
         random = np.arange(len(in_gaps), len(rule.centre))
-        features = expanded(table.features(0 * in_gaps, in_gaps), rule.projection)
-        X = np.hstack([X, features.columns(random) - rule.centre[random]])
-    rest = replace(rule, scorer=Trimmed(rule.scorer), projection=None, centre=0)
-    return table.network(evaluate(rest, X, number, allowed), learned.classes)
+        features = expanded(inputs.features(0 * in_gaps, in_gaps), rule.projection)
+        X = np.hstack([X, features[:, random] - rule.centre[random]])
+    # The centre and the random features are done, so the rest of the rule must skip them.
+    rest = replace(rule, scorer=TrimmedScorer(rule.scorer), projection=None, centre=0)
+    return inputs.network(evaluate(rest, X, number, allowed), learned.classes)
 
 
 def _linear(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
@@ -65,7 +71,7 @@ def _only(allowed: np.ndarray, linear: Any) -> Any:
 
 
 def _transfer(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    """NumPy works out the task's own means at once, so no cell's mean is recorded."""
+    """Record the rule's own code. It finds the task's means in NumPy, so no cell's is recorded."""
     means = np.where(allowed[:, None], scorer.class_means, 0)
     # Only the number of the other classes matters, and their shares shift all scores alike.
     shares = np.where(allowed, scorer.class_shares, scorer.class_shares > 0)
@@ -73,7 +79,7 @@ def _transfer(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> V
 
 
 def _mixture(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    """`Mixture.scores`, for just the components that count."""
+    """Record the densities of just the components that this task uses, and sum them by class."""
     labels = np.arange(len(allowed)) if scorer.labels is None else scorer.labels
     kept = allowed[labels] & (scorer.offsets > ABSENT / 2)
     if scorer.tasks is not None and task is not None:
@@ -83,13 +89,13 @@ def _mixture(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Va
     along = (X @ directions.reshape(-1, features).T).reshape(len(X), count, rank)
     logs = ((along - scorer.centres[kept]) ** 2 * scorer.gains[kept]).sum(2)
     logs = logs + scorer.slope * (X @ scorer.linear[kept].T) + scorer.offsets[kept]
-    by_class = logs.padded(ABSENT).columns(_members(labels[kept], len(allowed)))
+    by_class = logs.columns(_members(labels[kept], len(allowed)), ABSENT)
     best = by_class.max(2)
     return best + np.log(np.exp(by_class - best.reshape(len(X), len(allowed), 1)).sum(2))
 
 
 def _votes(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    """`oscl.tally`, for just the task's thresholds and the contrasts of the allowed classes."""
+    """Say again what `oscl.tally` does in JAX, for just this task and its allowed classes."""
     classifier, layer = scorer.classifier, -1 if task is None else scorer.layer[task]
     slots, one_vs_all = classifier.present.shape[1], classifier.layout.one_vs_all
     sides = np.arange(slots)[None] if one_vs_all else np.array(np.triu_indices(slots, 1))
@@ -106,17 +112,18 @@ def _votes(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Valu
         leads = own(classifier.orientation) * (raw - own(classifier.thresholds))
         wins = (leads >= 0).astype(np.float32)
         points = np.hstack([wins, 1 - wins])
-    return points.padded(0).columns(_members(sides[:, kept].ravel(), len(allowed))).sum(2)
+    return points.columns(_members(sides[:, kept].ravel(), len(allowed))).sum(2)
 
 
 def _members(labels: np.ndarray, classes: int) -> np.ndarray:
-    """(classes, most): where each class stands among some labels, padded with -1."""
+    """Return a row for each class: its positions among some labels, padded with -1."""
     places = ranks(labels)
     members = np.full((classes, places.max() + 1), -1)
     members[labels, places] = np.arange(len(labels))
     return members
 
 
+# By the name of the scorer's container.
 SCORES: dict[str, Callable[[Any, Value, int | None, np.ndarray], Value]] = {
     "rules.Linear": _linear,
     "rules.Kernel": _kernel,

@@ -1,27 +1,30 @@
-"""Arrays that record what is done to them as ONNX operators.
+"""The recorder: stand-in arrays that note what is done to them, as ONNX operators.
 
-NumPy hands its functions over to them, so a formula that is written for NumPy's arrays emits its
-own graph. Every number is float32, which is all that some runtimes have.
+NumPy hands its functions over to these arrays. So running a formula that was written for NumPy
+builds that formula's graph. Every number is float32, which is all that some runtimes have.
 """
 
-import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from jaxcl._core.containers import container
 from jaxcl._host.ids import Id
 
-ANY_ROWS = sys.maxsize  # what `len` gives, so that `reshape` can tell it from a fixed length
+ANY_ROWS = sys.maxsize  # what `len` gives, so that `reshape` can tell the rows from a fixed length
 FLOAT, INT64 = 1, 7  # ONNX's numbers for these types
 
 
 class Value(NDArrayOperatorsMixin):
-    """What one operator gives. Its first axis is the rows.
+    """The result of one ONNX operator, for any number of rows.
 
-    A file holds only the values and constants that its outputs depend on.
+    Args:
+        operator: The operator's name in ONNX.
+        *operands: Other values, or constant arrays.
+        **attributes: The operator's attributes.
     """
 
     dtype = np.dtype(np.float32)
@@ -31,7 +34,8 @@ class Value(NDArrayOperatorsMixin):
         self.operands = [x if isinstance(x, Value) else np.asarray(x) for x in operands]
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        if method != "__call__" or options or ufunc not in UFUNCS:
+        # The option `out` comes from `a += b`. Python binds `a` to the result, which is enough.
+        if method != "__call__" or options.keys() - {"out"} or ufunc not in UFUNCS:
             return NotImplemented
         how, operands = UFUNCS[ufunc], tuple(map(_as_float, operands))
         return Value(how, *operands) if isinstance(how, str) else how(*operands)
@@ -42,46 +46,49 @@ class Value(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         return ANY_ROWS
 
+    def __getitem__(self, key: tuple[slice, Any]) -> "Value":
+        """Record `self[:, positions]`, or `self[:, None]`."""
+        if key[1] is None:
+            return Value("Unsqueeze", self, np.int64([1]))
+        return Value("Gather", self, np.int64(key[1]), axis=1)
+
+    @property
+    def T(self) -> "Value":
+        """The transpose."""
+        return Value("Transpose", self)
+
     def astype(self, dtype: Any) -> "Value":
-        """As int64 or as float32."""
+        """Convert to int64 or to float32."""
         return Value("Cast", self, to=INT64 if np.dtype(dtype).kind == "i" else FLOAT)
 
     def reshape(self, *shape: int) -> "Value":
-        """The same rows in another shape."""
-        assert shape[0] == ANY_ROWS
-        return Value("Reshape", self, _indices([0, *shape[1:]]))
-
-    def columns(self, index: Any) -> "Value":
-        """`self[:, index]`."""
-        return Value("Gather", self, _indices(index), axis=1)
-
-    def padded(self, filler: float) -> "Value":
-        """A matrix with one more column, which the index -1 reads."""
-        return Value("Pad", self, _indices([0, 0, 0, 1]), np.float32(filler))
+        """Reshape. One of the lengths must be `len(self)`."""
+        return Value("Reshape", self, np.int64([-1 if x == ANY_ROWS else x for x in shape]))
 
     def sum(self, axis: int, keepdims: bool = False) -> "Value":
-        """As NumPy's."""
-        return Value("ReduceSum", self, _indices([axis]), keepdims=int(keepdims))
+        """Sum along one axis."""
+        return Value("ReduceSum", self, np.int64([axis]), keepdims=int(keepdims))
 
     def max(self, axis: int, keepdims: bool = False) -> "Value":
-        """As NumPy's."""
+        """Take the largest along one axis."""
         return Value("ReduceMax", self, axes=[axis], keepdims=int(keepdims))
 
-    def same_for_all(self, numbers: np.ndarray) -> "Value":
-        """These numbers, once for each row of a matrix."""
-        return self.padded(0).columns([-1]) + numbers
+    def columns(self, positions: Any, filler: float = 0) -> "Value":
+        """Take some columns of a matrix. The position -1 gives `filler`."""
+        return Value("Pad", self, np.int64([0, 0, 0, 1]), np.float32(filler))[:, positions]
 
 
 class Input(Value):
-    """A matrix that the file is given."""
+    """A matrix (rows, `width`) that the file is given. Its `kind` is `np.float32`, or `object`."""
 
     def __init__(self, name: str, kind: type, width: int | str, meaning: str) -> None:
         super().__init__("")
         self.name, self.kind, self.width, self.meaning = name, kind, width, meaning
 
 
-class Network(NamedTuple):
-    """All that a file says."""
+@container
+class Network:
+    """All that an exported file holds."""
 
     inputs: list[Input]
     logits: Value  # (rows, classes)
@@ -89,49 +96,27 @@ class Network(NamedTuple):
     metadata: dict[str, Any]
 
 
-def take(table: np.ndarray, index: Value) -> Value:
-    """`table[index]`."""
-    return Value("Gather", table, index)
-
-
-def _indices(numbers: Any) -> np.ndarray:
-    return np.asarray(numbers, np.int64)
-
-
 def _as_float(operand: Any) -> Any:
     return operand if isinstance(operand, Value) else np.asarray(operand, np.float32)
 
 
-def _joined(values: Sequence[Value], axis: int) -> Value:
-    return Value("Concat", *values, axis=axis)
-
-
+SAME_NAME = "Add", "MatMul", "Abs", "Sqrt", "Exp", "Log", "Cos", "Sin", "IsNaN", "Equal", "Greater"
+# For each function of NumPy's: the operator's name, or a function that records it.
 UFUNCS: dict[np.ufunc, str | Callable[..., Value]] = {
-    np.add: "Add",
+    **{getattr(np, name.lower()): name for name in SAME_NAME},
     np.subtract: "Sub",
     np.multiply: "Mul",
     np.divide: "Div",
     np.power: "Pow",
-    np.matmul: "MatMul",
     np.negative: "Neg",
-    np.absolute: "Abs",
     np.maximum: "Max",
-    np.sqrt: "Sqrt",
-    np.exp: "Exp",
-    np.log: "Log",
-    np.cos: "Cos",
-    np.sin: "Sin",
     np.arcsinh: "Asinh",
-    np.isnan: "IsNaN",
-    np.equal: "Equal",
-    np.greater: "Greater",
     np.greater_equal: "GreaterOrEqual",
-    np.fmod: functools.partial(Value, "Mod", fmod=1),
     np.log1p: lambda x: np.log(1 + x),
     np.logaddexp: lambda a, b: a + Value("Softplus", b - a),
 }
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Value]] = {
     np.where: lambda condition, *sides: Value("Where", condition, *map(_as_float, sides)),
-    np.concatenate: _joined,
-    np.hstack: functools.partial(_joined, axis=1),
+    np.concatenate: lambda values, axis: Value("Concat", *values, axis=axis),
+    np.hstack: lambda values: Value("Concat", *values, axis=1),
 }

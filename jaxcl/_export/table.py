@@ -1,4 +1,4 @@
-"""A classifier's inputs, and their encoding as features."""
+"""The inputs of a classifier's exported file, and how the file turns them into features."""
 
 import itertools
 import unicodedata
@@ -16,52 +16,64 @@ from jaxcl.tables.categories import ANSWERS, spelled
 from jaxcl.tables.columns import Columns
 
 MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
-COARSE = 1e-4  # of a column's spread: float32's steps are worth a warning from here on
+COARSE = 1e-4  # A step of float32 that is over this share of a column's spread gets a warning.
 
 
-class Table:
-    """The input "X" has the numbers and then the embeddings, and "categories" the rest."""
+class FileInputs:
+    """The input "X", of numbers and then embeddings, and the input "categories", of strings.
+
+    Attributes:
+        numbers: The positions of the table's columns of numbers.
+        categories: The positions of its columns of categories.
+        embeddings: For each column of text, the positions of its embedding among the features.
+        floats: The position among the features of each column of "X".
+    """
 
     def __init__(self, columns: Columns, encoding: Encoding) -> None:
         self.columns, self.encoding, text = columns, encoding, columns.text
         self.categories = sorted(encoding.categories)
-        self.embeddings: dict[int, range] = {}  # each text column's features, in the table's order
+        self.embeddings: dict[int, range] = {}
         if text:
             starts = range(columns.count, columns.width, text.width)
             pairs = sorted(zip(text.columns, starts, strict=True))
             self.embeddings = {at: range(start, start + text.width) for at, start in pairs}
         self.numbers = sorted(set(range(columns.count)) - {*self.categories, *self.embeddings})
         self.floats = [*self.numbers, *itertools.chain(*self.embeddings.values())]
-        self.X = Input("X", np.float32, len(self.floats), self._meaning_of_floats())
+        meaning = [self._list(self.numbers)] if self.numbers else []
+        if text:
+            meaning.append(f"the embedding by {text.model} of {self._list(self.embeddings)}")
+        self.X = Input("X", np.float32, len(self.floats), ", then ".join(meaning))
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
     def features(self, centre: np.ndarray, in_gaps: np.ndarray) -> Tensor:
-        """`Encoding.features` less a centre."""
+        """Record `Encoding.features`, less a centre. A gap takes its value from `in_gaps`."""
         codes = map(self._codes, range(len(self.categories)))
         cells = Value("Concat", *[self.X] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
         indicators = self.encoding.indicators
-        owners = [*range(self.columns.width), *(each.column for each in indicators)]
-        cell: Tensor = cells.columns([place[each] for each in owners])
+        # Each feature first takes the cell that it is made from.
+        sources = [*range(self.columns.width), *(each.column for each in indicators)]
+        cell: Tensor = cells[:, [place[each] for each in sources]]
         values = cell
-        if len(self.floats) < len(owners):
-            # A code is its indicator's position. What is neither that nor a number is zero.
+        if len(self.floats) < len(sources):
+            # A number stays as it is. A category's indicator is one where the cell holds that
+            # indicator's position. All other features are zero, since NaN matches nothing.
             wanted = [np.nan if x.category is None else at for at, x in enumerate(indicators)]
             matches = cell == np.r_[np.full(self.columns.width, np.nan), wanted]
-            is_number = np.isin(range(len(owners)), self.floats)
+            is_number = np.isin(range(len(sources)), self.floats)
             values = np.where(is_number, cell, matches.astype(np.float32))
-        # In two parts, the centre keeps the digits that it has in float64.
+        # Subtracted in two parts, the centre keeps the digits that it has in float64.
         coarse = centre.astype(np.float32)
         return np.where(np.isnan(cell), in_gaps - centre, values - coarse - (centre - coarse))
 
     def in_gaps(self, usual: np.ndarray) -> np.ndarray:
-        """The features of a row that is all gaps."""
+        """Return the features of a row that is all gaps, given each feature's `usual` value."""
         row = np.where(np.arange(self.columns.width) < self.columns.count, np.nan, 0)
         return self.encoding.features(row[None], usual)[0]
 
     def warn_if_coarse(self, centre: np.ndarray, spread: np.ndarray) -> None:
-        """Say which columns lose their detail on the way in. A constant one has no `spread`."""
+        """Warn of columns whose values differ by too little for float32. Constant ones are fine."""
         steps = np.spacing(np.abs(centre).astype(np.float32))
         if far := [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]:
             warn(
@@ -70,7 +82,7 @@ class Table:
             )
 
     def network(self, logits: Value, classes: list[Id]) -> Network:
-        """With these inputs, and what they stand for."""
+        """Return the network of these logits, with metadata that names the columns."""
         metadata: dict[str, Any] = {
             "numeric_columns": self._names(self.numbers),
             "text_columns": self._names(self.embeddings),
@@ -81,12 +93,12 @@ class Table:
         return Network([x for x in (self.X, self.words) if x.width], logits, classes, metadata)
 
     def _codes(self, place: int) -> Value:
-        """(rows, 1): each category's position among the indicators, or NaN for a gap."""
+        """Return (rows, 1): each category's position among the indicators, or NaN for a gap."""
         own = self.encoding.categories[self.categories[place]]
         codes = {each: float(at) for category, at in own.items() for each in _spellings(category)}
         return Value(
             "LabelEncoder",
-            self.words.columns([place]),
+            self.words[:, [place]],
             keys_strings=[each.encode(errors="surrogatepass") for each in codes],
             values_floats=list(codes.values()),
             default_float=np.nan,
@@ -98,15 +110,9 @@ class Table:
     def _list(self, columns: Any) -> str:
         return listing(self._names(columns))
 
-    def _meaning_of_floats(self) -> str:
-        parts = [self._list(self.numbers)] * bool(self.numbers)
-        if text := self.columns.text:
-            parts.append(f"the embedding by {text.model} of {self._list(self.embeddings)}")
-        return ", then ".join(parts)
-
 
 def _spellings(category: str) -> list[str]:
-    """The usual ones that `spelled` folds into a category. ONNX cannot strip or normalise text."""
+    """List a category's usual spellings, since ONNX cannot strip or normalise text."""
     forms = [category, unicodedata.normalize("NFD", category)]
     forms += [f"{category}.{'0' * zeros}" for zeros in range(1, MOST_ZEROS + 1)]
     for word in [word for word, answer in ANSWERS.items() if answer == category]:

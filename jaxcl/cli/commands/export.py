@@ -28,7 +28,7 @@ def export(
     uses = options.at_most_one(task_name=task_name, user_name=user_name)
     adapter = models.open_model(model, "export", *uses)
     task, user = like(task_name, adapter.owners), like(user_name, adapter.owners)
-    recorded = network(adapter.model, task, user)
+    recorded = network(adapter.model, task=task, user=user)
     size = file.write(recorded, out)
 
     if user is not None and user not in adapter.owners:

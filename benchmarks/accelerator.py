@@ -16,7 +16,7 @@ from benchmarks.common import awkward, h100, harness, lockstep, release
 from benchmarks.common.users import MARGIN, ballots, streams
 from jaxcl import ensemble, ist, oscl
 from jaxcl._core.batching import lockstep_everywhere
-from jaxcl._core.loops import TURNS_BETWEEN_TESTS
+from jaxcl._core.loops import ITERATIONS_PER_TEST
 from jaxcl.ensemble._stream import PIECE
 
 WINDOW, EXPERTS, PIVOTS = 100, 20, 4
@@ -92,7 +92,7 @@ def counts(arguments):
     sweep = h100.loops(h100.compile_text(jax.vmap(oscl.optimize, (None, 0)), problem, weights))
     cost = max((loop.cost() for loop in sweep.inside), key=lambda cost: cost["kernels"])
     cost["waits"] += 1  # the loop's own test
-    report("step of OSCL, 10 tasks", cost, TURNS_BETWEEN_TESTS, len(weights) * PAIRS * STARTS)
+    report("step of OSCL, 10 tasks", cost, ITERATIONS_PER_TEST, len(weights) * PAIRS * STARTS)
 
 
 def least_loss(rows):

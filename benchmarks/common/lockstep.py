@@ -1,4 +1,4 @@
-"""Run IST's program for accelerators on any device, and tally its masked work."""
+"""Run IST's program for accelerators on any device, and count its masked work."""
 
 import functools
 from typing import NamedTuple
@@ -8,39 +8,51 @@ import jax.numpy as jnp
 
 from benchmarks.common.users import MARGIN
 from jaxcl import ist
-from jaxcl.ist import _pace
-from jaxcl.ist._notes import Wanted
-from jaxcl.ist._rebuild import most_eliminations
-from jaxcl.ist._turn import Phase, Progress
-from jaxcl.ist._user import meet
-from jaxcl.ist.methods import METHODS, Plan
+from jaxcl.ist import _schedule
+from jaxcl.ist._history import blank_records
+from jaxcl.ist._phases import Progress
+from jaxcl.ist._state import HingeRows
+from jaxcl.ist.methods import Plan
 
 
 class Work(NamedTuple):
     """What a batch did."""
 
-    blocks: int  # of turns
+    blocks: int  # of ticks
     rounds: int  # of rebuilds, each for some of the users
     rebuilds: float  # masked or not, for each user
-    useful: float  # the share of all masked pivots that were counted ones: not forced, no rebuild's
+    useful: float  # the share of all masked pivots that were neither idle, forced nor a rebuild's
     state: ist.State
 
 
 def run(state, agreement, max_pivots):
-    """The work of `ist.simulate(agreement, state=state)`, for a state with an axis of users."""
-    (users, steps, _), wanted = agreement.shape, Wanted(history=True)
-    plan = Plan(METHODS[state.method], max_pivots, lockstep=True)
+    """Count the work of `ist.simulate(agreement, state=state)`, for a state with an axis of users.
 
+    The program's two outer loops run in Python here, so that their iterations can be counted.
+    """
+    users, steps, experts = agreement.shape
+    plan = Plan(state.method, max_pivots, history=True, lockstep=True)
+    ticks, active, rebuilt = _schedule.block_shape(plan, users, steps)
+
+    @jax.jit
     @jax.vmap
     def start(state, agreement):
-        state, rows = meet(state, agreement, jnp.full(steps, MARGIN))
-        progress = Progress.start(state, Phase.OFFER)
-        return (progress, wanted.blank(progress, steps)), rows, jnp.ones(steps, bool)
+        progress = Progress.start(state, plan)
+        rows = HingeRows(agreement, jnp.full(steps, MARGIN), origin=jnp.zeros(steps, jnp.int32))
+        return progress, blank_records(progress, plan, steps), (rows, jnp.ones(steps, bool))
 
-    together = jax.jit(functools.partial(_pace.together, plan, wanted))
-    (progress, notes), tally = jax.device_get(together(*jax.jit(start)(state, agreement)))
-    turns, at_work, at_rebuild = _pace.block_shape(plan, users, steps)
-    masked = int(tally.turns) * at_work * (1 + max_pivots if plan.whole_rows else 1)
-    masked += int(tally.rebuilds) * at_rebuild * most_eliminations(state.tableau)
-    counts = int(tally.turns) // turns, int(tally.rebuilds), tally.rebuilds * at_rebuild / users
-    return Work(*counts, notes.pivots.sum() / masked, progress.state)
+    run_block = jax.jit(functools.partial(_schedule.run_block, plan))
+    rebuild_round = jax.jit(functools.partial(_schedule.rebuild_round, plan, rebuilt))
+    progress, records, stream = start(state, agreement)
+    blocks = rounds = 0
+    while (progress.position < steps).any():
+        progress, records = run_block((progress, records), stream)
+        blocks += 1
+        while progress.stale.any():
+            progress = rebuild_round(progress)
+            rounds += 1
+
+    masked = blocks * ticks * active * (1 + max_pivots if plan.whole_rows else 1)
+    masked += rounds * rebuilt * min(experts, state.size + 1)
+    useful = int(records.pivots.sum()) / masked
+    return Work(blocks, rounds, rounds * rebuilt / users, useful, jax.device_get(progress.state))

@@ -1,15 +1,18 @@
-"""How a small iterative program runs for a batch: in turn on a CPU, in lock-step elsewhere.
+"""Run a small iterative program for a batch of items, in the way that suits the platform.
 
-On a CPU, XLA normally launches every operation of a loop separately, which costs several times
-more than a pivot's arithmetic, and `vmap` makes every item wait for the slowest. There `batched`
-asks XLA to compile the whole program into one function, with real branches and its data in cache.
-Code inside must keep to what that emitter knows: slices, gathers, matrix-vector products and
-reductions of vectors. It has no general scatter, sort or matrix-matrix product, and of
-whole-matrix reductions only `argmin` and `argmax`. An XLA that ignores the request is only slower,
-and `JAXCL_FUSE=0` in the environment withdraws it.
+On an accelerator the items run in *lock-step*: all take the same steps, and masks stand in for
+branches. On a CPU that is slow, for two reasons. Every item waits for the slowest one, and XLA
+launches each operation of a loop separately, which costs several times more than a pivot's
+arithmetic. So a CPU runs the items one after another, and XLA is asked to compile each item's
+whole program into one *kernel*, with real branches and with its data in cache.
 
-It is a primitive, so that only the platform's own program is ever traced, and so that any number
-of `vmap`s around it make one batch.
+Code inside a kernel may use slices, gathers, matrix-vector products and reductions of vectors. It
+may not scatter, sort, or multiply two matrices, and its only reductions of a whole matrix are
+`argmin` and `argmax`. `loops` has operations that keep these rules. An XLA that ignores the
+request for a kernel is only slower, and `JAXCL_FUSE=0` in the environment withdraws the request.
+
+The choice is made by a JAX primitive. That way only the platform's own program is ever traced,
+and any number of `vmap`s around a call make one batch.
 """
 
 import functools
@@ -21,7 +24,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
@@ -30,8 +32,8 @@ from jaxcl._core.operations import varying_like
 
 T = TypeVar("T")
 
-# Longer vectors are reduced by library calls, which a single function cannot hold. At such sizes
-# launching operations one by one costs little.
+# XLA reduces longer vectors by library calls, which a kernel cannot hold. At such sizes it costs
+# little to launch the operations one by one.
 LONGEST_FUSED_VECTOR = 2048
 
 # Under `with lockstep_everywhere(True)` a CPU runs the accelerators' programs, to check them.
@@ -48,34 +50,39 @@ def batched(
 ) -> T:
     """Update one item's `carry`, so that `vmap` over this call suits the platform.
 
+    The call cannot be differentiated, and neither program may close over a traced value.
+
     Args:
-        alone: From one item's carry and inputs to its new carry, of the same shapes and types.
-        in_lockstep: The same on an accelerator. Neither may close over a traced value.
+        alone: The CPU's program, from one item's carry and inputs to its new carry. The new carry
+            must have the old one's shapes and types.
+        in_lockstep: The accelerator's program for the same job.
         size: The length of the program's longest vector.
         carry: What is updated.
         *inputs: What is only read.
-        whole_batch: Whether `in_lockstep` takes all items at once, on one first axis.
+        whole_batch: Whether `in_lockstep` takes all the items at once, along one first axis.
     """
-    cpu = functools.partial(_in_turn, _as_one_kernel(alone, size))
-    spread: Callable[..., T] = _all_at_once if whole_batch else functools.partial(_along, _vmap)
-    return _bind(cpu, functools.partial(spread, in_lockstep), carry, *inputs)
+    cpu = functools.partial(_one_by_one, _as_one_kernel(alone, size))
+    mapper: Any = _as_one_batch if whole_batch else functools.partial(_map_axes, _vmap)
+    return _bind(cpu, functools.partial(mapper, in_lockstep), carry, *inputs)
 
 
 def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
-    """`batched` for a function that is the same on all platforms, and can be differentiated."""
+    """Call `function(*arguments)`: as one kernel on a CPU, and under plain `vmap` elsewhere.
+
+    Unlike `batched`, this can be differentiated. `size` is the length of the function's longest
+    vector. The function may not close over a traced value.
+    """
     return _fused(function, size, *varying_like(arguments, arguments))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
+    # The primitive's result has the type of its first argument, so a blank result goes first.
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
     kernel = _as_one_kernel(function, size)
-    result: Any = _bind(
-        functools.partial(_in_turn, lambda _, *arguments: kernel(*arguments)),
-        functools.partial(_along, _vmap, lambda _, *arguments: function(*arguments)),
-        jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments)),
-        *arguments,
-    )
-    return result
+    cpu = functools.partial(_one_by_one, lambda _, *given: kernel(*given))
+    accelerator = functools.partial(_map_axes, _vmap, lambda _, *given: function(*given))
+    return _bind(cpu, accelerator, blank, *arguments)
 
 
 @_fused.defjvp
@@ -85,80 +92,85 @@ def _fused_jvp(function: Callable[..., T], size: int, primals: Any, tangents: An
 
 
 def by_platform(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:
-    """Call whichever of two equal functions suits the platform."""
+    """Call whichever of two equivalent functions suits the platform."""
     if lockstep_everywhere.value:
         return accelerator(*arguments)
     return lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
 
 
-def _whole(tree: T) -> T:
-    """One function cannot hold the communication that an item split over devices would need."""
-
-    def replicated(leaf: Array) -> Array:
-        mesh = jax.typeof(leaf).sharding.mesh
-        if mesh.empty or not mesh.are_all_axes_auto:
-            return leaf
-        return lax.with_sharding_constraint(leaf, NamedSharding(mesh, PartitionSpec()))
-
-    return jax.tree.map(replicated, tree)
-
-
 def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
+    """Wrap a program with the request that XLA compile it into one kernel, where it can."""
+
     @jax.jit
-    def witnessed(*arguments: Any) -> tuple[T, Array]:
-        # XLA aborts if such a function ignores an argument, so one result reads them all.
-        corners = [leaf.ravel()[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
-        return program(*arguments), jnp.concatenate(corners)
+    def with_probe(*arguments: Any) -> tuple[T, Array]:
+        # XLA aborts if a kernel ignores an argument, so an extra result reads them all.
+        firsts = [leaf.ravel()[:1].astype(jnp.float32) for leaf in jax.tree.leaves(arguments)]
+        return program(*arguments), jnp.concatenate(firsts)
 
     def kernel(*arguments: Any) -> T:
         empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arguments))
         if empty or size > LONGEST_FUSED_VECTOR or os.environ.get("JAXCL_FUSE") == "0":
             return program(*arguments)
-        result, witness = _whole(witnessed(*_whole(arguments)))
-        witness = set_xla_metadata(witness, xla_cpu_small_call="true", inlineable="false")
-        return lax.optimization_barrier((result, witness))[0]
+        # Imported here, so that JAXCL_FUSE=0 also rescues a JAX that has moved this module.
+        from jax.experimental.xla_metadata import set_xla_metadata
+
+        outputs = with_probe(*jax.tree.map(_on_every_device, arguments))
+        result, probe = jax.tree.map(_on_every_device, outputs)
+        # The attribute goes to the operation that made the probe, which is the whole call.
+        probe = set_xla_metadata(probe, xla_cpu_small_call="true", inlineable="false")
+        return lax.optimization_barrier((result, probe))[0]
 
     return kernel
 
 
-# The primitive's arguments have a first axis for each `vmap`, and the first argument has them in
-# full. Where items share another argument its axis has length one, so that it is not copied.
+def _on_every_device(array: Array) -> Array:
+    """Keep an array whole, since a kernel cannot hold communication between devices."""
+    mesh = jax.typeof(array).sharding.mesh
+    if mesh.empty or not mesh.are_all_axes_auto:
+        return array
+    return lax.with_sharding_constraint(array, NamedSharding(mesh, PartitionSpec()))
+
+
+# The primitive's arguments have one leading axis for each `vmap` around it; `axes` counts them.
+# The first argument has those axes in full. Where the items share another argument, its axis has
+# length one, so that it is not copied.
 
 
 def _vmap(function: Callable[[Any], T], items: Any) -> T:
+    """`jax.vmap`, with the signature of `lax.map`."""
     return jax.vmap(function)(items)
 
 
-def _along(mapper: Callable[..., T], program: Callable[..., T], axes: int, *arguments: Any) -> T:
-    """Map one item's program over the batch's axes."""
+def _map_axes(mapper: Callable[..., T], program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Map one item's program over each of the batch's axes, with `_vmap` or `lax.map`."""
     if axes == 0:
         return program(*arguments)
     leaves, structure = jax.tree.flatten(arguments)
-    own = {at: leaf for at, leaf in enumerate(leaves) if len(leaf) == len(leaves[0])}
-    shared = {at: leaf[0] for at, leaf in enumerate(leaves) if at not in own}
+    mapped = {at: leaf for at, leaf in enumerate(leaves) if len(leaf) == len(leaves[0])}
+    shared = {at: leaf[0] for at, leaf in enumerate(leaves) if at not in mapped}
 
     def inner(one: dict[int, Array]) -> T:
         item = [(one | shared)[at] for at in range(len(leaves))]
-        return _along(mapper, program, axes - 1, *jax.tree.unflatten(structure, item))
+        return _map_axes(mapper, program, axes - 1, *structure.unflatten(item))
 
-    return mapper(inner, own)
+    return mapper(inner, mapped)
 
 
-def _in_turn(program: Callable[..., T], axes: int, *arguments: Any) -> T:
-    """Each turn of a loop copies its item, so the axis with the largest items goes outermost."""
+def _one_by_one(program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Loop over the items. A loop copies each item, so the largest items get the outer loop."""
     leaves = jax.tree.leaves(arguments)
 
-    def size(axis: int) -> int:
+    def item_size(axis: int) -> int:
         return sum(math.prod(leaf.shape[axes:]) for leaf in leaves if leaf.shape[axis] > 1)
 
-    order, places = sorted(range(axes), key=size, reverse=True), range(axes)
+    order, places = sorted(range(axes), key=item_size, reverse=True), range(axes)
     arguments = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, order, places), arguments)
-    result = _along(lax.map, program, axes, *arguments)
+    result = _map_axes(lax.map, program, axes, *arguments)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, places, order), result)
 
 
-def _all_at_once(program: Callable[..., T], axes: int, *arguments: Any) -> T:
-    """Run a batch's program on the batch's axes made one."""
+def _as_one_batch(program: Callable[..., T], axes: int, *arguments: Any) -> T:
+    """Merge the batch's axes into one, and run a program that is written for a whole batch."""
     shape = jax.tree.leaves(arguments)[0].shape[:axes]
 
     def merged(leaf: Array) -> Array:
@@ -169,8 +181,8 @@ def _all_at_once(program: Callable[..., T], axes: int, *arguments: Any) -> T:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), result)
 
 
-def _bind(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any) -> T:
-    """The result is typed as the first argument is."""
+def _bind(cpu: Callable[..., Any], accelerator: Callable[..., Any], *arguments: Any) -> Any:
+    """Apply the primitive. Its result has the structure and types of the first argument."""
     arguments = jax.tree.map(jnp.asarray, arguments)
     leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))
     cpu = accelerator if lockstep_everywhere.value else cpu
@@ -179,30 +191,30 @@ def _bind(cpu: Callable[..., T], accelerator: Callable[..., T], *arguments: Any)
 
 
 def _run(platform: str, *leaves: Array, structure: Any, axes: int, **programs: Any) -> list[Array]:
-    arguments, empty = jax.tree.unflatten(structure, leaves), 0 in leaves[0].shape[:axes]
+    """Run the platform's program. A batch of no items is returned as it is."""
+    arguments, empty = structure.unflatten(leaves), 0 in leaves[0].shape[:axes]
     return jax.tree.leaves(arguments[0] if empty else programs[platform](axes, *arguments))
 
 
-def _result_types(*types: Any, structure: Any, **_: Any) -> Sequence[Any]:
-    return types[: structure.children()[0].num_leaves]
+def _first_argument(*leaves: Any, structure: Any, **_: Any) -> Sequence[Any]:
+    return leaves[: structure.children()[0].num_leaves]
 
 
-def _one_more_axis(leaves: Sequence[Array], places: Sequence[int | None], **options: Any) -> Any:
+def _add_axis(leaves: Sequence[Array], places: Sequence[int | None], **options: Any) -> Any:
+    """The primitive's rule for `vmap`: apply it again, with one more leading axis."""
     pairs = list(zip(leaves, places, strict=True))
     length = next(leaf.shape[place] for leaf, place in pairs if place is not None)
     leaves = [leaf[None] if at is None else jnp.moveaxis(leaf, at, 0) for leaf, at in pairs]
-    full = [
-        jnp.broadcast_to(leaf, (length, *leaf.shape[1:]))
-        for leaf in _result_types(*leaves, **options)
-    ]
-    results = _batch.bind(*full, *leaves[len(full) :], **options | {"axes": options["axes"] + 1})
+    first = _first_argument(*leaves, **options)
+    first = [jnp.broadcast_to(leaf, (length, *leaf.shape[1:])) for leaf in first]
+    results = _batch.bind(*first, *leaves[len(first) :], **options | {"axes": options["axes"] + 1})
     return results, [0] * len(results)
 
 
 _batch = Primitive("jaxcl_batch")
 _batch.multiple_results = True
 _batch.def_impl(functools.partial(_run, "cpu"))
-_batch.def_abstract_eval(_result_types)
-batching.primitive_batchers[_batch] = _one_more_axis
+_batch.def_abstract_eval(_first_argument)
+batching.primitive_batchers[_batch] = _add_axis
 mlir.register_lowering(_batch, mlir.lower_fun(functools.partial(_run, "cpu")), platform="cpu")
 mlir.register_lowering(_batch, mlir.lower_fun(functools.partial(_run, "accelerator")))

@@ -1,9 +1,14 @@
-"""Loops, branches and indexing for the programs of `_batching`.
+"""Loops, branches, indexing and reductions for the programs that `batching` runs.
 
-With `lockstep` they are spelt for a batch on an accelerator: masks for branches, and as few
-kernels as can be. Without it they are spelt for one item on a CPU.
+A function that takes `lockstep` has two forms, which give the same result. Without `lockstep` it
+is written for one item in one kernel on a CPU. With it, it is written for a batch on an
+accelerator: masks replace branches, and as few kernels as possible are launched.
+
+The reductions look odd because XLA's plain ones are either slow in a CPU's kernel or not allowed
+there.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,58 +20,63 @@ from jaxcl._core.operations import matmul, varying_like
 
 T = TypeVar("T")
 
-# An accelerator waits for the host at each test of a loop, so it tests once in this many turns.
-TURNS_BETWEEN_TESTS = 4
+# An accelerator waits for the host whenever a loop tests its condition, so it tests seldom.
+ITERATIONS_PER_TEST = 4
+# A long vector is reduced as a matrix of this width, whose rows a CPU handles with SIMD.
 FOLD = 16
 
 
 def repeat(
-    turn: Callable[[T], T],
+    body: Callable[[T], T],
     carry: T,
     unfinished: Callable[[T], Array],
     *,
     lockstep: bool = False,
     at_most: int | None = None,
 ) -> T:
-    """Apply `turn` while `unfinished`. In lock-step, `at_most` turns need no test on the host."""
+    """Apply `body` to `carry` while `unfinished(carry)` holds.
+
+    In lock-step, a known bound `at_most` on the iterations saves every wait for the host.
+    """
     carry = varying_like(carry, carry)
     if not lockstep:
-        return lax.while_loop(unfinished, turn, carry)
+        return lax.while_loop(unfinished, body, carry)
 
     def masked(_: Array, carry: T) -> T:
-        return when(unfinished(carry), turn, carry, lockstep=True)
+        return when(unfinished(carry), body, carry, lockstep=True)
 
     if at_most is not None:
         return lax.fori_loop(0, at_most, masked, carry)
-    return lax.while_loop(
-        unfinished, lambda carry: lax.fori_loop(0, TURNS_BETWEEN_TESTS, masked, carry), carry
-    )
+    several = functools.partial(lax.fori_loop, 0, ITERATIONS_PER_TEST, masked)
+    return lax.while_loop(unfinished, several, carry)
 
 
 def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool = False) -> T:
-    """Apply `action` if `condition` holds; with `lockstep`, always, under a mask.
+    """Apply `action` to `carry` if `condition` holds.
 
-    Unlike `lax.cond`, this updates in place, and under `vmap` skips work that no item needs.
+    On a CPU this is a loop that runs once or not at all. Unlike `lax.cond`, that updates the carry
+    in place, and under `vmap` it skips work that no item needs. In lock-step the action always
+    runs, and a mask chooses the result.
     """
-    if lockstep:
-        return jax.tree.map(
-            lambda new, old: old if new is old else jnp.where(condition, new, old),
-            action(carry),
-            carry,
-        )
+
+    def masked(new: Array, old: Array) -> Array:
+        return old if new is old else jnp.where(condition, new, old)
 
     def once(pair: tuple[Array, T]) -> tuple[Array, T]:
         return varying_like((jnp.zeros((), bool), action(pair[1])), pair)
 
+    if lockstep:
+        return jax.tree.map(masked, action(carry), carry)
     return repeat(once, (condition, carry), lambda pair: pair[0])[1]
 
 
 def scan_in_pieces(
     function: Callable[[T, Any], tuple[T, Any]], carry: T, stream: Any, longest: int
 ) -> tuple[T, Any]:
-    """As `lax.scan`, for a function of a piece of the stream, which is padded with zeros.
+    """Scan a stream in equal pieces of at most `longest` rows, padding the last with zeros.
 
-    A gradient keeps only each piece's first carry, and computes the rest again.
+    `function(carry, piece)` returns the next carry and one result for each row of the piece. A
+    gradient stores only the carry at the start of each piece, and computes the rest again.
     """
     steps = len(jax.tree.leaves(stream)[0])
     count = -(-steps // longest)
@@ -98,22 +108,12 @@ def put(array: Array, index: Array, values: Any, axis: int = 0, *, lockstep: boo
 
 
 def gather(vector: Array, indices: Array) -> Array:
-    """Read many positions of a vector; those out of range read its nearest end."""
+    """Read many positions of a vector. An index out of range reads the nearest end."""
     return jnp.take(vector, indices, mode="clip")
 
 
-def ordinal(values: Array) -> Array:
-    """Integers in the order of these non-negative floats. Their reductions vectorise."""
-    return lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
-
-
-def _folded(vector: Array, neutral: int) -> Array:
-    """A vector as a matrix. XLA cuts a long axis into windows, which do not vectorise."""
-    return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
-
-
 def total(array: Array, *, lockstep: bool = False) -> Array:
-    """The sum along the last axis. A CPU does it sooner as a product."""
+    """Sum along the last axis. On a CPU that is faster as a product with ones."""
     if lockstep:
         return array.sum(-1)
     if array.ndim == 1 and array.size > 2 * FOLD:
@@ -122,53 +122,64 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
     return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
 
-def _least(integers: Array) -> Array:
-    if integers.size <= 2 * FOLD:
-        return integers.min()
-    # The complements keep XLA from merging the two reductions into one loop over scalars.
-    return ~(~_folded(integers, jnp.iinfo(integers.dtype).max).min(0)).max()
-
-
 def first(mask: Array) -> Array:
-    """The first true position, or the last position if there is none."""
+    """Return the first true position of a vector, or the last position if none is true."""
     return _least(jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1))
 
 
 def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
-    """The `argmin` and `min` of non-negative floats.
+    """Return the `argmin` and the `min` of a vector of non-negative floats.
 
-    One reduction of pairs is one kernel, but on a CPU two plain ones are three times as fast.
+    An accelerator finds both in one reduction of pairs. On a CPU two plain reductions are three
+    times as fast.
     """
-    keys = ordinal(values)
+    keys = _as_integers(values)
     if not lockstep:
         least = _least(keys)
         return first(keys == least), lax.bitcast_convert_type(least, values.dtype)
 
-    def earlier(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    def lesser(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
 
     worst = jnp.array(jnp.iinfo(keys.dtype).max, keys.dtype), jnp.int32(keys.size)
-    least, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, earlier, (0,))
+    least, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, lesser, (0,))
     return index, lax.bitcast_convert_type(least, values.dtype)
 
 
 def maximum(values: Array) -> Array:
-    """The `max` of non-negative floats."""
-    return lax.bitcast_convert_type(~_least(~ordinal(values)), values.dtype)
+    """Return the `max` of a vector of non-negative floats."""
+    return lax.bitcast_convert_type(~_least(~_as_integers(values)), values.dtype)
 
 
 def nearly_largest(values: Array) -> tuple[Array, Array]:
-    """The `argmax` and `max` of non-negative floats, but for their last few bits.
+    """Return the `argmax` and the `max` of non-negative floats, ignoring their last few bits.
 
-    The positions take those bits' place, so one reduction finds both.
+    Each value's position is written over those bits, so that one reduction finds both results.
     """
-    keys, low = ordinal(values), (1 << (values.size - 1).bit_length()) - 1
+    keys, low = _as_integers(values), (1 << (values.size - 1).bit_length()) - 1
     least = _least(~(keys | low) | lax.iota(keys.dtype, keys.size))
     return (least & low).astype(jnp.int32), lax.bitcast_convert_type(~(least | low), values.dtype)
 
 
 def minima(matrix: Array, axis: int) -> Array:
-    """`min` along an axis, by way of `argmin`, which a single function can hold."""
+    """Return the `min` along an axis. It is found by `argmin`, which a CPU's kernel allows."""
     where = jnp.argmin(matrix, axis, keepdims=True)
     return jnp.take_along_axis(matrix, where, axis, mode="clip").squeeze(axis)
+
+
+def _as_integers(values: Array) -> Array:
+    """Read non-negative floats as integers, which sort alike and whose reductions vectorise."""
+    return lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
+
+
+def _folded(vector: Array, neutral: int) -> Array:
+    """Fold a vector into a matrix. XLA would cut a long axis into windows, which are slow."""
+    return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
+
+
+def _least(integers: Array) -> Array:
+    if integers.size <= 2 * FOLD:
+        return integers.min()
+    # The complements keep XLA from merging the two reductions into one loop over scalars.
+    return ~(~_folded(integers, jnp.iinfo(integers.dtype).max).min(0)).max()

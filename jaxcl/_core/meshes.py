@@ -1,8 +1,9 @@
-"""Living with the caller's mesh, whatever its kind.
+"""Accept any mesh of devices that a caller uses, and spread a batch over one.
 
-`jax.make_mesh` gives *explicit* axes, which make a sharding part of each array's type. The loops
-and the indexing here are written for *automatic* ones, which leave it to the compiler. So every
-public function crosses over on the way in, and back on the way out.
+JAX has two kinds of mesh axis. With *explicit* axes, which `jax.make_mesh` gives, an array's
+sharding is part of its type. With *automatic* axes the compiler chooses it. jaxcl's loops and
+indexing are written for automatic axes, so every public function has one of the decorators here.
+They switch to automatic axes for the call, and switch back for its result.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, reshard
 
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.operations import varying_like
@@ -21,39 +22,15 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def any_mesh(function: Function) -> Function:
+def any_mesh(function: Function, *, by_user: bool = False) -> Function:
     """Let a function be called under explicit axes, or with arrays that have them.
 
-    Every device then gets its results whole.
-    """
-    return _crossing(function, by_user=False)
-
-
-def any_mesh_by_user(function: Function) -> Function:
-    """`any_mesh`, with results that are sharded on their first axis as the inputs are."""
-    return _crossing(function, by_user=True)
-
-
-def first_state(function: Function) -> Function:
-    """`any_mesh` for an `init`, whose state can also start a loop under `shard_map`.
-
-    There a carry must vary over the mesh from the start. Which of several axes it will vary over
-    cannot be known, so with several that is left to the caller.
+    Every device then gets the whole result. With `by_user`, the result's first axis is sharded as
+    the inputs' first axis is.
     """
 
     @functools.wraps(function)
-    def started(*arguments: Any, **options: Any) -> Any:
-        state, axes = function(*arguments, **options), jax.sharding.get_abstract_mesh().manual_axes
-        if len(axes) != 1:
-            return state
-        return varying_like(state, jax.lax.pcast(jax.numpy.zeros(1), axes, to="varying"))
-
-    return any_mesh(cast(Function, started))
-
-
-def _crossing(function: Function, by_user: bool) -> Function:
-    @functools.wraps(function)
-    def crossed(*arguments: Any, **options: Any) -> Any:
+    def with_automatic_axes(*arguments: Any, **options: Any) -> Any:
         check_not_forked()
         leaves, structure = jax.tree.flatten((arguments, options))
         arrays = {at: leaf for at, leaf in enumerate(leaves) if isinstance(leaf, jax.Array)}
@@ -63,77 +40,95 @@ def _crossing(function: Function, by_user: bool) -> Function:
         if mesh is None or not mesh.explicit_axes or mesh.manual_axes:
             return function(*arguments, **options)
 
-        automatic = _automatic(mesh)
-        with _entered(mesh, leaves):  # So that a gradient has the caller's kind of axes again.
+        # Every input joins the caller's mesh first, so that its gradient comes back on that mesh.
+        with _using(mesh, leaves):
             for at, sharding in zip(arrays, shardings, strict=True):
                 if sharding.mesh.empty:
-                    leaves[at] = jax.sharding.reshard(leaves[at], PartitionSpec())
-        with _entered(automatic, leaves):
+                    leaves[at] = reshard(leaves[at], PartitionSpec())
+        with _using(mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto)), leaves):
             for at in arrays:
-                leaves[at] = jax.sharding.reshard(leaves[at], PartitionSpec())
-            arguments, options = jax.tree.unflatten(structure, leaves)
+                leaves[at] = reshard(leaves[at], PartitionSpec())
+            arguments, options = structure.unflatten(leaves)
             result = function(*arguments, **options)
-        first = [each.spec[0] for each in shardings if by_user and any(each.spec[:1])]
-        with _entered(mesh, leaves):
-            return jax.sharding.reshard(result, PartitionSpec(*first[:1]))
+        user_axes = [each.spec[0] for each in shardings if by_user and any(each.spec[:1])]
+        with _using(mesh, leaves):
+            return reshard(result, PartitionSpec(*user_axes[:1]))
 
-    return cast(Function, crossed)
-
-
-def _automatic(mesh: AbstractMesh) -> AbstractMesh:
-    return mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto))
+    return cast(Function, with_automatic_axes)
 
 
-def _entered(mesh: AbstractMesh, leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
-    """Outside `jit`, the context must also hold the devices."""
-    concrete = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
-    concrete = [leaf for leaf in concrete if not isinstance(leaf, jax.core.Tracer)]
+def any_mesh_by_user(function: Function) -> Function:
+    """`any_mesh` for a function whose inputs and results have a first axis of users."""
+    return any_mesh(function, by_user=True)
+
+
+def first_state(function: Function) -> Function:
+    """`any_mesh` for an `init`, whose state must be able to start a loop under `shard_map`.
+
+    There a loop's carry must vary over the mesh from the start, so the state is typed that way. If
+    the mesh has several axes, only the caller knows which ones, and the state is left alone.
+    """
+
+    @functools.wraps(function)
+    def varying(*arguments: Any, **options: Any) -> Any:
+        state, axes = function(*arguments, **options), jax.sharding.get_abstract_mesh().manual_axes
+        if len(axes) != 1:
+            return state
+        return varying_like(state, jax.lax.pcast(jnp.zeros(1), axes, to="varying"))
+
+    return any_mesh(cast(Function, varying))
+
+
+def _using(mesh: AbstractMesh, leaves: list[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Make `mesh` the context's mesh. Outside `jit` it needs devices, which the leaves supply."""
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    concrete = [leaf for leaf in arrays if not isinstance(leaf, jax.core.Tracer)]
     for own in (getattr(leaf.sharding, "mesh", None) for leaf in concrete):
         if isinstance(own, Mesh) and own.shape_tuple == mesh.shape_tuple:
-            with contextlib.suppress(ValueError):  # JAX refuses while it traces.
+            with contextlib.suppress(ValueError):  # JAX refuses a concrete mesh while it traces.
                 return jax.set_mesh(own.update(axis_types=mesh.axis_types))
     return jax.sharding.use_abstract_mesh(mesh)
 
 
-def to_use(mesh: Mesh) -> Mesh | AbstractMesh:
-    """The mesh to spread work over: JAX allows only the context's, if there is one."""
-    context = jax.sharding.get_abstract_mesh()
-    return Mesh(mesh.devices, mesh.axis_names) if context.empty else context
-
-
 def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """For host code, whose programs choose their own devices."""
+    """Leave the context's mesh. This is for host code, whose programs choose their own devices."""
     empty = jax.sharding.get_abstract_mesh().empty
     return contextlib.nullcontext() if empty else jax.set_mesh(None)
 
 
 def on_host(function: Function) -> Function:
-    """Run a function that drives programs `without_mesh`, on arrays with automatic axes."""
+    """Run a host function `without_mesh`, with its array arguments moved to automatic axes."""
 
-    def untyped(leaf: Any) -> Any:
+    def automatic(leaf: Any) -> Any:
         sharding: Any = getattr(leaf, "sharding", None)
         if not isinstance(sharding, NamedSharding) or not sharding.mesh.explicit_axes:
             return leaf
         mesh: Any = sharding.mesh
         return jax.device_put(leaf, sharding.update(mesh=Mesh(mesh.devices, mesh.axis_names)))
 
-    def each(value: Any) -> Any:  # Mapping over a dict would sort its keys.
-        if isinstance(value, dict):
-            return {name: each(own) for name, own in value.items()}
-        moved = any(untyped(leaf) is not leaf for leaf in jax.tree.leaves(value))
-        return jax.tree.map(untyped, value) if moved else value
+    def convert(value: Any) -> Any:
+        if isinstance(value, dict):  # `jax.tree.map` would sort the keys.
+            return {name: convert(own) for name, own in value.items()}
+        moved = any(automatic(leaf) is not leaf for leaf in jax.tree.leaves(value))
+        return jax.tree.map(automatic, value) if moved else value
 
     @functools.wraps(function)
     def hosted(*arguments: Any, **options: Any) -> Any:
         check_not_forked()
         with without_mesh():
-            return function(*map(each, arguments), **each(options))
+            return function(*map(convert, arguments), **convert(options))
 
     return cast(Function, hosted)
 
 
+def to_use(mesh: Mesh) -> Mesh | AbstractMesh:
+    """Return the mesh to spread work over. If the context has a mesh, JAX allows only that one."""
+    context = jax.sharding.get_abstract_mesh()
+    return Mesh(mesh.devices, mesh.axis_names) if context.empty else context
+
+
 def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
-    """Lengthen every leaf's first axis to a multiple."""
+    """Pad the first axis of every leaf to a multiple of `multiple`. `mode` is `jnp.pad`'s."""
 
     def pad(leaf: jax.Array) -> jax.Array:
         extra = -len(leaf) % multiple
@@ -143,19 +138,18 @@ def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
 
 
 def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
-    """Call `function(shared, shard)` on each device, and join the results' first axes."""
+    """Call `function(shared, shard)` on each device's shard of a batch, and join the results."""
     used = to_use(mesh)
     split = PartitionSpec(used.axis_names)
-    specs = (PartitionSpec(), split)
-    return jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)(
-        shared, batch
-    )
+    specs = PartitionSpec(), split
+    mapped = jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)
+    return mapped(shared, batch)
 
 
-def spread(batched: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
-    """`on_shards` for a batch of any size, and with or without a mesh."""
+def spread(function: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
+    """`on_shards` for a batch of any size, with or without a mesh. Each item has one result."""
     size = len(jax.tree.leaves(batch)[0])
     if mesh is None or size == 0:
-        return batched(shared, batch)
-    result = on_shards(batched, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
+        return function(shared, batch)
+    result = on_shards(function, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
     return jax.tree.map(lambda leaf: leaf[:size], result)

@@ -1,4 +1,4 @@
-"""Operations on JAX arrays that every solver needs."""
+"""Small operations on JAX arrays that every solver needs."""
 
 import functools
 from typing import Any, TypeVar
@@ -10,23 +10,26 @@ from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
-# Without this an H100 multiplies float32 in TF32, and a TPU in bfloat16.
+# Every product goes through these two. Without the precision, an H100 would multiply float32 in
+# TF32, and a TPU in bfloat16.
 matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def select(condition: ArrayLike, yes: T, no: T) -> T:
-    """Choose between two containers without a branch."""
+    """Return `yes` where `condition` holds and `no` elsewhere, leaf by leaf, without a branch."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
 
 
 def varying_like(tree: T, *others: Any) -> T:
     """Return `tree` unchanged, but typed as varying over every mesh axis that `others` do.
 
-    Under `shard_map` a loop's carry must start with the type that it ends with.
+    Under `shard_map`, an array's type says which mesh axes it varies over, and a loop's carry must
+    start with the type that it ends with. Outside `shard_map` this does nothing.
     """
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return tree
+    # This flag reads no element of `others`, so it costs nothing, but it has their type.
     anchor = jnp.zeros((), bool)
     for leaf in jax.tree.leaves(others):
         anchor |= jnp.any(jnp.ravel(leaf)[:0])
@@ -34,6 +37,6 @@ def varying_like(tree: T, *others: Any) -> T:
 
 
 def as_float(values: ArrayLike) -> Array:
-    """Convert to float32, or to float64 where the input is that and JAX allows it."""
+    """Convert to float32, but keep float64 if JAX's x64 mode is on."""
     array = jnp.asarray(values)
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)

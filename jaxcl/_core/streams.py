@@ -62,7 +62,7 @@ def check_state(state: Any, kind: type, users: int | None = None, **options: Any
         raise ValueError(f"state must be an {package}.State, not {type(state).__name__}")
     shape = state.status.shape  # type: ignore[attr-defined]
     if shape not in [(), (users,)]:
-        raise ValueError(f"state holds users of shape {shape}, but the call takes {users or 1}")
+        raise ValueError(f"state holds users of shape {shape}, but this takes {users or 'one'}")
     for name, given in options.items():
         check_unchanged(name, given, getattr(state, name))
 

@@ -1,7 +1,7 @@
 """Learners that are made of other learners.
 
-No member depends on another, so each follows the whole stream first, at its own best pace. What is
-left to do row by row is small.
+No member depends on another. So each first follows the whole stream in its own fastest way, and
+only the cheap work of combining their weights is done row by row.
 """
 
 from dataclasses import replace
@@ -14,48 +14,41 @@ from jax.typing import ArrayLike
 
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
-from jaxcl.ensemble._learner import (
-    SHARPNESS,
-    Learner,
-    Row,
-    StreamLearner,
-    joined,
-    numbers,
-    scan_rows,
-)
+from jaxcl.ensemble._learner import SHARPNESS, Learner, Row, StreamLearner, cast_like, scan_rows
 
 
 @container
-class Standing:
-    """A committee's members' states, and how well each has predicted."""
+class CommitteeState:
+    """The state of a `Committee`."""
 
-    members: tuple[Any, ...]
-    losses: Array
+    members: tuple[Any, ...]  # the members' states
+    losses: Array  # (members,) each member's recent log loss
 
 
 @container
 class Committee(StreamLearner):
-    """Mixes its members' weights by how well each has predicted this user.
+    """A learner that mixes its members' weights by how well each has predicted this user.
 
     After each row,
 
-        losses = memory * losses + softplus(-sharpness * scores)
+        losses = memory * losses + softplus(-sharpness * the members' scores)
         weights = softmax(-trust * losses) . the members' weights
 
-    With `trust` and `memory` at one, that is Bayes' rule over the members.
+    With `trust` and `memory` at 1, that is Bayes' rule over the members.
 
     Args:
-        members: Any learners, committees too.
-        trust: How fast the mixture moves to the members with less log loss.
-        memory: What each row leaves of the losses.
-        sharpness: A score times this is a log-odds.
+        members: A tuple of learners, which may be committees too.
+        trust: How fast the mixture moves to the members with less log loss; 0.3 by default.
+        memory: The share of the losses that is left after each row; 0.998 by default.
+        sharpness: The factor that turns a score into a log-odds; 8 by default.
 
-    >>> from jaxcl.ensemble import Hedge, Logistic
-    >>> committee = Committee((Hedge(beta=(0.5, 0.9)), Logistic()))
-    >>> state = committee.init(jnp.ones(2) / 2)
-    >>> state, info = committee.step(state, Row(jnp.array([1.0, -1.0])))
-    >>> [round(weight, 2) for weight in committee.weights(state).tolist()]
-    [0.57, 0.43]
+    Example:
+        >>> from jaxcl.ensemble import Hedge, Logistic
+        >>> committee = Committee((Hedge(beta=(0.5, 0.9)), Logistic()))
+        >>> state = committee.init(jnp.ones(2) / 2)
+        >>> state, info = committee.step(state, Row(jnp.array([1.0, -1.0])))
+        >>> [round(weight, 2) for weight in committee.weights(state).tolist()]
+        [0.57, 0.43]
     """
 
     members: tuple[Learner, ...]
@@ -63,115 +56,124 @@ class Committee(StreamLearner):
     memory: ArrayLike = 0.998
     sharpness: ArrayLike = SHARPNESS
 
-    def _proposals(self, states: tuple[Any, ...]) -> Array:
-        each = [member.weights(own) for member, own in zip(self.members, states, strict=True)]
-        return jnp.vstack(each)
-
-    def _mixed(self, losses: Array, proposals: Array) -> Array:
-        return matmul(jax.nn.softmax(-numbers(self.trust, losses) * losses), proposals)
-
-    def _judge(self, losses: Array, offered: tuple[Any, Row, Array]) -> tuple[Array, Array]:
-        each, row, valid = offered
-        proposals = jnp.vstack(each)
-        odds = numbers(self.sharpness, losses) * matmul(proposals, row.agreement)
-        judged = numbers(self.memory, losses) * losses + row.weighted(jax.nn.softplus(-odds))
-        return jnp.where(valid, judged, losses), self._mixed(losses, proposals)
-
-    def init(self, prior: Array) -> Standing:
-        """All members are trusted alike."""
+    def init(self, prior: Array) -> CommitteeState:
+        """Start every member from the prior, and trust them all alike."""
         states = tuple(member.init(prior) for member in self.members)
-        return Standing(states, jnp.zeros(len(self._proposals(states)), prior.dtype))
+        return CommitteeState(states, jnp.zeros(len(self._member_weights(states)), prior.dtype))
 
-    def losses_on(self, state: Standing, agreement: Array) -> Array:
-        """Each member's total loss on some rows (rows, experts), with its weights as they are."""
-        scores = matmul(agreement, self._proposals(state.members).T)
-        return jax.nn.softplus(-numbers(self.sharpness, scores) * scores).sum(0)
+    def weights(self, state: CommitteeState) -> Array:
+        """Return the mixture of the members' weights."""
+        return self._mix(state.losses, self._member_weights(state.members))
 
-    def weights(self, state: Standing) -> Array:
-        """The mixture."""
-        return self._mixed(state.losses, self._proposals(state.members))
-
-    def follow(self, state: Standing, rows: Row, valid: Array) -> tuple[Standing, Array]:
-        """Let each member follow the stream, and then judge them."""
+    def follow(self, state: CommitteeState, rows: Row, valid: Array) -> tuple[Any, Array]:
+        """Let each member follow the stream, and then score and mix their paths."""
         pairs = zip(self.members, state.members, strict=True)
-        states, paths = zip(
-            *(member.follow(own, rows, valid) for member, own in pairs), strict=True
-        )
-        offered = [path[:-1] for path in paths], rows, valid
+        results = [member.follow(own, rows, valid) for member, own in pairs]
+        states, paths = zip(*results, strict=True)
+        inputs = [path[:-1] for path in paths], rows, valid
         last = jnp.vstack([path[-1] for path in paths])
-        losses, earlier = scan_rows(Committee._judge, self, state.losses, offered, last.size)
-        return Standing(states, losses), joined(earlier, self._mixed(losses, last))
+        losses, earlier = scan_rows(Committee._score_row, self, state.losses, inputs, last.size)
+        return CommitteeState(states, losses), jnp.append(earlier, self._mix(losses, last)[None], 0)
+
+    def losses_on(self, state: CommitteeState, agreement: Array) -> Array:
+        """Return each member's total log loss on rows (rows, experts), without learning them."""
+        scores = matmul(agreement, self._member_weights(state.members).T)
+        return jax.nn.softplus(-cast_like(self.sharpness, scores) * scores).sum(0)
+
+    def _member_weights(self, states: tuple[Any, ...]) -> Array:
+        pairs = zip(self.members, states, strict=True)
+        return jnp.vstack([member.weights(own) for member, own in pairs])
+
+    def _mix(self, losses: Array, member_weights: Array) -> Array:
+        return matmul(jax.nn.softmax(-cast_like(self.trust, losses) * losses), member_weights)
+
+    def _score_row(self, losses: Array, inputs: tuple[Any, Row, Array]) -> tuple[Array, Array]:
+        """Return the losses after a row, and the mixed weights from before it."""
+        each, row, valid = inputs
+        member_weights = jnp.vstack(each)
+        odds = cast_like(self.sharpness, losses) * matmul(member_weights, row.agreement)
+        updated = cast_like(self.memory, losses) * losses + row.weighted(jax.nn.softplus(-odds))
+        return jnp.where(valid, updated, losses), self._mix(losses, member_weights)
 
 
 @container
-class Average:
-    """A learner's state, with the mean of its weights."""
+class AveragedState:
+    """The state of an `Averaged` learner."""
 
-    inner: Any
-    averages: Array
-    entered: Array  # rows learned
+    inner: Any  # the inner learner's state
+    averages: Array  # the running mean of its weights
+    entered: Array  # how many rows have been learned
 
 
 @container
 class Averaged(StreamLearner):
-    """The mean over time of a learner's weights, which jump less.
+    """A learner whose weights are the running mean of another's, and so jump about less.
 
-    After n rows the mean moves toward the latest weights by `max(2 / (n + 2), least_rate)`, so
-    that later weights, which know more, count for more.
+    After n rows the mean moves toward the latest weights by `max(2 / (n + 2), least_rate)`. Later
+    weights, which have seen more rows, thus count for more.
+
+    Args:
+        learner: The learner whose weights are averaged.
+        least_rate: The least that the mean moves, so that it can follow a user who changes; 0.01
+            by default.
     """
 
     learner: Learner
     least_rate: ArrayLike = 0.01
 
-    def init(self, prior: Array) -> Average:
-        """The mean starts at the learner's first weights."""
+    def init(self, prior: Array) -> AveragedState:
+        """Start the mean at the inner learner's first weights."""
         inner = self.learner.init(prior)
-        return Average(inner, self.learner.weights(inner), jnp.int32(0))
+        return AveragedState(inner, self.learner.weights(inner), jnp.int32(0))
 
-    def weights(self, state: Average) -> Array:
-        """The mean."""
+    def weights(self, state: AveragedState) -> Array:
+        """Return the running mean."""
         return state.averages
 
-    def follow(self, state: Average, rows: Row, valid: Array) -> tuple[Average, Array]:
-        """Let the learner follow the stream, and then average its path."""
+    def follow(self, state: AveragedState, rows: Row, valid: Array) -> tuple[AveragedState, Array]:
+        """Let the inner learner follow the stream, and then average its path."""
         inner, path = self.learner.follow(state.inner, rows, valid)
         start = replace(state, inner=None)
         state, earlier = scan_rows(Averaged._add, self, start, (path[1:], valid), path[0].size)
-        return replace(state, inner=inner), joined(earlier, state.averages)
+        return replace(state, inner=inner), jnp.append(earlier, state.averages[None], 0)
 
-    def _add(self, state: Average, offered: tuple[Array, Array]) -> tuple[Average, Array]:
-        weights, valid = offered
+    def _add(self, state: AveragedState, inputs: tuple[Array, Array]) -> tuple[Any, Array]:
+        latest, valid = inputs
         entered = state.entered + valid
-        rate = jnp.maximum(2 / numbers(entered + 2, weights), numbers(self.least_rate, weights))
-        averages = state.averages + jnp.where(valid, rate, 0) * (weights - state.averages)
-        return Average(None, averages, entered), state.averages
+        rate = jnp.maximum(2 / cast_like(entered + 2, latest), cast_like(self.least_rate, latest))
+        averages = state.averages + jnp.where(valid, rate, 0) * (latest - state.averages)
+        return AveragedState(None, averages, entered), state.averages
 
 
 @container
 class Unsigned(StreamLearner):
-    """In a signed ensemble, a learner whose weights are not negative and sum to one.
+    """Lets a signed ensemble use a learner whose weights are non-negative and sum to one.
 
-    There the last expert is the bias: it always votes for the first side. This hides it.
+    A signed ensemble adds one last expert, the bias, which always votes for the first side. This
+    wrapper hides that expert from the learner, and gives it a weight of zero.
+
+    Args:
+        learner: A learner such as `Tableau`, `Logistic` or `Hedge`.
     """
 
     learner: Learner
 
     def init(self, prior: Array) -> Any:
-        """The learner starts from the prior's positive part, or from equal weights."""
+        """Start from the prior's positive part, or from equal weights if it has none."""
         positive = jnp.maximum(prior[:-1], 0)
         positive = jnp.where(positive.any(), positive, 1)
         return self.learner.init(positive / positive.sum())
 
     def weights(self, state: Any) -> Array:
-        """The learner's, and no bias."""
-        return _without_bias(self.learner.weights(state))
+        """Return the learner's weights, followed by a bias of zero."""
+        return _with_zero_bias(self.learner.weights(state))
 
     def follow(self, state: Any, rows: Row, valid: Array) -> tuple[Any, Array]:
-        """The learner sees the true experts alone."""
+        """Let the learner follow the stream, without the bias."""
         rows = replace(rows, agreement=rows.agreement[:, :-1])
         state, path = self.learner.follow(state, rows, valid)
-        return state, _without_bias(path)
+        return state, _with_zero_bias(path)
 
 
-def _without_bias(weights: Array) -> Array:
+def _with_zero_bias(weights: Array) -> Array:
     return jnp.concatenate([weights, jnp.zeros_like(weights[..., :1])], -1)

@@ -1,6 +1,7 @@
-"""Many classes as two-sided contrasts: every pair, or the nodes of a binary tree.
+"""Reduce many classes to two-sided contrasts, and turn the contrasts' scores back into logits.
 
-The functions take NumPy's arrays or JAX's.
+A *contrast* puts some classes on its first side and some on its second. There is one for every
+pair of classes, or one for every node of a binary tree. The functions take NumPy or JAX arrays.
 """
 
 import itertools
@@ -13,13 +14,13 @@ from jaxcl._core.arrays import Tensor, matmul, namespace
 
 T = TypeVar("T")
 KINDS = ("pairs", "tree")
-# Probabilities may sum to more than one: by this for each, if it was rounded to two decimals, and
-# by no more in all if they were rounded to bfloat16.
+# Rounded probabilities may sum to more than one. Rounding to two decimals adds at most this much
+# to each, and rounding to bfloat16 adds at most this much to their sum.
 ROUNDING = 0.005
 
 
 def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tuple[T, ...]]]:
-    """For each contrast, the classes on its first side and those on its second."""
+    """Yield, for each contrast, the classes on its first side and those on its second."""
     if kind == "pairs":
         yield from (((first,), (second,)) for first, second in itertools.combinations(classes, 2))
     elif len(classes) > 1:
@@ -30,9 +31,10 @@ def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tupl
 
 
 def signs(classes: int, kind: str) -> np.ndarray:
-    """(classes + 1, contrasts): 1 on the first side, -1 on the second, and otherwise 0.
+    """Return each class's side in each contrast: 1 for the first, -1 for the second, or else 0.
 
-    The last row, which the number -1 reads, is an abstention's.
+    The shape is (classes + 1, contrasts). The last row is all zeros, so that an abstention, whose
+    class number is -1, is on neither side.
     """
     contrasts = list(sides(range(classes), kind))
     result = np.zeros((classes + 1, len(contrasts)), np.float32)
@@ -42,15 +44,21 @@ def signs(classes: int, kind: str) -> np.ndarray:
 
 
 def are_shares(votes: Tensor) -> Tensor:
-    """Whether probabilities (..., classes) are >= 0, and sum to at most 1 but for rounding."""
+    """Return whether probabilities (..., classes) are >= 0 and sum to at most 1, to rounding."""
     return (votes >= 0).all(-1) & (votes.sum(-1) <= 1 + ROUNDING * (1 + (votes > 0).sum(-1)))
 
 
 def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:
-    """(rows, contrasts, experts) in [-1, 1], positive for the first side.
+    """Turn the experts' votes into their outputs for each contrast.
 
-    Votes are class numbers (rows, experts) with -1 for none, or shares (rows, experts, classes).
-    A signed ensemble has one more expert, the bias, whose output is always 1.
+    Args:
+        votes: (rows, experts) class numbers, with -1 to abstain; or (rows, experts, classes)
+            probabilities.
+        signs: The table that the function `signs` returns.
+        signed: Whether to add one more expert, the bias, whose output is always 1.
+
+    Returns:
+        (rows, contrasts, experts) outputs in [-1, 1], positive in favour of the first side.
     """
     result = matmul(votes, signs[:-1]) if votes.ndim == 3 else signs[votes]
     if signed:
@@ -60,14 +68,14 @@ def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:
 
 
 def membership(signs: np.ndarray) -> np.ndarray:
-    """(2 * contrasts, classes): the classes on each first side, and then on each second one."""
+    """Mark the classes on each first side, and then on each second: (2 * contrasts, classes)."""
     return np.maximum(np.r_[signs[:-1].T, -signs[:-1].T], 0)
 
 
 def logits(odds: Tensor, membership: np.ndarray) -> Tensor:
-    """(..., classes), from each contrast's log-odds (..., contrasts) for its first side.
+    """Turn each contrast's log-odds for its first side (..., contrasts) into logits (..., classes).
 
-    A class gets the product of its side's chances, in all the contrasts that it is in.
+    A class's logit is the sum of its side's log-probabilities, over the contrasts that it is in.
     """
     xp = namespace(odds)
     return -matmul(xp.logaddexp(0, xp.concatenate([-odds, odds], -1)), membership)

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxcl import ist
 from jaxcl.ensemble import offline
-from jaxcl.ensemble._committee import Average
+from jaxcl.ensemble._committee import AveragedState
 from jaxcl.ensemble._learner import Learner, Row
 from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._tableau import Tableau, parts_of
@@ -70,7 +70,7 @@ def solved(learner: Learner, record: Record, prior: Array) -> Record:
     """A record whose window was edited, with its tableaus at their optima and averaged afresh."""
 
     def solve(part: Any) -> Any:
-        if isinstance(part, Average):
+        if isinstance(part, AveragedState):
             inner = ist.settle(part.inner)
             return replace(part, inner=inner, averages=ist.weights(inner))
         return ist.settle(part) if _is_tableau(part) else part
@@ -78,5 +78,7 @@ def solved(learner: Learner, record: Record, prior: Array) -> Record:
     state = _wake(learner, record, prior)
     return _rest(
         learner,
-        jax.tree.map(solve, state, is_leaf=lambda part: isinstance(part, Average | ist.State)),
+        jax.tree.map(
+            solve, state, is_leaf=lambda part: isinstance(part, AveragedState | ist.State)
+        ),
     )

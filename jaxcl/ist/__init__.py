@@ -1,12 +1,18 @@
-"""Each user's own weights over a set of experts, by an incremental simplex tableau (IST).
+"""Learn each user's own weights over a set of experts, with an incremental simplex tableau (IST).
 
-`simulate` takes many users through their streams; `init` and `step` take one user through one row.
+The *agreement* of an expert on a row is the row's label, 1 or -1, times the expert's output. Over
+a user's latest rows, the weights solve the linear program
+
+    minimise  sum over rows of max(0, margin - agreement . weights)
+    such that weights >= 0 and sum(weights) = 1.
+
+When the window slides by one row, a few simplex pivots restore the optimum. `simulate` takes many
+users through their streams. `init` and `step` take one user through one row at a time.
 """
 
-from jaxcl.ist._simulate import Run, simulate
+from jaxcl.ist._api import Run, init, objective, settle, simulate, status, step, weights
 from jaxcl.ist._state import Gate, State
 from jaxcl.ist._status import Status
-from jaxcl.ist._user import init, objective, settle, status, step, weights
 
 __all__ = [
     "Gate",

@@ -1,12 +1,13 @@
-"""Dual pivots: absorb a violated row into an optimal tableau without ever leaving optimality.
+"""The dual simplex method: absorb a violated row into an optimal tableau, keeping it optimal.
 
-Each basic residual is assigned a side, and the new row starts on the satisfied one. A variable
-that lies on the wrong side of zero either leaves the basis or, if it is a residual and that is
-cheaper, is assigned the other side.
+This is how the published IST adds a row. Each basic residual is assigned a side of zero, and the
+new row starts on the satisfied side. Each pivot picks a variable that lies on the wrong side. That
+variable leaves the basis or, if it is a residual and that costs less, is assigned the other side.
 """
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -14,107 +15,105 @@ from jaxcl._core.containers import container
 from jaxcl._core.loops import minima, nearly_largest, put, repeat, smallest, take, when
 from jaxcl._core.operations import matmul
 from jaxcl.ist import _primal
-from jaxcl.ist._tableau import (
-    Tableau,
-    break_ties,
-    exchange,
-    overwrite,
-    pivot_at,
-    remeasure,
-    reprice,
-    slopes,
-    tolerances,
-)
+from jaxcl.ist._tableau import SimplexTableau, tolerances
 from jaxcl.ist.methods import Plan
 
 
 @container
-class _Repair:
-    tableau: Tableau
-    below: Array  # (rows,) the side that each basic variable is assigned
+class _DualWalk:
+    """A tableau after some dual pivots."""
+
+    tableau: SimplexTableau
+    below: Array  # (rows,) whether each basic variable is assigned the side below zero
     pivots: Array
 
+    def violation(self) -> Array:
+        """Return how far each basic variable lies on its wrong side."""
+        values = self.tableau.values
+        wrong = jnp.where(self.below, values, -values)
+        return jnp.where(wrong > tolerances(values).zero, wrong, 0)
 
-def _violation(repair: _Repair) -> Array:
-    values = repair.tableau.values
-    wrong = jnp.where(repair.below, values, -values)
-    return jnp.where(wrong > tolerances(values).zero, wrong, 0)
 
+def _prices(tableau: SimplexTableau, reduced: Array, lift: Array) -> Array:
+    """Return the ratios of the dual ratio test: each column's loss for a unit of repair.
 
-def _prices(tableau: Tableau, reduced: Array, lift: Array) -> Array:
-    """The loss paid for each unit of repair, for columns (the last axis) that give `lift`."""
+    `lift` (columns,) is how fast each column moves the violated variable towards its right side.
+    """
     tolerance = tolerances(reduced)
-    may_move = (tableau.nonbasic != tableau.excess) & (
-        (lift > 0) | (tableau.nonbasic >= tableau.experts)
-    )
+    is_residual = tableau.nonbasic >= tableau.experts
+    may_move = (tableau.nonbasic != tableau.excess) & ((lift > 0) | is_residual)
     cost = jnp.where(lift > 0, reduced, tableau.cost(tableau.nonbasic) - reduced)
-    cost = jnp.maximum(cost, 0) + tolerance.zero  # That breaks ties in favour of large pivots.
+    cost = jnp.maximum(cost, 0) + tolerance.zero  # This breaks ties in favour of large pivots.
     return jnp.where(may_move & (jnp.abs(lift) > tolerance.pivot), cost / jnp.abs(lift), jnp.inf)
 
 
-def _turn(repair: _Repair, greatest: bool) -> _Repair:
-    tableau, below = repair.tableau, repair.below
-    reduced, violation = slopes(tableau, below), _violation(repair)
-    sense = jnp.where(below, -1, 1).astype(reduced.dtype)
+def _one_pivot(walk: _DualWalk, greatest: bool) -> _DualWalk:
+    """Repair the violated variable with the most merit, by a pivot or by flipping its side."""
+    tableau, below = walk.tableau, walk.below
+    reduced, violation = tableau.slopes(below), walk.violation()
+    side = jnp.where(below, -1, 1).astype(reduced.dtype)
     flip_price = jnp.where(tableau.basic < tableau.experts, jnp.inf, tableau.cost(tableau.basic))
     if greatest:
-        prices = minima(_prices(tableau, reduced, (sense * tableau.edges).T), axis=1)
+        lifts = (side[None] * tableau.edges).T
+        prices = minima(jax.vmap(lambda lift: _prices(tableau, reduced, lift))(lifts), axis=1)
         merit = violation * (jnp.minimum(prices, flip_price) + jnp.finfo(prices.dtype).eps)
     else:
         merit = violation**2 / (1 + matmul(jnp.ones_like(reduced), tableau.edges**2))
     row, _ = nearly_largest(jnp.where(violation > 0, merit, 0))
 
-    lift = take(sense, row) * take(tableau.edges, row, axis=1)
+    lift = take(side, row) * take(tableau.edges, row, axis=1)
     column, price = smallest(_prices(tableau, reduced, lift))
     enters = price < take(flip_price, row)
-    pivot = pivot_at(tableau, column, row)
+    pivot = tableau.pivot_at(column, row)
     flipped = ~take(below, row) & (pivot.leaving >= tableau.experts)
-    return _Repair(
-        tableau=when(enters, lambda tableau: exchange(tableau, pivot), tableau),
-        below=put(below, row, jnp.where(enters, take(lift, column) < 0, flipped)),
-        pivots=repair.pivots + 1,
-    )
+    tableau = when(enters, lambda old: old.exchange(pivot), tableau)
+    below = put(below, row, jnp.where(enters, take(lift, column) < 0, flipped))
+    return _DualWalk(tableau, below, walk.pivots + 1)
 
 
-def _absorb(tableau: Tableau, residual: Array, budget: Array, plan: Plan) -> tuple[Tableau, Array]:
-    """Repair a tableau that was optimal before this residual's row came: the result, the pivots."""
+def _absorb(tableau: SimplexTableau, residual: Array, budget: Array, plan: Plan) -> _DualWalk:
+    """Repair a tableau that was optimal until this residual's row was added."""
     below = tableau.violated() & (tableau.basic != residual)
-    # Dual pivots can circle among ties. Past this many, primal ones finish the work.
+    # Dual pivots can cycle among ties. After this many, primal ones finish the work.
     budget = jnp.minimum(budget, tableau.place.size)
-    repair = repeat(
-        lambda repair: _turn(repair, plan.method.greatest),
-        _Repair(tableau, below, jnp.int32(0)),
-        lambda repair: (_violation(repair) > 0).any() & (repair.pivots < budget),
+    return repeat(
+        lambda walk: _one_pivot(walk, plan.greatest),
+        _DualWalk(tableau, below, jnp.int32(0)),
+        lambda walk: (walk.violation() > 0).any() & (walk.pivots < budget),
     )
-    return break_ties(repair.tableau, repair.below), repair.pivots
 
 
-def _release(tableau: Tableau, residual: Array) -> Tableau:
-    """Make a residual basic if it is not, by one forced pivot, so that its row can be replaced."""
+def _make_basic(tableau: SimplexTableau, residual: Array) -> SimplexTableau:
+    """Make a residual basic, by a forced pivot if it is not, so that its row can be replaced."""
     column = -1 - take(tableau.place, residual)
     row, blocked = _primal.ratio_test(tableau, column, tableau.reduced, tableau.values)
-    # A cut-off dual phase can leave negative weights, and then nothing need block the way.
+    # A dual phase that was cut off can leave negative weights, and then no row may block the way.
     row = jnp.where(blocked, row, nearly_largest(jnp.abs(take(tableau.edges, column)))[0])
-    pivot = pivot_at(tableau, column, row)
-    return when(column >= 0, lambda old: break_ties(exchange(old, pivot), old.values < 0), tableau)
+    pivot = tableau.pivot_at(column, row)
+    return when(column >= 0, lambda old: old.exchange(pivot).break_ties(old.values < 0), tableau)
 
 
-def optimize(tableau: Tableau, budget: Array | int, plan: Plan) -> _primal.Walk:
-    """Take up whatever work is left, in a tableau that need not be feasible."""
-    tableau, first, infeasible = _primal.make_feasible(tableau, budget)
-    tableau = remeasure(reprice(tableau), lockstep=plan.lockstep)
-    walk = _primal.optimize(tableau, budget - first, plan)
-    column = jnp.where(infeasible, 0, walk.column)
-    return replace(walk, column=column, pivots=first + walk.pivots)
+def optimize(tableau: SimplexTableau, budget: Array | int, plan: Plan) -> _primal.Walk:
+    """Finish the work that earlier rows left, by primal pivots. The tableau may be infeasible."""
+    tableau, spent, infeasible = _primal.make_feasible(tableau, budget)
+    tableau = tableau.reprice().refresh_norms(lockstep=plan.lockstep)
+    walk = _primal.optimize(tableau, budget - spent, plan)
+    # Any column but `NO_COLUMN` tells the caller that work remains.
+    return replace(walk, column=jnp.where(infeasible, 0, walk.column), pivots=spent + walk.pivots)
 
 
 def slide(
-    tableau: Tableau, residual: Array, agreement: Array, margin: Array, budget: int, plan: Plan
-) -> tuple[Tableau, Array]:
-    """Delete a residual's row by primal pivots, and add another by dual ones, as published."""
-    blank = jnp.zeros_like(agreement), -jnp.ones_like(margin)
-    tableau = overwrite(_release(tableau, residual), residual, *blank, lockstep=plan.lockstep)
-    walk = optimize(tableau, budget, plan)
-    tableau = overwrite(walk.tableau, residual, agreement, margin, lockstep=plan.lockstep)
-    tableau, pivots = _absorb(tableau, residual, budget - walk.pivots, plan)
-    return tableau, walk.pivots + pivots
+    tableau: SimplexTableau, residual: Array, agreement: Array, margin: Array, plan: Plan
+) -> tuple[SimplexTableau, Array]:
+    """Delete a residual's row by primal pivots, and add a new one by dual pivots, as published.
+
+    Returns:
+        The tableau, and the number of pivots that were made.
+    """
+    budget = plan.budget(tableau.place.size)
+    empty_row = jnp.zeros_like(agreement), -jnp.ones_like(margin)
+    tableau = _make_basic(tableau, residual).overwrite(residual, *empty_row, plan.lockstep)
+    deleted = optimize(tableau, budget, plan)
+    tableau = deleted.tableau.overwrite(residual, agreement, margin, plan.lockstep)
+    added = _absorb(tableau, residual, budget - deleted.pivots, plan)
+    return added.tableau.break_ties(added.below), deleted.pivots + added.pivots

@@ -1,7 +1,10 @@
-"""Primal pivots: walk downhill from vertex to vertex, with valid weights at every stop.
+"""The primal simplex method: walk downhill from vertex to vertex, with valid weights at each.
 
-A residual's loss has slope -1 below zero and 0 above, so it may lie on either side, and a
-non-basic one may move either way.
+A residual's loss has slope -1 below zero and 0 above it. So a residual may lie on either side of
+zero, a new row never makes the tableau infeasible, and a non-basic residual may move either way.
+
+Each pivot chooses a column to enter (*pricing*), and moves along it until a basic variable reaches
+zero (the *ratio test*).
 """
 
 from dataclasses import replace
@@ -12,16 +15,7 @@ from jax import Array
 from jaxcl._core.containers import container
 from jaxcl._core.loops import maximum, minima, nearly_largest, repeat, smallest, take, total, when
 from jaxcl._core.operations import matmul
-from jaxcl.ist._tableau import (
-    Pivot,
-    Tableau,
-    break_ties,
-    exchange,
-    pivot_at,
-    remeasure,
-    reprice,
-    tolerances,
-)
+from jaxcl.ist._tableau import Pivot, SimplexTableau, tolerances
 from jaxcl.ist.methods import Plan
 
 NO_COLUMN = -1
@@ -29,42 +23,41 @@ NO_COLUMN = -1
 
 @container
 class Walk:
-    """Some pivots, and where they led."""
+    """A tableau after some pivots."""
 
-    tableau: Tableau
+    tableau: SimplexTableau
     column: Array  # the next to enter, or `NO_COLUMN` if none leads downhill
-    pivots: Array
+    pivots: Array  # how many were made
 
 
-def _steps(values: Array, motion: Array) -> Array:
-    """How far to go until each value reaches zero; infinitely far if it never does."""
+def _step_lengths(values: Array, motion: Array) -> Array:
+    """Return how far to move until each value reaches zero, or infinity if it never does."""
     steps = -values / motion
     return jnp.where((steps > 0) & (jnp.abs(motion) > tolerances(values).pivot), steps, jnp.inf)
 
 
-def _gains(tableau: Tableau, reduced: Array, hinge: Array | float) -> Array:
-    """How fast the loss falls along each column, in its better direction; zero if it does not.
+def _gains(tableau: SimplexTableau, reduced: Array, hinge: Array | float) -> Array:
+    """Return how fast the loss falls along each column, in its better direction, or else zero.
 
-    `hinge` is what a non-basic residual pays for each unit that it falls.
+    `hinge` is the loss that a non-basic residual causes for each unit that it falls.
     """
-    gain = jnp.where(
-        tableau.nonbasic < tableau.experts, -reduced, jnp.maximum(-reduced, reduced - hinge)
-    )
+    is_weight = tableau.nonbasic < tableau.experts
+    gain = jnp.where(is_weight, -reduced, jnp.maximum(-reduced, reduced - hinge))
     useful = (gain > tolerances(gain).gain) & (tableau.nonbasic != tableau.excess)
     return jnp.where(useful, gain, 0)
 
 
-def _choose(tableau: Tableau, plan: Plan) -> Array:
-    """The column to enter."""
+def _entering_column(tableau: SimplexTableau, plan: Plan) -> Array:
+    """Choose the column with the most merit under the plan's pricing rule."""
     reduced, hinge = tableau.reduced, tableau.cost(tableau.nonbasic)
     if tableau.costs is not None:
-        # Slopes are judged beside the costs that make them up, which may all be small ones.
+        # The violated rows may all be light, so slopes are measured against the heaviest of them.
         scale = maximum(jnp.where(tableau.violated(), tableau.cost(tableau.basic), 0))
         reduced, hinge = (each / jnp.where(scale > 0, scale, 1) for each in (reduced, hinge))
     gain = _gains(tableau, reduced, hinge)
-    if plan.method.greatest:
+    if plan.greatest:
         motion = -jnp.sign(tableau.reduced)[:, None] * tableau.edges
-        merit = gain * minima(_steps(tableau.values, motion), axis=1)
+        merit = gain * minima(_step_lengths(tableau.values[None], motion), axis=1)
     else:
         merit = gain**2 / tableau.norms
     column, best = nearly_largest(jnp.where(merit < jnp.inf, merit, 0))
@@ -72,103 +65,109 @@ def _choose(tableau: Tableau, plan: Plan) -> Array:
 
 
 def ratio_test(
-    tableau: Tableau, column: Array, reduced: Array, values: Array, *, lockstep: bool = False
+    tableau: SimplexTableau, column: Array, reduced: Array, values: Array, lockstep: bool = False
 ) -> tuple[Array, Array]:
-    """The first of `values` to reach zero downhill along a column, and whether any does."""
+    """Return the row whose value reaches zero first downhill along a column, and if any does."""
     motion = jnp.where(take(reduced, column) > 0, -1, 1) * take(tableau.edges, column)
-    row, step = smallest(_steps(values, motion), lockstep=lockstep)
+    row, step = smallest(_step_lengths(values, motion), lockstep=lockstep)
     return row, step < jnp.inf
 
 
-def _descend(tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
-    """Make a pivot in which no basic variable changes side, so that reduced costs follow it."""
+def _descend(tableau: SimplexTableau, pivot: Pivot, lockstep: bool) -> SimplexTableau:
+    """Make a pivot, and update the reduced costs. No other basic variable changes side."""
     enters_below = (pivot.value > 0) == (pivot.entry > 0)
     in_column = jnp.arange(tableau.experts) == pivot.column
     in_row = jnp.arange(tableau.values.size) == pivot.row
 
-    shed = jnp.where(pivot.value < 0, tableau.cost(pivot.leaving), 0)
-    taken_on = jnp.where(enters_below, tableau.cost(pivot.entering), 0)
-    slope = take(tableau.reduced, pivot.column) - taken_on
-    reduced = jnp.where(in_column, shed, tableau.reduced) - slope * pivot.ratios
-    moved = replace(exchange(tableau, pivot, lockstep=lockstep), reduced=reduced)
-    moved = break_ties(moved, jnp.where(in_row, enters_below, tableau.values < 0), hold=True)
-    # A heavy row that is satisfied at last would leave rounding error above the light ones' slopes.
-    return moved if tableau.costs is None else reprice(moved)
+    leaving_cost = jnp.where(pivot.value < 0, tableau.cost(pivot.leaving), 0)
+    entering_cost = jnp.where(enters_below, tableau.cost(pivot.entering), 0)
+    slope = take(tableau.reduced, pivot.column) - entering_cost
+    reduced = jnp.where(in_column, leaving_cost, tableau.reduced) - slope * pivot.ratios
+    moved = replace(tableau.exchange(pivot, lockstep=lockstep), reduced=reduced)
+    moved = moved.break_ties(jnp.where(in_row, enters_below, tableau.values < 0), keep_sides=True)
+    # Once a heavy row is satisfied, its rounding error would swamp the light rows' slopes.
+    return moved if tableau.costs is None else moved.reprice()
 
 
-def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
-    """Goldfarb and Reid's recurrence. It only steers, so may be rough."""
-    overlap = matmul(tableau.edges, pivot.down_column)
+def _norms_after(tableau: SimplexTableau, pivot: Pivot) -> Array:
+    """Update the norms by Goldfarb and Reid's recurrence. They only steer, so may be rough."""
+    overlap = matmul(tableau.edges, pivot.edge)
     along = (1 + take(overlap, pivot.column)) * pivot.ratios**2
     others = jnp.maximum(tableau.norms - 2 * pivot.ratios * overlap + along, 1 + pivot.ratios**2)
     return jnp.where(jnp.arange(tableau.experts) == pivot.column, along, others)
 
 
-def _pivot_if(condition: Array, tableau: Tableau, pivot: Pivot, lockstep: bool) -> Tableau:
-    if lockstep:  # Measuring the new edges shares the kernel that writes them.
-        moved = when(condition, lambda old: _descend(old, pivot, True), tableau, lockstep=True)
-        norms = remeasure(moved, lockstep=True).norms
-        return replace(moved, norms=jnp.where(condition, norms, tableau.norms))
+def _pivot_if(goes: Array, tableau: SimplexTableau, pivot: Pivot, lockstep: bool) -> SimplexTableau:
+    if lockstep:  # The kernel that writes the new edges can measure them at no cost.
+        moved = when(goes, lambda old: _descend(old, pivot, True), tableau, lockstep=True)
+        norms = moved.refresh_norms(lockstep=True).norms
+        return replace(moved, norms=jnp.where(goes, norms, tableau.norms))
     norms = _norms_after(tableau, pivot)
-    return when(condition, lambda old: replace(_descend(old, pivot, False), norms=norms), tableau)
+    return when(goes, lambda old: replace(_descend(old, pivot, False), norms=norms), tableau)
 
 
 def optimize(
-    tableau: Tableau,
+    tableau: SimplexTableau,
     budget: Array | int,
     plan: Plan,
-    *,
     forced: Array | int = NO_COLUMN,
-    turns: int | None = None,
+    unrolled: int | None = None,
 ) -> Walk:
     """Pivot a feasible tableau towards the optimum.
 
-    A `forced` column enters first, whatever that does to the loss. In lock-step there are just
-    `turns` masked pivots, if that is given.
+    Args:
+        tableau: Where to start. Its reduced costs and norms must be up to date.
+        budget: The most pivots to make.
+        plan: The pricing rule, and the platform's form of the program.
+        forced: A column that enters first, whatever that does to the loss.
+        unrolled: In lock-step, make exactly this many masked pivots, with no loop.
     """
 
     def unfinished(walk: Walk) -> Array:
         return (walk.column != NO_COLUMN) & (walk.pivots < budget)
 
-    def turn(walk: Walk) -> Walk:
+    def one_pivot(walk: Walk) -> Walk:
         old, column = walk.tableau, walk.column
-        row, blocked = ratio_test(old, column, old.reduced, old.values, lockstep=plan.lockstep)
+        row, blocked = ratio_test(old, column, old.reduced, old.values, plan.lockstep)
         goes = unfinished(walk) & (blocked | (forced != NO_COLUMN))
-        new = _pivot_if(goes, old, pivot_at(old, column, row), plan.lockstep)
+        new = _pivot_if(goes, old, old.pivot_at(column, row), plan.lockstep)
         stuck = unfinished(walk) & ~goes | (column == NO_COLUMN)
-        return Walk(new, jnp.where(stuck, NO_COLUMN, _choose(new, plan)), walk.pivots + goes)
+        column = jnp.where(stuck, NO_COLUMN, _entering_column(new, plan))
+        return Walk(new, column, walk.pivots + goes)
 
-    column = jnp.where(forced != NO_COLUMN, forced, _choose(tableau, plan))
+    column = jnp.where(forced != NO_COLUMN, forced, _entering_column(tableau, plan))
     walk = Walk(tableau, column, jnp.int32(0))
-    if not plan.lockstep or turns is None:
-        return repeat(turn, walk, unfinished, lockstep=plan.lockstep)
-    for _ in range(turns):
-        walk = turn(walk)
+    if not plan.lockstep or unrolled is None:
+        return repeat(one_pivot, walk, unfinished, lockstep=plan.lockstep)
+    for _ in range(unrolled):
+        walk = one_pivot(walk)
     return walk
 
 
-def make_feasible(tableau: Tableau, budget: Array | int) -> tuple[Tableau, Array, Array]:
-    """Raise negative weights to zero, whatever the loss.
+Search = tuple[SimplexTableau, Array, Array]  # the tableau, the pivots made, and whether to go on
 
-    It returns the tableau, the pivots, and whether more may remain. `reduced` and `norms` are left
-    to the caller.
+
+def make_feasible(tableau: SimplexTableau, budget: Array | int) -> Search:
+    """Raise negative weights to zero, whatever that does to the loss: the simplex's phase 1.
+
+    The caller must bring `reduced` and `norms` up to date.
     """
 
-    def negative(tableau: Tableau) -> Array:
+    def negative(tableau: SimplexTableau) -> Array:
         return (tableau.basic < tableau.experts) & (tableau.values < 0)
 
-    def wander(tableau: Tableau, pivot: Pivot) -> Tableau:
-        moved = exchange(tableau, pivot)
-        return break_ties(moved, moved.values < 0)
+    def move(tableau: SimplexTableau, pivot: Pivot) -> SimplexTableau:
+        moved = tableau.exchange(pivot)
+        return moved.break_ties(moved.values < 0)
 
-    def turn(carry: tuple[Tableau, Array, Array]) -> tuple[Tableau, Array, Array]:
-        tableau, pivots, _ = carry
+    def one_pivot(search: Search) -> Search:
+        tableau, pivots, _ = search
         reduced = matmul(tableau.edges, -negative(tableau).astype(tableau.edges.dtype))
         column, gain = nearly_largest(_gains(tableau, reduced, 0))
         weights = jnp.where(tableau.basic < tableau.experts, tableau.values, 0)
         row, blocked = ratio_test(tableau, column, reduced, weights)
-        pivot, goes = pivot_at(tableau, column, row), blocked & (gain > 0)
-        return when(goes, lambda old: wander(old, pivot), tableau), pivots + goes, goes
+        pivot, goes = tableau.pivot_at(column, row), blocked & (gain > 0)
+        return when(goes, lambda old: move(old, pivot), tableau), pivots + goes, goes
 
     start = tableau, jnp.int32(0), total(negative(tableau).astype(tableau.values.dtype)) > 0
-    return repeat(turn, start, lambda carry: carry[2] & (carry[1] < budget))
+    return repeat(one_pivot, start, lambda search: search[2] & (search[1] < budget))

@@ -1,76 +1,47 @@
-"""A tableau from a window and a basis alone, which sheds all the rounding error of the past."""
+"""Build a tableau afresh from a window and a basis, which sheds all past rounding error.
 
+A rebuild also chooses the tableau's *scale*. The tolerances suit agreements near 1, so a window
+that holds only tiny agreements is magnified. Multiplying all agreements and margins alike does not
+move the optimum, and multiplying by a power of two rounds nothing.
+"""
+
+import functools
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
 
-from jaxcl._core.loops import first, gather, nearly_largest, repeat, take, when
+from jaxcl._core.loops import first, gather, maximum, minima, nearly_largest, repeat, take, when
 from jaxcl._core.operations import matmul
-from jaxcl.ist import _zoom
 from jaxcl.ist._primal import make_feasible
-from jaxcl.ist._state import State
-from jaxcl.ist._tableau import (
-    Tableau,
-    break_ties,
-    exchange,
-    pivot_at,
-    remeasure,
-    reprice,
-    slack_tableau,
-    tolerances,
-)
-from jaxcl.ist.methods import Plan
+from jaxcl.ist._state import HingeRows, State
+from jaxcl.ist._tableau import SimplexTableau, tolerances
+from jaxcl.ist.methods import PIVOTS_PER_VARIABLE, Plan
 
-PIVOTS_PER_VARIABLE = 20  # Far above any honest need: past it, rounding error is steering.
+SCALE_LEEWAY = 16  # The largest scaled agreement stays within this factor of 1.
+LARGEST_SCALE = 2.0**100  # Margins are multiplied too, and must stay finite.
 
 
-def basis_of(tableau: Tableau) -> Array:
-    """For each variable: 0 if it is non-basic, else the side of zero that it lies on, 1 or -1."""
-    sides = jnp.where(tableau.values < 0, -1, 1).astype(jnp.int8)
-    return tableau.read(sides, tableau.place.size)
-
-
-def bearing(tableau: Tableau, basis: Array) -> Tableau:
-    """A tableau that is fit only to be rebuilt, of which `basis_of` gives this basis."""
-    signs = jnp.pad(jnp.array([1, -1], tableau.values.dtype), (0, tableau.values.size - 2))
-    place = jnp.where(basis == 0, -1, basis < 0).astype(tableau.place.dtype)
-    return replace(tableau, values=signs, place=place)
-
-
-def empty_tableau(experts: int, window: int, dtype: DTypeLike) -> Tableau:
-    """The tableau of an empty window, with all the weight on the first expert."""
-    slack = slack_tableau(jnp.zeros((window, experts), dtype), jnp.full(window, -1, dtype))
-    slack = replace(slack, norms=slack.norms + 1, zoom=jnp.ones((), dtype))
-    return exchange(slack, pivot_at(slack, jnp.int32(0), jnp.int32(0)))
-
-
-def rebuild(state: State, basis: Array, plan: Plan) -> State:
-    """Make a user's tableau anew, at this basis or, if that is singular or infeasible, near it."""
-    zoom = None if state.tableau.zoom is None else _zoom.suiting(state.window)
-    rows = state.window.agreement, state.prior.margin(state.window)
-    agreement, margins = map(replace(state.tableau, zoom=zoom).zoomed, rows)
-    tableau = _eliminate(slack_tableau(agreement, margins), basis, plan.lockstep)
-    tableau = break_ties(_refine(tableau, agreement, margins), gather(basis, tableau.basic) < 0)
-    if not plan.method.dual:  # Primal pivots take feasibility for granted.
+def rebuild(state: State, plan: Plan) -> State:
+    """Rebuild a user's tableau at its basis, or near it if that is singular or infeasible."""
+    basis, scale = state.tableau.basis(), _scale_for(_largest_agreement(state.window))
+    margins = state.prior.margin(state.window)
+    agreement, margins = scale * state.window.agreement, scale * margins
+    tableau = _eliminate(SimplexTableau.all_slack(agreement, margins, scale), basis, plan.lockstep)
+    tableau = _refine(tableau, agreement, margins).break_ties(gather(basis, tableau.basic) < 0)
+    if not plan.dual:  # Primal pivots assume that the tableau is feasible.
         tableau, _, _ = make_feasible(tableau, PIVOTS_PER_VARIABLE * tableau.place.size)
-    tableau = reprice(replace(tableau, costs=state.window.costs(), zoom=zoom))
-    return replace(state, tableau=remeasure(tableau, lockstep=plan.lockstep))
+    tableau = replace(tableau, costs=state.window.costs()).reprice()
+    return replace(state, tableau=tableau.refresh_norms(lockstep=plan.lockstep))
 
 
-def most_eliminations(tableau: Tableau) -> int:
-    """A bound on a rebuild's pivots: there is one for each basic weight."""
-    return min(tableau.experts, tableau.excess - tableau.experts + 1)
-
-
-def _eliminate(slack: Tableau, basis: Array, lockstep: bool) -> Tableau:
-    """Gauss-Jordan elimination with partial pivoting. It stops short of a singular basis."""
-    is_real = jnp.arange(slack.values.size) <= slack.excess - slack.experts
-    leaves = (gather(basis, slack.basic) == 0) & is_real
+def _eliminate(slack: SimplexTableau, basis: Array, lockstep: bool) -> SimplexTableau:
+    """Reach a basis by Gauss-Jordan elimination with partial pivoting. Stop if it is singular."""
+    window = slack.excess - slack.experts
+    leaves = (gather(basis, slack.basic) == 0) & (jnp.arange(slack.values.size) <= window)
     enters = basis[: slack.experts] != 0
 
-    def turn(carry: tuple[Tableau, Array]) -> tuple[Tableau, Array]:
+    def one_pivot(carry: tuple[SimplexTableau, Array]) -> tuple[SimplexTableau, Array]:
         tableau = carry[0]
         must_leave = leaves & (tableau.basic >= tableau.experts)
         may_enter = enters & (tableau.nonbasic < tableau.experts)
@@ -78,19 +49,43 @@ def _eliminate(slack: Tableau, basis: Array, lockstep: bool) -> Tableau:
         sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
         column, size = nearly_largest(sizes)
         found = take(must_leave, row) & (size > tolerances(size).pivot / 10)
-        pivot = pivot_at(tableau, column, row)
-        return when(
-            found, lambda old: exchange(old, pivot, lockstep=lockstep), tableau, lockstep=lockstep
-        ), found
+        pivot = tableau.pivot_at(column, row)
+        exchange = functools.partial(SimplexTableau.exchange, pivot=pivot, lockstep=lockstep)
+        return when(found, exchange, tableau, lockstep=lockstep), found
 
-    start, turns = (slack, jnp.bool(True)), most_eliminations(slack)
-    return repeat(turn, start, lambda carry: carry[1], lockstep=lockstep, at_most=turns)[0]
+    # There is one pivot for each basic weight.
+    start, most = (slack, jnp.bool(True)), min(slack.experts, window + 1)
+    return repeat(one_pivot, start, lambda carry: carry[1], lockstep=lockstep, at_most=most)[0]
 
 
-def _refine(tableau: Tableau, agreement: Array, margins: Array) -> Tableau:
-    """One step of iterative refinement: move back whatever should be zero and is not."""
-    weights = tableau.read(tableau.values, tableau.experts)
+def _refine(tableau: SimplexTableau, agreement: Array, margins: Array) -> SimplexTableau:
+    """Take one step of iterative refinement, which moves the non-basic variables back to zero."""
+    weights = tableau.weights()
     residuals = matmul(agreement, weights) - margins
     actual = jnp.concatenate([weights, residuals, weights.sum(keepdims=True) - 1])
     values = gather(actual, tableau.basic) - matmul(gather(actual, tableau.nonbasic), tableau.edges)
     return replace(tableau, values=jnp.where(tableau.basic == tableau.excess, 1, values))
+
+
+def _largest_agreement(window: HingeRows) -> Array:
+    return maximum(jnp.abs(minima(-jnp.abs(window.agreement), axis=1)))
+
+
+def _scale_for(largest: Array) -> Array:
+    scale = jnp.minimum(2 ** -jnp.ceil(jnp.log2(largest)), LARGEST_SCALE)
+    return jnp.where((largest > 0) & (largest < 1 / SCALE_LEEWAY), scale, 1)
+
+
+def needs_rescaling(scale: Array, window: HingeRows, newest: HingeRows, lockstep: bool) -> Array:
+    """Return whether a window that has just taken a row needs another scale."""
+
+    def out_of_range(largest: Array) -> Array:
+        return (scale * largest < 1 / SCALE_LEEWAY) | (scale * largest > SCALE_LEEWAY)
+
+    def check_window(_: Array) -> Array:
+        largest = _largest_agreement(window)
+        return out_of_range(largest) & (_scale_for(largest) != scale)
+
+    # The whole window is read only if the newest row is out of range.
+    doubtful = out_of_range(maximum(jnp.abs(newest.agreement)))
+    return when(doubtful, check_window, jnp.bool(False), lockstep=lockstep)

@@ -1,6 +1,8 @@
-"""What is kept for one user."""
+"""What is kept for one user: a window of rows, its tableau, the prior and Fast-IST's gate."""
 
+import functools
 from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,16 +12,21 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcl._core.containers import container, static
 from jaxcl._core.loops import maximum, put, take, when
 from jaxcl._core.operations import matmul
-from jaxcl.ist._tableau import Tableau
+from jaxcl.ist._status import Status
+from jaxcl.ist._tableau import SimplexTableau
 
 
 @container
 class Gate:
-    """Fast-IST's gate, which learns only from batches that the weights fit badly.
+    """Fast-IST's gate, which saves work by learning only from batches that the weights fit badly.
 
-    A row is *unfitted* when its loss exceeds the window's mean loss. At the end of each `batch`
-    rows (l) the unfitted ones enter the window if there are at least `threshold` (T) of them, and
-    the rest are dropped. `threshold` is traced, and may differ between users.
+    A row is *unfitted* when its loss exceeds the window's mean loss. At the end of each batch, its
+    unfitted rows enter the window if there are enough of them. All other rows are dropped.
+
+    Args:
+        batch: The number of rows in a batch (the paper's l); 10 by default.
+        threshold: The least number of unfitted rows for which a batch is learned (T); 2 by
+            default. It is traced, and in `simulate` it may have shape (users,).
     """
 
     batch: int = static(default=10)
@@ -27,119 +34,155 @@ class Gate:
 
 
 @container
-class Rows:
-    """Labelled rows in fixed slots. An empty slot holds a row that every weighting satisfies."""
+class HingeRows:
+    """Rows in fixed slots, each with the loss `weight * max(0, margin - agreement . weights)`."""
 
     agreement: Array  # (slots, experts)
     margin: Array  # (slots,)
-    origin: Array  # (slots,) where in the current call each row came from, for gradients
-    weight: Array | None = None  # (slots,) once any row has had one
+    weight: Array | None = None  # (slots,), or None until some row has had a weight
+    origin: Any = None  # (slots,) each row's number within the current call, set by `_gradient`
 
-    @staticmethod
-    def empty(slots: int, experts: int, dtype: DTypeLike) -> "Rows":
-        """Slots that hold nothing."""
-        agreement = jnp.zeros((slots, experts), dtype)
-        return Rows(agreement, jnp.full(slots, -1, dtype), jnp.zeros(slots, jnp.int32))
+    @classmethod
+    def empty(cls, slots: int, experts: int, dtype: DTypeLike) -> Self:
+        """Make empty slots. Their margin is -1, so that no weights give them a loss."""
+        agreement, margin = jnp.zeros((slots, experts), dtype), jnp.full(slots, -1, dtype)
+        return cls(agreement, margin, origin=jnp.zeros(slots, jnp.int32))
 
-    def at(self, slot: Array) -> "Rows":
-        """The row in one slot."""
+    def at(self, slot: Array) -> Self:
+        """Return the row in one slot."""
         return jax.tree.map(lambda leaf: take(leaf, slot), self)
 
-    def set(self, condition: Array, slot: Array, row: "Rows", *, lockstep: bool) -> "Rows":
-        """These rows with one slot overwritten, if `condition` holds."""
+    def write_if(self, condition: Array, slot: Array, row: Self, *, lockstep: bool) -> Self:
+        """Overwrite one slot with a row, if `condition` holds."""
 
-        def write(rows: Rows) -> Rows:
-            return jax.tree.map(
-                lambda leaf, new: put(leaf, slot, new, lockstep=lockstep), rows, row
-            )
+        def write(leaf: Array, new: Array) -> Array:
+            return put(leaf, slot, new, lockstep=lockstep)
 
-        rows = when(condition, write, self, lockstep=lockstep)
+        rows = when(condition, lambda old: jax.tree.map(write, old, row), self, lockstep=lockstep)
         if not lockstep:
             return rows
-        # A mask would move every row's agreements through memory.
+        # The agreements are scattered, since a mask would move all of them through memory.
         target = jnp.where(condition, slot, self.margin.size)
         return replace(rows, agreement=self.agreement.at[target].set(row.agreement, mode="drop"))
 
     def weighted(self, losses: Array) -> Array:
-        """Each row's loss times its weight."""
+        """Multiply each row's loss by its weight."""
         return losses if self.weight is None else self.weight * losses
 
     def costs(self) -> Array | None:
-        """The tableau's. They are at most one, so that the weights' scale changes nothing."""
+        """Return the tableau's `costs`. The largest is 1, so the weights' scale changes nothing."""
         if self.weight is None:
             return None
-        weight = jnp.abs(self.weight)  # -0.0 is a weight too.
+        weight = jnp.abs(self.weight)  # `maximum` would misread -0.0.
         heaviest = maximum(weight)
         costs = weight / jnp.where(heaviest > 0, heaviest, 1)
         return jnp.pad(costs, (self.agreement.shape[-1], 1))
 
     def shortfall(self, weights: Array) -> Array:
-        """How far below its margin each row's score is."""
+        """Return how far each row's score is below its margin."""
         return self.margin - matmul(self.agreement, weights)
 
 
 @container
 class Prior:
-    """Weights that keep a fixed share: `weights = share * prior + (1 - share) * free`."""
+    """Weights that always keep a fixed share: `weights = share * prior + (1 - share) * free`.
+
+    The tableau solves for the *free* weights. That is the same program with other margins.
+    """
 
     weights: Array
     share: Array
 
-    def margin(self, rows: Rows) -> Array:
-        """The margins that make the program in the free weights one without a prior."""
+    def margin(self, rows: HingeRows) -> Array:
+        """Return the rows' margins in the program for the free weights."""
         return rows.shortfall(self.share * self.weights) / (1 - self.share)
 
     def blend(self, free: Array) -> Array:
-        """The user's weights."""
+        """Return the user's weights, given the free ones."""
         return self.share * self.weights + (1 - self.share) * free
 
 
 @container
-class Queue:
-    """The gate, with the unfitted rows of the batch in progress."""
+class GateQueue:
+    """The gate's state: the unfitted rows of the current batch."""
 
-    rows: Rows
-    length: Array
+    rows: HingeRows
+    length: Array  # how many slots are in use
     threshold: Array
-    mean_loss: Array  # of the window, as the batch began
+    mean_loss: Array  # the window's, when the batch began
 
 
 @container
 class State:
-    """One user's window and tableau, or with a leading axis many users'. The fields are private."""
+    """One user's window and tableau or, with a leading axis, many users'.
 
-    tableau: Tableau
-    window: Rows  # a ring
-    entered: Array  # rows that have entered the window
-    seen: Array  # rows that were offered and were sound
-    weights: Array  # the last good ones
+    `init` and `simulate` make one, and `jaxcl.save` can store it. Its fields are private: read it
+    with `weights`, `objective` and `status`.
+    """
+
+    tableau: SimplexTableau
+    window: HingeRows  # a ring buffer
+    entered: Array  # how many rows have entered the window
+    seen: Array  # how many usable rows have come, including those that the gate dropped
+    weights: Array  # the last valid ones
     prior: Prior
-    queue: Queue | None
+    queue: GateQueue | None
     status: Array
     method: str = static()
-    rested: bool = static(default=False)  # If so the tableau holds only a basis: see `resting`.
+    needs_rebuild: bool = static(default=False)  # If so, the tableau holds only a basis.
 
     @property
     def size(self) -> int:
         """The number of slots in the window."""
         return self.window.margin.shape[-1]
 
-    def loss(self) -> Array:
-        """The objective at the reported weights."""
-        return self.window.weighted(jnp.maximum(self.window.shortfall(self.weights), 0)).sum()
-
     def mean_loss(self) -> Array:
-        """The loss for each row in the window."""
-        return self.loss() / jnp.clip(self.entered, 1, self.size).astype(self.weights.dtype)
+        """Return the mean loss of the window's rows, at the current weights."""
+        losses = self.window.weighted(jnp.maximum(self.window.shortfall(self.weights), 0))
+        return losses.sum() / jnp.clip(self.entered, 1, self.size).astype(self.weights.dtype)
 
-    def held(self) -> list[Rows]:
-        """The window, and the gate's rows if there is a gate."""
+    def stored_rows(self) -> list[HingeRows]:
+        """Return the window and, if there is a gate, its queue's rows."""
         return [self.window] if self.queue is None else [self.window, self.queue.rows]
 
-    def holding(self, held: list[Rows]) -> "State":
-        """This state with those replaced."""
-        return replace(self, window=held[0], queue=self.queue and replace(self.queue, rows=held[1]))
+    def with_stored_rows(self, rows: list[HingeRows]) -> Self:
+        """Replace what `stored_rows` returns."""
+        return replace(self, window=rows[0], queue=self.queue and replace(self.queue, rows=rows[1]))
 
-    def flag(self, condition: Array, flag: int) -> "State":
-        """Raise a status flag where `condition` holds."""
+    def flag(self, condition: Array, flag: int) -> Self:
+        """Raise a status flag if `condition` holds."""
         return replace(self, status=self.status | jnp.where(condition, jnp.int32(flag), 0))
+
+
+@functools.partial(jax.jit, static_argnames=("window", "method"))
+def new_state(prior: Array, share: ArrayLike, gate: Gate | None, window: int, method: str) -> State:
+    """Make a user with an empty window, in the prior's precision."""
+    experts, dtype, zero = prior.size, prior.dtype, jnp.int32(0)
+    share, total = jnp.asarray(share, dtype), prior.sum()
+    usable = (prior >= 0).all() & (total > 0) & (total < jnp.inf) & (share >= 0) & (share < 1)
+    start = jnp.where(usable, prior, 1) / jnp.where(usable, total, experts)
+    fixed = Prior(jnp.copy(start), jnp.where(usable, share, 0))  # Donation needs two arrays.
+    queue = None
+    if gate is not None:
+        queued = HingeRows.empty(gate.batch, experts, dtype)
+        queue = GateQueue(queued, zero, jnp.asarray(gate.threshold, dtype), jnp.zeros((), dtype))
+    # One pivot puts all the weight on the first expert, which makes the tableau feasible.
+    rows = HingeRows.empty(window, experts, dtype)
+    slack = SimplexTableau.all_slack(rows.agreement, rows.margin, jnp.ones((), dtype))
+    tableau = replace(slack, norms=slack.norms + 1).exchange(slack.pivot_at(zero, zero))
+    state = State(tableau, rows, zero, zero, start, fixed, queue, zero, method)
+    return state.flag(~usable, Status.BAD_PRIOR)
+
+
+def align_row_weights(state: State, rows: HingeRows) -> tuple[State, HingeRows]:
+    """If the state's rows or the new ones have weights, give the others weights of 1."""
+    if rows.weight is not None and state.window.weight is None:
+        filled = jnp.arange(state.size) < state.entered
+        window = replace(state.window, weight=filled.astype(rows.margin.dtype))
+        queued = [
+            replace(some, weight=jnp.ones_like(some.margin)) for some in state.stored_rows()[1:]
+        ]
+        state = state.with_stored_rows([window, *queued])
+    elif rows.weight is None and state.window.weight is not None:
+        rows = replace(rows, weight=jnp.ones_like(rows.margin))
+    return replace(state, tableau=replace(state.tableau, costs=state.window.costs())), rows

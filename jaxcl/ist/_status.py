@@ -4,10 +4,14 @@ from jaxcl._core.containers import Flags
 
 
 class Status(Flags):
-    """Bit flags. Zero means that all is well; a spent pivot budget is no fault.
+    """The bit flags in a user's `status`, for both `ist` and `ensemble`.
 
-    >>> print(Status(1).message)
-    A row with NaN or infinity in it or its margin was skipped. Use 0 for a missing vote.
+    Zero means that all is well. Running out of `max_pivots` is not a fault. `message` says what
+    happened and what to do, with one line for each flag.
+
+    Example:
+        >>> print(Status(2).message)
+        A row with an agreement outside [-1, 1] was skipped. Rescale the outputs.
     """
 
     OK = 0

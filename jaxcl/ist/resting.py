@@ -7,7 +7,6 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcl.ist._rebuild import basis_of, bearing
 from jaxcl.ist._state import State
 
 KEPT = ("weights", "entered", "seen", "status")
@@ -20,7 +19,7 @@ class Recipe:
 def rest(state: State) -> dict[str, Array]:
     """All that is needed to go on, if every row has the same margin and none has a weight."""
     record = {name: getattr(state, name) for name in KEPT}
-    record |= {"window": state.window.agreement, "basis": basis_of(state.tableau)}
+    record |= {"window": state.window.agreement, "basis": state.tableau.basis()}
     if state.queue is not None:
         record |= {"queue": state.queue.rows.agreement, "queued": state.queue.length}
     return record
@@ -34,7 +33,8 @@ def wake(new: State, record: Mapping[str, Any], margin: Array) -> State:
     """
     margins = jnp.where(jnp.arange(new.size) < record["entered"], margin, new.window.margin)
     window = replace(new.window, agreement=record["window"], margin=margins)
-    state = replace(new, window=window, tableau=bearing(new.tableau, record["basis"]), rested=True)
+    tableau = new.tableau.with_basis(record["basis"])
+    state = replace(new, window=window, tableau=tableau, needs_rebuild=True)
     state = replace(state, **{name: record[name] for name in KEPT})
     if state.queue is None:
         return state

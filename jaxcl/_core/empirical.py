@@ -69,3 +69,10 @@ EXTRA_MISTAKES = 2.0
 # and moving a weight from one to zero must cut the goal by a share of `WEIGHT_PULL / rows`.
 WEIGHT_PULL = 3.0
 WORTH_A_ROUND = 0.98  # Go on while a round brings the goal below this share of what it was.
+
+# --- The ensemble ----------------------------------------------------------------------------
+# `python -m benchmarks.ensemble` measures it, in the column `signed=True`. The committee's other
+# numbers are the defaults of `ensemble.Settings`.
+
+# In deciding which members to trust, all the offline rows count as this many of a user's own.
+OFFLINE_HEAD_START = 10

@@ -7,15 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl._core import empirical
 from jaxcl._core.operations import matmul
 from jaxcl.ensemble._committee import Committee
 from jaxcl.ensemble._learner import Learner
 from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._smooth import project
 
-STEPS = 300
-# In deciding which members to trust, all the offline rows count as this many of a user's own.
-HEAD_START = 10
+STEPS = 300  # of gradient descent
 
 
 def start(learner: Learner, agreement: Array, settings: Settings, signed: bool) -> Any:
@@ -30,7 +29,7 @@ def start(learner: Learner, agreement: Array, settings: Settings, signed: bool) 
     if not (signed and isinstance(learner, Committee)):
         return state
     losses = learner.losses_on(state, agreement)
-    return replace(state, losses=HEAD_START * (losses - losses.min()) / rows)
+    return replace(state, losses=empirical.OFFLINE_HEAD_START * (losses - losses.min()) / rows)
 
 
 def _fit_prior(agreement: Array, rows: Array, settings: Settings, signed: bool) -> Array:

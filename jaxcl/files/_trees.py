@@ -21,6 +21,7 @@ HOMES = {
     **{name: name for name in ("stats", "features", "rules", "oscl", "ist", "ensemble", "online")},
 }
 RENAMED = {
+    "ensemble.Coefficients": "ensemble.RegressionState",
     "oscl.Layout": "oscl.Layout",
     "online.Columns": "online.ColumnModels",
     "online.Members": "online.StreamMembers",

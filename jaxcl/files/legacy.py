@@ -17,7 +17,15 @@ Tensors = Mapping[str, np.ndarray]
 # `Learned`.
 READERS: dict[str, str] = {}
 # Containers that have another name today. Their fields are the same.
-RENAMED: dict[str, str] = {}
+RENAMED: dict[str, str] = {
+    "ist.Tableau": "ist.SimplexTableau",
+    "ist.Rows": "ist.HingeRows",
+    "ist.Queue": "ist.GateQueue",
+    "ensemble.Standing": "ensemble.CommitteeState",
+    "ensemble.Average": "ensemble.AveragedState",
+    "ensemble.Gradients": "ensemble.LogisticState",
+    "ensemble.Coefficients": "ensemble.RegressionState",
+}
 
 
 def read(contents: Contents) -> Any:
@@ -46,6 +54,11 @@ def tree(node: Any, tensors: Tensors) -> Any:
     if "tensor" in node:
         return walker.tensor_of(node, tensors)
     fields = {name: tree(each, tensors) for name, each in node["fields"].items()}
+    if node["container"] == "ist.Tableau":  # The first tableaus had no costs and no scale.
+        scale, unscaled = fields.pop("zoom", None), np.ones_like(fields["norms"][..., 0])
+        fields = {"costs": None, "scale": unscaled if scale is None else scale, **fields}
+    elif node["container"] == "ist.State":
+        fields.pop("rested", None)
     return walker.container_named(RENAMED.get(node["container"], node["container"]))(**fields)
 
 

@@ -29,8 +29,8 @@ def compilations():
 @pytest.fixture
 def searches(monkeypatch):
     """A list that grows by one each time a classifier scores a rule on held-out folds."""
-    from jaxcl.selection import surrogates
+    from jaxcl.selection import held_out
 
-    calls, turns = [], surrogates.turns
-    monkeypatch.setattr(surrogates, "turns", lambda *a, **k: calls.append(a) or turns(*a, **k))
+    calls, turns = [], held_out.turns
+    monkeypatch.setattr(held_out, "turns", lambda *a, **k: calls.append(a) or turns(*a, **k))
     return calls

@@ -20,7 +20,7 @@ import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
 from jaxcl._export import file
 from jaxcl._export.graph import Input, Network
-from jaxcl.rules.families import NAMES
+from jaxcl.rules.registry import FAMILIES
 from jaxcl.tables import sentences
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
@@ -75,7 +75,7 @@ def fitted(rule, **options):
 
 
 @pytest.mark.parametrize("task", [None, 0, 2])
-@pytest.mark.parametrize("rule", ["auto", *NAMES])
+@pytest.mark.parametrize("rule", [x for x in FAMILIES if FAMILIES[x].learns_from == "moments"])
 def test_every_rule(check, rule, task):
     check(fitted(rule), ASKED, task=task)
 
@@ -126,7 +126,7 @@ def test_tasks_are_taken_as_predict_takes_them(check, path):
 def test_a_file_has_only_what_its_task_needs(path, rule, task_classes):
     model = ContinualClassifier(rule, task_classes=task_classes).fit(X, Y, TASK)
     jaxcl.export(model, path, task=2)
-    before, scorer = path.read_bytes(), model._predictor().rule(2, calibrated=True).scorer
+    before, scorer = path.read_bytes(), model._predictor().rule_for(2)[0].scorer
     if rule == "mixture":
         scorer.centres[scorer.tasks != 2] += 1
     elif rule == "transfer":

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from jaxcl import ensemble, features, ist, online, oscl, rules, stats
-from jaxcl.rules.families import FAMILIES
+from jaxcl.rules.registry import FAMILIES
 
 ROOT = Path(__file__).parents[1]
 ROWS, NUMBERS, STREAMS = (
@@ -35,7 +35,7 @@ def continual(X, weights):
 
 def gaussian(X, weights):
     cells = stats.update(stats.init(2, 3, 4), X, NUMBERS, NUMBERS, weights=X[:, 0])
-    fitted = [getattr(rules, name)(cells, task_weights=weights) for name in FAMILIES]
+    fitted = [getattr(rules, name)(cells, task_weights=weights) for name in rules.__all__ if name in FAMILIES]
     fitted.append(rules.mixture(cells, weights, components="cell", rank=2))
     logits = sum(rules.logits(rule, X, NUMBERS).sum() for rule in fitted)
     return logits + rules.error(fitted[0], cells, jax.random.key(0)).sum()

@@ -17,7 +17,6 @@ from jaxcl._export.graph import Network, Value
 from jaxcl._export.table import FileInputs
 from jaxcl._host import ids
 from jaxcl.rules.fitted import ABSENT, Scorer, evaluate, expanded
-from jaxcl.tables.reading import Read
 
 
 @container
@@ -36,13 +35,8 @@ class TrimmedScorer:
 def network(model: Any, task: Any = None) -> Network:
     """Record what `predict_proba` gives for this task."""
     predictor = model._predictor()
-    learned = predictor.learned
-    [(number, row)] = predictor._by_task(ids.plain(task, "task"), 1)
-    rule, width = predictor.rule(number, calibrated=True), learned.columns.width
-    # Predicting one row refuses what `predict` would, and shows which classes may be chosen.
-    middle = Read(rule.centre[None, :width], learned.columns, {}, True)
-    [(_, logits)] = predictor._logits(middle, row, number, calibrated=True)
-    allowed = logits[0] > ABSENT / 2
+    learned = predictor.state
+    rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
     inputs = FileInputs(learned.columns, learned.encoding)
     in_gaps = inputs.in_gaps(learned.usual)

@@ -1,16 +1,10 @@
 """Warnings of what is allowed, but is probably not what was meant."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
-from jaxcl._host.ids import Id, listing
 from jaxcl._host.notices import warn
 from jaxcl.stats.store import Store
 from jaxcl.tables.columns import Columns
-
-if TYPE_CHECKING:
-    from jaxcl.estimators.continual_state import Learned
 
 FEWEST_ROWS, SAMPLED_ROWS = 10, 256
 GAP = 10  # A wild value is this many times further out than any that is not.
@@ -76,16 +70,3 @@ def _usual(X: np.ndarray, store: Store) -> np.ndarray | None:
     )
     varies = ((means > limits[0]) & (means < limits[1])).mean(0) > 0.5
     return np.where(varies, limits, 0)
-
-
-def warn_of_unlearned_classes(learned: "Learned", task: int, strangers: bool) -> None:
-    """A task chooses among its own classes, which for a newcomer may be just its first few."""
-    own = learned.task_rows(task)
-    count = np.count_nonzero(own)
-    shared = (learned.class_rows > own)[own > 0].all()
-    if shared and count < np.count_nonzero(learned.class_rows) and (strangers or count == 1):
-        labels: list[Id] = [learned.classes[number] for number in np.flatnonzero(own)]
-        warn(
-            f"task {learned.tasks[task]!r} has rows only of {listing(labels)}, so no other class "
-            'is predicted for it. task_classes="all" lets it choose among all.'
-        )

@@ -1,16 +1,11 @@
 """Weights as users give them: by row, by task id and by label."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from jaxcl._core.arrays import divide
-from jaxcl._core.codes import positions
-from jaxcl._host import ids
-from jaxcl._host.ids import Id
-from jaxcl._host.notices import warn
 from jaxcl.tables.columns import LARGEST_VALUE, MOST_WEIGHT, read_weights
 
 LEAST_WEIGHT = 1 / MOST_WEIGHT  # A smaller one counts as zero.
@@ -51,32 +46,3 @@ def check_class_weight(class_weight: Any) -> None:
             f"class_weight must be None, 'balanced' or a mapping of labels to numbers, "
             f"not {class_weight!r}"
         )
-
-
-def _in_order(name: str, weights: Mapping[Id, float], known: Sequence[Id]) -> np.ndarray:
-    ordered = np.array([weights.get(each, 1.0) for each in known], float)
-    if not ordered.any():
-        raise ValueError(f"{name} are all zero")
-    ordered /= ordered.max()
-    return np.where(ordered < LEAST_WEIGHT, 0, ordered)
-
-
-def by_task(task_weights: Mapping[Id, float] | None, tasks: Sequence[Id]) -> np.ndarray | None:
-    """A weight for each task, the largest being 1."""
-    if not task_weights:
-        return None
-    ids.check_known("task in task_weights:", task_weights, positions(tasks))
-    return _in_order("task_weights", task_weights, tasks)
-
-
-def by_class(class_weight: Any, classes: Sequence[Id], totals: np.ndarray) -> np.ndarray | None:
-    """A weight for each class whose rows weigh so much in all, the largest being 1."""
-    if not class_weight:
-        return None
-    if class_weight == "balanced":
-        weights = divide(1, totals.astype(float))
-        return weights / weights.max()
-    ids.check_kinds("class_weight and the classes", class_weight, classes)
-    if unknown := class_weight.keys() - set(classes):  # They may be slips, or yet to come.
-        warn(f"class_weight names classes that were not learned: {ids.listing(unknown)}")
-    return _in_order("the weights in class_weight", class_weight, classes)

@@ -373,7 +373,7 @@ class ContinualClassifier(TableClassifier):
 
     def describe_rule(self) -> str:
         """The rule that predicts when the task is unknown, and its settings, in words."""
-        return self._predictor().describe()
+        return self._predictor().describe_rule()
 
     def _become(self, learned: Learned | None, names: Mapping[Id, Id] | None = None) -> Self:
         """Store an edited state. Weights follow classes' new `names`, and go with what is gone."""
@@ -437,17 +437,17 @@ class ContinualClassifier(TableClassifier):
 
     def _predictor(self) -> Predictor:
         now = self._snapshot()
-        return Predictor.of(now._fitted(), Options.of(now))
+        return now._fitted().predictor(Options.of(now))
 
     def _tuner(self, held_out: Any, known_task: bool, errors: str) -> Any:
-        from jaxcl.estimators._tuning import Tuner
+        from jaxcl.estimators.tuning import Tuning
 
         if not isinstance(held_out, ContinualClassifier | None):
             kind = type(held_out).__name__
             raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
         check_not_forked()
         other = None if held_out is None else held_out._fitted()
-        return Tuner(self._predictor(), other, known_task, errors)
+        return Tuning(self._predictor(), other, known_task, errors)
 
 
 def _check_classes(labels: Collection[Id], learned: Learned) -> None:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from jaxcl._host.ids import Id, listing
 from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import warn
 from jaxcl.estimators._weights import check_class_weight, check_numbers
-from jaxcl.rules.families import FAMILIES
+from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats.budget import Budget
 from jaxcl.stats.store import FORMS
 from jaxcl.tables.reading import Names, Reading
@@ -21,9 +21,8 @@ from jaxcl.tables.sentences import DEFAULT_MODEL
 if TYPE_CHECKING:
     from jaxcl.estimators.continual_state import Learned
 
-VOTING_RULES = ("oscl", "spca")
 CHOICES = {
-    "rule": ("auto", *FAMILIES, "kernel", *VOTING_RULES),
+    "rule": tuple(FAMILIES),
     "task_classes": ("own", "all"),
     "unknown_task": ("error", "shared"),
     "covariance": ("auto", *FORMS),
@@ -35,16 +34,9 @@ CHOICES = {
     "optimizer": ("lbfgs", "adam", "sgd"),
 }
 LEAST = {"folds": 1, "rank": 1, "random_features": 0, "seed": 0, "keep_rows": 0}
-# Options that only some rules use: the default, and those rules.
-PARTICULAR: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "shrinkage": (None, ("auto", "discriminant", "mixture", "transfer")),
-    "span": ("pair", VOTING_RULES),
-    "contrasts": ("one-vs-one", VOTING_RULES),
-    "priors": ("equal", VOTING_RULES),
-    "correction": ("trace", VOTING_RULES),
-    "placement": ("midpoint", ("spca",)),
-    "optimizer": ("lbfgs", ("oscl",)),
-}
+# The defaults of options that only some rules use.
+PARTICULAR = {"shrinkage": None, "span": "pair", "contrasts": "one-vs-one", "priors": "equal"}
+PARTICULAR |= {"correction": "trace", "placement": "midpoint", "optimizer": "lbfgs"}
 
 
 @dataclass(frozen=True)
@@ -135,7 +127,8 @@ class Options:
 
     def noting_unused(self) -> "Options":
         """Warn of options that were set, and that this rule does not read."""
-        for name, (default, rules) in PARTICULAR.items():
+        for name, default in PARTICULAR.items():
+            rules = [rule for rule, family in FAMILIES.items() if name in family.options]
             if (value := getattr(self, name)) != default and self.rule not in rules:
                 advice = " This rule takes class_weight." * (name == "priors")
                 warn(
@@ -148,17 +141,6 @@ class Options:
     def budget(self) -> Budget:
         """What the statistics may take, and may give up."""
         return Budget(parse_bytes(self.memory), self.covariance, self.forgettable)
-
-    @property
-    def votes(self) -> bool:
-        """Whether the rule is a vote among contrasts."""
-        return self.rule in VOTING_RULES
-
-    def give_same_rule(self, other: "Options") -> bool:
-        """Whether they differ only in what is read and stored, and in when to choose again."""
-        names = "retune", "covariance", "forgettable", *Reading._fields
-        aside = {name: getattr(self, name) for name in names}
-        return self == replace(other, **aside)
 
 
 def _comparable(value: Any) -> Any:

@@ -14,11 +14,12 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators import _continual_recoding as _recoding
 from jaxcl.estimators._batches import Batches
-from jaxcl.estimators._selection import Selection
+from jaxcl.estimators._statistics import StoreStatistics
+from jaxcl.estimators.learned import BatchLog
+from jaxcl.estimators.learned import Learned as Slot
+from jaxcl.estimators.predictor import Fitted, Predictor
 from jaxcl.features.encoding import Encoding
 from jaxcl.rules.fitted import expanded
-from jaxcl.selection.folds import Folds
-from jaxcl.selection.view import View
 from jaxcl.stats import gaps
 from jaxcl.stats.batch import Batch
 from jaxcl.stats.budget import Budget
@@ -41,7 +42,7 @@ class Learned:
     projection: tuple[int, int]  # the number of random ReLU features, and their seed
     declared: frozenset[Id] = frozenset()  # classes named before any of their rows
     batches: Batches = field(default_factory=dict)
-    kept: Selection | None = None  # chosen for fewer rows, and kept by `retune`
+    kept: Fitted | None = None  # chosen for fewer rows, and kept by `retune`
     sample: Sample = field(default_factory=Sample)  # the rows of `keep_rows`
     lifted: Lifted | None = None  # if it was begun with the kernel rule
     grouped: frozenset[Id] = frozenset()  # the tasks that were given `groups`
@@ -79,10 +80,10 @@ class Learned:
         return [np.transpose(parts[task]) for task in self.tasks]
 
     @property
-    def selection(self) -> Selection | None:
+    def selection(self) -> Fitted | None:
         """The latest settings that were chosen, for these rows or for some of them."""
-        predictor = self.cache.get("predictor")
-        return (predictor and predictor.selection) or self.kept
+        found = self.cache["slot"].fitted if "slot" in self.cache else self.kept
+        return found and found.lasting()
 
     @property
     def relu_weights(self) -> np.ndarray | None:
@@ -96,8 +97,7 @@ class Learned:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Without `retune` the selection follows from the rest, so predicting changes no pickle.
-        selection = self.selection
-        kept = selection if selection and selection.options.retune else None
+        kept = self.selection
         fields = self.columns, self.store, self.projection, self.declared, self.batches
         rest = self.sample, self.lifted, self.grouped, self.rearranged, self.encoding
         return Learned, (*fields, kept, *rest)
@@ -116,16 +116,16 @@ class Learned:
         """How a message names one."""
         return self.encoding.describe(index, self.columns)
 
-    def folds_in(self, view: View, options: "Options") -> Folds:
-        """A view's folds, with the real rows that these options may judge by."""
-        waiting = self.lifted.waiting if self.lifted and options.rule == "kernel" else Sample()
-        sample = waiting if waiting.cells else self.sample.at_most(options.keep_rows)
-        return view.with_rows(sample, self.expand, independent=not self.grouped)
+    def statistics(self, options: "Options") -> StoreStatistics:
+        """The store as the search sees it."""
+        return StoreStatistics(self, options)
 
-    def folds_beside(self, view: View) -> Folds:
-        """Its folds and rows, in the units of another model's view."""
-        sample = self.lifted.waiting if self.lifted and self.lifted.waiting.cells else self.sample
-        return view.folds_of(self.store, sample, self.expand)
+    def predictor(self, options: "Options") -> Predictor:
+        """The predictor that is kept until the options change."""
+        slot = self.cache.setdefault("slot", Slot(self, BatchLog(), self.kept))
+        if getattr(slot.fitted, "options", None) != options:
+            options.checked(self).noting_unused()
+        return Predictor.of(slot, options)
 
     def with_rows(self, batch: Batch, needs: Encoding, budget: Budget, keep_rows: int) -> "Learned":
         """The state once these rows, which have these needs, are learned."""

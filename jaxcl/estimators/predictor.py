@@ -1,299 +1,294 @@
-"""What a classifier derives from its statistics and options: settings, rules and answers.
+"""Answers a `ContinualClassifier`'s queries: it turns ids into numbers, and keeps what it fitted.
 
-Each is worked out when it is first needed, and kept. Nothing here imports scikit-learn, and only
-OSCL loads optax or compiles, so a saved model answers as soon as it is read.
+The first prediction after learning goes `stats` -> `selection.choose` -> a rule's `fit`. Later ones
+go straight to `rules.fitted.evaluate`. Nothing here imports scikit-learn, and only the voting rules
+load optax or compile, so a saved model answers as soon as it is read.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from jaxcl._core.checks import number
 from jaxcl._core.codes import positions, rows_by_code
+from jaxcl._core.containers import container, static
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators import _continual_slips as _slips
-from jaxcl.estimators._fitted import Fitted
-from jaxcl.estimators._selection import Extent, Selection
-from jaxcl.estimators.continual_options import Options
-from jaxcl.estimators.continual_state import Learned
-from jaxcl.rules.families import SMALL_TASK
-from jaxcl.rules.fitted import ABSENT, Rule, evaluate, expanded
-from jaxcl.selection import search, sets
-from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Settings
-from jaxcl.selection.folds import Splits
-from jaxcl.selection.forecast import Forecast, forecast
-from jaxcl.selection.gaussian import Gaussian
-from jaxcl.selection.kernel import KernelRule
+from jaxcl._host.limits import parse_bytes
+from jaxcl._host.notices import FewClassesWarning, warn
+from jaxcl.estimators.learned import FittedAttributes, Learned
+from jaxcl.rules import fitted, registry
+from jaxcl.rules.fitted import ABSENT, MOST_ROWS_PER_PASS, Rule, evaluate, expanded, rows_per_pass
+from jaxcl.selection import Search, choose, search_for, sets
+from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
+from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
-from jaxcl.selection.view import View
 from jaxcl.tables.reading import Read, Reading, read_to_predict
 
-if TYPE_CHECKING:
-    from jaxcl.selection.oscl import Oscl
-
-MOST_RULES_KEPT = 18  # OSCL has one for each known task.
-
-Answer = Callable[[np.ndarray, int | None], np.ndarray]  # from some rows' logits, and their task
+MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
+SHARE = number("(0, 1)")
 
 
-class Predictor(Fitted):
-    """One state under one set of options."""
+@container
+class Fitted:
+    """What predictions have worked out from one state for one request. It is saved with the state."""
 
-    def __init__(self, learned: Learned, options: Options, kept: Selection | None = None) -> None:
-        """A selection that is `kept` is used if it still holds."""
-        self.learned, self.options = learned, options.checked(learned)
-        self.rules: dict[str, Rule] = {}
-        self.selection = None
+    request: Request
+    retune: float = static()
+    selection: Selection | None
+    rules: dict[str, Rule]  # by the names that `Predictor` gives them
+
+    def lasting(self) -> "Fitted | None":
+        """Return what outlives this state: with `retune`, the selection also serves later ones."""
+        return replace(self, rules={}) if self.retune else None
+
+
+def request_of(options: Any, state: Any) -> Request:
+    """Gather the options that bear on the rule, with tasks and classes as their numbers."""
+    by_class = options.class_weight if isinstance(options.class_weight, Mapping) else {}
+    ids.check_known("task in task_weights:", options.task_weights or (), positions(state.tasks))
+    ids.check_kinds("class_weight and the classes", by_class, state.classes)
+    return Request(
+        options.rule,
+        tuple((name, getattr(options, name)) for name in registry.RULE_OPTIONS),
+        strangers=options.unknown_task == "shared",
+        all_classes=options.task_classes == "all",
+        keep_rows=options.keep_rows,
+        memory=parse_bytes(options.memory),
+        task_weights=_in_order("task_weights", options.task_weights, state.tasks),
+        class_weights=_in_order("the weights in class_weight", by_class, state.classes),
+        balanced=options.class_weight == "balanced",
+    )
+
+
+def _in_order(name: str, weights: Mapping[Id, float] | None, known: Sequence[Id]) -> Any:
+    if not weights:
+        return None
+    ordered = np.array([weights.get(each, 1.0) for each in known], float)
+    if not ordered.any():
+        raise ValueError(f"{name} are all zero")
+    return relative(ordered)
+
+
+class Predictor(FittedAttributes):
+    """One state under one set of checked options. `ContinualClassifier` documents the queries.
+
+    Attributes:
+        fitted: All that has been chosen and fitted so far. It is replaced, and never edited.
+    """
+
+    def __init__(self, state: Any, options: Any, earlier: Fitted | None = None) -> None:
+        """Start from what was fitted `earlier`, if that still holds."""
+        self.state, self.options, self.statistics = state, options, state.statistics(options)
+        self.request, self.tasks_ = request_of(options, state), state.tasks
+        self.fitted = Fitted(self.request, options.retune, None, {})
+        if earlier and earlier.request == self.request:
+            kept = earlier.selection
+            if kept is None or kept.still_holds(Extent.of(self.statistics), options.retune):
+                self.fitted = replace(earlier, retune=options.retune)
+        self._family, self._labels = registry.FAMILIES[options.rule], self.classes_
+        self._task_numbers = positions(state.tasks)
+        self._choices: dict[int | None, Choice] = {}
         self._unweighted: dict[tuple[Settings, bool], Outcomes | None] = {}
-        if kept is not None and kept.holds_for(options, self.extent):
-            self.selection = replace(kept, options=options)
 
     @staticmethod
-    def of(learned: Learned, options: Options) -> "Predictor":
-        """The predictor that is kept with `learned` until the options change."""
-        predictor = learned.cache.get("predictor")
-        if predictor is None or predictor.options != options:
-            predictor = learned.cache["predictor"] = Predictor(learned, options, learned.selection)
-        return predictor
+    def of(learned: Learned, options: Any) -> "Predictor":
+        """Return the predictor in `learned.fitted`, putting a new one there if the options differ."""
+        found = learned.fitted
+        if not (isinstance(found, Predictor) and found.options == options):
+            earlier = found.fitted if isinstance(found, Predictor) else found
+            found = learned.fitted = Predictor(learned.state, options, earlier)
+        return found
 
-    def predict(self, X: Any, task: Any = None) -> np.ndarray:
-        """The label of each row."""
-        best = self._outputs(X, task, lambda logits, _: logits.argmax(1), calibrated=False)
-        return self._labels[best]
+    def stored(self) -> Fitted:
+        """Return what a file holds in this object's place."""
+        return self.fitted
 
-    def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
-        """Calibrated probabilities (rows, classes)."""
-        return self._outputs(X, task, lambda logits, _: _softmax(logits))
+    def lasting(self) -> Fitted | None:
+        """Return what a pickle holds in this object's place, and what the next state inherits."""
+        return self.fitted.lasting()
 
-    def predict_set(self, X: Any, coverage: float, task: Any = None) -> np.ndarray:
-        """(rows, classes): whether each class is in each row's set."""
-        _check_share("coverage", coverage)
-        if not self.options.keep_rows:
-            raise ValueError("sets need real rows: learn with keep_rows, such as keep_rows=100")
-
-        def members(logits: np.ndarray, task: int | None) -> np.ndarray:
-            outcomes, least = self._outcomes(task), -np.inf
-            if outcomes is not None and outcomes.odds is not None and outcomes.weight is not None:
-                least = sets.least(outcomes.odds, outcomes.weight, 1 - coverage)
-            return (logits > ABSENT / 2) & (sets.log_odds(logits).astype(np.float32) >= least)
-
-        return self._outputs(X, task, members)
-
-    def novelty(self, X: Any) -> np.ndarray:
-        """How strange each row is."""
-        rows = self.read(X)
-        (view, novelty), scores = self._novelty, np.zeros(len(rows.X))
-        for start in range(0, len(rows.X), search.ROWS_PER_PASS[1]):
-            some = slice(start, start + search.ROWS_PER_PASS[1])
-            with np.errstate(over="ignore"):
-                features = expanded(self._encoded(rows, some), self.learned.relu_weights)
-                scores[some] = novelty.scores(view.standardised(features))
-        return scores
+    @property
+    def state_(self) -> Any:
+        """The state that has been learned."""
+        return self.state
 
     def read(self, X: Any) -> Read:
-        """A table as rows. Any method takes those too, so that text need be embedded only once."""
+        """Read a table. Every query takes the result too, so text need be embedded only once."""
         if isinstance(X, Read):
             return X
-        learned, options = self.learned, Reading.of(self.options)
-        return read_to_predict(X, learned.columns, learned.encoding, options, "ContinualClassifier")
+        state, options = self.state, Reading.of(self.options)
+        return read_to_predict(X, state.columns, state.encoding, options, "ContinualClassifier")
+
+    def predict(self, X: Any, task: Any = None) -> np.ndarray:
+        """Return each row's label."""
+        return self._labels[self._answers(X, task, lambda logits, _: logits.argmax(1), False)]
+
+    def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
+        """Return calibrated probabilities (rows, classes)."""
+        return self._answers(X, task, lambda logits, _: fitted.probabilities(logits))
+
+    def predict_set(self, X: Any, coverage: float, task: Any = None) -> np.ndarray:
+        """Mark the classes (rows, classes) in each row's set."""
+        SHARE.check("coverage", coverage)
+        if not self.options.keep_rows:
+            raise ValueError("sets need real rows: learn with keep_rows, such as keep_rows=100")
+        return self._answers(X, task, lambda x, own: sets.members(x, self._outcomes(own), coverage))
+
+    def novelty(self, X: Any) -> np.ndarray:
+        """Return how strange each row is."""
+        table, novelty = self.read(X), self._novelty
+        scores = np.zeros(len(table.X))
+        for start in range(0, len(scores), MOST_ROWS_PER_PASS):
+            some = slice(start, start + MOST_ROWS_PER_PASS)
+            with np.errstate(over="ignore"):
+                features = expanded(self._encoded(table, some), self.state.relu_weights)
+                scores[some] = novelty.scores(novelty.view.standardised(features))
+        return scores
 
     def usual_novelty(self, false_alarms: float) -> float:
-        """The most that all but this share of usual rows have."""
-        _check_share("false_alarms", false_alarms)
-        return self._novelty[1].threshold(false_alarms)
+        """Return the novelty that only this share of usual rows exceed."""
+        return self._novelty.threshold(SHARE.check("false_alarms", false_alarms))
 
-    def forecast(self, known_task: bool) -> Forecast:
-        """The error to expect."""
+    def forecast(self, known_task: bool = False) -> Forecast:
+        """Return the error to expect. A known task gets the rule of the median row's task."""
+        task = median_task(self.statistics.task, self.statistics.rows) if known_task else None
         with without_mesh():
-            outcomes = self._outcomes(self.middling_task if known_task else None)
-        return forecast(outcomes, self.learned.tasks, len(self.learned.classes))
+            return forecast(self._outcomes(task), self.tasks_, len(self._labels))
 
-    def describe(self) -> str:
-        """The rule for an unknown task, in words."""
-        options = self.options
-        if options.votes:
-            name = f"OSCL, span {options.span}" if options.rule == "oscl" else "plain SPCA"
-            return f"{name}, {options.contrasts}"
-        return str(self.choice(None).settings)
+    def describe_rule(self) -> str:
+        """Put the rule for an unknown task into words."""
+        if self._family.votes:
+            return registry.module(self.options.rule).describe(**dict(self.request.options))
+        settings = self._choice(None).settings
+        return registry.module(settings.rule).describe(**settings.keywords)
 
     def prepare(self) -> None:
-        """Choose and fit all that predictions and the forecast may need, ready to be saved."""
-        tasks = range(len(self.learned.tasks)) if self.learned.tasks != [None] else ()
-        for task in [None, *tasks[: MOST_RULES_KEPT - 2 if self.options.votes else None]]:
-            self.rule(task, calibrated=True)
+        """Choose and fit all that predictions and forecasts may need, so that it can be saved."""
+        tasks = range(len(self.tasks_) if self.tasks_ != [None] else 0)
+        for task in [None, *tasks[: MOST_RULES_KEPT - 2 if self._family.votes else None]]:
+            self._rule(task, calibrated=True)
 
-    def choice(self, task: int | None) -> Choice:
-        """The settings and the temperature for a task's number, or for an unknown task."""
-        selection = self.selection
-        if selection is None:
-            selection = self.selection = Selection(self.options, self.extent, self.method.choose())
-        if task is None:
-            return selection.choice
-        known = selection.known
-        if known is None:
-            known = self.method.choose_known(selection.choice)
-            self.selection = replace(selection, known=known)
-        return self._for_task(known, task)
+    def rule_for(self, task: Id) -> tuple[Rule, int | None, np.ndarray]:
+        """Return the calibrated rule for a task id or None, the task's number, and its classes."""
+        [(task_number, _)] = self._by_task(task, 1)
+        rule = self._rule(task_number, calibrated=True)
+        return rule, task_number, self._allowed(rule, task_number)
 
-    def rule(self, task: int | None, *, calibrated: bool) -> Rule:
-        """The fitted rule. Votes need no search unless they are to be `calibrated`."""
-        options = self.options
-        choice = self.choice(task) if calibrated or not options.votes else None
-        settings = choice.settings if choice else Settings(options.rule)
-        name = settings.rule
-        if options.votes and task is not None:
+    @functools.cached_property
+    def search(self) -> Search:
+        """What chooses and fits the rules. It keeps the covariances that it has worked out."""
+        named = self.options.class_weight if self.request.class_weights else ()
+        if unknown := set(named).difference(self.state.classes):  # They may be yet to come.
+            warn(f"class_weight names classes that were not learned: {ids.listing(unknown)}")
+        return search_for(self.statistics, self.request)
+
+    @functools.cached_property
+    def _novelty(self) -> Novelty:
+        return Novelty(self.statistics.view(kernel=self._family.learns_from == "fourier"))
+
+    def _choice(self, task: int | None) -> Choice:
+        if task not in self._choices:
+            selection, known = self.fitted.selection, task is not None
+            if selection is None or (known and selection.known is None):
+                selection = choose(self.search, selection, known=known)
+                self.fitted = replace(self.fitted, selection=selection)
+            own = selection.for_task(self.state.task_rows(task)) if known else selection.choice
+            self._choices[task] = own
+        return self._choices[task]
+
+    def _rule(self, task: int | None, calibrated: bool) -> Rule:
+        """Votes have no settings, so they need a search only if they are to be `calibrated`."""
+        votes, options = self._family.votes, self.options
+        choice = self._choice(task) if calibrated or not votes else Choice(Settings(options.rule))
+        name = choice.settings.rule
+        if votes and task is not None:
             name += " for any task" if options.task_weights else f" for task {task}"
-        rule = self.rules.get(name)
-        if rule is None:
-            method, one = self.method, np.ones((), np.float32)
-            scaling = method.view.centre, method.view.gain
-            rule = Rule(method.fit(settings, task), method.present, *scaling, one, np.int32(0))
-            self.rules = dict([*self.rules.items(), (name, rule)][-MOST_RULES_KEPT:])
-        temperature = np.float32(choice.temperature if choice else 1)
-        knee = np.float32(choice.knee) if choice and choice.knee else None
-        projection = self.learned.relu_weights
-        return replace(rule, temperature=temperature, projection=projection, knee=knee)
-
-    @functools.cached_property
-    def method(self) -> "Gaussian | Oscl":
-        """What chooses and fits the kind of rule that the options name."""
-        if not self.options.noting_unused().votes:
-            kind = KernelRule if self.options.rule == "kernel" else Gaussian
-            return kind(self.learned, self.options)
-        from jaxcl.selection.oscl import Oscl
-
-        return Oscl(self.learned, self.options)
-
-    @functools.cached_property
-    def extent(self) -> Extent:
-        """How much has been learned."""
-        learned = self.learned
-        rows = sum(part.rows for part in learned.store.parts.values())
-        taught = len({key[2] for key in learned.store.parts})
-        return Extent(rows, len(learned.tasks), len(learned.classes), taught, learned.store.form)
-
-    @property
-    def middling_task(self) -> int:
-        """The task of the median row, when rows are sorted by the size of their task."""
-        sizes = np.array([self.learned.task_rows(task).sum() for task in range(len(self.tasks_))])
-        order = sizes.argsort(kind="stable")
-        return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
-
-    @property
-    def tasks_(self) -> list[Id]:
-        """The task ids, sorted."""
-        return self.learned.tasks
-
-    def _fitted(self) -> Learned:
-        return self.learned
-
-    @property
-    def _is_weighted(self) -> bool:
-        return (
-            bool(self.options.task_weights or self.options.class_weight) and not self.options.votes
-        )
-
-    @functools.cached_property
-    def _labels(self) -> np.ndarray:
-        return ids.as_array(self.learned.classes)
-
-    @functools.cached_property
-    def _task_number(self) -> dict[Id, int]:
-        return positions(self.learned.tasks)
-
-    def _for_task(self, known: KnownTask, task: int) -> Choice:
-        """A task with few rows gets the transfer rule whenever tasks differ."""
-        counts = self.learned.task_rows(task)
-        is_small = counts[counts > 0].mean() < SMALL_TASK
-        transfer = known.transfer if known.transfer_is_better or is_small else None
-        choice = transfer or known.shared
-        assert choice is not None
-        return choice
-
-    @functools.cached_property
-    def _novelty(self) -> tuple[View, Novelty]:
-        """No task or class weight makes a row stranger."""
-        view = View(self.learned.store, self.learned.classes)
-        return view, Novelty(self.learned.folds_in(view, self.options), view.traces())
+        if (rule := self.fitted.rules.get(name)) is None:
+            rule = self.search.rule(choice.settings, task)
+            for notice in self.search.notices(rule):
+                warn(notice)
+            rules = [*self.fitted.rules.items(), (name, rule)]
+            self.fitted = replace(self.fitted, rules=dict(rules[-MOST_RULES_KEPT:]))
+        knee, temperature = choice.knee and np.float32(choice.knee), np.float32(choice.temperature)
+        return replace(rule, temperature=temperature, projection=self.state.relu_weights, knee=knee)
 
     def _outcomes(self, task: int | None) -> Outcomes | None:
-        """With task or class weights, rows are judged again without them."""
-        choice = self.choice(task)
-        if not self._is_weighted or choice.outcomes is None:
+        """Task and class weights change only the rule, so rows are judged again without them."""
+        choice, options = self._choice(task), self.options
+        if self._family.votes or not (
+            choice.outcomes and (options.task_weights or options.class_weight)
+        ):
             return choice.outcomes
-        key = choice.settings, task is not None
-        if key not in self._unweighted:
-            folds = self.method.folds
-            trial = self.method.trial_of(choice, Splits(folds, folds.emphasised(None)), key[1])
-            again = trial.assess(choice, calibrate=False)
-            self._unweighted[key] = again.doubted(choice.outcomes.allowance).outcomes
+        if (key := (choice.settings, task is not None)) not in self._unweighted:
+            self._unweighted[key] = self.search.unweighted_outcomes(choice, known=task is not None)
         return self._unweighted[key]
 
-    def _outputs(self, X: Any, task: Any, answer: Answer, *, calibrated: bool = True) -> np.ndarray:
-        read, result = self.read(X), None
+    def _answers(self, X: Any, task: Any, answer: Callable, calibrated: bool = True) -> np.ndarray:
+        """Gather `answer(logits, task number)` for a few rows at a time, to bound the memory."""
+        table, result = self.read(X), None
         with without_mesh():
-            for number, rows in self._by_task(task, len(read.X)):
-                for some, logits in self._logits(read, rows, number, calibrated):
-                    found = answer(logits, number)
+            for task_number, rows in self._by_task(task, len(table.X)):
+                rule = self._rule(task_number, calibrated)
+                allowed = self._allowed(rule, task_number)
+                length = rows_per_pass(rule.scorer, len(allowed))
+                for start in range(0, len(rows), length):
+                    some = rows[start : start + length]
+                    with np.errstate(all="ignore"):
+                        logits = evaluate(rule, self._encoded(table, some), task_number, allowed)
+                    _check_scored(logits, some)
+                    found = answer(logits, task_number)
                     if result is None:
-                        result = np.zeros((len(read.X), *found.shape[1:]), found.dtype)
+                        result = np.zeros((len(table.X), *found.shape[1:]), found.dtype)
                     result[some] = found
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
 
-    def _encoded(self, read: Read, some: np.ndarray | slice) -> np.ndarray:
-        usual = self.learned.usual if read.has_gaps else None
-        return self.learned.encoding.features(read.X[some], usual)
+    def _encoded(self, table: Read, some: np.ndarray | slice) -> np.ndarray:
+        usual = self.state.usual if table.has_gaps else None
+        return self.state.encoding.features(table.X[some], usual)
 
     def _by_task(self, task: Any, rows: int) -> list[tuple[int | None, np.ndarray]]:
-        """Each task's number, or None if it is unknown, with its rows."""
+        """List each task's number, or None if it is unknown, with the positions of its rows."""
         if task is None:
             return [(None, np.arange(rows))] * (rows > 0)
         tasks, codes = ids.encode_owners(task, "task", rows)
-        ids.check_kinds("task", tasks, self.learned.tasks[-1:])
-        if self.options.unknown_task == "error":
-            advice = ". unknown_task='shared' allows others."
-            ids.check_known("task", tasks, self.learned.store.limits, advice)
-        return [(self._task_number.get(tasks[code]), own) for code, own in rows_by_code(codes)]
-
-    def _logits(
-        self, read: Read, rows: np.ndarray, task: int | None, calibrated: bool
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Some of one task's rows at a time, to bound the memory, and their logits."""
-        rule = self.rule(task, calibrated=calibrated)
-        allowed, length = rule.present, search.rows_per_pass(rule.scorer, len(rule.present))
-        if task is not None and self.options.task_classes == "own":
-            allowed = allowed & (self.learned.task_rows(task) > 0)
-            if not allowed.any():
-                raise ValueError(
-                    f"no class of task {self.learned.tasks[task]!r} has any weight. "
-                    "See task_weights and class_weight."
-                )
-            _slips.warn_of_unlearned_classes(
-                self.learned, task, self.options.unknown_task == "shared"
+        ids.check_kinds("task", tasks, self.tasks_[-1:])
+        if not self.request.strangers:
+            ids.check_known(
+                "task", tasks, self._task_numbers, ". unknown_task='shared' allows others."
             )
-        for start in range(0, len(rows), length):
-            some = rows[start : start + length]
-            with np.errstate(all="ignore"):
-                logits = evaluate(rule, self._encoded(read, some), task, allowed)
-            best = logits.max(1)
-            if not (sound := (best > ABSENT / 2) & (best < np.inf)).all():
-                raise ValueError(
-                    f"row {some[sound.argmin()]} of X is too far from all that was learned to be "
-                    "scored"
+        return [(self._task_numbers.get(tasks[code]), own) for code, own in rows_by_code(codes)]
+
+    def _allowed(self, rule: Rule, task: int | None) -> np.ndarray:
+        """Mark the classes that a task may be given, and warn if a newcomer has shown only a few."""
+        if task is None or self.request.all_classes:
+            return rule.present
+        name, own, in_all = self.tasks_[task], self.state.task_rows(task), self.state.class_rows
+        if not (allowed := rule.present & (own > 0)).any():
+            raise ValueError(
+                f"no class of task {name!r} has any weight. See task_weights and class_weight."
+            )
+        count, others_have_them = np.count_nonzero(own), (in_all > own)[own > 0].all()
+        if (
+            others_have_them
+            and count < np.count_nonzero(in_all)
+            and (self.request.strangers or count == 1)
+        ):
+            warn(
+                FewClassesWarning(
+                    f"task {name!r} has rows only of {ids.listing(self._labels[own > 0].tolist())}, so no "
+                    'other class is predicted for it. task_classes="all" lets it choose among all.'
                 )
-            yield some, logits
+            )
+        return allowed
 
 
-def _softmax(logits: np.ndarray) -> np.ndarray:
-    shares = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
-    return shares / shares.sum(1, keepdims=True)
-
-
-def _check_share(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not (isinstance(value, Real) and 0 < float(value) < 1):
-        raise ValueError(f"{name} must be a share between 0 and 1, not {value!r}")
+def _check_scored(logits: np.ndarray, rows: np.ndarray) -> None:
+    best = logits.max(1)
+    if not (sound := (best > ABSENT / 2) & (best < np.inf)).all():
+        row = rows[sound.argmin()]
+        raise ValueError(f"row {row} of X is too far from all that was learned to be scored")

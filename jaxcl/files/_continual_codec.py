@@ -1,5 +1,6 @@
 """A classifier's state as JSON and tensors, and back."""
 
+from dataclasses import astuple
 from numbers import Integral
 from typing import Any
 
@@ -8,14 +9,14 @@ import numpy as np
 from jaxcl._core.codes import positions
 from jaxcl._host.ids import ordered
 from jaxcl.estimators._batches import batch_tensors, decode_batches, encode_batches
-from jaxcl.estimators._selection import Extent, Selection
 from jaxcl.estimators.continual_options import Options
 from jaxcl.estimators.continual_state import Learned
-from jaxcl.estimators.predictor import Predictor
+from jaxcl.estimators.predictor import Fitted
 from jaxcl.features.encoding import Encoding
 from jaxcl.files import _store_codec as codec
 from jaxcl.files import _trees
 from jaxcl.files._store_codec import Tensors, under
+from jaxcl.selection.choice import Extent, Selection
 from jaxcl.stats.kernel import EVERY_ROW, Lifted
 from jaxcl.tables.columns import Columns
 
@@ -61,11 +62,11 @@ def _encode_derived(
 ) -> dict[str, Any]:
     """The selection and the rules that have been made, and that hold for these options."""
     try:
-        predictor = Predictor.of(learned, options)
+        predictor = learned.predictor(options)
     except ValueError:  # Wrong options can be saved, and mended later.
         return {"selection": None, "rules": {}}
-    rules, selection = predictor.rules, predictor.selection
-    chosen = selection and (selection.extent, selection.choice, selection.known)
+    rules, selection = predictor.fitted.rules, predictor.fitted.selection
+    chosen = selection and (astuple(selection.extent), selection.choice, selection.known)
     return {
         "selection": _trees.encode(chosen, "selection", tensors),
         "rules": {name: _trees.encode(rules[name], f"rules.{name}", tensors) for name in rules},
@@ -120,9 +121,9 @@ def decode(
         encoding=Encoding.loaded(state),
     )
     if state["selection"] or state["rules"]:
-        predictor = Predictor.of(learned, Options.saved(options))
+        predictor, selection = learned.predictor(Options.saved(options)), None
         if chosen := _trees.decode(state["selection"], tensors):
-            extent, choice, known = chosen
-            predictor.selection = Selection(predictor.options, Extent(*extent), choice, known)
-        predictor.rules = {name: _trees.decode(x, tensors) for name, x in state["rules"].items()}
+            selection = Selection(Extent(*chosen[0]), *chosen[1:])
+        rules = {name: _trees.decode(x, tensors) for name, x in state["rules"].items()}
+        predictor.fitted = Fitted(predictor.request, predictor.options.retune, selection, rules)
     return learned

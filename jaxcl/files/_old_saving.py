@@ -16,7 +16,6 @@ import jaxcl
 from jaxcl._core.checks import check_choice
 from jaxcl._core.containers import container_name
 from jaxcl.estimators.continual_options import Options
-from jaxcl.estimators.predictor import Predictor
 from jaxcl.files import _continual_codec as continual_codec
 from jaxcl.files import _soundness, _trees
 from jaxcl.files import disk_format as _disk_format
@@ -91,7 +90,7 @@ def load_to_predict(path: Path, **reading: Any) -> Any:
             return _decode(contents)
         options = _options(contents)
         state = _learned(contents, options), Options.saved(options)
-    return Predictor.of(*state)
+    return state[0].predictor(state[1])
 
 
 def _checked(contents: Contents) -> Contents:

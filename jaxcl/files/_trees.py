@@ -16,7 +16,7 @@ from jaxcl.files._soundness import describe
 # What to import so that a container of this name, or of this package, is known.
 HOMES = {
     "rules.Votes": "rules.votes",
-    "rules.Kernel": "rules.kernel",
+    "rules.Kernel": "rules._kernel",
     "selection": "selection.choice",
     **{name: name for name in ("stats", "features", "rules", "oscl", "ist", "ensemble", "online")},
 }

@@ -5,9 +5,9 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, cholesky, solve_lower
-from jaxcl._core.checks import check_choice
-from jaxcl.rules._shared import TARGETS, Linear, log_priors, mean_noise, shrunk
-from jaxcl.rules.fitted import Rule, from_cells
+from jaxcl.rules._from_cells import from_cells
+from jaxcl.rules.covariances import TARGETS, log_priors, mean_noise, shrunk
+from jaxcl.rules.fitted import Linear, Rule
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 
@@ -21,38 +21,54 @@ def discriminant(
     *,
     target: str = "identity",
 ) -> Rule:
-    """Gaussian classes that share one covariance.
+    """Fit Gaussian classes that share one covariance.
 
     With m a class's mean and P the shrunk covariance within classes, a row x has the logit
 
         m' P^-1 x - m' P^-1 m / 2 + log(the class's share of the weight).
 
-    It is scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)`. See
+    It equals scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)`. See
     Hastie, Tibshirani and Friedman, "The Elements of Statistical Learning", section 4.3.
 
     Args:
         cells: The statistics, in any covariance form.
-        task_weights: (tasks,): each multiplies its task's rows' weights. A covariance that tasks
-            share cannot be weighted by task, so there they move only the means and the priors.
-        shrinkage: In [0, 1]: how far the covariance moves toward a diagonal of the same trace.
-        target: That diagonal is a multiple of the `"identity"`, or of each column's `"variance"`,
-            which suits columns of unlike units.
+        task_weights: A weight for each task (tasks,), which multiplies the weights of its rows. By
+            default all are 1. If tasks share one stored covariance, these weights move only the
+            means and the priors.
+        shrinkage: How far the covariance moves toward a diagonal, in [0, 1]. The default is 0.1.
+        target: That diagonal: a multiple of the `"identity"` (the default), or of each column's
+            `"variance"`, which suits columns of unlike units.
+
+    Returns:
+        A `Rule`, to pass to `logits`.
+
+    Example:
+        >>> from jaxcl import rules, stats
+        >>> X, y = [[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1]
+        >>> cells = stats.update(stats.init(tasks=1, classes=2, features=1), X, y, task=0)
+        >>> rule = rules.discriminant(cells, shrinkage=0.3)
+        >>> rules.logits(rule, [[2.0], [3.0]]).argmax(1).tolist()
+        [0, 1]
     """
-    check_choice("target", target, TARGETS)
     return from_cells(fit, cells, task_weights, {"shrinkage": shrinkage}, target=target)
 
 
 def fit(moments: Moments, shrinkage: Tensor, target: str) -> Linear:
-    """The directions `P^-1 m`, through a Cholesky factor."""
+    """Solve for the directions `P^-1 m` through a Cholesky factor."""
     factor, classes = cholesky(shrunk(moments, "class", shrinkage, target)), moments.by_class
-    whitened = solve_lower(factor, classes.means)
-    offsets = log_priors(classes.weights) - (whitened**2).sum(1) / 2
+    means = solve_lower(factor, classes.means)
+    offsets = log_priors(classes.weights) - (means**2).sum(1) / 2
     if moments.evened:
         offsets += mean_noise(moments, classes, factor)
-    return Linear(solve_lower(factor, whitened, transposed=True), offsets)
+    return Linear(solve_lower(factor, means, transposed=True), offsets)
 
 
 def candidates(moments: Moments, shrinkage: float | None) -> list[dict[str, Any]]:
-    """Both targets, at the `shrinkage` given or at a range of them."""
+    """List both targets, each at the `shrinkage` given or at a range of shrinkages."""
     shrinkages = SHRINKAGES if shrinkage is None else (shrinkage,)
     return [{"shrinkage": each, "target": target} for target in TARGETS for each in shrinkages]
+
+
+def describe(shrinkage: float, target: str) -> str:
+    """Put the settings into words."""
+    return f"discriminant, shrinkage {shrinkage:g} toward {TARGETS[target]}"

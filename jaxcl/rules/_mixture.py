@@ -1,40 +1,34 @@
-"""The mixture: a Gaussian for each *component*, a class or a cell, summed by class."""
+"""The mixture: a Gaussian for each *component*, whose densities are summed by class.
+
+A component is a whole class, or one cell: the rows of one class in one task.
+"""
 
 from numbers import Real
 from typing import Any
 
 from jax.typing import ArrayLike
 
-from jaxcl._core.arrays import (
-    Tensor,
-    cholesky,
-    diagonal,
-    eigh,
-    invert_lower,
-    matmul,
-    namespace,
-    segment_logsumexp,
-    segment_sum,
-    solve_lower,
-)
+from jaxcl._core import arrays
+from jaxcl._core.arrays import Tensor, cholesky, matmul, namespace, solve_lower
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import container
-from jaxcl.rules._shared import TARGETS, log_priors, mean_noise, shrunk
-from jaxcl.rules.fitted import ABSENT, Rule, from_cells
+from jaxcl.rules._from_cells import from_cells
+from jaxcl.rules.covariances import TARGETS, log_priors, mean_noise, shrunk
+from jaxcl.rules.fitted import ABSENT, Rule
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 
-COMPONENTS = ("class", "cell")
 SHRINKAGES = (1.0, 0.9, 0.5, 0.1, 0.01)
 BLENDS = (0.0, 0.05, 0.1, 0.2, 0.5, 0.75, 0.9, 0.99)
 
 
 @container
 class Mixture:
-    """A component's log density is `offset + slope * linear . x + sum(gain * along^2)`.
+    """The mixture's scorer.
 
-    Here `along = directions @ x - centres`. Leading axes of `offsets`, `slope` and `gains` hold
-    several blends, which share all the rest.
+    A component's log density at x is `offset + slope * linear . x + sum(gain * along^2)`, where
+    `along = directions @ x - centres`. The search scores several blends at once: the axis marked
+    `...` then has one entry for each, and they share the other fields.
     """
 
     offsets: Tensor  # (components, ...)
@@ -44,25 +38,29 @@ class Mixture:
     directions: Tensor  # (components, rank, features)
     centres: Tensor  # (components, rank)
     labels: Tensor | None  # (components,) each cell's class; None if components are classes
-    tasks: Tensor | None  # (components,) likewise each cell's task
+    tasks: Tensor | None  # (components,) each cell's task; None if components are classes
 
-    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
-        """(..., rows, classes). Told the task, a class that it has keeps to that task's cell."""
-        xp, (count, rank, features) = namespace(X), self.directions.shape
+    def log_densities(self, X: Tensor) -> Tensor:
+        """Return each component's log density (components, blends, rows), with its prior."""
+        count, rank, features = self.directions.shape
         along = matmul(self.directions.reshape(-1, features), X.T).reshape(count, rank, len(X))
         along -= self.centres[..., None]
         along *= along
-        logs = matmul(self.gains.reshape(count, -1, rank), along)  # (components, blends, rows)
+        logs = matmul(self.gains.reshape(count, -1, rank), along)
         logs += self.slope.reshape(-1, 1) * matmul(self.linear, X.T)[:, None]
         logs += self.offsets.reshape(count, -1, 1)
-        classes = allowed.shape[-1]
+        return logs
+
+    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
+        """Score rows (..., rows, classes). A known task uses its own cell of each class it has."""
+        xp, logs, classes = namespace(X), self.log_densities(X), allowed.shape[-1]
         if self.labels is not None and self.tasks is not None:
             if task is not None:
-                learned = self.offsets.reshape(count, -1)[:, :1] > ABSENT / 2
+                learned = self.offsets.reshape(len(logs), -1)[:, :1] > ABSENT / 2
                 own = learned & (self.tasks[:, None] == xp.atleast_1d(task))
-                taught = segment_sum(own.astype(X.dtype), self.labels, classes)[self.labels] > 0
-                logs = xp.where((own | ~taught)[:, None], logs, ABSENT)
-            logs = segment_logsumexp(logs, self.labels, classes)
+                taught = arrays.segment_sum(own.astype(X.dtype), self.labels, classes)[self.labels]
+                logs = xp.where((own | (taught == 0))[:, None], logs, ABSENT)
+            logs = arrays.segment_logsumexp(logs, self.labels, classes)
         return xp.moveaxis(logs, 0, -1).reshape(*self.slope.shape, len(X), classes)
 
 
@@ -76,7 +74,7 @@ def mixture(
     rank: int | None = None,
     target: str = "identity",
 ) -> Rule:
-    """Gaussians whose covariances lie between the pooled one and their own.
+    """Fit Gaussians whose covariances lie between the pooled one and their own.
 
     With P the discriminant's shrunk covariance, a component whose own covariance is C gets
 
@@ -87,18 +85,31 @@ def mixture(
     "Regularized Discriminant Analysis", 1989.
 
     Args:
-        cells: The statistics, with a covariance for each cell.
-        task_weights: As in `discriminant`. They move a cell's Gaussian only through its prior.
-        shrinkage: As in `discriminant`.
-        blend: In [0, 1], and below 1 with a `rank`.
-        components: A Gaussian for each `"class"`, over all tasks, or for each `"cell"`.
-        rank: Keep only this many leading directions of each C, which is quicker to score and, with
-            many features, more accurate. As in probabilistic PCA, each then counts only for its
-            variance above the last one's.
-        target: As in `discriminant`.
+        cells: The statistics, made with `covariance="cell"`.
+        task_weights: A weight for each task (tasks,), which multiplies the weights of its rows. By
+            default all are 1. A cell's own mean and covariance do not depend on them.
+        shrinkage: How far P moves toward a diagonal, in [0, 1]. The default is 0.1.
+        blend: The share of a component's own covariance, in [0, 1]. With a `rank` it must be below
+            1. The default is 0.5.
+        components: Fit a Gaussian to each `"class"` over all tasks (the default), or to each
+            `"cell"`.
+        rank: Keep only this many leading directions of each C; by default all are kept. That is
+            quicker to score and, with many features, more accurate. As in probabilistic PCA, each
+            direction then counts only for its variance above the last direction's.
+        target: The diagonal that P moves toward: a multiple of the `"identity"` (the default), or
+            of each column's `"variance"`.
+
+    Returns:
+        A `Rule`, to pass to `logits`.
+
+    Example:
+        >>> from jaxcl import rules, stats
+        >>> X, y = [[-0.1], [0.1], [-3.0], [3.0]], [0, 0, 1, 1]  # one mean, two spreads
+        >>> cells = stats.update(stats.init(tasks=1, classes=2, features=1), X, y, task=0)
+        >>> rules.logits(rules.mixture(cells), [[0.0], [5.0]]).argmax(1).tolist()
+        [0, 1]
     """
-    check_choice("components", components, COMPONENTS)
-    check_choice("target", target, TARGETS)
+    check_choice("components", components, ("class", "cell"))
     if cells.scatter.shape[:2] != cells.counts.shape:
         raise ValueError("a mixture needs cells made with covariance='cell'")
     if rank is not None:
@@ -112,27 +123,21 @@ def mixture(
 
 
 def fit(
-    moments: Moments,
-    shrinkage: Tensor,
-    blend: Tensor,
-    components: str,
-    rank: int | None,
-    target: str,
+    moments: Moments, shrinkage: Tensor, blend: Tensor, components: str, rank: Any, target: str
 ) -> Mixture:
-    """With a `rank`, `blend` may be a vector of blends to score at once."""
+    """Fit each component's Gaussian. With a `rank`, `blend` may hold several blends at once."""
     pooled, pooling = shrunk(moments, "class", shrinkage, target), moments.pooling(components)
     blend = namespace(pooled).asarray(blend, pooled.dtype)
     if rank is None:
         terms = _whole(pooled, moments.covariances(components), pooling.means, blend)
     else:
         terms = _low_rank(pooled, moments.factors(components, rank), pooling.means, blend)
-    terms["offsets"] += log_priors(pooling.weights).reshape(-1, *[1] * blend.ndim)
+    by_component = (-1, *[1] * blend.ndim)
+    terms["offsets"] += log_priors(pooling.weights).reshape(by_component)
     if moments.evened:
         # A component's own covariance is no help in the directions that its rows do not span.
-        unspanned = 1 - (pooling.counts / moments.features).clip(0, 1).reshape(
-            -1, *[1] * blend.ndim
-        )
-        noise = mean_noise(moments, pooling, cholesky(pooled)).reshape(unspanned.shape)
+        unspanned = 1 - (pooling.counts / moments.features).clip(0, 1).reshape(by_component)
+        noise = mean_noise(moments, pooling, cholesky(pooled)).reshape(by_component)
         terms["offsets"] += noise / (1 - blend * unspanned)
     tasks, labels = divmod(moments.codes, moments.classes) if components == "cell" else (None, None)
     centres = matmul(terms["directions"], pooling.means[..., None])[..., 0]
@@ -140,26 +145,26 @@ def fit(
 
 
 def _whole(pooled: Tensor, own: Tensor, means: Tensor, blend: Tensor) -> dict[str, Tensor]:
-    """Each component whitens by the Cholesky factor of its blended covariance."""
+    """Whiten each component by the Cholesky factor of its blended covariance."""
     xp, factors = namespace(pooled), cholesky((1 - blend) * pooled + blend * own)
     return {
-        "offsets": -xp.log(diagonal(factors)).sum(1),
+        "offsets": -xp.log(arrays.diagonal(factors)).sum(1),
         "slope": xp.zeros_like(blend),
         "gains": xp.full(means.shape, -0.5, means.dtype),
         "linear": xp.zeros_like(means),
-        "directions": invert_lower(factors),
+        "directions": arrays.invert_lower(factors),
     }
 
 
 def _low_rank(pooled: Tensor, factors: Tensor, means: Tensor, blend: Tensor) -> dict[str, Tensor]:
-    """Woodbury's identity, after whitening by the pooled covariance.
+    """Whiten by the pooled covariance, and invert each low-rank update by Woodbury's identity.
 
-    A row's own squared length is then the same for all components, and is left out.
+    A whitened row's squared length is the same for all components, so it is left out.
     """
     xp, (count, rank, features) = namespace(pooled), factors.shape
     whitener = cholesky(pooled)
     factors, means = solve_lower(whitener, factors), solve_lower(whitener, means)
-    variances, vectors = eigh(matmul(factors, factors.mT))
+    variances, vectors = arrays.eigh(matmul(factors, factors.mT))
     variances = xp.maximum(variances, 0)
     kept = xp.ones_like(variances)  # the share of each direction's variance that counts
     if rank < features:
@@ -180,6 +185,12 @@ def _low_rank(pooled: Tensor, factors: Tensor, means: Tensor, blend: Tensor) -> 
 
 
 def candidates(moments: Moments, shrinkage: float | None) -> list[dict[str, Any]]:
-    """Shrinkages and blends. The search adds the target, the components and the rank."""
+    """List shrinkages and blends. The search adds the target, the components and the rank."""
     shrinkages = SHRINKAGES if shrinkage is None else (shrinkage,)
     return [{"shrinkage": each, "blend": blend} for each in shrinkages for blend in BLENDS]
+
+
+def describe(shrinkage: float, blend: float, components: str, target: str, **_: Any) -> str:
+    """Put the settings into words."""
+    kind = f"mixture, a Gaussian for each {components}"
+    return f"{kind}, blend {blend:g}, shrinkage {shrinkage:g} toward {TARGETS[target]}"

@@ -5,13 +5,13 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, add_diagonal, cholesky, divide, matmul, solve_lower
-from jaxcl._core.checks import check_choice
-from jaxcl.rules._shared import TARGETS, Linear, target_diagonal
-from jaxcl.rules.fitted import Rule, from_cells
+from jaxcl.rules._from_cells import from_cells
+from jaxcl.rules.covariances import TARGETS, normal_equations, target_diagonal
+from jaxcl.rules.fitted import Linear, Rule
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 
-PENALTIES = (0.1, 10.0, 3.0, 1.0, 0.3, 0.03, 0.01, 1e-3, 1e-4)  # of a column's mean scatter
+PENALTIES = (0.1, 10.0, 3.0, 1.0, 0.3, 0.03, 0.01, 1e-3, 1e-4)  # times the columns' mean scatter
 
 
 def ridge(
@@ -21,7 +21,7 @@ def ridge(
     *,
     target: str = "identity",
 ) -> Rule:
-    """Least squares for each class's indicator t, with an intercept b that is not penalised.
+    """Fit least squares to each class's indicator t, with an intercept b that is not penalised.
 
         minimise  sum over rows of weight * (t - v' x - b)^2  +  penalty * v' T v
 
@@ -31,23 +31,27 @@ def ridge(
 
     Args:
         cells: The statistics, in any covariance form.
-        task_weights: As in `discriminant`. Their scale matters, since the penalty is fixed.
-        penalty: Not negative.
-        target: T is the `"identity"`, or the diagonal of the columns' `"variance"`.
+        task_weights: A weight for each task (tasks,), which multiplies the weights of its rows. By
+            default all are 1. Their scale matters, since the penalty does not scale with them.
+        penalty: A number that is not negative. The default is 1.
+        target: The matrix T: the `"identity"` (the default), or the diagonal of the columns'
+            `"variance"`, which suits columns of unlike units.
+
+    Returns:
+        A `Rule`, to pass to `logits`.
+
+    Example:
+        >>> from jaxcl import rules, stats
+        >>> X, y = [[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1]
+        >>> cells = stats.update(stats.init(tasks=1, classes=2, features=1), X, y, task=0)
+        >>> rules.logits(rules.ridge(cells), [[2.0], [3.0]]).argmax(1).tolist()
+        [0, 1]
     """
-    check_choice("target", target, TARGETS)
     return from_cells(fit, cells, task_weights, {"penalty": penalty}, target=target)
 
 
-def normal_equations(moments: Moments) -> tuple[Tensor, Tensor]:
-    """The centred rows' products with themselves, and with the targets (classes, features)."""
-    offsets = moments.by_class.means - moments.mean
-    products = moments.by_class.weights[:, None] * offsets
-    return moments.scatter("class") + matmul(products.T, offsets), products
-
-
 def fit(moments: Moments, penalty: Tensor, target: str) -> Linear:
-    """The penalty may differ by feature."""
+    """Solve the normal equations. The `penalty` is one number, or one for each feature."""
     classes, (scatter, products) = moments.by_class, normal_equations(moments)
     factor = cholesky(add_diagonal(scatter, penalty * target_diagonal(moments, target)))
     directions = solve_lower(factor, solve_lower(factor, products), transposed=True)
@@ -56,14 +60,15 @@ def fit(moments: Moments, penalty: Tensor, target: str) -> Linear:
 
 
 def candidates(moments: Moments, shrinkage: float | None) -> list[dict[str, Any]]:
-    """Both targets, at penalties in proportion to the scatter. It has no shrinkage to fix."""
+    """List both targets, at penalties in proportion to the scatter. Ridge has no shrinkage."""
+    found = []
+    for target in TARGETS:
+        variance = (moments.variances / target_diagonal(moments, target)).mean()
+        unit = float(moments.weights.sum() * variance)
+        found += [{"penalty": float(f"{x * unit:.3g}"), "target": target} for x in PENALTIES]
+    return found
 
-    def unit(target: str) -> float:
-        mean = (moments.variances / target_diagonal(moments, target)).mean()
-        return float(moments.weights.sum() * mean)
 
-    return [
-        {"penalty": float(f"{share * unit(target):.3g}"), "target": target}
-        for target in TARGETS
-        for share in PENALTIES
-    ]
+def describe(penalty: float, target: str) -> str:
+    """Put the settings into words."""
+    return f"ridge, penalty {penalty:g} in units of {TARGETS[target]}"

@@ -1,38 +1,36 @@
-"""How far a row lies from each class, by a covariance half pooled and half the class's own.
+"""How far a row lies from each class, for `novelty`.
 
-The pooled one alone gives the Mahalanobis distance of Lee, Lee, Lee and Shin, "A Simple Unified
+The distance uses a covariance that is half the pooled one and half the class's own. The pooled
+one alone gives the Mahalanobis distance of Lee, Lee, Lee and Shin, "A Simple Unified
 Framework for Detecting Out-of-Distribution Samples and Adversarial Attacks", 2018.
 """
 
 from jaxcl._core.arrays import Tensor, cholesky, eigh, matmul, namespace, solve_lower
 from jaxcl._core.containers import container
-from jaxcl.rules._shared import shrunk
+from jaxcl.rules.covariances import shrunk
 from jaxcl.stats.moments import Moments
 
 
 @container
 class Distances:
-    """Woodbury's identity, after whitening by the pooled covariance."""
+    """A scorer of distances. It whitens by the pooled covariance, and uses Woodbury's identity."""
 
-    whitener: Tensor  # its lower Cholesky factor
-    means: Tensor  # (classes, features)
-    directions: Tensor  # (classes, rank, features) along which a class's own spread excuses a row
+    whitener: Tensor  # the lower Cholesky factor of the pooled covariance
+    means: Tensor  # (classes, features) whitened
+    directions: Tensor  # (classes, rank, features) along which each class spreads the most
 
     def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
-        """(rows, classes): the squared distances, for each feature."""
+        """Return the squared distances (rows, classes), divided by the number of features."""
         (classes, rank, features), X = self.directions.shape, solve_lower(self.whitener, X)
-        squares = (
-            (X**2).sum(1, keepdims=True) - 2 * matmul(X, self.means.T) + (self.means**2).sum(1)
-        )
+        squares = (X**2).sum(1)[:, None] - 2 * matmul(X, self.means.T) + (self.means**2).sum(1)
+        centres = (self.directions * self.means[:, None]).sum(2)
         along = matmul(X, self.directions.reshape(classes * rank, features).T)
-        along = along.reshape(len(X), classes, rank) - (self.directions * self.means[:, None]).sum(
-            2
-        )
+        along = along.reshape(len(X), classes, rank) - centres
         return namespace(X).maximum(squares - (along**2).sum(2), 0) * (2 if rank else 1) / features
 
 
 def fit(moments: Moments, shrinkage: Tensor, rank: int) -> Distances:
-    """Each class's own covariance keeps `rank` directions. With 0, only the pooled one is used."""
+    """Keep `rank` directions of each class's own covariance. With 0, use only the pooled one."""
     whitener = cholesky(shrunk(moments, "class", shrinkage, "identity"))
     means = solve_lower(whitener, moments.by_class.means)
     if rank == 0:

@@ -1,12 +1,14 @@
-"""A fitted rule, its logits, and what all rules do on the way from cells."""
+"""A fitted rule, and how it turns rows into logits.
 
-import functools
-from collections.abc import Callable
-from numbers import Real
-from typing import Any, Protocol
+A `Rule` holds what all rules share: the scaling of rows, the classes that were learned and the
+temperature. Its `scorer` is the part that differs from rule to rule.
+"""
+
+from typing import Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,15 +16,21 @@ from jaxcl._core.arrays import Tensor, matmul, namespace
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.shapes import broadcast, check_shape
-from jaxcl.stats import Cells
-from jaxcl.stats.moments import of_cells
 
 ABSENT = -1e30  # The logit of a class that is ruled out. Unlike -inf, zero times it is zero.
-MOST = {"shrinkage": 1.0, "blend": 1.0}  # Other numeric settings need only be finite.
+NUMBERS_PER_PASS = 2**20  # So many intermediate numbers stay in a core's cache.
+FEWEST_ROWS_PER_PASS, MOST_ROWS_PER_PASS = 256, 8192
 
 
 class Status(Flags):
-    """Bit flags. Zero means that all is well; `message` says what to do about the rest."""
+    """What went wrong in fitting a rule, as bit flags. Zero means that all is well.
+
+    Example:
+        >>> from jaxcl import rules, stats
+        >>> rule = rules.ridge(stats.init(tasks=1, classes=2, features=2))
+        >>> rules.Status(int(rule.status)).message
+        'No row has any weight, so no class can be predicted. Add rows.'
+    """
 
     OK = 0
     EMPTY = 1, "No row has any weight, so no class can be predicted. Add rows."
@@ -32,28 +40,48 @@ class Status(Flags):
 
 
 class Scorer(Protocol):
-    """The part of a rule that is its own: a container of arrays."""
+    """The arrays that one kind of rule has fitted, in a container.
+
+    A scorer that projects each row onto many vectors calls them `directions` (..., features), so
+    that `rows_per_pass` can bound its memory.
+    """
 
     def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
-        """(rows, classes) for standardised rows. Only those of the `allowed` classes matter."""
+        """Score standardised rows (rows, classes). Only the `allowed` classes' scores matter."""
+
+
+@container
+class Linear:
+    """The scorer of a linear rule: one matrix product and an offset."""
+
+    directions: Tensor  # (classes, features)
+    offsets: Tensor  # (classes,)
+
+    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
+        """Score rows (rows, classes). The task makes no difference."""
+        return matmul(X, self.directions.T) + self.offsets
 
 
 @container
 class Rule:
-    """All that prediction needs. `status`, which holds `Status` flags, is public."""
+    """A fitted classifier: a pytree of arrays to pass to `logits`, `error` or `jaxcl.save`.
+
+    Attributes:
+        status: An integer that holds `Status` flags. The other fields are private.
+    """
 
     scorer: Scorer
-    present: Tensor  # (classes,) whether any weight was learned
+    present: Tensor  # (classes,) whether the class has any weight
     centre: Tensor  # (features,) rows are standardised as `(row - centre) * gain`
     gain: Tensor
-    temperature: Tensor
+    temperature: Tensor  # what the scores are divided by
     status: Tensor
     projection: Tensor | None = None  # (columns, count) of random ReLU features to append
     knee: Tensor | None = None  # the gap to the best score at which `softened` bends
 
 
 def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
-    """Rows with their random features appended."""
+    """Append the random ReLU features to rows."""
     if projection is None:
         return X
     xp = namespace(X, projection)
@@ -61,18 +89,29 @@ def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
 
 
 def softened(scores: Tensor, knee: Tensor | None) -> Tensor:
-    """Scores whose gaps to the best grow only as a logarithm, as they would with heavy tails."""
+    """Shrink gaps to the best score that pass the `knee` to a logarithm, as heavy tails would."""
     if knee is None:
         return scores
-    xp = namespace(scores)
-    best = scores.max(-1, keepdims=True)
-    return xp.where(
-        best > ABSENT / 2, -knee * xp.log1p((xp.maximum(best, ABSENT) - scores) / knee), best
-    )
+    xp, best = namespace(scores), scores.max(-1, keepdims=True)
+    gaps = xp.maximum(best, ABSENT) - scores
+    return xp.where(best > ABSENT / 2, -knee * xp.log1p(gaps / knee), best)
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    """Return the softmax of logits (rows, classes), in float64."""
+    shares = np.exp(logits.astype(float) - logits.max(1, keepdims=True))
+    return shares / shares.sum(1, keepdims=True)
+
+
+def rows_per_pass(scorer: Scorer, classes: int) -> int:
+    """Return how many rows to score at a time."""
+    directions = getattr(scorer, "directions", None)
+    per_row = classes if directions is None else directions.size // directions.shape[-1]
+    return max(FEWEST_ROWS_PER_PASS, min(NUMBERS_PER_PASS // max(per_row, 1), MOST_ROWS_PER_PASS))
 
 
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
-    """`logits` without checks, for arrays that are all NumPy's or all JAX's."""
+    """Compute `logits` without checks or compiling, on arrays that are all NumPy's or all JAX's."""
     X = ((expanded(X, rule.projection) - rule.centre) * rule.gain).astype(rule.temperature.dtype)
     allowed = allowed & rule.present
     scores, xp = rule.scorer.scores(X, task, allowed), namespace(X)
@@ -81,21 +120,34 @@ def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Ten
     return xp.where(allowed, scores / rule.temperature, ABSENT)
 
 
+_compiled_evaluate = jax.jit(evaluate)
+
+
 @any_mesh
 def logits(
     rule: Rule, X: ArrayLike, task: ArrayLike | None = None, *, allowed: ArrayLike | None = None
 ) -> Array:
-    """Scores (rows, classes), of which the largest is the prediction.
-
-    For the Gaussian rules their softmax is the posterior. A class with no weight has -1e30.
+    """Score rows with a fitted rule. The class with the largest logit is the prediction.
 
     Args:
         rule: From `discriminant`, `mixture`, `ridge` or `transfer`.
-        X: (rows, features).
-        task: Unknown, one task's number, or one for each row; a number out of range is unknown.
-            The transfer rule and a mixture of cells adapt to it, and the others ignore it.
-        allowed: (classes,) or (rows, classes): the classes to choose among. To keep to each task's
-            own, pass `cells.weights[task] > 0`.
+        X: The rows (rows, features).
+        task: One task's number, or one for each row (rows,). None, the default, or a number out of
+            range means that the task is unknown. The transfer rule and a mixture of cells adapt to
+            the task, and the other rules ignore it.
+        allowed: Booleans (classes,) or (rows, classes): the classes to choose among, by default
+            all. To keep to each task's own classes, pass `cells.weights[task] > 0`.
+
+    Returns:
+        The logits (rows, classes). For the Gaussian rules their softmax is the posterior. A class
+        that has no weight, or is not allowed, gets -1e30.
+
+    Example:
+        >>> from jaxcl import rules, stats
+        >>> X, y = [[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1]
+        >>> cells = stats.update(stats.init(tasks=1, classes=2, features=1), X, y, task=0)
+        >>> rules.logits(rules.discriminant(cells), [[2.0], [3.0]]).argmax(1).tolist()
+        [0, 1]
     """
     X = jnp.asarray(X)
     columns = rule.centre.shape[-1] if rule.projection is None else len(rule.projection)
@@ -107,62 +159,5 @@ def logits(
         task = broadcast("task", task, rows=len(X)) if task.ndim else task
         task = task.astype(jnp.int32)  # Cells' numbers would overflow a narrower type.
     allowed = True if allowed is None else allowed
-    return _logits(
-        rule, X, task, broadcast("allowed", allowed, rows=len(X), classes=len(rule.present))
-    )
-
-
-@jax.jit
-def _logits(rule: Rule, X: Array, task: Array | None, allowed: Array) -> Array:
-    return evaluate(rule, X, task, allowed != 0)
-
-
-@any_mesh
-def from_cells(
-    fit: Callable[..., Scorer],
-    cells: Cells,
-    task_weights: ArrayLike | None,
-    numbers: dict[str, ArrayLike],
-    **choices: Any,
-) -> Rule:
-    """Check the arguments, and call `fit(moments, **numbers, **choices)` in one program.
-
-    The `numbers` are traced, and the `choices` static.
-    """
-    weights = jnp.ones(len(cells.means)) if task_weights is None else jnp.asarray(task_weights)
-    check_shape("task_weights", weights, tasks=len(cells.means))
-    for name, value in numbers.items():
-        check_shape(name, value)
-        if isinstance(value, Real) and not _in_range(name, float(value)):
-            limits = "in [0, 1]" if name in MOST else "finite and not negative"
-            raise ValueError(f"{name} must be {limits}, not {value!r}")
-    weights, numbers = jax.tree.map(lambda x: jnp.asarray(x, cells.means.dtype), (weights, numbers))
-    return _from_cells(fit, cells, weights, numbers, tuple(choices.items()))
-
-
-def _in_range(name: str, value: Tensor) -> Tensor:
-    return (value >= 0) & (value <= MOST.get(name, 1e38))
-
-
-@functools.partial(jax.jit, static_argnames=("fit", "choices"))
-def _from_cells(
-    fit: Callable[..., Scorer],
-    cells: Cells,
-    weights: Array,
-    numbers: dict[str, Array],
-    choices: tuple[tuple[str, Any], ...],
-) -> Rule:
-    moments, centre = of_cells(cells)
-    sound = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
-    moments = moments.weighted(jnp.where(sound, weights, 1)[moments.task])
-    scorer, present = fit(moments, **numbers, **dict(choices)), moments.by_class.weights > 0
-    checked = jax.tree.leaves((scorer, centre, moments.variances))
-    finite = [jnp.isfinite(leaf).all() for leaf in checked]
-    faults = {
-        Status.EMPTY: ~present.any(),
-        Status.NOT_FINITE: ~jnp.array(finite).all(),
-        Status.BAD_WEIGHTS: ~sound,
-        Status.BAD_SETTINGS: ~jnp.array([_in_range(*each) for each in numbers.items()]).all(),
-    }
-    status = sum(fault * jnp.int32(flag) for flag, fault in faults.items())
-    return Rule(scorer, present, centre, jnp.ones_like(centre), jnp.ones((), centre.dtype), status)
+    allowed = broadcast("allowed", allowed, rows=len(X), classes=len(rule.present))
+    return _compiled_evaluate(rule, X, task, allowed.astype(bool))

@@ -1,6 +1,4 @@
-"""OSCL's classifier as a rule's scorer. Loading this module loads optax."""
-
-from dataclasses import replace
+"""The scorer that OSCL and SPCA share: a vote among contrasts. This module loads optax."""
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +10,22 @@ from jaxcl._core.arrays import Tensor
 from jaxcl._core.containers import container
 from jaxcl.rules.fitted import ABSENT
 
-FEW_ROWS, MANY_ROWS = 16, 256  # the only two lengths that are compiled for the host's rows
+FEW_ROWS, MANY_ROWS = 16, 256  # Rows are scored in chunks of these two lengths, to compile little.
 
 
 @container
 class Votes:
-    """Each class's wins among the pairs, or its one-vs-all score."""
+    """Scores each class by its wins among the pairs of classes, or by its one-vs-all contrast."""
 
-    classifier: oscl.Classifier  # its grid may have more classes than the rule
+    classifier: oscl.Classifier  # Its grid of cells may be padded with more classes.
     layer: Tensor  # (tasks,) each task's row of that grid
-    centre: Tensor  # (features,) OSCL heeds the columns' origins and units, so they are put back
-    scale: Tensor
+    # OSCL depends on the columns' origins and units, so it sees `row * scale + centre`.
+    centre: Tensor  # (features,)
+    scale: Tensor  # (features,)
+    status: Tensor | None = None  # (contrasts,) the `oscl.Status` flags of its labels
 
     def scores(self, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:
-        """(rows, classes), for one task at a time."""
+        """Count the votes (rows, classes) for NumPy rows that all have the same task."""
         layer = np.int32(-1 if task is None or task < 0 else self.layer[task])
         slots = np.pad(allowed, (0, self.classifier.present.shape[1] - len(allowed)))
         length = FEW_ROWS if len(X) <= 2 * FEW_ROWS else MANY_ROWS
@@ -35,9 +35,9 @@ class Votes:
         return votes[: len(X), : len(allowed)]
 
     def margins(self, X: Array, task: Array, allowed: Array) -> Array:
-        """(rows, classes): each class's worst contest, in standard deviations.
+        """Return each class's lead in its worst contest (rows, classes), in standard deviations.
 
-        A class that wins all its pairs has the largest of these, and unlike votes they have a
+        A class that wins all its pairs has the largest margin, and unlike votes, margins have a
         gradient. Each row has its own `task`, or -1, and its own `allowed` classes.
         """
         classifier, classes = self.classifier, allowed.shape[1]
@@ -55,17 +55,19 @@ class Votes:
         return jnp.where(allowed, points[:, :classes], ABSENT)
 
 
-def plain_labels(problem: oscl.Problem, task_weights: Array, *, reweighted: bool) -> oscl.Fit:
-    """SPCA's labels. If `reweighted`, each task's weight multiplies them, as it would its rows."""
-    fit = replace(oscl.plain(problem), task_weights=task_weights / task_weights.sum())
-    if not reweighted:
-        return fit
-    weights = task_weights[problem.owner.ravel()][problem.slots]
-    # Each side keeps its total, or the direction would turn toward the mean of all rows.
-    rows = problem.counts.ravel()[problem.slots]
-    labels = jnp.zeros_like(fit.labels)
-    for side in (fit.labels > 0, fit.labels < 0):
-        before, after = ((side * rows * each).sum(1, keepdims=True) for each in (1, weights))
-        factors = jnp.where(after > 0, weights * before / jnp.where(after > 0, after, 1), 1)
-        labels += side * factors * fit.labels
-    return replace(fit, labels=labels)
+@container
+class PosedProblem:
+    """What a voting rule learns from: OSCL's problem, and how tasks and rows map onto it.
+
+    The last three fields are those of `Votes`.
+    """
+
+    problem: oscl.Problem
+    layer: Tensor
+    centre: Tensor
+    scale: Tensor
+
+    def votes(self, fit: oscl.Fit, placement: str) -> Votes:
+        """Make the scorer that these labels give."""
+        classifier = oscl.classifier(self.problem, fit, placement=placement)
+        return Votes(classifier, self.layer, self.centre, self.scale, fit.status)

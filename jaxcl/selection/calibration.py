@@ -1,4 +1,4 @@
-"""How good some held-out scores are, and the temperature that makes them probabilities."""
+"""Finds the temperature that turns held-out scores into probabilities, and how good those are."""
 
 import numpy as np
 
@@ -15,15 +15,15 @@ def judge(
     rivals: int | None = None,
     weight: np.ndarray | None = None,
 ) -> tuple[float, float]:
-    """The temperature that minimises the log loss, and the Brier score at it.
+    """Return the temperature that minimises the log loss, and the Brier score at that temperature.
 
     Args:
         scores: (outcomes, classes), with -inf for a class that is ruled out.
         label: (outcomes,) the true classes.
-        rows: How many real rows they stand for. Each label is doubted by one part in that many,
-            so that a few rows, all right, do not teach certainty.
+        rows: How many real rows they stand for. Each label gives one part in `rows + 2` to its best
+            rival, so that a few rows that are all right do not teach certainty.
         rivals: Heed only this many of each outcome's best wrong classes, which is quicker.
-        weight: Of each outcome, if they are not equal.
+        weight: Each outcome's weight. By default they are equal.
     """
     leads, contested = _leads(scores, label, rivals)
     if leads.size == 0:
@@ -56,7 +56,7 @@ def judge(
 
 
 def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> tuple[np.ndarray, ...]:
-    """(rivals, outcomes): the rivals' leads over the own class in contested outcomes; and which."""
+    """Return the rivals' leads (rivals, outcomes) over the true class, and which outcomes have any."""
     outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
     own = scores[outcome, label]
     scores[outcome, label] = -np.inf

@@ -1,11 +1,38 @@
-"""What a search finds. It is plain data, and is saved with the model."""
+"""What a search is asked for, and what it finds. All of it is plain data, saved with the model."""
 
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container, static
+from jaxcl.stats.view import Statistics
+
+LEAST_WEIGHT = 1e-18  # A smaller share of the largest weight counts as zero.
+
+Pairs = tuple[tuple[str, Any], ...]  # names and values: unlike a dict, it can be hashed
+
+
+def relative(weights: np.ndarray) -> tuple[float, ...]:
+    """Scale weights so that the largest is 1, as a `Request` holds them."""
+    shares = weights / weights.max()
+    return tuple(np.where(shares < LEAST_WEIGHT, 0, shares).tolist())
+
+
+@container
+class Request:
+    """The estimator's options that bear on its rule. Equal requests give equal choices."""
+
+    rule: str = static()
+    options: Pairs = static()  # those that only some rules read
+    strangers: bool = static()  # whether the rule must serve tasks that were never learned
+    all_classes: bool = static()  # whether a known task chooses among all classes, or its own
+    keep_rows: int = static()
+    memory: int = static()  # in bytes
+    task_weights: tuple[float, ...] | None = static()  # by task number; the largest is 1
+    class_weights: tuple[float, ...] | None = static()  # by class number; the largest is 1
+    balanced: bool = static()  # whether class weights should make all classes weigh the same
 
 
 @container
@@ -13,11 +40,11 @@ class Settings:
     """A rule's name, and the keywords of its `fit`."""
 
     rule: str = static()
-    pairs: tuple[tuple[str, Any], ...] = static(default=())
+    pairs: Pairs = static(default=())
 
     @staticmethod
     def of(rule: str, **keywords: Any) -> "Settings":
-        """Equal keywords give equal settings, in whatever order they come."""
+        """Make settings that are equal whatever the order of the keywords."""
         return Settings(rule, tuple(sorted(keywords.items())))
 
     @property
@@ -26,7 +53,7 @@ class Settings:
         return dict(self.pairs)
 
     def but(self, **changes: Any) -> "Settings":
-        """These settings with some changed."""
+        """Return these settings with some changed."""
         return Settings.of(self.rule, **self.keywords | changes)
 
     @property
@@ -36,64 +63,45 @@ class Settings:
 
     @property
     def linear_part(self) -> "Settings":
-        """The same rule with one covariance for all."""
+        """The same rule with one covariance for all classes."""
         return self.but(blend=0.0) if self.is_quadratic else self
-
-    def __str__(self) -> str:
-        rest = self.keywords
-        if self.rule == "kernel":
-            penalties = ", ".join(f"{each:g}" for each in rest["penalties"])
-            return f"kernel, penalties {penalties} for the columns and each block of features"
-        # The estimator divides columns by their spans, so that is what the identity stands for.
-        scale = {"identity": "span", "variance": "variance"}.get(rest.pop("target", None))
-        components, _ = rest.pop("components", None), rest.pop("rank", None)
-        words = [self.rule, *[f"a Gaussian for each {components}"] * bool(components)]
-        words += [
-            f"{k} {v:g}" if isinstance(v, int | float) else f"{k} {v}" for k, v in rest.items()
-        ]
-        link = "toward" if "shrinkage" in rest else "in units of"
-        return ", ".join(words) + (f" {link} each column's {scale}" if scale else "")
 
 
 @container
 class Outcomes:
-    """A rule's answers for new rows: measured on kept ones, or simulated and equally weighted."""
+    """A rule's answers for held-out rows, measured on kept rows or modelled with surrogates.
+
+    The arrays have one entry for each outcome. Only measured outcomes have `weight` and `odds`.
+    """
 
     label: np.ndarray
     predicted: np.ndarray
     task: np.ndarray
-    fold: np.ndarray  # that was held out; -1 if the class is in no other fold, so cannot be judged
-    rows: int = static()  # the real rows behind them
-    allowance: float = static()  # how far off their error may be, as real rows are not surrogates
+    fold: np.ndarray  # -1 if the class is in no other fold, so that it cannot be judged
+    rows: int = static()  # the number of real rows behind them
+    allowance: float = static()  # how far off their error may be, as surrogates are not real rows
     weight: np.ndarray | None = None
-    odds: np.ndarray | None = None  # the log odds that each row's true class was given
+    odds: np.ndarray | None = None  # the log odds that the rule gave the true class
 
     @property
     def measured(self) -> bool:
-        """Whether they are real rows'."""
+        """Whether they come from real rows."""
         return self.odds is not None
-
-    @property
-    def loss(self) -> float:
-        """If they are: the error, plus the squared doubt of the truth, which is steadier."""
-        assert self.odds is not None
-        doubt = np.exp(-np.logaddexp(0, self.odds))
-        return float(np.average((self.label != self.predicted) + doubt**2, weights=self.weight))
 
 
 @container
 class Choice:
-    """A rule's settings, and how it fares with them."""
+    """A rule's settings, its calibration, and its outcomes with them."""
 
     settings: Settings
     temperature: float = static(default=1.0)
     outcomes: Outcomes | None = None  # None if there were too few rows to try it
     baseline: Settings | None = None  # the best linear rule, from which a mixture's gain counts
     spread: float = static(default=1.0)  # how much wider that rule's real margins are
-    knee: float | None = static(default=None)  # as a `Rule` has it
+    knee: float | None = static(default=None)  # see `rules.fitted.softened`
 
-    def doubted(self, allowance: float) -> "Choice":
-        """With outcomes that may be at least this far off."""
+    def with_uncertainty(self, allowance: float) -> "Choice":
+        """Return the choice with outcomes whose error may be off by at least this much."""
         if self.outcomes is None or allowance <= self.outcomes.allowance:
             return self
         return replace(self, outcomes=replace(self.outcomes, allowance=allowance))
@@ -101,8 +109,48 @@ class Choice:
 
 @container
 class KnownTask:
-    """The choices for a task that is known."""
+    """The two choices for a task that is known. At least one of them exists."""
 
     shared: Choice | None  # the rule for an unknown task, now told the task
-    transfer: Choice | None
+    transfer: Choice | None  # the rule that adapts to the task
     transfer_is_better: bool = static(default=False)
+
+
+@container
+class Extent:
+    """How much has been learned. Learning more rows never lowers any of the numbers."""
+
+    rows: int = static()
+    tasks: int = static()
+    classes: int = static()
+    classes_with_rows: int = static()
+    form: str = static()  # of the stored covariances
+
+    @staticmethod
+    def of(statistics: Statistics) -> "Extent":
+        """Measure some statistics."""
+        rows, taught = int(statistics.rows.sum()), len(np.unique(statistics.label))
+        return Extent(rows, statistics.tasks, statistics.classes, taught, statistics.form)
+
+
+@container
+class Selection:
+    """A search's choices, with the amount of learning that they were made for."""
+
+    extent: Extent
+    choice: Choice  # for an unknown task
+    known: KnownTask | None = None  # chosen when a task is first named
+
+    def still_holds(self, extent: Extent, retune: float) -> bool:
+        """Tell whether nothing is new but rows, and those grew by less than the share `retune`."""
+        growth = extent.rows / self.extent.rows - 1
+        had_spread = self.extent.rows > self.extent.classes_with_rows
+        is_recent = growth == 0 or (growth < retune - 1e-12 and had_spread)
+        return is_recent and replace(self.extent, rows=extent.rows) == extent
+
+    def for_task(self, rows_by_class: np.ndarray) -> Choice:
+        """Return the choice for a known task. A small task always adapts, if tasks differ."""
+        assert self.known is not None
+        is_small = rows_by_class[rows_by_class > 0].mean() < empirical.SMALL_TASK
+        transfer = self.known.transfer if self.known.transfer_is_better or is_small else None
+        return transfer or self.known.shared or self.choice

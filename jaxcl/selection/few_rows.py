@@ -1,6 +1,6 @@
-"""What formulas say where there are too few rows a class for held-out folds to say it.
+"""Formulas for a shrinkage and a temperature, where classes have too few rows to hold any out.
 
-They all lean toward the nearest mean in the columns' own units, and leave it only on evidence.
+They lean toward the simplest rule, the nearest class mean, and leave it only on evidence.
 """
 
 import numpy as np
@@ -8,24 +8,11 @@ import numpy as np
 from jaxcl.rules.fitted import Scorer
 from jaxcl.stats.moments import Moments
 
-FEW_ROWS = 20  # for each class
-# Variances must differ this many times more than sampling would make them, to be half believed.
-EVIDENCE = 8
-MOST_CLASSES = 256  # Enough of them to show how they lie.
-
-
-def unlikeness(variances: np.ndarray, freedom: float) -> float:
-    """From 0 if columns with these variances within classes seem to share a unit, to 1 if not."""
-    logs = np.log(variances[variances > 0])
-    if freedom == 0 or len(logs) < 2:
-        return 0.0
-    noise = 2 / freedom + 3 / freedom**2  # about the variance of the log of a sample variance
-    excess = max(float(logs.var(ddof=1)) - noise, 0)
-    return excess / (excess + EVIDENCE * noise)
+MOST_CLASSES = 256  # So many class means are enough to show how they lie.
 
 
 def shrinkage(moments: Moments) -> float:
-    """How far to shrink the pooled covariance toward the identity.
+    """Return how far to shrink the pooled covariance toward the identity.
 
     This is the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, "Shrinkage
     Algorithms for MMSE Covariance Estimation", 2010.
@@ -41,10 +28,10 @@ def shrinkage(moments: Moments) -> float:
 
 
 def temperature(scorer: Scorer, moments: Moments) -> float:
-    """A temperature from how the class means lie, for when nothing is known of their spread.
+    """Guess a temperature from how the class means lie, when their rows' spread is unknown.
 
-    In n dimensions, a row's lead for one class over another varies by about 1 / sqrt(n) of that
-    class's mean's own lead. A lead of that size gets the logit 2.
+    In n dimensions, a row's lead for one class over another varies by about 1 / sqrt(n) of the
+    lead at that class's mean. A lead of that size gets the logit 2.
     """
     present = moments.by_class.weights > 0
     some = np.flatnonzero(present)[:MOST_CLASSES]
@@ -62,7 +49,7 @@ def temperature(scorer: Scorer, moments: Moments) -> float:
 
 
 def _reliability(moments: Moments) -> float:
-    """The share of the class means' variance that is not chance, over the half that is assumed."""
+    """Return twice the share of the class means' variance that is not chance; 1 if unknown."""
     classes = moments.by_class
     present = classes.weights > 0
     chance = moments.covariance("class").trace() * (1 / classes.counts[present]).mean()

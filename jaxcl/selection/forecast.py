@@ -1,28 +1,38 @@
 """The error to expect on new rows, from a rule's outcomes on held-out folds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import scipy
 
+from jaxcl._core.containers import container
 from jaxcl.selection.choice import Outcomes
 
 OUTSIDE = 0.05  # on each side of a 90% interval
 
 
-@dataclass(frozen=True)
+@container
 class Forecast:
-    """The error to expect on new rows like those learned. All figures are fractions."""
+    """The error to expect on new rows like those learned. All figures are fractions.
+
+    Attributes:
+        error: The expected share of mistakes.
+        low: The lower end of a 90% interval.
+        high: Its upper end.
+        per_task: Each task's error, by its id. A task that was not judged has the overall error.
+        confusion: For each true class, the share that is given each label (classes, classes).
+        rows: The number of held-out rows behind the figures; 0 if there are too few to tell.
+        measured: Whether it was measured on kept rows, or else modelled from the statistics.
+    """
 
     error: float
-    low: float  # `low` to `high` is a 90% interval
+    low: float
     high: float
-    per_task: dict[Any, float]  # by task id; a task with no held-out outcome has the overall error
-    confusion: np.ndarray  # (classes, classes): of each true class, the share given each label
-    rows: int  # the held-out rows behind it; 0 if there are too few to tell
-    measured: bool = False  # on kept rows; or else modelled from the statistics
+    per_task: dict[Any, float]
+    confusion: np.ndarray
+    rows: int
+    measured: bool = False
 
     def __str__(self) -> str:
         if self.rows == 0:
@@ -32,7 +42,7 @@ class Forecast:
 
 
 def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> Forecast:
-    """Summarise outcomes, for tasks with these ids."""
+    """Summarise outcomes. `per_task` has these `tasks` as its keys, in order of their numbers."""
     if outcomes is None or not (judged := outcomes.fold >= 0).any():
         guesses = np.full((classes, classes), 1 / classes)
         return Forecast(0.5, 0.0, 1.0, dict.fromkeys(tasks, 0.5), guesses, 0)
@@ -48,8 +58,15 @@ def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> F
     return Forecast(error, low, high, per_task, confusion, rows, outcomes.measured)
 
 
+def median_task(task: np.ndarray, rows: np.ndarray) -> int:
+    """Return the median row's task, with tasks sorted by size, given each part's task and rows."""
+    sizes = np.bincount(task, rows)
+    order = sizes.argsort(kind="stable")
+    return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
+
+
 def summary(outcomes: Outcomes) -> tuple[float, float, float]:
-    """The error and its interval. What cannot be judged is half wrong, and may be all or none."""
+    """Return the error and its interval. Rows that cannot be judged count as 0.5, from 0 to 1."""
     judged = outcomes.fold >= 0
     if not judged.any():
         return 0.5, 0.0, 1.0
@@ -64,10 +81,8 @@ def summary(outcomes: Outcomes) -> tuple[float, float, float]:
 
 
 def _weights(outcomes: Outcomes) -> np.ndarray:
-    weight = (
-        np.ones(len(outcomes.label)) if outcomes.weight is None else outcomes.weight.astype(float)
-    )
-    return weight / weight.sum()
+    weight = np.ones(len(outcomes.label)) if outcomes.weight is None else outcomes.weight
+    return weight.astype(float) / weight.sum(dtype=float)
 
 
 def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarray:
@@ -75,7 +90,14 @@ def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarr
 
 
 def interval(error: float, rows: int, by_fold: np.ndarray, allowance: float) -> tuple[float, float]:
-    """Clopper and Pearson's interval, joined with the allowance for the rows' shape."""
+    """Return Clopper and Pearson's 90% interval for an error on so many rows, made wider.
+
+    Args:
+        error: The share of mistakes.
+        rows: The number of rows that were judged.
+        by_fold: Each fold's error, if there are folds.
+        allowance: A further uncertainty, which is added in quadrature.
+    """
     if len(by_fold) > 1 and by_fold.var() > 0:
         # Folds that disagree more than independent rows would, as groups do, count as fewer rows.
         as_if = int(error * (1 - error) * len(by_fold) / by_fold.var(ddof=1))

@@ -1,130 +1,146 @@
-"""Smooth, cheap models of how each judged task's error answers to the task weights."""
+"""Proxies: smooth, cheap functions from the task weights to each judged task's error.
+
+A proxy is a `jax.tree_util.Partial`, so its arrays are arguments of the compiled descent. It takes
+weights (tasks,) whose mean is one, and returns errors (judged tasks,).
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jax import Array, lax
 
-from jaxcl._core.arrays import Tensor, divide
+from jaxcl._core import empirical
+from jaxcl._core.arrays import Tensor, cholesky, divide, solve_lower
 from jaxcl._core.containers import container, static
-from jaxcl.rules.families import FAMILIES
+from jaxcl._core.padding import padded
+from jaxcl.rules import covariances, registry
+from jaxcl.rules.errors import smooth_mistakes
 from jaxcl.rules.fitted import ABSENT
-from jaxcl.rules.smooth_error import smooth_mistakes
-from jaxcl.selection import reduction, surrogates
+from jaxcl.selection import held_out
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.folds import Splits
-from jaxcl.selection.surrogates import Surrogates
+from jaxcl.selection.surrogates import HeldOut
+from jaxcl.stats.forms import Dense, Ragged
 from jaxcl.stats.moments import Moments
 
-# Far more than `rules.error` has, so that rows which are right, but not by much, have a say.
-SMOOTHING = 0.3
-RELATIVE_PENALTY = 0.01  # of a column's scatter
+MOST_DIRECTIONS, LEAST_DIRECTIONS = 64, 8
+MOST_NUMBERS = 2**23  # in all of one turn's reduced scatters
+SHRINKAGE = 0.1  # of the covariance that directions are ranked against
+
+Allowed = Callable[[int], np.ndarray] | None  # a known task's classes; None if tasks are unknown
 
 
 @container
 class Questions:
-    """Surrogates, with all that scoring them needs. Padding has no weight."""
+    """Held-out rows, with all that scoring them needs. Rows that only pad have no weight."""
 
     X: Tensor
     label: Tensor
     weight: Tensor
-    task: Tensor  # among the judged tasks
-    told: Tensor  # the number that the rule is told, or -1
+    task: Tensor  # each row's number among the judged tasks
+    told: Tensor | None  # the task's number that the rule is told, if it is told any
     allowed: Tensor  # (rows, classes)
     tasks: int = static()
+    squared: bool = static(default=False)  # whether to count squared errors, and not mistakes
 
     @staticmethod
-    def of(
-        made_up: Surrogates, splits: Splits, allowed: Callable[[int], np.ndarray] | None
-    ) -> "Questions":
-        """Rules are told the task if there is a function for the classes that it has `allowed`."""
-        moments, part = splits.judged.natural, made_up.part
-        told, mask = np.full(len(part), -1), np.ones((len(part), moments.classes), bool)
-        for task, rows in splits.by_task(part) if allowed else ():
-            told[rows], mask[rows] = task, allowed and allowed(task)
-        weight = (made_up.weight / made_up.weight.max()).astype(np.float32)
+    def of(rows: HeldOut, splits: Splits, allowed: Allowed) -> "Questions":
+        """Gather each row's class, task and allowed classes."""
+        moments, part = splits.judged.natural, rows.part
+        told, mask = None, np.ones((len(part), moments.classes), bool)
+        if allowed:
+            told = np.zeros(len(part), int)
+            for task, own in splits.by_task(part):
+                told[own], mask[own] = task, allowed(task)
+        weight = (rows.weight / rows.weight.max()).astype(np.float32)
         label, task = moments.label[part], moments.task[part]
-        return Questions(made_up.X, label, weight, task, told, mask, moments.tasks)
+        return Questions(rows.X, label, weight, task, told, mask, moments.tasks)
 
-    def tally(self, scores: Array, *, squared: bool = False) -> Array:
-        """(2, tasks): each task's smooth mistakes or `squared` errors, and its weight."""
-        if squared:
+    def tally(self, scores: Array) -> Array:
+        """Sum each task's weighted mistakes, and its weights: (2, tasks)."""
+        if self.squared:
             fitted = jnp.where(scores > ABSENT / 2, scores, 0)
             mistakes = ((fitted - jax.nn.one_hot(self.label, scores.shape[1])) ** 2).sum(1)
         else:
-            mistakes = smooth_mistakes(scores, self.label, self.weight, SMOOTHING)
+            mistakes = smooth_mistakes(scores, self.label, self.weight, empirical.PROXY_SMOOTHING)
         both = jnp.stack([self.weight * mistakes, self.weight], 1)
         return jax.ops.segment_sum(both, self.task, self.tasks).T
 
 
-@container
-class RuleProxy:
-    """A rule in a few directions, for each turn. Its arrays have a first axis of turns."""
-
-    moments: Moments  # without task weights
-    questions: Questions
-    numbers: dict[str, float]
-    settings: Settings  # those that are not numbers
-    known: bool = static()
-    squared: bool = static(default=False)
-
-    def errors(self, task_weights: Array) -> Array:
-        """(judged tasks,)."""
-
-        @jax.checkpoint
-        def tally(turn: tuple[Moments, Questions]) -> Array:
-            moments, questions = turn
-            moments = moments.weighted(task_weights[moments.task])
-            scorer = FAMILIES[self.settings.rule].fit(
-                moments, **self.numbers, **self.settings.keywords
-            )
-            allowed = questions.allowed & (moments.by_class.weights > 0)
-            scores = scorer.scores(questions.X, questions.told if self.known else None, allowed)
-            return questions.tally(jnp.where(allowed, scores, ABSENT), squared=self.squared)
-
-        return divide(*lax.map(tally, (self.moments, self.questions)).sum(0))
-
-
-def rule_proxy(
-    settings: Settings, splits: Splits, allowed: Callable[[int], np.ndarray] | None
-) -> RuleProxy:
-    """A proxy for a rule that `splits` train without task weights."""
-    keywords = settings.keywords
-    target = keywords.get("target", "identity")
-    if settings.rule == "mixture":
+def of_rule(
+    settings: Settings, splits: Splits, allowed: Allowed, squared: bool = False
+) -> Callable:
+    """Make a proxy of a rule in a few directions. The splits must have no task weights."""
+    target, turns = settings.keywords["target"], []
+    for moments, rows in held_out.turns(splits, exact=True):
+        basis = _leading_directions(moments, target)
+        asked = Questions.of(replace(rows, X=rows.X @ basis), splits, allowed)
+        turns.append((_projected(moments, basis), replace(asked, squared=squared)))
+    keywords = settings.keywords | {"target": "identity"}
+    if "components" in keywords:
         # Weights move a cell's Gaussian only through its prior, which is no guide to what they
         # will do once the rule is chosen again.
         keywords |= {"components": "class", "rank": None}
-    turns = []
-    for moments, made_up in surrogates.turns(splits, exact=True):
-        basis = reduction.leading_directions(moments, target)
-        questions = Questions.of(replace(made_up, X=made_up.X @ basis), splits, allowed)
-        turns.append((reduction.reduced(moments, basis), questions))
-    keywords |= {"target": "identity"} if "target" in keywords else {}
+    # Numbers are traced, so that a round with other numbers does not compile again.
     numbers = {name: keywords.pop(name) for name, x in settings.pairs if isinstance(x, float)}
-    moments, questions = jax.tree.map(_stacked, *turns)
-    return RuleProxy(
-        moments, questions, numbers, Settings.of(settings.rule, **keywords), bool(allowed)
-    )
+    stacked = jax.tree.map(_stacked, *turns)
+    return jax.tree_util.Partial(_errors, stacked, numbers, Settings.of(settings.rule, **keywords))
 
 
-def least_squares_proxy(splits: Splits) -> RuleProxy:
-    """Ridge's squared error, which shows the tasks that do harm to any rule.
+def least_squares(splits: Splits) -> Callable:
+    """Make a proxy of ridge's squared error, which shows the tasks that harm any rule.
 
-    Every judged row has a say in it, where only those near a boundary have one in the error. And it
+    Every judged row counts in it, whereas only rows near a boundary count in the error. It also
     sees labels that are mere noise, which blur a linear rule's scores without moving its boundary.
     """
-    penalty = RELATIVE_PENALTY * float(splits.trained.whole.weights.sum())
-    ridge = Settings.of("ridge", penalty=penalty, target="variance")
-    return replace(rule_proxy(ridge, splits, None), squared=True)
+    penalty = empirical.PROXY_PENALTY * float(splits.trained.whole.weights.sum())
+    return of_rule(Settings.of("ridge", penalty=penalty, target="variance"), splits, None, True)
 
 
-def _stacked(*arrays: Any) -> np.ndarray:
-    stack = np.zeros((len(arrays), max(map(len, arrays)), *arrays[0].shape[1:]), arrays[0].dtype)
-    for row, array in zip(stack, arrays, strict=True):
-        row[: len(array)] = array
-    return stack
+def _errors(turns: tuple, numbers: dict, settings: Settings, task_weights: Array) -> Array:
+    @jax.checkpoint  # The gradient keeps one turn at a time.
+    def tally(turn: tuple[Moments, Questions]) -> Array:
+        moments, asked = turn
+        moments = moments.weighted(task_weights[moments.task])
+        scorer = registry.module(settings.rule).fit(moments, **numbers, **settings.keywords)
+        allowed = asked.allowed & (moments.by_class.weights > 0)
+        return asked.tally(jnp.where(allowed, scorer.scores(asked.X, asked.told, allowed), ABSENT))
+
+    return divide(*lax.map(tally, turns).sum(0))
+
+
+def _stacked(*arrays: np.ndarray) -> np.ndarray:
+    return np.stack([padded(array, max(map(len, arrays))) for array in arrays])
+
+
+def _leading_directions(moments: Moments, target: str) -> np.ndarray:
+    """Find a basis (features, directions) in which a rule behaves much as it does in all features.
+
+    First come the directions that tell cells apart, then those of most variance. They are
+    orthonormal once the columns are scaled by the target, which thus becomes the identity.
+    """
+    features, scale = moments.features, np.sqrt(covariances.target_diagonal(moments, target))
+    affordable = max(int((MOST_NUMBERS / len(moments.multipliers)) ** 0.5), LEAST_DIRECTIONS)
+    count, cells = min(MOST_DIRECTIONS, affordable), moments.by_cell
+    if features <= count:
+        return np.diag(1 / scale)
+    offsets = np.sqrt(cells.weights / cells.weights.sum())[:, None] * (cells.means - moments.mean)
+    whitener = cholesky(covariances.shrunk(moments, "cell", SHRINKAGE, target))
+    total = covariances.whitened(whitener, moments.covariance("cell") + offsets.T @ offsets)
+    _, vectors = scipy.linalg.eigh(total, subset_by_index=(features - count, features - 1))
+    directions = solve_lower(whitener, vectors.T, transposed=True)
+    return np.linalg.qr((directions * scale).T)[0] / scale[:, None]
+
+
+def _projected(moments: Moments, basis: np.ndarray) -> Moments:
+    """Return the moments of `rows @ basis`, with their scatters in one dense array."""
+    assert isinstance(moments.scatters, Ragged)
+    own_units = moments.scatters.gain[:, None] * basis
+    matrices = np.zeros((len(moments.multipliers), *basis.shape[1:] * 2), np.float32)
+    for group in np.flatnonzero(moments.multipliers):
+        matrices[group] = moments.scatters.scatters[group].projected(own_units)
+    return replace(moments, means=moments.means @ basis, scatters=Dense(matrices))

@@ -4,20 +4,17 @@ Two things differ: the final rule has learned more rows, and a class's own covar
 one that it shares with others. Both show in the final rule's scores of the parts' exact means.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from jaxcl._core.arrays import divide, segment_sum
+from jaxcl.rules.fitted import Scorer, rows_per_pass
 from jaxcl.selection.folds import Folds
 from jaxcl.selection.margins import Margins
 
 MOST_PAIRS = 256  # of a cell and a rival
 
 
-def final_spread(
-    folds: Folds, held_out: Margins, score: Callable[[np.ndarray], np.ndarray]
-) -> float:
+def final_spread(folds: Folds, held_out: Margins, scorer: Scorer) -> float:
     """The factor, given the final rule's `score` (parts, classes) of the parts' means for some."""
     moments, panel, nearness = folds.natural, held_out.panel, held_out.nearness()
     near = np.flatnonzero(nearness)
@@ -29,7 +26,12 @@ def final_spread(
     part = panel.part[np.unique(panel.cell, return_index=True)[1]][held_cell]
 
     classes, columns = np.unique([moments.label[part], rival], return_inverse=True)
-    fitted, cell, (own, other) = score(classes), moments.cell, columns.reshape(2, -1)
+    present = folds.whole.by_class.weights > 0
+    passes = np.array_split(
+        moments.means, -(-len(moments.means) // rows_per_pass(scorer, len(present)))
+    )
+    fitted = np.concatenate([scorer.scores(X, None, present)[:, classes] for X in passes])
+    cell, (own, other) = moments.cell, columns.reshape(2, -1)
     fitted = np.where(moments.by_class.weights[classes] > 0, fitted, 0)
     shares = divide(moments.weights, moments.by_cell.weights[cell])
     means = segment_sum(shares[:, None] * fitted, cell, len(moments.codes))[cell]

@@ -1,181 +1,137 @@
-"""Ranking candidate settings, and saying how one fares, by their scores on held-out surrogates."""
+"""A trial: candidates' scores on the same held-out rows, and what follows from them.
 
-import functools
+A trial ranks its candidates, calibrates one, and records its outcomes for the forecast. `Measured`
+does so on real rows, and `modelled.Modelled` on surrogates.
+"""
+
+import abc
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from jaxcl.selection import allowances, calibration
+from jaxcl._core import empirical
+from jaxcl.rules.fitted import ABSENT, softened
+from jaxcl.selection import calibration, sets
 from jaxcl.selection.choice import Choice, Outcomes, Settings
 from jaxcl.selection.folds import Splits
-from jaxcl.selection.margins import Margins, Panel
 
-NEAR_TIE = 1.002
-# A near tie goes to the span, since scaling by variance magnifies columns that are seldom used.
-SPAN_FIRST = 1.05
-RANKING_RIVALS = 12  # enough to rank candidates by; the temperature heeds all classes
-WIDEST_SPREAD, BISECTIONS = 8.0, 12
+RANKING_RIVALS = 12  # Ranking heeds this many wrong classes of a row. Calibrating heeds them all.
+
+# One turn: its rows' parts, their weights, and each candidate's scores (rows, classes) of them.
+Turn = tuple[np.ndarray, np.ndarray, dict[Settings, np.ndarray]]
 
 
-class Scored:
-    """Candidates' scores on the same held-out rows."""
-
-    def __init__(self, splits: Splits) -> None:
-        self._splits, self._folds = splits, splits.judged
-        self._turns: list[tuple[np.ndarray, np.ndarray]] = []
-        self._scores: dict[Settings, list[np.ndarray]] = {}
-
-    def __bool__(self) -> bool:
-        """Whether there were enough rows to try anything."""
-        return bool(self._turns)
-
-    def add(self, part: np.ndarray, weight: np.ndarray, scores: dict[Settings, np.ndarray]) -> None:
-        """Record one turn: its rows' parts and weights, and every candidate's scores."""
-        self._turns.append((part, weight))
-        for candidate, own in scores.items():
-            self._scores.setdefault(candidate, []).append(own)
-
-    def _can_judge(self, label: np.ndarray) -> np.ndarray:
-        """A class whose rows are all in one fold is never both learned and held out."""
-        pairs = np.unique([self._folds.natural.label, self._folds.fold], axis=1)
-        return self._splits.apart | (np.bincount(pairs[0])[label] > 1)
-
-    def _outcomes(
-        self, part: np.ndarray, answers: np.ndarray, rows: int, allowance: float
-    ) -> Outcomes:
-        moments = self._folds.natural
-        fold = np.where(self._can_judge(moments.label[part]), self._folds.fold[part], -1)
-        columns = moments.label[part], answers, moments.task[part], fold
-        narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
-        label, predicted, task, fold = np.array(columns, narrow)
-        return Outcomes(label, predicted, task, fold, rows, float(allowance))
+def joined_scores(turns: list[Turn], candidate: Settings) -> np.ndarray:
+    """Join a candidate's scores from all turns. A class that is ruled out has -inf."""
+    return np.concatenate([scores[candidate] for _, _, scores in turns])
 
 
-class Trial(Scored):
-    """Scores on surrogates.
+def answers(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Return the class that each row's scores name, or a wrong class if all are ruled out."""
+    best = scores.argmax(1)
+    ruled_out = np.isneginf(scores[:, 0]) & (best == 0)
+    return np.where(ruled_out, (truth + 1) % scores.shape[1], best)
 
-    A quadratic candidate needs exact surrogates, and its linear part among the candidates.
-    """
 
-    def __init__(self, splits: Splits, *, votes: bool = False) -> None:
-        """Scores that are `votes` have no margins, so their surrogates must include outliers."""
-        super().__init__(splits)
-        self.allowances, self._votes = allowances.FITTED, votes
-        self._briers: dict[Settings, float] = {}
-        self._overdispersions: dict[Settings, float] = {}
-        self._margins: dict[Settings, Margins] = {}
+class Trial(abc.ABC):
+    """What measured and modelled trials share. There is at least one turn."""
 
+    def __init__(self, splits: Splits, turns: list[Turn]) -> None:
+        self.splits, self.folds, self.turns = splits, splits.judged, turns
+        self.part = np.concatenate([part for part, _, _ in turns])
+        self.weight = np.concatenate([weight for _, weight, _ in turns], dtype=float)
+
+    @abc.abstractmethod
     def best(self, among: Sequence[Settings]) -> Settings:
-        """The candidate with the least Brier score; the earliest of those that all but tie.
+        """Return the best candidate. A near tie goes to the earliest."""
 
-        With few rows, one of many would win by luck, so it must beat the first by a standard error.
-        """
-        briers: dict[Settings, float] = {}
-        good_enough = np.inf
-        for candidate in among:
-            brier = self._brier(candidate)
-            # Taking back a gain only adds, so one that is already behind needs no more work.
-            if candidate.is_quadratic and brier <= good_enough:
-                gain = max(self._brier(candidate.linear_part) - brier, 0)
-                overdispersion = self._overdispersion(candidate)
-                brier += gain * self.allowances.lost_in_ranking(
-                    self._folds, candidate, overdispersion
-                )
-            if self._folds.few and briers:
-                rows = max(self._panel.rows, 1)
-                brier += ((briers[among[0]] + 1 / rows) / (2 * rows)) ** 0.5
-            by_variance = candidate.keywords.get("target") == "variance"
-            briers[candidate] = brier * (SPAN_FIRST if by_variance else 1)
-            good_enough = min(good_enough, briers[candidate] * NEAR_TIE + 1e-6)
-        return next((each for each in among if briers[each] <= good_enough), among[0])
-
-    def margins(self, candidate: Settings) -> Margins:
-        """A candidate's margins on all turns. The last few are kept."""
-        kept = self._margins
-        if candidate in kept:
-            kept[candidate] = kept.pop(candidate)  # It is now the latest.
-        else:
-            kept[candidate] = self._panel.margins(np.concatenate(self._scores[candidate]))
-        if len(kept) > 3:
-            del kept[next(iter(kept))]
-        return kept[candidate]
-
+    @abc.abstractmethod
     def assess(self, choice: Choice, *, calibrate: bool = True) -> Choice:
-        """A choice with its outcomes and, if wanted, its temperature; if it was tried."""
-        if not self:
-            return choice
-        panel, (scores, allowance) = self._panel, self._simulate(choice)
-        if calibrate:
-            temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
-            choice = replace(choice, temperature=temperature, knee=None)
-        part, answers = panel.part[panel.source], panel.answers(scores)
-        return replace(choice, outcomes=self._outcomes(part, answers, panel.rows, allowance))
+        """Return the choice with its outcomes and, if asked to `calibrate`, a new temperature."""
 
     def task_errors(self, choice: Choice) -> np.ndarray:
-        """Each judged task's error, or NaN.
+        """Return each judged task's error, or NaN if it cannot be judged.
 
-        Each has allowances of its own, since surrogates favour a task of many rows the most.
+        Each task gets a trial of its own, since surrogates flatter a task of many rows the most.
         """
-        moments = self._folds.natural
+        moments = self.folds.natural
         errors = np.full(moments.tasks, np.nan)
-        if not self:
-            return errors
-        part, weight = map(np.concatenate, zip(*self._turns, strict=True))
-        scores = {candidate: np.concatenate(each) for candidate, each in self._scores.items()}
-        task = np.where(self._can_judge(moments.label[part]), moments.task[part], -1)
+        scores = {each: joined_scores(self.turns, each) for each in self.turns[0][2]}
+        task = np.where(self._can_judge(self.part), moments.task[self.part], -1)
         for number in np.unique(task[task >= 0]):
-            alone, own = self._folds.emphasised(moments.task == number), task == number
-            trial = Trial(replace(self._splits, judged=alone), votes=self._votes)
-            trial.add(part[own], weight[own], {each: scores[each][own] for each in scores})
-            errors[number] = trial._panel.error(trial._simulate(choice)[0])
+            alone, own = self.folds.emphasised(moments.task == number), task == number
+            turn = self.part[own], self.weight[own], {each: scores[each][own] for each in scores}
+            trial = type(self)(replace(self.splits, judged=alone), [turn])
+            found = trial.assess(choice, calibrate=False).outcomes
+            assert found is not None
+            errors[number] = np.average(found.label != found.predicted, weights=found.weight)
         return errors
 
-    def _simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
-        """Scores (outcomes, classes) as real rows would have them, and the allowance for that."""
-        folds, panel, error, allowed = self._folds, self._panel, self._panel.error, self.allowances
-        if self._votes:
-            votes = np.concatenate(self._scores[choice.settings])[panel.source]
-            spreads = [allowed.outlier_spreads(folds, len(part)) for part, _ in self._turns]
-            wrong = panel.answers(votes) != panel.truth
-            gaussian = wrong[np.concatenate(spreads)[panel.source, 0] == 1].mean()
-            return votes, allowed.doubt_of_tails(folds, wrong.mean() - gaussian)
+    def _can_judge(self, part: np.ndarray) -> np.ndarray:
+        """A class whose rows are all in one fold is never both learned and held out."""
+        label, fold = self.folds.natural.label, self.folds.fold
+        folds_of_class = np.bincount(np.unique(label * (fold.max() + 1) + fold) // (fold.max() + 1))
+        return self.splits.apart | (folds_of_class[label[part]] > 1)
 
-        margins = self.margins(choice.settings)
-        heavy = choice.spread * allowed.outlier_spreads(folds, len(panel.source))
-        gaussian = error(margins.outcomes())
-        if not choice.settings.is_quadratic:
-            outcomes = margins.outcomes(heavy)
-            return outcomes, allowed.doubt_of_tails(folds, error(outcomes) - gaussian)
+    def _outcomes(self, part: np.ndarray, scores: np.ndarray, rows: int) -> Outcomes:
+        label, task = self.folds.natural.label[part], self.folds.natural.task[part]
+        fold = np.where(self._can_judge(part), self.folds.fold[part], -1)
+        columns = label, answers(scores, label), task, fold
+        narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
+        label, predicted, task, fold = np.array(columns, narrow)
+        return Outcomes(label, predicted, task, fold, rows, allowance=0.0)
 
-        share = allowed.lost_in_forecast(folds, self._overdispersion(choice.settings))
-        baseline = self.margins(choice.baseline or choice.settings.linear_part)
-        gain = max(error(baseline.outcomes(heavy)) - gaussian, 0)
-        return self._widened(margins, gaussian + share * gain), allowed.doubt_of_gain(gain)
 
-    @functools.cached_property
-    def _panel(self) -> Panel:
-        return Panel(self._folds, *map(np.concatenate, zip(*self._turns, strict=True)))
+class Measured(Trial):
+    """A trial on real rows, whose scores need no correction."""
 
-    def _brier(self, candidate: Settings) -> float:
-        if candidate not in self._briers:
-            outcomes = self.margins(candidate).outcomes()
-            _, self._briers[candidate] = calibration.judge(
-                outcomes, self._panel.truth, self._panel.rows, RANKING_RIVALS
-            )
-        return self._briers[candidate]
+    def __init__(self, splits: Splits, turns: list[Turn]) -> None:
+        super().__init__(splits, turns)
+        self._truth = self.folds.natural.label[self.part]
+        self._share = self.weight / self.weight.sum()
+        self._rows = round(1 / float(self._share @ self._share))  # equal rows that say as much
 
-    def _overdispersion(self, candidate: Settings) -> float:
-        if candidate not in self._overdispersions:
-            linear = self.margins(candidate.linear_part)
-            self._overdispersions[candidate] = self.margins(candidate).overdispersion(linear)
-        return self._overdispersions[candidate]
+    def best(self, among: Sequence[Settings]) -> Settings:
+        """Rank by the error, which is what counts, plus the Brier score, which is steadier."""
+        losses = np.array([self._loss(self._scores(candidate)) for candidate in among])
+        return among[int((losses <= losses.min() * empirical.NEAR_TIE + 1e-6).argmax())]
 
-    def _widened(self, margins: Margins, error: float) -> np.ndarray:
-        """Outcomes whose margins are just wide enough to have this error."""
-        narrow, wide = 1.0, WIDEST_SPREAD
-        for _ in range(BISECTIONS):
-            middle = (narrow + wide) / 2
-            enough = self._panel.error(margins.outcomes(middle)) > error
-            narrow, wide = (narrow, middle) if enough else (middle, wide)
-        return margins.outcomes(narrow)
+    def assess(self, choice: Choice, *, calibrate: bool = True) -> Choice:
+        """Calibrate by the knee and the temperature with the least log loss, and keep the odds."""
+        scores = self._scores(choice.settings)
+        if calibrate:
+            calibrated = [self._with_knee(choice, scores, knee) for knee in _knees(scores)]
+            choice = min(calibrated, key=lambda each: self._log_loss(each, scores))
+        outcomes = self._outcomes(self.part, scores, self._rows)
+        weight, odds = self._share.astype(np.float32), self._odds(choice, scores)
+        return replace(choice, outcomes=replace(outcomes, weight=weight, odds=odds))
+
+    def _scores(self, candidate: Settings) -> np.ndarray:
+        scores = joined_scores(self.turns, candidate)
+        return np.where(np.abs(scores) < -ABSENT / 2, scores, -np.inf)  # A wild row may overflow.
+
+    def _loss(self, scores: np.ndarray) -> float:
+        _, brier = calibration.judge(scores, self._truth, self._rows, RANKING_RIVALS, self._share)
+        return float(self._share @ (answers(scores, self._truth) != self._truth)) + brier
+
+    def _with_knee(self, choice: Choice, scores: np.ndarray, knee: float | None) -> Choice:
+        soft = softened(scores, knee)
+        temperature, _ = calibration.judge(soft, self._truth, self._rows, None, self._share)
+        return replace(choice, temperature=temperature, knee=knee)
+
+    def _odds(self, choice: Choice, scores: np.ndarray) -> np.ndarray:
+        logits = softened(scores, choice.knee) / np.float32(choice.temperature)
+        return sets.log_odds(logits)[np.arange(len(scores)), self._truth].astype(np.float32)
+
+    def _log_loss(self, choice: Choice, scores: np.ndarray) -> float:
+        odds = self._odds(choice, scores)
+        return float(self._share @ np.where(odds > -np.inf, np.logaddexp(0, -odds), 0))
+
+
+def _knees(scores: np.ndarray) -> list[float | None]:
+    """List no knee, and knees at some shares of the best class's typical lead over the next."""
+    best_two = np.sort(np.maximum(scores, ABSENT), axis=1)[:, -2:]
+    leads = np.diff(best_two[best_two[:, 0] > ABSENT])
+    typical = float(np.median(leads)) if leads.size else 0.0
+    return [None, *(share * typical for share in empirical.KNEES if typical > 0)]

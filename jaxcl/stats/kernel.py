@@ -12,12 +12,12 @@ import numpy as np
 from jaxcl._host import ids
 from jaxcl.features import FourierMap, fourier_map
 from jaxcl.features.encoding import Encoding
-from jaxcl.selection.view import View
 from jaxcl.stats import editing
 from jaxcl.stats.batch import Batch, Expansion
 from jaxcl.stats.budget import Budget
 from jaxcl.stats.sample import Cell, Sample
 from jaxcl.stats.store import Store
+from jaxcl.stats.view import View
 from jaxcl.tables.categories import code
 from jaxcl.tables.columns import Columns
 
@@ -54,7 +54,7 @@ class Lifted:
         scale = np.where(varies, scale, np.median(scale[varies]) if varies.any() else 1)
         width, count = columns.width, count or self.count or FEATURES
         owners = [*range(width), *(each.column for each in encoding.indicators)]
-        centre, variances = view.centre[:width].copy(), view.folds.whole.variances
+        centre, variances = view.centre[:width].copy(), view.moments.variances
         centre[list(encoding.fill)] = list(encoding.fill.values())
         variances = np.bincount(owners, variances).astype(variances.dtype)
         return fourier_map(centre, scale[:width], variances, count, self.seed, columns.names)

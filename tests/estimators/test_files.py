@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcl
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, ist, oscl, rules, stats
-from jaxcl.rules.families import FAMILIES
+from jaxcl.rules.registry import FAMILIES
 from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
@@ -195,7 +195,7 @@ def test_containers_come_back_with_their_types_and_every_bit(path):
     problem = oscl.problem(cells)
     fit = oscl.optimize(problem)
     values = [cells, problem, fit, oscl.classifier(problem, fit)]
-    values += [getattr(rules, name)(cells) for name in FAMILIES]
+    values += [getattr(rules, name)(cells) for name in rules.__all__ if name in FAMILIES]
     values += [ist.init(4, 5), ist.init(4, 5, method="dual", gate=ist.Gate(3))]
     values += [jax.tree.map(lambda leaf: np.stack([leaf] * 2), values[-1])]
     for value in values:

@@ -1,6 +1,7 @@
 """The kernel rule: against scikit-learn's ridge, and on boundaries that no Gaussian has."""
 
 import pickle
+import re
 
 import jax
 import numpy as np
@@ -13,10 +14,7 @@ from sklearn.svm import SVC
 
 import jaxcl
 from jaxcl import ContinualClassifier, features
-from jaxcl.selection import evidence
-from jaxcl.selection.left_out import LeftOut
 from jaxcl.stats import kernel as _lifted
-from tests.estimators.samples import blobs
 
 
 def squares(rows, seed):
@@ -54,46 +52,16 @@ def test_one_class_at_a_time_it_is_near_an_svm_on_all_rows():
     assert_same(model.set_params(rule="auto"), ContinualClassifier().fit(X, Y, Y))
 
 
-def test_scores_and_left_out_scores_are_scikit_learns():
+def test_scores_are_scikit_learns_ridge_with_the_penalties_described():
     weights = np.random.default_rng(0).uniform(0.5, 2, len(X))
     model = kernel(task_weights={1: 0.25}).fit(X, Y, TASK, sample_weight=weights)
-    predictor, weights = model._predictor(), weights * np.where(TASK, 0.25, 1)
-    method, settings = predictor.method, predictor.choice(None).settings
-    penalty, targets = method._penalty(settings), np.eye(3)[Y]
-    learned, queries = (method._features.standardised(model.feature_map_(x)) for x in (X, X_TEST))
-
-    def oracle(rows, queries):
-        ridge = Ridge(1.0).fit(
-            (learned / penalty**0.5)[rows].astype(float), targets[rows], weights[rows]
-        )
-        return ridge.predict(queries / penalty**0.5)
-
-    found = method.fit(settings, None).scores(method.view.standardised(X_TEST), None, None)
-    assert_allclose(found, oracle(slice(None), queries), atol=0.01)
-    left_out, some = LeftOut(method._lifted.whole, penalty), (learned[:40], Y[:40], weights[:40])
-    assert_allclose(
-        left_out.of_rows(*some, together=True), oracle(slice(40, None), learned[:40]), atol=0.01
-    )
-    assert_allclose(
-        left_out.of_rows(*some, together=False)[:1], oracle(slice(1, None), learned[:1]), atol=0.01
-    )
-
-
-def test_the_penalties_come_near_the_greatest_marginal_likelihood():
-    rows, y, _ = blobs(150)
-    rows = np.c_[rows, np.random.default_rng(0).normal(size=(150, 30))]
-    view = ContinualClassifier().fit(rows, y)._predictor().method.view
-    block, Z = 1 * (np.arange(36) >= 6), view.standardised(rows).astype(float)
-    targets = np.eye(3)[y] - np.eye(3)[y].mean(0)
-
-    def likelihood(penalties):
-        covariance = np.eye(150) + Z / (150 * penalties[block]) @ Z.T
-        residual = np.trace(targets.T @ np.linalg.solve(covariance, targets))
-        return -149 * np.log(residual) - np.linalg.slogdet(covariance)[1]
-
-    found, grid = evidence.penalties(view.folds.whole, block, 150), np.logspace(-4, 2, 13)
-    assert found[1] > 10 * found[0]
-    assert likelihood(found) > max(likelihood(np.array([a, b])) for a in grid for b in grid) - 1
+    weights, feature_map = weights * np.where(TASK, 0.25, 1), model.feature_map_
+    by_block = np.array(re.findall(r"\d[\d.e+-]*", model.describe_rule()), float)
+    roots = np.sqrt(weights.sum() * by_block[feature_map.blocks])
+    ridge = Ridge(1.0).fit(feature_map(X) / roots, np.eye(3)[Y], weights)
+    expected, logs = ridge.predict(feature_map(X_TEST) / roots), np.log(model.predict_proba(X_TEST))
+    expected, logs = (x - x.mean(1, keepdims=True) for x in (expected, logs))
+    assert_allclose(logs * expected.std() / logs.std(), expected, atol=0.01)
 
 
 def test_each_block_of_features_approximates_its_gaussian_kernel():

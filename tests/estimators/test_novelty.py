@@ -18,12 +18,14 @@ X, Y, TASK = blobs(3000)
 @pytest.mark.parametrize(("form", "blend"), [("cell", 0.5), ("task", 0)])
 def test_it_is_the_distance_by_a_covariance_half_the_classs_own(form, blend):
     model = ContinualClassifier(covariance=form).fit(X * np.logspace(-3, 3, 6), Y, TASK)
-    shrinkage, _ = model._predictor()._novelty[1]._settings
     rows = X / (X.std(0) * np.hypot(2, skew(X)))
     means, own = zip(
         *((rows[k == Y].mean(0), np.cov(rows[k == Y].T)) for k in range(3)), strict=True
     )
     pooled = np.average(own, 0, np.bincount(Y) - 1)
+    # The oracle approximating shrinkage of Chen and others, to two digits.
+    squares, rest = (pooled**2).sum() / pooled.trace() ** 2, 1 - 2 / 6
+    shrinkage = float(f"{(rest * squares + 1) / ((len(X) - 3 + rest) * (squares - 1 / 6)):.2g}")
     pooled = (1 - shrinkage) * pooled + shrinkage * pooled.trace() / 6 * np.eye(6)
     distances = [
         cdist(

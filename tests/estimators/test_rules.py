@@ -6,22 +6,18 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, oscl, stats
-from jaxcl.selection import allowances
 from tests.estimators.samples import FEATURES, blobs
 
 
 @pytest.mark.parametrize(
     "rule", ["auto", "discriminant", "mixture", "transfer", "ridge", "oscl", "spca"]
 )
-def test_forecasts_and_probabilities_match_the_test_rows(rule, monkeypatch):
+def test_forecasts_and_probabilities_match_the_test_rows(rule):
     model, (X, y, task) = ContinualClassifier(rule).fit(*blobs(3000)), blobs(10_000, 1)
     forecast = model.forecast()
     assert forecast.low <= 1 - model.score(X, y) <= forecast.high < forecast.low + 0.1
 
-    # These rows are Gaussian. Without the allowance for heavier tails only sampling error is
-    # left: a standard error of about 0.01 for a task's or a class's share of 3,000 rows.
-    monkeypatch.setattr(allowances, "OUTLIER_SPREAD", 1.0)
-    model.fit(*blobs(3000))
+    # A task's or a class's share of 3,000 rows has a standard error of about 0.01.
     for known in (None, task):
         forecast, shares = (
             model.forecast(known_task=known is not None),

@@ -1,6 +1,8 @@
 """When a classifier searches for its settings, and when it must not."""
 
 import pickle
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,22 @@ X, Y, TASK = blobs(1000, shift=1.5)
 
 def learn(model, start, end):
     return model.partial_fit(X[start:end], Y[start:end], task=TASK[start:end])
+
+
+def entered(call):
+    """The (package, function) of everything of jaxcl's that a call runs."""
+    seen, root = set(), Path(jaxcl.__file__).parent
+
+    def note(frame, event, _):
+        if event == "call" and frame.f_code.co_filename.startswith(str(root)):
+            seen.add((Path(frame.f_code.co_filename).parent.name, frame.f_code.co_name))
+
+    sys.setprofile(note)
+    try:
+        call()
+    finally:
+        sys.setprofile(None)
+    return seen
 
 
 def searches_again(model, searches):
@@ -70,19 +88,30 @@ def test_by_default_predictions_along_the_way_change_nothing():
 
 
 @pytest.mark.parametrize("rule", ["auto", "ridge", "oscl"])
-def test_a_saved_model_neither_searches_nor_fits_again(rule, tmp_path, searches, monkeypatch):
+def test_a_saved_model_neither_searches_nor_fits_again(rule, tmp_path, searches):
     model = learn(ContinualClassifier(rule, random_features=2 * (rule != "oscl")), 0, 600)
 
     def everything(model):
         told = model.predict_proba(X), model.predict_proba(X, TASK)
         return told, vars(model.forecast()), vars(model.forecast(known_task=True))
 
+    assert ("rules", "fit") in entered(lambda: model.predict(X))
     expected = everything(model)
     jaxcl.save(model, tmp_path / "model")
     searches.clear()
-    monkeypatch.setattr(type(model._predictor().method), "fit", None)
-    np.testing.assert_equal(everything(jaxcl.load(tmp_path / "model")), expected)
+    loaded = jaxcl.load(tmp_path / "model")
+    assert ("rules", "fit") not in entered(lambda: everything(loaded))
+    np.testing.assert_equal(everything(loaded), expected)
     assert not searches
+
+
+@pytest.mark.parametrize("task", [None, TASK], ids=["unknown", "known"])
+def test_only_the_first_prediction_enters_the_search(task):
+    model = learn(ContinualClassifier(), 0, 500)
+    first, second = (dict(entered(lambda: model.predict_proba(X, task))) for _ in range(2))
+    assert "selection" in first
+    assert "selection" not in second
+    assert "rules" in second
 
 
 def test_a_wait_goes_on_through_a_file_or_a_pickle(tmp_path, searches):

@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from jaxcl import ContinualClassifier
-from jaxcl.estimators.continual_options import CHOICES
+from jaxcl.rules.registry import FAMILIES
 from tests.estimators.samples import blobs
 
-every_rule = pytest.mark.parametrize("rule", CHOICES["rule"])
+every_rule = pytest.mark.parametrize("rule", FAMILIES)
 X, Y, TASK = blobs(1500)
 WEIGHTS = np.random.default_rng(7).integers(0, 4, len(X))
 

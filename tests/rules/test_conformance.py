@@ -1,4 +1,4 @@
-"""What every rule must do. A rule that is added to `FAMILIES` is checked with no more work."""
+"""What every rule function must do. One that is registered and exported is checked unasked."""
 
 import functools
 import inspect
@@ -11,12 +11,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import rules, sharding, stats
-from jaxcl.rules.families import FAMILIES
+from jaxcl.rules import registry
 from jaxcl.stats.moments import of_cells
 from tests.estimators.samples import FEATURES, blobs
 
 TASKS, CLASSES, ROWS = 3, 3, 90
-RULES = {name: getattr(family, name) for name, family in FAMILIES.items()}
+RULES = {name: getattr(rules, name) for name in registry.FAMILIES if name in rules.__all__}
 RULES["mixture of cells, low rank"] = functools.partial(
     rules.mixture, components="cell", rank=3, target="variance"
 )
@@ -65,7 +65,7 @@ def test_jit_equals_numpy_at_once(name):
     }
     moments, centre = jax.device_get(of_cells(cells))
     weighted = moments.weighted(TASK_WEIGHTS[moments.task])
-    scorer = FAMILIES[name.split()[0]].fit(weighted, **settings)
+    scorer = registry.module(name.split()[0]).fit(weighted, **settings)
     eager = scorer.scores(np.float32(QUERIES - centre), TOLD, np.ones(CLASSES, bool))
     assert type(eager) is np.ndarray
     assert eager.dtype == np.float32

@@ -77,7 +77,7 @@ class ContinualAdapter(Adapter):
         It rests on their share of the held-out rows, and is no surer than the forecast for all.
         """
         error = np.average([x["forecast"] for x in tasks], weights=[x["rows"] for x in tasks])
-        sizes = {x: self.model.learned.task_rows(at).sum() for at, x in enumerate(self.owners)}
+        sizes = {x: self.model.state.task_rows(at).sum() for at, x in enumerate(self.owners)}
         share = sum(sizes[each["task"]] for each in tasks) / sum(sizes.values())
         rows = max(round(forecast.rows * share), 1)
         return with_interval(float(error), rows, (forecast.high - forecast.low) / 2)

@@ -1,20 +1,46 @@
 """A store as moments: numbered in sorted order, with columns centred and scaled by their span."""
 
+import copy
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from jaxcl._core.codes import numbered, positions, rows_by_code
 from jaxcl._host.ids import Id, ordered
-from jaxcl.selection import few_rows
-from jaxcl.selection.folds import FEWEST_ROWS, Folds, Kept
 from jaxcl.stats import columns, editing, wild
 from jaxcl.stats.batch import Expansion, Key
 from jaxcl.stats.forms import Ragged
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import FORMS, Store
+
+FEW_ROWS, FEWEST_ROWS, EVIDENCE = 20, 10, 8
+Statistics = Any
+
+
+def unlikeness(variances: np.ndarray, freedom: float) -> float:
+    """From 0 if columns with these variances within classes seem to share a unit, to 1 if not."""
+    logs = np.log(variances[variances > 0])
+    if freedom == 0 or len(logs) < 2:
+        return 0.0
+    noise = 2 / freedom + 3 / freedom**2  # about the variance of the log of a sample variance
+    excess = max(float(logs.var(ddof=1)) - noise, 0)
+    return excess / (excess + EVIDENCE * noise)
+
+
+@dataclass(frozen=True)
+class KeptRows:
+    """Real rows, in the moments' units: a fair sample of each cell's."""
+
+    X: np.ndarray
+    part: np.ndarray
+    weight: np.ndarray  # of all the rows that each stands for
+    own_weight: np.ndarray  # with which it was learned
+    number: np.ndarray  # by which `without` knows it
+    # The moments without some of them, and the parts that are left; if they can be taken out.
+    without: Callable[[np.ndarray], tuple[Moments, np.ndarray]] | None
 
 
 class View:
@@ -47,27 +73,34 @@ class View:
         if few and varies.any():
             # A few rows' span is mostly chance, or else just what tells the classes apart.
             squares = columns.by_class(store, heeded)
-            share = few_rows.unlikeness(squares.within[varies], squares.freedom)
+            share = unlikeness(squares.within[varies], squares.freedom)
             scale = scale**share * scale[varies].max() ** (1 - share)
         scale = scale if scaled is None else np.where(scaled, scale, 1)
         self.scale: np.ndarray = scale.astype(store.dtype)
         self.gain: np.ndarray = np.where(varies, 1 / self.scale, 0).astype(store.dtype)
-        self.folds = self._folds(store, keys, few)
+        self.moments, self.fold, self.rows = self._folds(store, keys)
+        self.form, self.few = store.form, few
+        self.kept: KeptRows | None = None
 
-    def with_rows(self, sample: Sample, expand: Expansion, *, independent: bool) -> Folds:
+    def with_rows(self, sample: Sample, expand: Expansion, *, independent: bool) -> "View":
         """The folds, with these of their rows. Only `independent` ones may be left out alone."""
         store = self._store
         inexact = store.form == "low_rank" and any(
             x.diagonal is not None for x in store.scatters.values()
         )
         alone = independent and store is self._whole and not inexact
-        return replace(self.folds, kept=self._kept(store, self._keys, sample, expand, alone))
+        view = copy.copy(self)
+        view.kept = self._kept(store, self._keys, sample, expand, alone)
+        return view
 
-    def folds_of(self, other: Store, sample: Sample, expand: Expansion) -> Folds:
+    def folds_of(self, other: Store, sample: Sample, expand: Expansion) -> "View":
         """Another store with some of these classes, and its rows, in these units."""
         store, keys, _ = self._tamed(other)
-        kept = self._kept(store, keys, sample, expand, alone=False)
-        return replace(self._folds(store, keys, few=False), kept=kept)
+        view = copy.copy(self)
+        view.kept = self._kept(store, keys, sample, expand, alone=False)
+        view.moments, view.fold, view.rows = self._folds(store, keys)
+        view.form, view.few = store.form, False
+        return view
 
     def traces(self) -> np.ndarray:
         """Of each part's own covariance, in these units; NaN where it is not known."""
@@ -98,7 +131,7 @@ class View:
 
     def _kept(
         self, store: Store, keys: list[Key], sample: Sample, expand: Expansion, alone: bool
-    ) -> Kept | None:
+    ) -> KeptRows | None:
         if sample.rows < FEWEST_ROWS:
             return None
         batch, position = sample.as_batch(), positions(keys)
@@ -120,12 +153,12 @@ class View:
             )
             left = np.flatnonzero([key in rest.parts for key in keys])
             rest = replace(rest, limits=store.limits)  # Tasks keep their numbers.
-            return self._folds(rest, [keys[at] for at in left], few=False).natural, left
+            return self._folds(rest, [keys[at] for at in left])[0], left
 
         X = self.standardised(expand(batch.X[number]))
-        return Kept(X, part[number], stands_for, weights, number, without if alone else None)
+        return KeptRows(X, part[number], stands_for, weights, number, without if alone else None)
 
-    def _folds(self, store: Store, keys: list[Key], few: bool) -> Folds:
+    def _folds(self, store: Store, keys: list[Key]) -> tuple[Any, ...]:
         task_number = positions(ordered(store.limits))
         parts, classes = [store.parts[key] for key in keys], len(self._class_number)
         by_part = [
@@ -152,10 +185,10 @@ class View:
             unbiased=True,
         )
         fold, rows = np.array([key[0] for key in keys]), np.array([part.rows for part in parts])
-        return Folds(moments, fold, rows, store.form, few=few)
+        return moments, fold, rows
 
 
 def _are_few(store: Store, keys: list[Key]) -> bool:
     classes = len({key[2] for key in keys})
     copies = len(keys) == classes and not columns.within_parts(store, keys).any()
-    return copies or sum(store.parts[key].rows for key in keys) <= few_rows.FEW_ROWS * classes
+    return copies or sum(store.parts[key].rows for key in keys) <= FEW_ROWS * classes

@@ -1,22 +1,25 @@
-"""Ridge's penalty for each block of features, by the marginal likelihood. It needs no folds.
+"""Chooses ridge's penalty for each block of features by the marginal likelihood, with no folds.
 
 With g the number of a block's weights that the rows determine, and s the residual variance, the
-best penalty is `g * s / |weights|^2`. See MacKay, "Bayesian Interpolation", 1992.
+best penalty is `g * s / |weights|^2`. Both depend on the penalty, so the update is repeated. See
+MacKay, "Bayesian Interpolation", 1992.
 """
 
 import numpy as np
 
 from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
-from jaxcl.rules.families import normal_equations
+from jaxcl.rules.covariances import normal_equations
 from jaxcl.stats.moments import Moments
 
-MOST_ROUNDS, CLOSE_ENOUGH = 8, 0.03  # the change in the number of determined weights
-FIRST_FREEDOM = 0.1  # of the rows, at most: the rounds get nowhere from a fit that is nearly exact
-STRIDE = 1.5  # The plain update creeps, so each step is longer.
+MOST_ROUNDS, CLOSE_ENOUGH = 8, 0.03  # Stop when g changes by less than this share.
+# The first penalties determine at most this many weights for each row, since the rounds get
+# nowhere from a fit that is nearly exact.
+FIRST_FREEDOM = 0.1
+STRIDE = 1.5  # The plain update creeps, so its factor is raised to this power.
 
 
-def penalties(moments: Moments, block: np.ndarray, rows: int) -> np.ndarray:
-    """For each block, for each unit of the rows' weight. `block` numbers each feature's."""
+def best_penalties(moments: Moments, block: np.ndarray, rows: int) -> np.ndarray:
+    """Return each block's penalty for each unit of the rows' weight. `block` is each feature's."""
     scatter, products = normal_equations(moments)
     classes, traces = moments.by_class.weights.astype(float), np.bincount(block, scatter.diagonal())
     weight = classes.sum()

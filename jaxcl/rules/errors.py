@@ -21,10 +21,11 @@ NARROWING = (1 + (math.pi * SMOOTHING) ** 2 / 3) ** -0.5
 
 
 def smooth_mistakes(scores: Array, label: Array, weights: Array, smoothing: float) -> Array:
-    """How nearly wrong, from 0 to 1, each of some like rows' scores (rows, classes) are.
+    """Say how nearly wrong each row's scores (rows, classes) are, from 0 for right to 1 for wrong.
 
-    A row's *margin* is its own class's lead over the best rival. The smoothing follows the spread
-    of the margins, by these `weights` (rows,), so the scores' scale does not matter.
+    A row's *margin* is its own class's lead over the best rival. The step at a margin of zero is
+    smoothed in proportion to the spread of all margins, so the scores' scale does not matter. The
+    rows' `weights` (rows,) count in that spread.
     """
     is_own = jnp.arange(scores.shape[1]) == jnp.reshape(label, (-1, 1))
     own, rival = jnp.where(is_own, scores, 0).sum(1), jnp.where(is_own, ABSENT, scores).max(1)
@@ -42,19 +43,31 @@ def smooth_mistakes(scores: Array, label: Array, weights: Array, smoothing: floa
 def error(
     rule: Rule, other_cells: Cells, key: Array, *, known_task: bool = False, draws: int = 512
 ) -> Array:
-    """Each task's error (tasks,) over all classes, on rows with the statistics of `other_cells`.
+    """Estimate each task's error on rows that have the statistics of `other_cells`.
 
     It draws Gaussian rows with each cell's mean and covariance, and counts mistakes with a smooth
-    step, so it is differentiable in the rule and in the cells. A task's classes count by their
-    weights, and a task without any has zero. Real rows have heavier tails, so it is hopeful, above
-    all for a mixture; and more so on the cells that the rule was fitted to.
+    step, so it is differentiable in the rule and in the cells. Use it to descend, and not as a
+    forecast: real rows have heavier tails, so it is too low. That is worst for a mixture, and on
+    the cells that the rule was fitted to.
 
     Args:
         rule: A fitted rule.
-        other_cells: Any number of tasks, with the rule's classes and features.
+        other_cells: Statistics of any number of tasks, with the rule's classes and features.
         key: A random key. The same key gives the same draws.
-        known_task: Whether the rule is told each row's task.
-        draws: Rows for each cell, in mirrored pairs.
+        known_task: Whether the rule is told each row's task. By default it is not.
+        draws: How many rows to draw for each cell, in mirrored pairs. The default is 512.
+
+    Returns:
+        The errors (tasks,) over all classes. A task's classes count by their weights, and a task
+        with no weight has the error 0.
+
+    Example:
+        >>> import jax
+        >>> from jaxcl import rules, stats
+        >>> X, y = [[0.0], [1.0], [4.0], [5.0]], [0, 0, 1, 1]
+        >>> cells = stats.update(stats.init(tasks=1, classes=2, features=1), X, y, task=0)
+        >>> rules.error(rules.discriminant(cells), cells, jax.random.key(0)).round(2).tolist()
+        [0.0]
     """
     check_count("draws", draws, least=2)
     classes, features = len(rule.present), len(rule.centre)

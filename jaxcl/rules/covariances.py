@@ -1,0 +1,85 @@
+"""Covariances and priors that several rules, and the search among them, work out from moments."""
+
+from jaxcl._core import empirical
+from jaxcl._core.arrays import (
+    Tensor,
+    add_diagonal,
+    diagonal,
+    divide,
+    matmul,
+    namespace,
+    solve_lower,
+)
+from jaxcl.rules.fitted import ABSENT
+from jaxcl.stats.moments import Moments, Pooling
+
+# The diagonals to shrink toward, and what `describe_rule` calls each. The estimator divides columns
+# by their spans first, so there the identity stands for the spans.
+TARGETS = {"identity": "each column's span", "variance": "each column's variance"}
+# If every class is a single point, this share of all rows' variance stands in for their own.
+LEAST_VARIANCE = 1e-6
+
+
+def target_diagonal(moments: Moments, target: str) -> Tensor:
+    """Return the diagonal (features,) that a target names. With `"variance"`, units cancel."""
+    xp, variances = namespace(moments.means), moments.variances
+    if target == "variance":
+        return xp.where(variances > 0, variances, 1)
+    return xp.ones_like(variances)
+
+
+def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
+    """Shrink S, the covariance pooled within each `"class"` or `"cell"`, toward a diagonal T.
+
+    The result is `(1 - shrinkage) S + shrinkage * mean(diag(S) / T) * diag(T)`.
+    """
+    covariance, toward = moments.covariance(by), target_diagonal(moments, target)
+    level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
+    level = namespace(covariance).where(level > 0, level, LEAST_VARIANCE * overall)
+    return add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
+
+
+def whitened(factor: Tensor, covariance: Tensor) -> Tensor:
+    """Return a covariance in the coordinates that a lower Cholesky factor whitens."""
+    return solve_lower(factor, solve_lower(factor, covariance).T)
+
+
+def mean_noise(moments: Moments, pooling: Pooling, factor: Tensor) -> Tensor:
+    """Return what each mean's sampling error adds, on average, to half a squared distance."""
+    trace = diagonal(whitened(factor, moments.covariance("class"))).sum()
+    return divide(trace / 2, pooling.counts)
+
+
+def log_priors(weights: Tensor) -> Tensor:
+    """Return the log of each weight's share along the last axis, or `ABSENT` for a zero."""
+    xp, total = namespace(weights), weights.sum(-1, keepdims=True)
+    logs = xp.log(xp.where(weights > 0, weights, 1)) - xp.log(xp.where(total > 0, total, 1))
+    return xp.where(weights > 0, logs, ABSENT)
+
+
+def normal_equations(moments: Moments) -> tuple[Tensor, Tensor]:
+    """Return X'X (features, features) and Y'X (classes, features), for centred X and one-hot Y."""
+    offsets = moments.by_class.means - moments.mean
+    products = moments.by_class.weights[:, None] * offsets
+    return moments.scatter("class") + matmul(products.T, offsets), products
+
+
+def between_tasks(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
+    """Measure how cells' means scatter about their classes' means.
+
+    Returns:
+        That scatter (features, features), the part of it that sampling alone would give, and the
+        divisor that turns their difference into a covariance.
+    """
+    cells, classes = moments.by_cell.typical.sum(), moments.by_class.typical.sum()
+    weight, within = moments.weights.sum(), moments.scatter("cell")
+    noise = within * divide(cells - classes, weight - cells)
+    return moments.scatter("class") - within, noise, weight * divide(cells - classes, cells)
+
+
+def tasks_differ(moments: Moments) -> Tensor:
+    """Tell whether tasks share a class, and their means differ by more than sampling explains."""
+    observed, noise, _ = between_tasks(moments)
+    excess = diagonal(observed) - empirical.TASKS_DIFFER * diagonal(noise)
+    shared = (moments.by_cell.weights > 0).sum() > (moments.by_class.weights > 0).sum()
+    return shared & ((divide(1, moments.variances) * excess).sum() > 0)

@@ -12,7 +12,7 @@ import numpy as np
 import scipy.optimize
 
 from benchmarks import rules_speed
-from benchmarks.common import awkward, h100, harness, lockstep, release
+from benchmarks.common import awkward, h100, harness, lockstep
 from benchmarks.common.users import MARGIN, ballots, streams
 from jaxcl import ensemble, ist, oscl
 from jaxcl._core.batching import lockstep_everywhere
@@ -77,8 +77,6 @@ def counts(arguments):
         blocks = done.blocks * rows_per_call / STEPS
         return loops.cost(blocks, done.rounds / done.blocks), COMPILED_STEPS
 
-    old = program(release.module(".ist").simulate, [EXPERTS], max_pivots=PIVOTS)
-    report(f"row of IST at {release.COMMIT}, 4 pivots, no rebuild", old.heaviest().cost(), 1)
     budgeted = program(ist.simulate, [EXPERTS], max_pivots=PIVOTS)
     in_step, out_of_step = (work(arguments.lanes, PIVOTS, each) for each in (True, False))
     report("row of IST, 4 pivots", *paced(budgeted, in_step))

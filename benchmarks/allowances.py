@@ -9,10 +9,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
+from jaxcl.selection.allowances import FITTED
 
 from benchmarks.common import harness, hindsight, image_streams, tables
 from jaxcl import ContinualClassifier
-from jaxcl.selection.allowances import FITTED
 from jaxcl.selection.choice import Choice
 from jaxcl.selection.forecast import summary
 

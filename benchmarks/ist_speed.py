@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.common import harness, highs, release
+from benchmarks.common import harness, highs
 from benchmarks.common.users import MARGIN, streams
 from jaxcl import ist
 from jaxcl._core.batching import fused
@@ -16,7 +16,7 @@ SIZES = ((20, 100), (50, 200), (187, 100))
 USERS, STEPS = 4, 600  # timed steps, all on a full window
 
 
-def warm(agreement, window, ist=ist, **options):
+def warm(agreement, window, **options):
     """A compiled call on the rows after the first window, and its seconds of compiling."""
     method = options.pop("method", "primal")
     state = jax.vmap(lambda _: ist.init(agreement.shape[-1], window, method=method))(
@@ -100,28 +100,6 @@ def against_highs():
             f"{floor:.1f}",
             f"{hedge:.2f}",
         )
-
-
-def against_the_release():
-    row = harness.table(
-        f"Exact updates and compiling, at {release.COMMIT} / now",
-        *("experts, window", "µs", "times as fast", "compile, s", "times as fast"),
-    )
-    versions = release.module(".ist"), ist
-    for experts, window in SIZES:
-        agreement = streams(USERS, window + STEPS, experts)
-        compiling = np.zeros((3, 2))
-        for turn in range(len(compiling)):
-            jax.clear_caches()
-            calls, compiling[turn] = zip(
-                *(warm(agreement, window, v) for v in versions), strict=True
-            )
-        times = np.array([[harness.seconds(call)[0] for call in calls] for _ in range(31)])
-        cells = [
-            ("{:.1f} / {:.1f}".format(*np.median(each, 0)), f"{np.median(np.divide(*each.T)):.2f}")
-            for each in (1e6 * times / USERS / STEPS, compiling)
-        ]
-        row(f"{experts}, {window}", *cells[0], *cells[1])
 
 
 def methods():
@@ -226,10 +204,7 @@ def linearity():
         row(name, f"{1e6 * took / np.prod(shapes[name]):.1f}")
 
 
-PARTS = {
-    part.__name__: part
-    for part in (against_highs, against_the_release, methods, gate, linearity, other_solvers)
-}
+PARTS = {part.__name__: part for part in (against_highs, methods, gate, linearity, other_solvers)}
 
 
 def main(arguments):

@@ -1,10 +1,10 @@
-"""`PersonalizedEnsemble` as a service, beside the release: one row's latency, and a batch's."""
+"""`PersonalizedEnsemble` as a service: the time for one row, with few users held and with many."""
 
 import time
 
 import numpy as np
 
-from benchmarks.common import harness, release
+from benchmarks.common import harness
 from jaxcl import PersonalizedEnsemble
 
 EXPERTS, ACTIVE = 20, 5  # Active users have full windows. A user's size does not depend on that.
@@ -18,12 +18,8 @@ def main(arguments):
         y = random.integers(0, 2, count)
         return np.where(random.random((count, EXPERTS)) < 0.65, y[:, None], 1 - y[:, None]), y
 
-    models = {
-        (release.COMMIT, FEW): release.module().PersonalizedEnsemble(),
-        ("this", FEW): PersonalizedEnsemble(),
-        ("this", arguments.users): PersonalizedEnsemble(),
-    }
-    for (_, held), model in models.items():
+    models = {held: PersonalizedEnsemble() for held in (FEW, arguments.users)}
+    for held, model in models.items():
         model.partial_fit(*rows(held), user=np.arange(held))
         model.partial_fit(*rows(100 * ACTIVE), user=np.arange(100 * ACTIVE) % ACTIVE)
 
@@ -45,14 +41,12 @@ def main(arguments):
 
     row = harness.table(
         "ms for one row, median / 99th percentile",
-        *("version", "users held", "partial_fit", "times as fast", "predict", "in a batch"),
+        *("users held", "partial_fit", "predict", "in a batch"),
     )
-    released = np.median(times[release.COMMIT, FEW], 0)[0]
-    for (version, held), each in times.items():
+    for held, each in times.items():
         quantiles = np.quantile(each, [0.5, 0.99], 0).T
         learning, predicting = ("{:.2f} / {:.2f}".format(*1000 * pair) for pair in quantiles)
-        ratio, batched = released / quantiles[0, 0], 1000 * min(batches[version, held]) / BATCH
-        row(version, f"{held:,}", learning, f"{ratio:.2f}", predicting, f"{batched:.2f}")
+        row(f"{held:,}", learning, predicting, f"{1000 * min(batches[held]) / BATCH:.2f}")
     print(f"\nPeak memory: {harness.peak_gib():.2f} GiB.")
 
 

@@ -73,10 +73,6 @@ class Loop:
             total["waits"] += (turns + 1) * is_open
         return total
 
-    def heaviest(self):
-        """The loop directly inside this one whose turn moves the most bytes."""
-        return max(self.inside, key=lambda loop: loop.cost()["bytes"])
-
 
 def _bytes(shape):
     return sum(

@@ -3,6 +3,7 @@
 import itertools
 
 from jaxcl.rules.families import FAMILIES
+
 from jaxcl.selection import search, sizes
 from jaxcl.selection.choice import Settings
 

@@ -1,1 +1,1 @@
-"""What the host code shares: atomic files, byte sizes and ids."""
+"""What the host code shares: atomic files, limits, ids, warnings and the terminal."""

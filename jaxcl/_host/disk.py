@@ -1,4 +1,4 @@
-"""Files that are replaced whole or not at all."""
+"""Replace a file whole, or not at all."""
 
 import contextlib
 import os
@@ -21,22 +21,22 @@ def replacing(path: Path) -> Iterator[Path]:
             path.write_bytes(Path(folder, "new").read_bytes())
         return
     path = path.resolve()
-    # In a folder, since a writer may make temporary files of its own beside the one it is given.
+    # The new file gets a folder, since a writer may put temporary files of its own beside it.
     with tempfile.TemporaryDirectory(
         ".tmp", f".{path.name[:LONGEST_NAME]}.", path.parent
     ) as folder:
         new = Path(folder, "new")
         new.touch()
-        like = (path if path.exists() else new).stat()
+        original = (path if path.exists() else new).stat()
         yield new
         with new.open("r+b") as file:  # Windows syncs only a file that is open for writing.
             os.fsync(file.fileno())
-        for owner in ((-1, like.st_gid), (like.st_uid, -1)) if hasattr(os, "chown") else ():
+        for owner in ((-1, original.st_gid), (original.st_uid, -1)) if hasattr(os, "chown") else ():
             with contextlib.suppress(OSError):  # Only root may give a file away.
                 os.chown(new, *owner)
-        new.chmod(like.st_mode)
+        new.chmod(original.st_mode)
         os.replace(new, path)
-    with contextlib.suppress(OSError):  # The new name must reach the disk too, where it can.
+    with contextlib.suppress(OSError):  # Sync the new name too, if the system can.
         descriptor = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(descriptor)

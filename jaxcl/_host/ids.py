@@ -1,4 +1,8 @@
-"""Labels, task ids and user ids: kept as given, and never confused with one another."""
+"""Check and number ids: labels, and the names of tasks, users and batches.
+
+An id is kept as it was given. All of a model's labels must be of one kind, and so must all its
+tasks or users. Otherwise `7` and `"7"` would silently be two things, and `1` and `True` one.
+"""
 
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -9,8 +13,8 @@ import pandas as pd
 from jaxcl._host.notices import FloatIdsWarning, warn
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
-NAMES_SHOWN = 8
-FEW = 256  # values, for which Python's own dict is quicker than pandas
+NAMES_SHOWN = 8  # in a message
+FEW = 256  # Up to this many values, Python's own dict numbers them faster than pandas.
 
 
 def _kind(value: Id) -> str:
@@ -18,7 +22,7 @@ def _kind(value: Id) -> str:
 
 
 def plain(value: Any, name: str) -> Id:
-    """An id as the Python scalar that can be saved."""
+    """Return an id as a Python scalar, which can be saved, or refuse it."""
     value = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
     if value is not None and not isinstance(value, str | int | float):
         raise ValueError(f"{name} must be text, numbers or booleans, not {type(value).__name__}")
@@ -39,7 +43,7 @@ def check_kinds(name: str, new: Iterable[Id], known: Iterable[Id] = ()) -> None:
 
 
 def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
-    """As `pandas.factorize`, which for one row takes longer than learning it."""
+    """Do what `pandas.factorize` does, but quickly for a few values."""
     if len(array) > FEW or array.dtype.kind not in "biufUO":
         return pd.factorize(array)
     if array.dtype.kind in "fO":
@@ -51,7 +55,10 @@ def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
 
 
 def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
-    """The distinct ids in order of appearance, and each row's position among them."""
+    """Return the distinct ids in order of appearance, and each row's position among them.
+
+    `values` is one id for all rows, or one for each. `name` is what a refusal calls it.
+    """
     if values is None or type(values) in (int, str) or np.ndim(values) == 0:
         value = values.item() if hasattr(values, "shape") and values.dtype.kind != "M" else values
         return [plain(value, name)] * (rows > 0), np.zeros(rows, np.intp)
@@ -74,7 +81,7 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
 
 
 def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
-    """`encode` for task or user ids, which stand where scikit-learn takes weights."""
+    """Encode task or user ids. Warn of floats, as scikit-learn takes weights in that place."""
     ids, codes = encode(values, name, rows)
     if ids and isinstance(ids[0], float) and np.ndim(values):
         message = (
@@ -86,7 +93,7 @@ def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarr
 
 
 def encode_labels(y: Any, rows: int, estimator: object) -> tuple[list[Id], np.ndarray]:
-    """`encode` for class labels, with the messages that scikit-learn's users know."""
+    """Encode class labels, and refuse others with the messages that scikit-learn gives."""
     if y is None:
         name = type(estimator).__name__
         raise ValueError(f"{name} requires y to be passed, but the target y is None")
@@ -103,19 +110,19 @@ def encode_labels(y: Any, rows: int, estimator: object) -> tuple[list[Id], np.nd
 
 
 def ordered(ids: Iterable[Id]) -> list[Id]:
-    """Sorted, with None first."""
+    """Sort ids, with None first."""
     return sorted(ids, key=lambda value: (value is not None, value))
 
 
 def as_array(ids: Collection[Id]) -> np.ndarray:
-    """An array that gives each id back unchanged."""
+    """Return the ids as an array that gives each of them back unchanged."""
     array = np.array(list(ids))
     exact = array.dtype.kind != "U" and array.tolist() == list(ids)
     return array if exact else np.array(list(ids), object)
 
 
 def listing(ids: Iterable[Id], most: int = NAMES_SHOWN) -> str:
-    """A few ids, for a message."""
+    """List the first few ids, for a message."""
     ids = list(ids)
     more = f" and {len(ids) - most:,} more" if len(ids) > most else ""
     return ", ".join(map(repr, ids[:most])) + more if ids else "none"

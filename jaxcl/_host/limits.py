@@ -29,7 +29,7 @@ def check_limit(what: str, size: int, advice: str) -> None:
 
 
 def parse_bytes(amount: int | str, name: str = "memory") -> int:
-    """Bytes, from a number of them or from text such as `"2GiB"` or `"500 MB"`."""
+    """Return a number of bytes, given as a number or as text such as `"2GiB"` or `"500 MB"`."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I?))?B?", str(amount).strip().upper())
     if not match or float(match[1]) == 0:
         raise ValueError(f'{name} must be a number of bytes or text such as "2GiB", not {amount!r}')
@@ -38,6 +38,6 @@ def parse_bytes(amount: int | str, name: str = "memory") -> int:
 
 
 def format_bytes(count: float) -> str:
-    """Text such as `"1.5 GiB"`."""
+    """Return a number of bytes as text, such as `"1.5 GiB"`."""
     power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
     return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

@@ -5,6 +5,7 @@ Each estimator is imported only when a file needs it, so that `jaxcl predict` st
 
 import dataclasses
 import importlib
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -65,7 +66,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         )
     else:
         contents = _encode_estimator(model)
-    path, contents = Path(path), _disk_format.as_read(contents)
+    text = json.dumps(contents.description, default=lambda value: value.tolist())
+    path, contents = Path(path), dataclasses.replace(contents, description=json.loads(text))
     with as_damage(path, "was not written, as it could not be read again ({})."):
         _checked(contents)
     _disk_format.write(path, contents)
@@ -95,7 +97,7 @@ def load_to_predict(path: Path, **reading: Any) -> Any:
 
 def _checked(contents: Contents) -> Contents:
     """Sound contents, in the latest format."""
-    description, tensors, version = contents
+    description, tensors, version = contents.description, contents.tensors, contents.version
     kind = description["kind"]
     check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
     _soundness.check_tree(description["value" if kind in CONTAINERS else "options"], tensors)
@@ -152,7 +154,7 @@ def _options(contents: Contents) -> dict[str, Any]:
 
 
 def _learned(contents: Contents, options: dict[str, Any]) -> Any:
-    description, tensors, _ = contents
+    description, tensors = contents.description, contents.tensors
     codec = _codec(description["kind"])
     return codec.decode(description["state"], tensors, _columns(description), options)
 

@@ -1,4 +1,4 @@
-"""One safetensors file that holds a JSON description and tensors, as docs/file-format.md says."""
+"""The file itself: a JSON description and tensors in one safetensors file, with a checksum."""
 
 import contextlib
 import errno
@@ -6,59 +6,42 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxcl._core.containers import container
 from jaxcl._host.disk import replacing
 
 VERSION = 4
+# A safetensors file begins with its header's length in 8 bytes, the last four of which are zero,
+# and then the header, which is a JSON object.
+SIGNATURE = b'\0\0\0\0{"'
+ALTERED = "has been altered or damaged since it was saved. Restore a backup."
 
 
-class Contents(NamedTuple):
-    """What a file holds."""
+@container
+class Contents:
+    """What a file holds. docs/file-format.md describes each version."""
 
-    description: dict[str, Any]
+    description: Any
     tensors: dict[str, np.ndarray]
     version: int = VERSION
 
 
-def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
-    digest = hashlib.sha256(text.encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
-        digest.update(tensor.reshape(-1).view(np.uint8).data)
-    return digest.hexdigest()
-
-
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise ValueError(f"an option or id of type {type(value).__name__} cannot be saved")
-
-
-def as_read(contents: Contents) -> Contents:
-    """Contents as they would be once written and read."""
-    text = json.dumps(contents.description, default=_plain)
-    return contents._replace(description=json.loads(text))
-
-
 def write(path: Path, contents: Contents) -> None:
-    """Whatever happens, the path then holds the old file or the new one, whole."""
-    # The description grows with the ids, and safetensors caps its header, so it is a tensor too.
-    text = json.dumps(contents.description).encode()
+    """Write a file. Whatever happens, the path then holds the old file or the new one, whole."""
+    # The description grows with the ids, and safetensors limits its header, so it is a tensor too.
+    text, version = json.dumps(contents.description).encode(), str(contents.version)
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in contents.tensors.items()}
     tensors["description"] = np.frombuffer(text, np.uint8)
-    metadata = {
-        "format": "jaxcl",
-        "version": str(contents.version),
-        "sha256": _checksum(str(contents.version), tensors),
-    }
+    metadata = {"format": "jaxcl", "version": version, "sha256": _checksum(version, tensors)}
     try:
         with replacing(path) as temporary:
             safetensors.numpy.save_file(tensors, temporary, metadata)
+            _sort_header(temporary)
     except (OSError, safetensors.SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         number = getattr(error, "errno", None) or errno.EIO
@@ -66,8 +49,8 @@ def write(path: Path, contents: Contents) -> None:
 
 
 def read(path: Path) -> Contents:
-    """A file of any version, once its checksum holds."""
-    path.open("rb").close()  # For Python's own messages, if it is missing or may not be read.
+    """Read a file of any version, or raise a `ValueError` that says what is wrong with it."""
+    path.open("rb").close()  # Python's own messages are clearer if it is missing or forbidden.
     try:
         with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
@@ -81,60 +64,64 @@ def read(path: Path) -> Contents:
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (safetensors.SafetensorError, TypeError):
-        raise _unreadable(path) from None
+        raise ValueError(f"{path} {_why_unreadable(path)}") from None
+    # Format 1 kept its description in the header, and format 2 left the version out of its sum.
     in_header = metadata.get("model", "")
-    possible = (
-        ["1"] if in_header else map(str, range(2, VERSION + 1)) if "description" in tensors else []
-    )
-    summed = in_header or version * (version != "2")
-    if version not in possible or metadata.get("sha256") != _checksum(summed, tensors):
-        raise _altered(path)
-    text = in_header or tensors.pop("description").tobytes()
+    summed = {"1": in_header, "2": ""}.get(version, version)
+    is_whole = version.isdecimal() and (in_header if version == "1" else "description" in tensors)
+    if not is_whole or metadata.get("sha256") != _checksum(summed, tensors):
+        raise ValueError(f"{path} {ALTERED}")
     with as_damage(path):
+        text = in_header if version == "1" else tensors.pop("description").tobytes()
         return Contents(json.loads(text), tensors, int(version))
 
 
 @contextlib.contextmanager
 def as_damage(path: Path, verdict: str = "is damaged ({}). Restore a backup.") -> Iterator[None]:
-    """Name the file in whatever goes wrong with what it holds."""
+    """Turn whatever goes wrong with a file's contents into a `ValueError` that names the file."""
+    malformed = ValueError, TypeError, LookupError, AttributeError, ArithmeticError
     try:
         yield
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        RecursionError,
-        ImportError,
-    ) as error:
+    except (*malformed, RecursionError, ImportError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} {verdict.format(cause)}") from None
 
 
 def is_model(path: Path) -> bool:
-    """Whether a file begins as one of these does, even if it is damaged."""
+    """Tell whether a file begins as a saved model does, even if the rest is damaged."""
     with path.open("rb") as file:
-        return file.read(64)[8:].startswith(b'{"__metadata__"')
+        return file.read(10)[4:] == SIGNATURE
 
 
-def _unreadable(path: Path) -> ValueError:
+def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:
+    digest = hashlib.sha256(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype.name} {list(tensor.shape)}".encode())
+        digest.update(tensor.reshape(-1).view(np.uint8).data)
+    return digest.hexdigest()
+
+
+def _sort_header(path: Path) -> None:
+    """Make equal models give equal files: safetensors writes its metadata in a random order."""
+    with path.open("r+b") as file:
+        header = json.loads(file.read(_header_length(file)))
+        file.seek(8)
+        file.write(json.dumps(header, sort_keys=True, separators=(",", ":")).encode())
+
+
+def _header_length(file: BinaryIO) -> int:
+    return int.from_bytes(file.read(8), "little")
+
+
+def _why_unreadable(path: Path) -> str:
     """Say why the safetensors library refused a file."""
-    with path.open("rb") as file:
-        start = file.read(64)
-        length, size = int.from_bytes(start[:8], "little"), path.stat().st_size
-        if size > 8 and not start[8:].startswith(b'{"__metadata__"'[: size - 8]):
-            return ValueError(f"{path} is not a jaxcl model")
-        with contextlib.suppress(ValueError, LookupError, TypeError):
-            file.seek(8)
-            header = json.loads(file.read(length)) if 8 + length <= size else {}
-            ends = [
-                entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"
-            ]
-            if size < 8 + length + max(ends, default=0):
-                return ValueError(f"{path} is cut short. Copy it again, or restore a backup.")
-    return _altered(path)
-
-
-def _altered(path: Path) -> ValueError:
-    return ValueError(f"{path} has been altered or damaged since it was saved. Restore a backup.")
+    size = path.stat().st_size
+    if size >= 10 and not is_model(path):
+        return "is not a jaxcl model"
+    with path.open("rb") as file, contextlib.suppress(ValueError, LookupError, TypeError):
+        length = _header_length(file)
+        header = json.loads(file.read(length)) if 8 + length <= size else {}
+        ends = [header[name]["data_offsets"][1] for name in header if name != "__metadata__"]
+        if size < 8 + length + max(ends, default=0):
+            return "is cut short. Copy it again, or restore a backup."
+    return ALTERED

@@ -30,7 +30,7 @@ RENAMED: dict[str, str] = {
 
 def read(contents: Contents) -> Any:
     """Return the container in an old file, or its estimator's options and what that had learned."""
-    description, tensors, version = contents
+    description, tensors, version = contents.description, contents.tensors, contents.version
     if "value" in description:
         return tree(description["value"], tensors)
     options = dict(description["options"])

@@ -61,7 +61,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         return _old_saving.save(model, path)
     contents = _encode(*_taken_apart(model))
     with as_damage(Path(path), "was not written, as it could not be read again ({})."):
-        _decode(contents, np.asarray)
+        _decode(contents, copy=False)
     disk_format.write(Path(path), contents)
 
 
@@ -95,7 +95,7 @@ def read(path: Path) -> tuple[str, Any]:
             return "old", _old_saving._decode(_old_saving._checked(contents))
         if contents.version < disk_format.VERSION:  # It is then checked as any other file is.
             contents = _encode(kind, legacy.read(contents))
-        return kind, _decode(contents, _to_jax if CONTAINERS.get(kind) else np.array)
+        return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
 
 
 load_to_predict = _old_saving.load_to_predict
@@ -125,20 +125,20 @@ def _encode(kind: str, value: Any) -> Contents:
     return Contents(json.loads(json.dumps({"kind": kind} | nodes)), tensors)
 
 
-def _decode(contents: Contents, convert: Any) -> Any:
-    decoder, nodes = walker.Decoder(contents.tensors, convert), dict(contents.description)
+def _decode(contents: Contents, **options: Any) -> Any:
+    decoder, nodes = walker.Decoder(contents.tensors, **options), dict(contents.description)
     kind = nodes.pop("kind")
     parts = {name: decoder.column(node, 1)[0] for name, node in nodes.items()}
     if kind in CONTAINERS:
         require(container_name(type(parts["value"])) == kind, f"it holds no {kind}")
         return parts["value"]
-    options = parts.pop("options")
+    given = parts.pop("options")
     if not parts:
-        return options, None
+        return given, None
     learned = Learned(**parts)
     require(learned.state is not None and isinstance(learned.batches, BatchLog), "it is incomplete")
     ids.check_saved("classes", getattr(learned.state, "classes", ()))
-    return options, learned
+    return given, learned
 
 
 def _plain(option: Any) -> Any:

@@ -121,7 +121,7 @@ def _tensor_node(kind: str, tensor: np.ndarray, path: str, tensors: Tensors) -> 
 
 def describe(tensor: np.ndarray) -> dict[str, Any]:
     """Return what a file records of a tensor, to be checked when it is loaded."""
-    finite = tensor.dtype.kind in "biu" or bool(np.isfinite(tensor).all())
+    finite = bool(np.isfinite(_extremes(tensor)).all())
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
 
 
@@ -150,12 +150,14 @@ class Decoder:
 
     Attributes:
         tensors: The file's tensors.
-        convert: Makes an array from its part of a tensor. The default copies it, so that dropping
-            one user's array frees that memory.
+        convert: Is applied to each array, as `jax.numpy.asarray` might be.
+        copy: Whether arrays that were saved together are copied apart, so that dropping one
+            user's array frees its memory.
     """
 
     tensors: Mapping[str, np.ndarray]
-    convert: Callable[[np.ndarray], Any] = np.array
+    convert: Callable[[np.ndarray], Any] = np.asarray
+    copy: bool = True
 
     def column(
         self, node: Node, count: int, sizes: Sizes | None = None, spec: ArraySpec | None = None
@@ -210,7 +212,8 @@ class Decoder:
         if spec:
             _check_arrays(node["tensor"], tensor, spec, sizes)
         if node["type"] == "array":
-            return [self.convert(tensor[row, ...]) for row in range(len(tensor))]
+            copy = self.copy and len(tensor) > 1
+            return [self.convert(np.array(tensor[i, ...], copy=copy)) for i in range(len(tensor))]
         if node["type"] == "bytes":
             return [row.tobytes() for row in tensor]
         return tensor.tolist() if node["type"] == "int" else list(tensor)
@@ -229,6 +232,11 @@ class Decoder:
         return column
 
 
+def _extremes(tensor: np.ndarray) -> np.ndarray:
+    """Return the least and greatest values, or NaN if there is one, with no large temporary."""
+    return np.array([tensor.min(), tensor.max()]) if tensor.size else tensor
+
+
 def _size(value: Any) -> int:
     """Return the size that a field's name stands for, or -1 if it stands for none."""
     if type(value) is int:
@@ -245,6 +253,8 @@ def _check_arrays(name: str, stacked: np.ndarray, spec: ArraySpec, sizes: Sizes)
     )
     require(fits, f"{name!r} has the wrong shape, {shape}")
     require(stacked.dtype.kind in spec.kind, f"{name!r} holds {stacked.dtype}")
+    if not (spec.below or spec.gaps or np.ndim(spec.low) or np.ndim(spec.high)):
+        stacked = _extremes(stacked)
     high = sizes[spec.below].reshape(-1, *[1] * len(shape)) - 1 if spec.below else spec.high
     inside = (stacked >= spec.low) & (stacked <= high)
     if spec.gaps:

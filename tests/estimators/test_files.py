@@ -1,4 +1,5 @@
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -134,7 +135,7 @@ def test_nothing_of_a_forgotten_task_or_user_is_saved(path):
         ("altered", lambda data: data[:-1] + bytes([data[-1] ^ 1])),
         ("altered", lambda data: data.replace(b"2GiB", b"3GiB")),
         ("altered", lambda data: data + b"more"),
-        ("newer", lambda data: data.replace(b'"version":"3"', b'"version":"9"')),
+        ("newer", lambda data: re.sub(rb'"version":"\d"', b'"version":"9"', data)),
         ("not a jaxcl model", lambda data: b"a,b,c\n1,2,3\n" * 9),
         ("not a jaxcl model", lambda data: safetensors.numpy.save({"w": np.ones(3)})),
     ],

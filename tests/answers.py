@@ -1,10 +1,19 @@
-"""Everything that a user can ask a model, as plain data that can be compared or kept as JSON.
+"""Ways to compare models from outside: by their answers, and by the files that they save.
 
-The records of past releases and the conformance suite both compare models in this way.
+`answers` gives plain data, which can also be kept as JSON, as the records of past releases are.
 """
 
+import contextlib
+import pickle
+import tempfile
+from pathlib import Path
+
 import numpy as np
+import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose
+
+import jaxcl
 
 ATTRIBUTES = (
     "classes_",
@@ -105,3 +114,32 @@ def _holds_floats(value):
     if isinstance(value, list):
         return any(map(_holds_floats, value))
     return isinstance(value, float)
+
+
+@contextlib.contextmanager
+def saved(model):
+    """Save a model for the length of a `with` block, and give the file's path."""
+    with tempfile.TemporaryDirectory() as folder:
+        jaxcl.save(model, Path(folder) / "model.jaxcl")
+        yield Path(folder) / "model.jaxcl"
+
+
+def reloaded(model):
+    """The model that comes back from this one's file."""
+    with saved(model) as path:
+        return jaxcl.load(path)
+
+
+def contents_of(model):
+    """The tensors in a model's file, by name. They hold its options and all that it has learned."""
+    with saved(model) as path:
+        return safetensors.numpy.load(path.read_bytes())
+
+
+@contextlib.contextmanager
+def refused(model, cause, error=ValueError):
+    """Check that a block raises an error that matches `cause`, and leaves the model as it was."""
+    before = pickle.dumps(model)
+    with pytest.raises(error, match=cause):
+        yield
+    assert pickle.dumps(model) == before, "the refused call changed the model"

@@ -1,6 +1,7 @@
 """Small data of few shapes, so that the tests share compiled programs."""
 
 import numpy as np
+import pandas as pd
 
 FEATURES, EXPERTS = 6, 5
 
@@ -23,3 +24,29 @@ def ballots(rows=120, seed=0, *, classes=2, users=3):
         np.arange(EXPERTS) == user[:, None], 0.95, 0.1
     )
     return np.where(right, y[:, None], random.integers(0, classes, (rows, EXPERTS))), y, user
+
+
+def uneven_table(rows=360, seed=0):
+    """A frame with categories and gaps, its labels and its tasks, sorted by task.
+
+    Each task has a category of its own. In the column `weight`, the first task has only gaps and
+    the last has none.
+    """
+    random = np.random.default_rng(seed)
+    y, task = random.integers(3, size=rows), np.arange(rows) * 3 // rows
+    colour = np.where(random.random(rows) < 0.7, y, random.integers(3, size=rows))
+    X = pd.DataFrame(
+        {
+            "size": random.normal(size=rows) + y,
+            "colour": np.array(["red", "green", "blue"])[colour],
+            "weight": 1e4 + random.normal(size=rows) - y + task,
+            "shop": np.where(
+                random.random(rows) < 0.3, np.char.add("secret", task.astype(str)), "main"
+            ),
+            "member": np.where(random.random(rows) < 0.3 + 0.2 * y, "Yes", "No"),
+        }
+    )
+    X.loc[(task == 0) | ((task == 1) & (random.random(rows) < 0.2 + 0.2 * y)), "weight"] = np.nan
+    X.loc[(random.random(rows) < 0.1) & (task > 0), "size"] = np.nan
+    X.loc[(task == 2) & (random.random(rows) < 0.1), "colour"] = None
+    return X, y, task

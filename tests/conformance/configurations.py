@@ -1,0 +1,184 @@
+"""The estimators under test: their options, rows to teach them, and what they promise."""
+
+import copy
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pytest
+
+from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
+from tests.answers import ROUNDING, answers
+from tests.estimators.samples import uneven_table
+from tests.releases.programs import GATED, KERNEL, ballots, blobs, stream, table
+
+ROWS = 240
+EVERY_ROW = np.arange(ROWS)
+
+
+@dataclass(frozen=True, eq=False)
+class Configuration:
+    """One estimator with one set of options.
+
+    Attributes:
+        start: The model before any of these rows. Tests work on copies of it.
+        X: `ROWS` inputs.
+        y: Their labels.
+        owners: Each row's task or user, if there are any: small integers, among them 0 and 1.
+        rows_learned: Returns the number of rows that a model says it has learned.
+        role: The keyword by which `partial_fit` takes the `owners`, such as `"user"`.
+        extras: More arguments of `partial_fit`, each with a value for every row.
+        order_matters: Whether the order of one owner's rows changes the model.
+        batching_matters: Whether the model depends on how the rows are cut into batches.
+        can_forget: Whether `forget`, if the estimator has it, works with these options.
+        forgets_to_the_last_bit: Whether `forget` restores the earlier file with no rounding.
+        takes_new_classes: Whether a class may come after the first batch.
+        tolerance: How far rounding may move an answer when rows are batched differently.
+        fixed_options: New values for options that only `fit` can change.
+        free_options: New values for options that may change after learning.
+    """
+
+    start: Any
+    X: Any
+    y: np.ndarray
+    owners: np.ndarray | None = None
+    rows_learned: Callable[[Any], int] = field(kw_only=True)
+    role: str | None = None
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
+    order_matters: bool = True
+    batching_matters: bool = False
+    can_forget: bool = True
+    forgets_to_the_last_bit: bool = True
+    takes_new_classes: bool = True
+    tolerance: float = ROUNDING
+    fixed_options: dict[str, Any] = field(default_factory=dict)
+    free_options: dict[str, Any] = field(default_factory=dict)
+
+    def new_model(self):
+        return copy.deepcopy(self.start)
+
+    def inputs(self, rows):
+        return self.X.iloc[rows] if hasattr(self.X, "iloc") else self.X[rows]
+
+    def teach(self, model, rows=EVERY_ROW, **arguments):
+        """Call `partial_fit` on these rows. The `arguments` add to its own, or replace them."""
+        own = {name: values[rows] for name, values in self.extras.items()}
+        own |= {self.role: self.owners[rows]} if self.role else {}
+        own |= {"X": self.inputs(rows), "y": self.y[rows]} | arguments
+        return model.partial_fit(own.pop("X"), own.pop("y"), **own)
+
+    def taught(self, rows=EVERY_ROW, **arguments):
+        """A new model that has learned these rows in one batch."""
+        return self.teach(self.new_model(), rows, **arguments)
+
+    def ask(self, model):
+        """The model's answers about some rows of every owner, as if they were owner 0's."""
+        return answers(model, self.inputs(EVERY_ROW[::6]), 0 if self.role else None)
+
+    @functools.cached_property
+    def expected(self):
+        """The answers after every row has been learned in one batch."""
+        return self.ask(self.taught())
+
+
+def continual(data=None, **options):
+    return Configuration(
+        ContinualClassifier(**options),
+        *(data or blobs(ROWS, 0)),
+        rows_learned=lambda model: model.counts_.sum(),
+        role="task",
+        order_matters=False,
+        fixed_options={"folds": 3, "seed": 1},
+        free_options={"shrinkage": 0.5, "task_weights": {0: 2.0}},
+    )
+
+
+def online(data=None, **options):
+    return Configuration(
+        OnlineClassifier(**options),
+        *(data or stream(ROWS, 0, turn=150)),
+        rows_learned=lambda model: model.history()["rows"].sum(),
+        tolerance=5e-3,
+        fixed_options={"settings": {"rate": 1.0}},
+    )
+
+
+def ensemble(soft=False, offline=False, **options):
+    model = PersonalizedEnsemble(vote_classes=[0, 1, 2] if soft else None, **options)
+    return Configuration(
+        model.fit(*ballots(60, 1, soft)[:2]) if offline else model,
+        *ballots(ROWS, 0, soft),
+        rows_learned=lambda model: model.summary()["rows"].sum(),
+        role="user",
+        takes_new_classes=model.contrasts != "tree",
+        tolerance=0,
+        fixed_options={"window": 9, "signed": True},
+    )
+
+
+def with_a_wild_row(X, y, task):
+    return np.where(EVERY_ROW[:, None] == 0, -9999, X), y, task
+
+
+def with_a_shared_map():
+    feature_map = ContinualClassifier(**KERNEL).fit(*blobs(50, 3)).feature_map_
+    return continual(feature_map=feature_map, **KERNEL)
+
+
+def continual_on_a_table(**options):
+    # Gaps take their column's mean, so forgetting moves the statistics that stay.
+    case = continual(uneven_table(ROWS), missing="impute", **options)
+    return replace(case, forgets_to_the_last_bit=False)
+
+
+# Each is made when a test first needs it, so that collecting the tests takes no time. An
+# estimator's first configuration also gets the slow tests of threads and Ctrl-C.
+CONFIGURATIONS = {
+    ContinualClassifier: {
+        "default": continual,
+        "task covariances": lambda: continual(covariance="task"),
+        "shared covariance": lambda: replace(continual(covariance="shared"), can_forget=False),
+        "diagonal covariances": lambda: continual(covariance="diagonal"),
+        "low rank": lambda: replace(
+            continual(covariance="low_rank", rank=np.int64(2)), batching_matters=True
+        ),
+        "row weights": lambda: replace(continual(), extras={"sample_weight": EVERY_ROW % 4}),
+        "groups": lambda: replace(continual(), extras={"groups": EVERY_ROW // 4}),
+        "kept rows": lambda: continual(keep_rows=25),
+        "random features": lambda: continual(rule="ridge", random_features=8),
+        "a wild row": lambda: continual(with_a_wild_row(*blobs(ROWS, 0))),
+        "kernel with a shared map": with_a_shared_map,
+        "table": continual_on_a_table,
+        "table and task covariances": lambda: continual_on_a_table(covariance="task"),
+        "table and diagonal covariances": lambda: continual_on_a_table(covariance="diagonal"),
+        "table and kept rows": lambda: continual_on_a_table(keep_rows=200),
+        "table and kernel": lambda: continual_on_a_table(**KERNEL),
+    },
+    OnlineClassifier: {
+        "default": online,
+        "settings and late labels": lambda: online(delay=10, settings={"memory": 0.99}),
+        "table": lambda: replace(
+            online(table(ROWS, 0)[:2], missing="impute", categorical="zone"), batching_matters=True
+        ),
+    },
+    PersonalizedEnsemble: {
+        "default": ensemble,
+        "offline rows": lambda: ensemble(offline=True),
+        "signed": lambda: ensemble(soft=True, offline=True, signed=True),
+        "tree": lambda: ensemble(soft=True, offline=True, contrasts="tree"),
+        "gated": lambda: ensemble(soft=True, offline=True, **GATED),
+    },
+}
+
+
+def for_each_configuration(having=None, only_the_first=False):
+    """Give a test each configuration as `case`, if its estimator has the method `having`."""
+    chosen = [
+        pytest.param(make, id=f"{estimator.__name__}, {name}")
+        for estimator, configurations in CONFIGURATIONS.items()
+        if having is None or hasattr(estimator, having)
+        for name, make in list(configurations.items())[: 1 if only_the_first else None]
+    ]
+    return pytest.mark.parametrize("case", chosen, indirect=True)

@@ -19,6 +19,8 @@ from jaxcl import ist
 from jaxcl.cli._app import app
 
 RECORDS = sorted((Path(__file__).parent / "data").glob("interface-*.json"))
+# Defaults that have changed on purpose, as CHANGELOG.md tells users: (command, option): default.
+CHANGED_DEFAULTS = {("predict", "--spreadsheet"): "True"}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
@@ -116,7 +118,8 @@ def test_released_command_lines_still_fit(name, released):
         assert now[key]["required"] <= old["required"], key
         assert now[key]["repeats"] >= old["repeats"], key
         assert now[key].get("flag") == old.get("flag"), key
-        assert old["required"] or now[key]["default"] == old["default"], key
+        default = CHANGED_DEFAULTS.get((name, key), old["default"])
+        assert old["required"] or now[key]["default"] == default, key
     assert [key for key in now if key not in released and now[key]["required"]] == []
 
 

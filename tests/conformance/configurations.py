@@ -139,12 +139,16 @@ CONFIGURATIONS = {
     ContinualClassifier: {
         "default": continual,
         "task covariances": lambda: continual(covariance="task"),
-        "shared covariance": lambda: replace(continual(covariance="shared"), can_forget=False),
+        "shared covariance": lambda: replace(
+            continual(covariance="shared", forgettable=False), can_forget=False
+        ),
         "diagonal covariances": lambda: continual(covariance="diagonal"),
         "low rank": lambda: replace(
             continual(covariance="low_rank", rank=np.int64(2)), batching_matters=True
         ),
-        "row weights": lambda: replace(continual(), extras={"sample_weight": EVERY_ROW % 4}),
+        "row weights": lambda: replace(
+            continual(), extras={"sample_weight": 1e-6 * (EVERY_ROW % 4)}
+        ),
         "groups": lambda: replace(continual(), extras={"groups": EVERY_ROW // 4}),
         "kept rows": lambda: continual(keep_rows=25),
         "random features": lambda: continual(rule="ridge", random_features=8),

@@ -94,18 +94,19 @@ def test_a_model_that_is_saved_after_each_batch_goes_on_as_if_never_saved(case):
 def test_merged_models_are_the_model_of_all_their_rows(case):
     if case.batching_matters:
         pytest.skip("these options do not promise it")
-    # Where order matters, an owner's rows cannot be shared. Otherwise one class is shared and the
-    # others are not.
+    # Where order matters, an owner's rows must stay together. Otherwise the models split owner 0's
+    # rows, with one class each and one in common.
     if case.order_matters:
         is_ours = case.owners == 1
     else:
-        is_ours = (case.y == 0) | ((case.y == 1) & (EVERY_ROW % 3 == 0))
+        our_share = (case.y == 0) | ((case.y == 1) & (EVERY_ROW % 3 == 0))
+        is_ours = np.where(case.owners == 0, our_share, case.owners == 2)
     early, late = EVERY_ROW[:-20], EVERY_ROW[-20:]
     ours = case.taught(early[is_ours[early]], batch_id="ours")
     theirs = case.taught(early[~is_ours[early]], batch_id="theirs")
     before = contents_of(theirs)
 
-    merged = ours.merge(theirs)
+    merged = clone(case.start).merge(ours).merge(theirs)
     assert_remembers(case, merged, batch_id="ours")
     assert_remembers(case, merged, batch_id="theirs")
     with refused(merged, "count twice|both models have"):
@@ -114,11 +115,6 @@ def test_merged_models_are_the_model_of_all_their_rows(case):
         merged.merge("a model")
     assert_same_answers(case.ask(case.teach(merged, late)), case.expected, case.tolerance)
     assert_equal(contents_of(theirs), before)
-
-
-@for_each_configuration(having="merge", only_the_first=True)
-def test_a_model_that_has_learned_nothing_can_merge(case):
-    assert_same_answers(case.ask(clone(case.start).merge(case.taught())), case.expected, 0)
 
 
 @for_each_configuration(having="forget")

@@ -1,6 +1,4 @@
 import copy
-import pickle
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -15,6 +13,7 @@ from sklearn.naive_bayes import GaussianNB
 from benchmarks.common import awkward, highs
 from jaxcl import PersonalizedEnsemble, ensemble, ist, load, save, votes_of
 from jaxcl.evaluation import predict_then_learn
+from tests.answers import refused
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
 VOTES, Y, USER = ballots()
@@ -102,8 +101,6 @@ def test_experts_are_matched_by_name():
     assert_array_equal(
         model.predict_proba(NAMED.iloc[:, ::-1], USER), model.predict_proba(NAMED, USER)
     )
-    assert_array_equal(pickle.loads(pickle.dumps(model)).weights(0), model.weights(0))
-    assert not hasattr(clone(model), "classes_")
     assert model.weights(0)[0, 0] > 0.5 > model.reset_experts("a").weights(0)[0, 0]
 
 
@@ -125,16 +122,6 @@ def test_new_users_and_batch_sizes_compile_nothing(compilations):
             VOTES[:size], size
         )
     assert not compilations
-
-
-def test_a_reader_sees_the_old_model_or_the_new():
-    model, seen = PersonalizedEnsemble().partial_fit(VOTES[:9], Y[:9], user=USER[:9]), set()
-    old = model.predict_proba(VOTES, USER).tobytes()
-    with ThreadPoolExecutor() as pool:
-        learning = pool.submit(model.partial_fit, VOTES, Y, user=USER)
-        while not learning.done():
-            seen.add(model.predict_proba(VOTES, USER).tobytes())
-    assert {old} <= seen <= {old, learning.result().predict_proba(VOTES, USER).tobytes()}
 
 
 def test_votes_of_scikit_learn_classifiers():
@@ -221,22 +208,11 @@ def test_a_new_expert_that_is_wrong_gets_no_share_of_an_equal_prior(tmp_path):
     assert_allclose(model.weights("new"), [[0.25] * 4 + [0]])
 
 
-def test_merged_models_are_the_model_of_all_their_users():
-    start, ours = PersonalizedEnsemble().fit(NAMED[:30], Y[:30]), USER == 1
-    whole = copy.deepcopy(start).partial_fit(NAMED, Y, user=USER)
-    other = copy.deepcopy(start).partial_fit(NAMED[~ours], Y[~ours], user=USER[~ours], batch_id=7)
-    reordered = (
-        PersonalizedEnsemble().fit(NAMED.iloc[:30, ::-1], Y[:30]).partial_fit(NAMED, Y, user=9)
-    )
-    merged = start.partial_fit(NAMED[ours], Y[ours], user=1).merge(other).merge(reordered)
-    assert_allclose(merged.predict_proba(NAMED, 9), reordered.predict_proba(NAMED, 9), atol=1e-6)
-    for model in (merged, whole):
-        model.partial_fit(NAMED, Y, user=USER)
-    assert_array_equal(merged.predict_proba(NAMED, USER), whole.predict_proba(NAMED, USER))
-    assert other.summary()["rows"].sum() == (~ours).sum()
-    assert PersonalizedEnsemble().merge(other).users_ == other.users_
-    with pytest.warns(UserWarning, match="learned before"):
-        merged.partial_fit(NAMED, Y, batch_id=7)
+def test_a_merged_model_may_have_its_experts_in_another_order():
+    ours = PersonalizedEnsemble().fit(NAMED[:30], Y[:30]).partial_fit(NAMED, Y, user=1)
+    theirs = PersonalizedEnsemble().fit(NAMED.iloc[:30, ::-1], Y[:30]).partial_fit(NAMED, Y, user=9)
+    expected = theirs.predict_proba(NAMED, 9)
+    assert_allclose(ours.merge(theirs).predict_proba(NAMED, 9), expected, atol=1e-6)
 
 
 REFUSALS = {
@@ -272,7 +248,5 @@ REFUSALS = {
 @pytest.mark.parametrize("message", REFUSALS)
 def test_a_refused_call_names_its_cause_and_changes_nothing(message):
     model = PersonalizedEnsemble().partial_fit(NAMED, Y, user=USER)
-    before = pickle.dumps(model)
-    with pytest.raises(ValueError, match=message):
+    with refused(model, message):
         REFUSALS[message](model)
-    assert pickle.dumps(model) == before

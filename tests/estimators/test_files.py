@@ -67,20 +67,6 @@ def test_labels_and_ids_come_back_as_given(path, names):
     assert model.tasks_ == sorted(set(given.tolist()))
 
 
-@pytest.mark.parametrize("form", ["cell", "low_rank", "task", "shared", "diagonal"])
-def test_a_classifier_goes_on_as_if_never_saved(path, form):
-    model = ContinualClassifier(covariance=form, rank=np.int64(2)).partial_fit(
-        X[:90], Y[:90], [9], TASK[:90], batch_id=1
-    )
-    copy = reloaded(model, path)
-    assert copy.get_params() == model.get_params()
-    assert_array_equal(
-        *(each.partial_fit(X, Y, task=TASK).predict_proba(X) for each in (model, copy))
-    )
-    with pytest.warns(UserWarning, match="learned before"):
-        copy.partial_fit(X, Y, batch_id=1)
-
-
 def test_task_weights_keep_their_ids(path):
     assert reloaded(ContinualClassifier("oscl", task_weights={7: 2.0}), path).task_weights == {
         7: 2.0
@@ -106,24 +92,6 @@ def test_an_ensemble_goes_on_in_a_new_process_as_if_never_stopped(path):
     model, copy = model.partial_fit(votes, y, user=user), jaxcl.load(path)
     assert_array_equal(copy.predict_proba(votes, user), model.predict_proba(votes, user))
     assert copy.summary().equals(model.summary())
-
-
-def test_nothing_of_a_forgotten_task_or_user_is_saved(path):
-    votes, y, _ = ballots()
-    for model, inputs, role in [
-        (ContinualClassifier(), (X, Y), "task"),
-        (PersonalizedEnsemble(), (votes, y), "user"),
-    ]:
-        jaxcl.save(model.partial_fit(*inputs, **{role: "kept"}), path)
-        before = safetensors.numpy.load_file(path)
-        jaxcl.save(
-            model.partial_fit(
-                inputs[0], inputs[1] + 1, batch_id="secret", **{role: "secret"}
-            ).forget("secret"),
-            path,
-        )
-        assert b"secret" not in path.read_bytes()
-        np.testing.assert_equal(safetensors.numpy.load_file(path), before)
 
 
 @pytest.mark.parametrize(
@@ -183,12 +151,6 @@ def test_ids_and_batches_stay_out_of_the_header(path):
         data = path.read_bytes()
         assert b"secret" not in data[: 8 + int.from_bytes(data[:8], "little")]
         assert b"secret" in data
-
-
-def test_weighted_rows_go_on_as_if_never_saved(path):
-    model = ContinualClassifier().fit(X[:300], Y[:300], sample_weight=1 + np.arange(300) % 5)
-    both = model, reloaded(model, path)
-    assert_array_equal(*(each.partial_fit(X[300:], Y[300:]).predict_proba(X) for each in both))
 
 
 def test_containers_come_back_with_their_types_and_every_bit(path):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 from sklearn.datasets import load_digits
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import pairwise_distances_argmin
@@ -120,14 +120,6 @@ def test_a_wild_row_is_named_and_does_no_harm(form, label, task):
         model.fit(rows, y, ["a"] * 600 + [task])
     assert model.score(X_TEST * units, Y_TEST) > LDA - 0.01
     assert model.counts_.sum() == 601
-
-
-@pytest.mark.filterwarnings("ignore:.*lies far outside")
-def test_with_a_wild_row_order_still_changes_nothing():
-    rows = np.where(np.arange(600)[:, None] == 0, -9999, X)
-    pieces = ContinualClassifier().partial_fit(rows[:1], Y[:1]).partial_fit(rows[:0:-1], Y[:0:-1])
-    whole = ContinualClassifier().fit(rows, Y)
-    assert_allclose(pieces.predict_proba(X), whole.predict_proba(X), atol=2e-3)
 
 
 def test_rare_pixels_and_a_class_unlike_the_others_are_not_wild():

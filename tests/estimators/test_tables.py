@@ -1,7 +1,5 @@
 """Categories and gaps: the model is that of a table encoded by hand, whatever the order."""
 
-import pickle
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -11,32 +9,11 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier
+from tests.answers import refused
+from tests.estimators.samples import uneven_table
 
-
-def table(rows=360, seed=0):
-    """Each task has a category of its own. The first lacks every weight, and the last none."""
-    random = np.random.default_rng(seed)
-    y, task = random.integers(3, size=rows), np.arange(rows) * 3 // rows
-    colour = np.where(random.random(rows) < 0.7, y, random.integers(3, size=rows))
-    X = pd.DataFrame(
-        {
-            "size": random.normal(size=rows) + y,
-            "colour": np.array(["red", "green", "blue"])[colour],
-            "weight": 1e4 + random.normal(size=rows) - y + task,
-            "shop": np.where(
-                random.random(rows) < 0.3, np.char.add("secret", task.astype(str)), "main"
-            ),
-            "member": np.where(random.random(rows) < 0.3 + 0.2 * y, "Yes", "No"),
-        }
-    )
-    X.loc[(task == 0) | ((task == 1) & (random.random(rows) < 0.2 + 0.2 * y)), "weight"] = np.nan
-    X.loc[(random.random(rows) < 0.1) & (task > 0), "size"] = np.nan
-    X.loc[(task == 2) & (random.random(rows) < 0.1), "colour"] = None
-    return X, y, task
-
-
-X, Y, TASK = table()
-NEW = table(60, seed=1)[0].assign(shop="main")
+X, Y, TASK = uneven_table()
+NEW = uneven_table(60, seed=1)[0].assign(shop="main")
 FORMS = [
     {},
     {"covariance": "task"},
@@ -77,19 +54,6 @@ def test_the_statistics_are_those_of_a_table_encoded_by_hand():
         assert_allclose(part.shape[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
         centred = own["weight"] - own["weight"].mean()
         assert_allclose(part.shape[1, 2], (centred**3).sum() / (centred**2).sum(), atol=1e-4)
-
-
-@pytest.mark.parametrize("options", FORMS, ids=str)
-def test_order_merging_and_saving_change_nothing(options, tmp_path):
-    whole, pieces = taught(TASK >= 0, **options), model(**options)
-    for rows in np.split(np.arange(len(Y)), [1, 2, 30, 130, 131, 300]):
-        jaxcl.save(pieces.partial_fit(X.iloc[rows], Y[rows], task=TASK[rows]), tmp_path / "m")
-        pieces = jaxcl.load(tmp_path / "m")
-    assert_same(pieces, whole)
-    merged = model(**options)
-    for task in (0, 2, 1):
-        merged.merge(taught(task == TASK, **options))
-    assert_same(pickle.loads(pickle.dumps(merged)), whole)
 
 
 @pytest.mark.parametrize("options", FORMS, ids=str)
@@ -207,9 +171,8 @@ def test_refusals_change_nothing():
         (lambda: model(categorical="color").fit(X, Y), "unknown column in categorical: 'color'"),
         (lambda: ContinualClassifier(missing="mean").fit(X, Y), "missing"),
     ]:
-        with pytest.raises(ValueError, match=cause):
+        with refused(learned, cause):
             call()
-    assert_same(learned, taught(TASK >= 0))
 
 
 def test_numbers_can_be_named_as_categories():

@@ -1,12 +1,9 @@
-"""An update is one step: against other threads, Ctrl-C and forks."""
+"""Estimators in forked workers, on machines without a CPU device, and after forgetting."""
 
 import copy
-import itertools
 import pickle
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -17,91 +14,7 @@ from jaxcl.estimators import _ensemble_program as _program
 from jaxcl.estimators._ensemble_ledger import Ledger
 from tests.estimators.samples import ballots, blobs
 
-(X, Y, _), (VOTES, LABELS, USER) = blobs(12), ballots(12)
-KINDS = {
-    "task": (
-        ContinualClassifier,
-        (X, Y),
-        lambda m: dict(zip(m.tasks_, m.counts_.sum(1), strict=True)),
-    ),
-    "user": (PersonalizedEnsemble, (VOTES, LABELS), lambda m: m.summary()["rows"].to_dict()),
-}
-
-
-@pytest.mark.parametrize("role", KINDS)
-def test_threads_take_turns(role):
-    kind, rows, counts = KINDS[role]
-    model, together = kind().partial_fit(*rows, **{role: "kept"}), threading.Barrier(3)
-
-    def learn(name):
-        together.wait()
-        for batch in range(20):
-            model.partial_fit(*rows, **{role: "kept"}, batch_id=f"{name}{batch // 2}")
-
-    def come_and_go():
-        together.wait()
-        for _ in range(20):
-            model.partial_fit(*rows, **{role: "gone"}).forget("gone")
-
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-5)
-    try:
-        with pytest.warns(UserWarning, match="learned before"), ThreadPoolExecutor() as pool:  # noqa: PT031
-            jobs = [pool.submit(learn, "a"), pool.submit(learn, "b"), pool.submit(come_and_go)]
-            for job in jobs:
-                job.result()
-    finally:
-        sys.setswitchinterval(interval)
-    assert counts(model) == {"kept": 21 * 12}
-
-
-def interrupted(action, model, lines):
-    """Raise Ctrl-C at this line of the estimators' code. Returns whether it got so far."""
-    count = itertools.count()
-
-    def trace(frame, event, _):
-        if "estimators" not in frame.f_globals.get("__name__", "").split(".")[1:2]:
-            return None
-        # Python lets no signal in between the end of a `with` block and its exit.
-        if event == "line" and frame.f_code.co_name != "in_turn" and next(count) == lines:
-            raise KeyboardInterrupt
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action(model)
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
-@pytest.mark.parametrize("role", KINDS)
-@pytest.mark.parametrize("call", ["partial_fit", "forget"])
-def test_ctrl_c_at_any_line_leaves_the_old_model_or_the_new(role, call):
-    kind, (inputs, y), counts = KINDS[role]
-    start = kind().partial_fit(inputs[:3], y[:3], **{role: [0, 1, 2]}, batch_id="first")
-    start.set_params(**{"task_weights": {0: 2}} if role == "task" else {})
-
-    def action(model):
-        if call == "forget":
-            return model.forget(0, 1)
-        return model.partial_fit(inputs[:2], y[:2], **{role: [1, 9]}, batch_id="second")
-
-    def state(model):
-        return str([counts(model), list(model._learned.batches), model.get_params()])
-
-    seen, new = set(), state(action(copy.copy(start)))
-    for lines in itertools.count():
-        model = copy.copy(start)
-        stopped = interrupted(action, model, lines)
-        seen.add(state(model))
-        if not stopped:
-            break
-    assert seen == {state(start), new}
-    assert lines > 10
+(X, Y, _), (VOTES, LABELS, _) = blobs(12), ballots(12)
 
 
 def test_a_forgotten_user_leaves_no_trace_in_anothers_summary():

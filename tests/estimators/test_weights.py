@@ -42,13 +42,10 @@ def test_weighted_rows_give_lda_on_repeated_rows():
         assert_allclose(ours * theirs.std() / ours.std(), theirs, atol=0.002)
 
 
-def test_weights_keep_the_promises_of_order_merging_and_scale():
+def test_only_the_ratios_of_weights_matter():
     whole = ContinualClassifier().fit(X, Y, TASK, sample_weight=WEIGHTS)
-    pieces, other = ContinualClassifier(), ContinualClassifier()
-    for number, rows in enumerate(np.split(np.arange(len(X))[::-1], [1, 2, 300, 900])):
-        model = other if number == 3 else pieces
-        model.partial_fit(X[rows], Y[rows], task=TASK[rows], sample_weight=1e-6 * WEIGHTS[rows])
-    assert_allclose(pieces.merge(other).predict_proba(X), whole.predict_proba(X), atol=2e-3)
+    scaled = ContinualClassifier().fit(X, Y, TASK, sample_weight=1e-6 * WEIGHTS)
+    assert_allclose(scaled.predict_proba(X), whole.predict_proba(X), atol=2e-3)
     assert whole.counts_.sum() == np.count_nonzero(WEIGHTS)
 
 

@@ -12,8 +12,8 @@ from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host.ids import Id, listing
 from jaxcl._host.notices import warn
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables.categories import ANSWERS, spelled
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.kinds import ANSWERS, category_name
+from jaxcl.tables.schema import Schema
 
 MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
 COARSE = 1e-4  # A step of float32 that is over this share of a column's spread gets a warning.
@@ -29,7 +29,7 @@ class FileInputs:
         floats: The position among the features of each column of "X".
     """
 
-    def __init__(self, columns: Columns, encoding: Encoding) -> None:
+    def __init__(self, columns: Schema, encoding: Encoding) -> None:
         self.columns, self.encoding, text = columns, encoding, columns.text
         self.categories = sorted(encoding.categories)
         self.embeddings: dict[int, range] = {}
@@ -118,4 +118,4 @@ def _spellings(category: str) -> list[str]:
     for word in [word for word, answer in ANSWERS.items() if answer == category]:
         forms += map("".join, itertools.product(*zip(word, word.upper(), strict=True)))
     spaced = map("".join, itertools.product(("", " "), forms, ("", " ")))
-    return [each for each in spaced if spelled(each) == category]
+    return [each for each in spaced if category_name(each) == category]

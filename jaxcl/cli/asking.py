@@ -4,15 +4,16 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxcl._host.ids import ordered
-from jaxcl.cli._inputs import Inputs, owners, warn_of_lookalikes
 from jaxcl.cli.adapters import Adapter
+from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk
+from jaxcl.tables.roles import owners, warn_of_lookalikes
 
 MOST_IDS_COMPARED = 100_000  # for a warning. Past this, memory would grow with the rows.
 
 
 def questions(
-    adapter: Adapter, inputs: Inputs, owner_at: int | None, owner_name: str | None
+    adapter: Adapter, inputs: InputColumns, owner_at: int | None, owner_name: str | None
 ) -> Iterator[tuple[Chunk, Any, dict[str, Any]]]:
     """Read a table for prediction. At its end, warn of tasks or users that look like known ones.
 

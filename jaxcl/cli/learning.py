@@ -13,13 +13,14 @@ from typing import Any
 import numpy as np
 
 from jaxcl._host.terminal import say
-from jaxcl.cli._inputs import Inputs, warn_of_lookalikes
 from jaxcl.cli.adapters import Adapter
 from jaxcl.cli.findings import counted
 from jaxcl.cli.messages import about_table
 from jaxcl.cli.models import save_model
 from jaxcl.estimators._continual_slips import WildRowWarning
+from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk
+from jaxcl.tables.roles import warn_of_lookalikes
 
 
 def _batch_id(digest: str, roles: tuple[Any, ...], chunk_number: int) -> str:
@@ -28,7 +29,7 @@ def _batch_id(digest: str, roles: tuple[Any, ...], chunk_number: int) -> str:
 
 def learn_table(
     adapter: Adapter,
-    inputs: Inputs,
+    inputs: InputColumns,
     arguments: Callable[[Chunk], dict[str, Any]],
     roles: tuple[Any, ...],
     again: bool,
@@ -71,7 +72,7 @@ def learn_table(
     return learned
 
 
-def was_learned(adapter: Adapter, inputs: Inputs, label_at: int) -> bool:
+def was_learned(adapter: Adapter, inputs: InputColumns, label_at: int) -> bool:
     """Return whether `learn` or `adapt` took this very table, with any roles beside the label."""
     if not adapter.batches:
         return False

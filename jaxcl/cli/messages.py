@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 
 from jaxcl._host.terminal import say
-from jaxcl.tables.readers import Table
+from jaxcl.tables.readers import Table, TableError
 
 
 @contextlib.contextmanager
@@ -22,9 +22,9 @@ def about_table(table: Table) -> Iterator[list[warnings.WarningMessage]]:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default")
             yield caught
+    except TableError:
+        raise
     except (ValueError, MemoryError) as error:
-        if str(error).startswith(table.name):
-            raise
         advice = " Options are set with --set NAME=VALUE." if "=" in str(error) else ""
         raise ValueError(f"{table.name}: {error}{advice}") from None
     first: dict[object, warnings.WarningMessage] = {}

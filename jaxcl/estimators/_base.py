@@ -14,8 +14,7 @@ from sklearn.exceptions import NotFittedError
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host.ids import as_array, check_kinds, encode_labels
 from jaxcl.estimators._fitted import Fitted
-from jaxcl.tables.columns import read_weights
-from jaxcl.tables.reading import Reading
+from jaxcl.tables.batch import read_weights
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -77,8 +76,7 @@ class Estimator(Fitted, ClassifierMixin, BaseEstimator):
 class TableClassifier(Estimator):
     """One whose table may hold categories, gaps and text."""
 
-    # For a model that was pickled before it had these options.
-    missing, categorical, text, text_model = Reading()
+    missing: str
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -16,8 +16,8 @@ from jaxcl.estimators.continual_state import Learned
 from jaxcl.features.encoding import Encoding
 from jaxcl.stats.batch import Batch
 from jaxcl.stats.hashing import GAP, assign_folds
-from jaxcl.tables import reading
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.rows import read_rows
+from jaxcl.tables.schema import Schema
 
 Encoded = tuple[list[Id], np.ndarray]  # distinct ids, and each row's position among them
 
@@ -27,7 +27,7 @@ class Given:
     """Rows with no weight are passed over."""
 
     X: np.ndarray
-    columns: Columns
+    columns: Schema
     y: Encoded
     task: Encoded
     groups: Encoded | None
@@ -38,7 +38,7 @@ class Given:
     def read(
         model: object,
         learned: Learned | None,
-        columns: Columns | None,
+        columns: Schema | None,
         X: Any,
         y: Any,
         task: Any,
@@ -46,9 +46,8 @@ class Given:
         sample_weight: Any,
     ) -> "Given":
         """Arguments as `partial_fit` takes them."""
-        options, name = reading.Reading.of(model), type(model).__name__
         known = learned.encoding if learned else None
-        rows = reading.read(X, columns, known, options, name)
+        rows = read_rows(X, columns, known, model, type(model).__name__)
         X = rows.X
         y, task = ids.encode_labels(y, len(X), model), ids.encode_owners(task, "task", len(X))
         weights = read_sample_weight(sample_weight, _numbers(X, rows.categories, rows.has_gaps))
@@ -57,7 +56,7 @@ class Given:
             ids.check_kinds("task", task[0], learned.store.limits)
         groups = None if groups is None else ids.encode(groups, "groups", len(X))
         encoding = rows.encoding(known, slice(None) if weights is None else weights > 0)
-        return Given(X, rows.columns, y, task, groups, weights, encoding)
+        return Given(X, rows.schema, y, task, groups, weights, encoding)
 
     @property
     def numbers(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from jaxcl.features import FourierMap
 from jaxcl.features.encoding import Encoding
 from jaxcl.stats import gaps
 from jaxcl.stats.gaps import Gaps, Values
+from jaxcl.tables.rows import check_encodings
 
 if TYPE_CHECKING:
     from jaxcl.estimators.continual_state import Learned
@@ -74,7 +75,8 @@ def alike(ours: "Learned", theirs: "Learned") -> tuple["Learned", "Learned"]:
     """Both, with the encoding of all their rows."""
     encoding = theirs.encoding
     if ours.store.parts:
-        encoding = ours.encoding.joined(encoding, ours.columns)
+        check_encodings(ours.columns, ours.encoding, encoding)
+        encoding = ours.encoding.joined(encoding)
     ours, theirs = recoded(ours, encoding), recoded(theirs, encoding)
     if not encoding.filled:
         return ours, theirs

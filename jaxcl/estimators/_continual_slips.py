@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxcl._host.notices import warn
 from jaxcl.stats.store import Store
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 FEWEST_ROWS, SAMPLED_ROWS = 10, 256
 GAP = 10  # A wild value is this many times further out than any that is not.
@@ -19,7 +19,7 @@ class WildRowWarning(UserWarning):
 
 
 def warn_of_wild_rows(
-    X: np.ndarray, label: np.ndarray, weights: np.ndarray | None, columns: Columns, store: Store
+    X: np.ndarray, label: np.ndarray, weights: np.ndarray | None, columns: Schema, store: Store
 ) -> None:
     """Name the first row that holds a wild value."""
     usual = _usual(X, store)

@@ -10,10 +10,10 @@ from jaxcl.features import FourierMap
 from jaxcl.stats.kernel import FEATURES, Lifted
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import Store
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 
-def columns(learned: Learned | None, options: Options, feature_map: Any) -> Columns | None:
+def columns(learned: Learned | None, options: Options, feature_map: Any) -> Schema | None:
     """Those that rows must have, if that is settled."""
     if feature_map is None:
         return learned.columns if learned else None
@@ -23,11 +23,11 @@ def columns(learned: Learned | None, options: Options, feature_map: Any) -> Colu
     if learned.lifted is None if learned else options.rule != "kernel":
         raise ValueError("feature_map needs rule='kernel'")
     if learned is None:
-        return Columns(len(feature_map.names), feature_map.names) if feature_map.names else None
+        return Schema(len(feature_map.names), feature_map.names) if feature_map.names else None
     return learned.columns
 
 
-def with_text_of(other: Columns, columns: Columns, options: Options) -> Columns:
+def with_text_of(other: Schema, columns: Schema, options: Options) -> Schema:
     """The columns of a model that has learned nothing, and is to merge another."""
     if (other.text is None) != (options.text is None):
         raise ValueError("the models differ in which columns hold text")
@@ -35,7 +35,7 @@ def with_text_of(other: Columns, columns: Columns, options: Options) -> Columns:
 
 
 def state(
-    learned: Learned | None, columns: Columns, options: Options, feature_map: FourierMap | None
+    learned: Learned | None, columns: Schema, options: Options, feature_map: FourierMap | None
 ) -> Learned:
     """Ready for rows with these columns."""
     learned = learned or _blank(columns, options)
@@ -48,7 +48,7 @@ def state(
     return learned if lifted is learned.lifted else replace(learned, lifted=lifted)
 
 
-def _blank(columns: Columns, options: Options) -> Learned:
+def _blank(columns: Schema, options: Options) -> Learned:
     count, seed, is_kernel = (
         int(options.random_features),
         int(options.seed),

@@ -13,7 +13,7 @@ from jaxcl.estimators._ensemble_lanes import Lane
 from jaxcl.estimators._ensemble_ledger import Ledger
 from jaxcl.estimators._ensemble_recipe import Recipe
 from jaxcl.estimators.ensemble_state import Population, User
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 # A record's arrays whose last axis begins with the experts. The first hold their votes.
 FROM_VOTES = ("queue", "pull", "coefficients")
@@ -22,7 +22,7 @@ NEW = -1
 
 
 def _edited(
-    population: Population, edit: Callable[[Lane], Lane], recipe: Recipe, columns: Columns
+    population: Population, edit: Callable[[Lane], Lane], recipe: Recipe, columns: Schema
 ) -> Population:
     """A copy in which every lane is edited, the offline ones too."""
 
@@ -53,7 +53,7 @@ def with_abstentions(population: Population, experts: list[int]) -> Population:
     return result
 
 
-def rearranged(population: Population, columns: Columns, order: list[int]) -> Population:
+def rearranged(population: Population, columns: Schema, order: list[int]) -> Population:
     """A copy with the experts at these old positions.
 
     A `NEW` one has no weight, and has abstained so far. On the simplex only differences in the
@@ -99,7 +99,7 @@ def merged(ours: Population, theirs: Population) -> Population:
     return replace(ours, declared=declared, users=users, batches=batches)
 
 
-def _in_order_of(columns: Columns, population: Population) -> Population:
+def _in_order_of(columns: Schema, population: Population) -> Population:
     own = population.columns
     order = columns.order_in(own.names) if own.names else list(range(own.count))
     if own.count != columns.count:

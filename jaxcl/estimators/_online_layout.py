@@ -7,7 +7,8 @@ import numpy as np
 
 from jaxcl._core.padding import padded
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.rows import check_encodings
+from jaxcl.tables.schema import Schema
 
 # The stream is float32, so a column is counted from its median over this many first rows. Then
 # neither a far origin nor one wild value costs it its digits.
@@ -17,14 +18,14 @@ OPENING_ROWS = 3
 class Layout(NamedTuple):
     """A stream's columns are the features in their order of arrival."""
 
-    columns: Columns
+    columns: Schema
     encoding: Encoding
     places: np.ndarray  # (features,) each one's column in the stream
     origin: np.ndarray  # (features,) in the stream's order; NaN until a column has a value
     opening: np.ndarray | None  # the rows so far, until there are enough to fix the origin
 
     @staticmethod
-    def first(columns: Columns, encoding: Encoding, centred: bool) -> "Layout":
+    def first(columns: Schema, encoding: Encoding, centred: bool) -> "Layout":
         """Before any row."""
         count = columns.width + len(encoding.indicators)
         opening = np.zeros((0, count)) if centred else None
@@ -35,7 +36,7 @@ class Layout(NamedTuple):
         """Whether no row has come, as when classes were only declared."""
         return self.opening is not None and len(self.opening) == 0
 
-    def with_room(self, columns: Columns, needs: Encoding, sparse: bool) -> "Layout":
+    def with_room(self, columns: Schema, needs: Encoding, sparse: bool) -> "Layout":
         """For rows that may have more columns, categories or gaps.
 
         Unless it is `sparse`, a new column is counted from its first value.
@@ -47,7 +48,8 @@ class Layout(NamedTuple):
             self.encoding.indicators,
             self.encoding.blank.union(range(columns.count) if self.is_unused else new),
         )
-        encoding = known.joined(needs, columns)
+        check_encodings(columns, known, needs)
+        encoding = known.joined(needs)
         before = np.insert(encoding.places_in(known, self.columns.width), [old] * len(new), -1)
         places, count = self.places[before], len(before)
         places[before < 0] = np.arange(len(self.places), count)

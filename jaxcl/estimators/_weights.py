@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxcl.tables.columns import LARGEST_VALUE, MOST_WEIGHT, read_weights
+from jaxcl.tables.batch import MOST_WEIGHT, read_weights
+from jaxcl.tables.numbers import LARGEST_VALUE
 
 LEAST_WEIGHT = 1 / MOST_WEIGHT  # A smaller one counts as zero.
 

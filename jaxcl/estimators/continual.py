@@ -23,7 +23,7 @@ from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 from jaxcl.stats.budget import check_counts
-from jaxcl.tables.reading import Names
+from jaxcl.tables.schema import Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
 

@@ -15,7 +15,7 @@ from jaxcl.estimators._weights import check_class_weight, check_numbers
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats.budget import Budget
 from jaxcl.stats.store import FORMS
-from jaxcl.tables.reading import Names, Reading
+from jaxcl.tables.schema import Names, column_names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -86,7 +86,9 @@ class Options:
         for name, least in LEAST.items():
             check_count(name, getattr(self, name), least)
         parse_bytes(self.memory)
-        Reading.of(self).checked()
+        check_choice("missing", self.missing, ("error", "impute"))
+        column_names("categorical", self.categorical)
+        column_names("text", self.text)
         shrinkage = self.shrinkage
         if shrinkage is not None and not (
             isinstance(shrinkage, Real) and 0 < float(shrinkage) <= 1

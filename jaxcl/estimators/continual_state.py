@@ -27,7 +27,8 @@ from jaxcl.stats.kernel import Lifted
 from jaxcl.stats.parts import pooled
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import Store
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.rows import check_encodings
+from jaxcl.tables.schema import Schema
 
 if TYPE_CHECKING:
     from jaxcl.estimators.continual_options import Options
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 class Learned:
     """A model's whole state. Only the cache of what is derived from it ever changes."""
 
-    columns: Columns
+    columns: Schema
     store: Store
     projection: tuple[int, int]  # the number of random ReLU features, and their seed
     declared: frozenset[Id] = frozenset()  # classes named before any of their rows
@@ -131,7 +132,9 @@ class Learned:
         """The state once these rows, which have these needs, are learned."""
         sample, store = self.sample.at_most(keep_rows).learn(batch), self.store
         budget, counts = budget.less(sample.size), store.counts() + batch.counts()
-        encoding = self.encoding.joined(needs, self.columns) if store.parts else needs
+        if store.parts:
+            check_encodings(self.columns, self.encoding, needs)
+        encoding = self.encoding.joined(needs) if store.parts else needs
         features = store.features + len(encoding.indicators) - len(self.encoding.indicators)
         form = budget.form(replace(store, features=features), counts)
         ready = _recoding.recoded(replace(self, store=store.in_form(form)), encoding)
@@ -186,7 +189,7 @@ class Learned:
     def beside(self, other: "Learned") -> "Learned":
         """Another model's state with just our features, so that our rules can be judged on it."""
         other = self.aligned(other, same_folds=False)
-        self.encoding.joined(other.encoding, self.columns)  # Its columns must be of our kinds.
+        check_encodings(self.columns, self.encoding, other.encoding)
         wider = _recoding.recoded(other, self.encoding)
         return _recoding.with_fill(wider, _recoding.gaps_of(self).fill)
 

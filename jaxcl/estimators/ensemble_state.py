@@ -19,7 +19,7 @@ from jaxcl.estimators._ensemble_lanes import Lane
 from jaxcl.estimators._ensemble_ledger import Ledger
 from jaxcl.estimators._ensemble_recipe import Recipe
 from jaxcl.estimators._ensemble_sizes import check_classes
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 from jaxcl.tables.votes import Votes
 
 NUMBERS_PER_PASS = 2**22  # Bounds rows * experts * contrasts at any one time.
@@ -47,7 +47,7 @@ class Population:
 
     recipe: Recipe
     tree: bool
-    columns: Columns
+    columns: Schema
     declared: frozenset[Id] = frozenset()
     starts: Mapping[Contrast, Lane] = field(default_factory=dict)
     users: Ledger[User] = field(default_factory=Ledger)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
+from jaxcl._core.checks import check_choice
 from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
@@ -22,10 +23,9 @@ from jaxcl.estimators._online_record import RunningError
 from jaxcl.estimators._online_river import RiverClassifier
 from jaxcl.estimators.online_state import Learned, check_sizes
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables import dicts as _dicts
-from jaxcl.tables import reading
-from jaxcl.tables.columns import Columns
-from jaxcl.tables.reading import Names, Read, Reading
+from jaxcl.tables.dicts import read_dict
+from jaxcl.tables.rows import Rows, read_rows, read_rows_to_predict
+from jaxcl.tables.schema import Names, Schema, column_names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
 ROWS_TO_SUSPECT = 50
@@ -144,10 +144,7 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
         learned = self._learned
         y = ids.plain(y, "y")
         is_routine = self._is_routine(learned, x, y)
-        columns = (
-            learned.columns if is_routine else _dicts.columns_with(x, learned and learned.columns)
-        )
-        row = self._read_one(x, columns, learned)
+        row = read_dict(x, *self._known(learned), self, sparse=self.sparse, grow=True)
         if not is_routine or row.categories or row.has_gaps or learned.encoding.blank:
             learned = self._ready(learned, ids.encode_labels([y], 1, self)[0], row, 0)
         layout, X = learned.layout.centring(row.X)
@@ -188,7 +185,9 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
 
     def _check(self) -> None:
         _options.read_delay(self.delay)
-        Reading.of(self).checked()
+        check_choice("missing", self.missing, ("error", "impute"))
+        column_names("categorical", self.categorical)
+        column_names("text", self.text)
         if self._learned:
             _options.check_unchanged(self.settings, self._learned.settings)
 
@@ -205,50 +204,31 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
             and self.settings is learned.settings
         )
 
-    def _ready(self, learned: Learned | None, labels: list[Id], rows: Read, delay: int) -> Learned:
+    def _ready(self, learned: Learned | None, labels: list[Id], rows: Rows, delay: int) -> Learned:
         """A state with room for what comes."""
         delay = _options.read_delay(self.delay, delay)
         if learned is not None:
             _options.check_unchanged(self.settings, learned.settings)
             layout = learned.layout
             if len(rows.X):
-                layout = layout.with_room(rows.columns, rows.encoding(layout.encoding), self.sparse)
+                layout = layout.with_room(rows.schema, rows.encoding(layout.encoding), self.sparse)
             return learned.knowing(labels, layout, delay)
         settings = _options.read_settings(self.settings)
-        layout = Layout.first(rows.columns, rows.encoding(None), not settings.fixed_scales)
+        layout = Layout.first(rows.schema, rows.encoding(None), not settings.fixed_scales)
         check_sizes(len(layout.places), len(labels))
         stream = _growth.started(settings, len(layout.places), len(labels), delay)
         return Learned(layout, positions(labels), stream, self.settings)
 
-    def _read(
-        self, X: Any, columns: Columns | None, learned: Learned | None, options: Reading
-    ) -> Read:
-        """A column is of no kind yet if it is new, or if no row has come."""
-        encoding = None
-        if learned is not None and columns is not None:
-            first = 0 if learned.layout.is_unused else learned.columns.count
-            blank = learned.encoding.blank.union(range(first, columns.count))
-            encoding = Encoding(learned.encoding.indicators, blank)
-        return reading.read(X, columns, encoding, options, type(self).__name__)
-
-    def _read_one(self, x: Any, columns: Columns, learned: Learned | None) -> Read:
-        values = _dicts.values(x, columns, self.sparse, learned.encoding if learned else Encoding())
-        is_plain = self.text is self.categorical is None
-        if (
-            is_plain
-            and not (learned and learned.encoding.categories)
-            and _dicts.are_numbers(values)
-        ):
-            return Read(np.array([values], float), columns, {}, False)
-        row = np.fromiter(values, object)[None]
-        row[pd.isna(row)] = None
-        return self._read(row, columns, learned, _dicts.present(Reading.of(self), columns))
+    def _known(self, learned: Learned | None) -> tuple[Schema | None, Encoding | None]:
+        if learned is None:
+            return None, None
+        return learned.columns, None if learned.layout.is_unused else learned.encoding
 
     def _taught(
         self, learned: Learned | None, X: Any, y: Any, delay: int = 0, classes: Any = None
     ) -> tuple[Learned | None, np.ndarray]:
         """The state after these rows, and each one's predicted class number, or -1."""
-        rows = self._read(X, learned and learned.columns, learned, Reading.of(self))
+        rows = read_rows(X, *self._known(learned), self, type(self).__name__)
         labels, codes = ids.encode_labels(y, len(rows.X), self)
         declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
         ids.check_kinds("y and classes", labels, declared)
@@ -263,13 +243,14 @@ class OnlineClassifier(RiverClassifier, TableClassifier):
         return learned._replace(layout=layout, stream=stream), predictions
 
     def _logits(self, learned: Learned, X: Any) -> np.ndarray:
-        known = learned.columns, learned.encoding, Reading.of(self), type(self).__name__
-        return learned.logits(reading.read_to_predict(X, *known).X)
+        known = learned.columns, learned.encoding, self, type(self).__name__
+        return learned.logits(read_rows_to_predict(X, *known).X)
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
         if (learned := self._learned) is None:
             return {}
-        row = learned.layout.centred(self._read_one(x, learned.columns, learned).X)[0]
+        rows = read_dict(x, *self._known(learned), self, sparse=self.sparse, grow=False)
+        row = learned.layout.centred(rows.X)[0]
         return dict(zip(learned.numbers, learned.stream.logits_of_one(row), strict=False))
 
 

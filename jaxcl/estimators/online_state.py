@@ -12,7 +12,7 @@ from jaxcl.estimators import _online_growth as _growth
 from jaxcl.estimators._online_layout import Layout
 from jaxcl.estimators._online_stream import Stream
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 
 class Learned(NamedTuple):
@@ -30,7 +30,7 @@ class Learned(NamedTuple):
         return ids.ordered(self.numbers)
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> Schema:
         """Those of the table."""
         return self.layout.columns
 

@@ -27,7 +27,7 @@ from jaxcl.selection import Search, choose, search_for, sets
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
-from jaxcl.tables.reading import Read, Reading, read_to_predict
+from jaxcl.tables.rows import Rows, read_rows_to_predict
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
 SHARE = number("(0, 1)")
@@ -117,12 +117,14 @@ class Predictor(FittedAttributes):
         """The state that has been learned."""
         return self.state
 
-    def read(self, X: Any) -> Read:
+    def read(self, X: Any) -> Rows:
         """Read a table. Every query takes the result too, so text need be embedded only once."""
-        if isinstance(X, Read):
+        if isinstance(X, Rows):
             return X
-        state, options = self.state, Reading.of(self.options)
-        return read_to_predict(X, state.columns, state.encoding, options, "ContinualClassifier")
+        state, options = self.state, self.options
+        return read_rows_to_predict(
+            X, state.columns, state.encoding, options, "ContinualClassifier"
+        )
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Return each row's label."""
@@ -247,7 +249,7 @@ class Predictor(FittedAttributes):
                     result[some] = found
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
 
-    def _encoded(self, table: Read, some: np.ndarray | slice) -> np.ndarray:
+    def _encoded(self, table: Rows, some: np.ndarray | slice) -> np.ndarray:
         usual = self.state.usual if table.has_gaps else None
         return self.state.encoding.features(table.X[some], usual)
 

@@ -5,6 +5,7 @@ categories is itself always zero, which keeps every column's position whatever i
 """
 
 import functools
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,9 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcl._core.codes import positions
-from jaxcl._host.limits import check_limit
-from jaxcl.tables.categories import Kind, code
-from jaxcl.tables.columns import Columns
+
+
+def category_code(category: str) -> float:
+    """Return the number that stands for a category in rows: 48 bits of a hash of its name."""
+    digest = hashlib.blake2b(category.encode(errors="surrogatepass"), digest_size=6).digest()
+    return float(int.from_bytes(digest))
 
 
 class Indicator(NamedTuple):
@@ -68,28 +72,10 @@ class Encoding:
         """The columns of numbers that have had gaps."""
         return [column for column in self.flags if column not in self.categories]
 
-    def kind(self, column: int) -> Kind | None:
-        """What a column holds, unless it has had only gaps."""
-        if column in self.blank:
-            return None
-        return "categories" if column in self.categories else "numbers"
-
-    def joined(self, other: "Encoding", columns: Columns) -> "Encoding":
+    def joined(self, other: "Encoding") -> "Encoding":
         """For the rows of both, with this one's fill."""
-        for a, b in [(self, other), (other, self)]:
-            for column in a.categories.keys() - b.categories.keys() - b.blank:
-                raise ValueError(
-                    f"column {columns.describe(column)} would hold both numbers and categories"
-                )
         both = _sorted(self.indicators + other.indicators)
-        return Encoding(both, self.blank & other.blank, self.fill).checked(columns)
-
-    def checked(self, columns: Columns) -> "Encoding":
-        """Refuse too many categories."""
-        for column, own in self.categories.items():
-            advice = f"Leave out column {columns.describe(column)}, or join its rare ones."
-            check_limit("a column's categories", len(own), advice)
-        return self
+        return Encoding(both, self.blank & other.blank, self.fill)
 
     def renumbered(self, order: Sequence[int]) -> "Encoding":
         """For rows whose columns are taken in this order. The indicators keep theirs."""
@@ -105,7 +91,7 @@ class Encoding:
         known = {each: at for at, each in enumerate(old.indicators, width)}
         return np.array([*range(width), *(known.get(each, -1) for each in self.indicators)])
 
-    def describe(self, feature: int, columns: Columns) -> str:
+    def describe(self, feature: int, columns: Any) -> str:
         """How a message names a feature."""
         at = feature - columns.width
         return columns.describe(
@@ -136,7 +122,7 @@ class Encoding:
     @functools.cached_property
     def _codes(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
         return {
-            column: (np.array([*map(code, own)]), np.array([*own.values()]))
+            column: (np.array([*map(category_code, own)]), np.array([*own.values()]))
             for column, own in self.categories.items()
         }
 

@@ -18,7 +18,7 @@ from jaxcl.files import _trees
 from jaxcl.files._store_codec import Tensors, under
 from jaxcl.selection.choice import Extent, Selection
 from jaxcl.stats.kernel import EVERY_ROW, Lifted
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 
 def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], Tensors]:
@@ -95,7 +95,7 @@ def from_version_2(state: dict[str, Any], tensors: Tensors) -> tuple[dict[str, A
 
 
 def decode(
-    state: dict[str, Any], tensors: Tensors, columns: Columns, options: dict[str, Any]
+    state: dict[str, Any], tensors: Tensors, columns: Schema, options: dict[str, Any]
 ) -> Learned:
     """The state that was encoded."""
     lists, lifted = (state["tasks"], state["classes"]), None

@@ -21,8 +21,7 @@ from jaxcl.files import _continual_codec as continual_codec
 from jaxcl.files import _soundness, _trees
 from jaxcl.files import disk_format as _disk_format
 from jaxcl.files.disk_format import Contents, as_damage
-from jaxcl.tables.columns import Columns, Text
-from jaxcl.tables.reading import listed
+from jaxcl.tables.schema import Schema, TextColumns, listed
 
 ESTIMATORS = {
     "ContinualClassifier": _soundness.check_classifier,
@@ -159,11 +158,11 @@ def _learned(contents: Contents, options: dict[str, Any]) -> Any:
     return codec.decode(description["state"], tensors, _columns(description), options)
 
 
-def _columns(description: dict[str, Any]) -> Columns:
+def _columns(description: dict[str, Any]) -> Schema:
     count, *rest = description["columns"]
     names, spelled, text = [*rest, None, None][:3]
-    text = text and Text(tuple(text[0]), *text[1:])
-    return Columns(count, names and tuple(names), spelled and tuple(spelled), text)
+    text = text and TextColumns(tuple(text[0]), *text[1:])
+    return Schema(count, names and tuple(names), spelled and tuple(spelled), text)
 
 
 def _decode(contents: Contents) -> Any:

@@ -10,7 +10,7 @@ from jaxcl.estimators._online_stream import Stream
 from jaxcl.estimators.online_state import Learned
 from jaxcl.features.encoding import Encoding
 from jaxcl.files import _trees
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 
 def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
@@ -37,7 +37,7 @@ def encode(learned: Learned, model: Any) -> tuple[dict[str, Any], dict[str, np.n
 
 
 def decode(
-    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns, options: dict[str, Any]
+    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Schema, options: dict[str, Any]
 ) -> Learned:
     """The state that was encoded."""
     rows, mistakes, span = state["record"]

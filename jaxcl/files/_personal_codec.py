@@ -14,7 +14,7 @@ from jaxcl.estimators._ensemble_lanes import Lane
 from jaxcl.estimators._ensemble_ledger import Ledger
 from jaxcl.estimators._ensemble_recipe import Recipe
 from jaxcl.estimators.ensemble_state import Population, User
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 OFFLINE = -1  # the owner of the lanes that users start from
 
@@ -66,7 +66,7 @@ def from_version_1(
 
 
 def decode(
-    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Columns, options: dict[str, Any]
+    state: dict[str, Any], tensors: dict[str, np.ndarray], columns: Schema, options: dict[str, Any]
 ) -> Population:
     """Every window is copied out, so that forgetting or replacing it frees its memory."""
     recipe = Recipe.from_fields(state["recipe"])

@@ -15,7 +15,8 @@ from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
 from jaxcl.files._store_codec import under
 from jaxcl.stats.store import FORMS, KEY_LENGTHS
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.rows import check_encodings
+from jaxcl.tables.schema import Schema
 
 Tensors = Mapping[str, np.ndarray]
 OPTIONAL = {"selection", "outcomes", "baseline", "shared", "transfer", "pairs", "projection"}
@@ -100,9 +101,10 @@ def check_columns(count: Any, names: Any, spelled: Any = None, text: Any = None)
         _require(isinstance(model, str) and isinstance(digest, str), "its text model has no name")
 
 
-def _features(state: dict[str, Any], columns: Columns) -> int:
+def _features(state: dict[str, Any], columns: Schema) -> int:
     """How many its encoding makes."""
-    encoding = Encoding.loaded(state).checked(columns)
+    encoding = Encoding.loaded(state)
+    check_encodings(columns, encoding)
     _require(len({*encoding.indicators}) == len(encoding.indicators), "its indicators repeat")
     for column, category in encoding.indicators:
         sound = type(column) is int and 0 <= column < columns.count
@@ -120,7 +122,7 @@ def _without_gaps(tensors: Tensors, name: str, columns: Collection[int]) -> Tens
     return {**tensors, name: np.where(np.isnan(tensors[name]) & allowed, 0, tensors[name])}
 
 
-def check_classifier(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
+def check_classifier(state: dict[str, Any], tensors: Tensors, columns: Schema) -> None:
     """A `ContinualClassifier`'s."""
     width, features = columns.width, _features(state, columns)
     for name in ("kept.X", "waiting.X"):
@@ -203,7 +205,7 @@ def _sample(tensors: Tensors, parts: np.ndarray | None, columns: int) -> None:
     return None
 
 
-def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
+def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: Schema) -> None:
     """A `PersonalizedEnsemble`'s."""
     # Only an ensemble's file loads its solver.
     from jaxcl.estimators._ensemble_recipe import Recipe
@@ -239,7 +241,7 @@ def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: Columns) ->
         _tensor(tensors, f"record.{name}", field.base.kind, count, *field.shape, low=low, high=high)
 
 
-def check_online(state: dict[str, Any], tensors: Tensors, columns: Columns) -> None:
+def check_online(state: dict[str, Any], tensors: Tensors, columns: Schema) -> None:
     """An `OnlineClassifier`'s."""
     # Only its own file loads these.
     import jax

@@ -11,15 +11,14 @@ import numpy as np
 
 from jaxcl._host import ids
 from jaxcl.features import FourierMap, fourier_map
-from jaxcl.features.encoding import Encoding
+from jaxcl.features.encoding import Encoding, category_code
 from jaxcl.stats import editing
 from jaxcl.stats.batch import Batch, Expansion
 from jaxcl.stats.budget import Budget
 from jaxcl.stats.sample import Cell, Sample
 from jaxcl.stats.store import Store
 from jaxcl.stats.view import View
-from jaxcl.tables.categories import code
-from jaxcl.tables.columns import Columns
+from jaxcl.tables.schema import Schema
 
 FIRST_ROWS = 4000
 FEATURES = 3072  # unless `random_features` says otherwise
@@ -43,7 +42,7 @@ class Lifted:
         return self.waiting.size + (self.store.size(self.store.counts()) if self.store else 0)
 
     def map_for(
-        self, plain: Store, columns: Columns, encoding: Encoding, count: int | None = None
+        self, plain: Store, columns: Schema, encoding: Encoding, count: int | None = None
     ) -> FourierMap:
         """Its map, or the one that the rows with these statistics would give."""
         if self.map is not None:
@@ -60,7 +59,7 @@ class Lifted:
         return fourier_map(centre, scale[:width], variances, count, self.seed, columns.names)
 
     def for_now(
-        self, plain: Store, columns: Columns, encoding: Encoding, budget: Budget
+        self, plain: Store, columns: Schema, encoding: Encoding, budget: Budget
     ) -> "Lifted":
         """With a map, which if rows still wait serves only until more come."""
         enough = max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES)
@@ -85,7 +84,7 @@ class Lifted:
         )
 
     def learn(
-        self, batch: Batch, plain: Store, columns: Columns, encoding: Encoding, budget: Budget
+        self, batch: Batch, plain: Store, columns: Schema, encoding: Encoding, budget: Budget
     ) -> "Lifted":
         """Add some rows, which the `plain` store has learned already."""
         if self._waits(plain):
@@ -94,7 +93,7 @@ class Lifted:
         return fixed._absorbed(batch, encoding, budget)
 
     def merge(
-        self, other: "Lifted", plain: Store, columns: Columns, encoding: Encoding, budget: Budget
+        self, other: "Lifted", plain: Store, columns: Schema, encoding: Encoding, budget: Budget
     ) -> "Lifted":
         """Add another's rows, which the `plain` store has merged already."""
         if self._waits(plain) and other.map is None:
@@ -148,7 +147,7 @@ def over_features(feature_map: FourierMap, encoding: Encoding) -> FourierMap:
         return feature_map
     frequencies, zeros = [feature_map.frequencies], np.zeros(len(encoding.indicators))
     for column, category in encoding.indicators:
-        random = np.random.RandomState([column, int(code(category or "")) % 2**32])
+        random = np.random.RandomState([column, int(category_code(category or "")) % 2**32])
         frequencies.append(frequencies[0][column] * random.standard_normal(frequencies[0].shape[1]))
     centre, gain = np.r_[feature_map.centre, zeros], np.r_[feature_map.gain, zeros + 1]
     centre[list(encoding.categories)] = 0

@@ -1,6 +1,17 @@
-"""From a classifier's table, with its categories, gaps and text, to features.
+"""Turn what users give (arrays, data frames, dicts and table files) into arrays.
 
-`reading` turns a table into *rows*: floats, with NaN for a gap, a hash for a category, and each
-text's embedding at the end. Rows do not depend on what else was learned, so they are what is hashed
-into folds and what is kept. An `Encoding`, which grows with the categories, makes features of them.
+A classifier's input becomes *rows*: a matrix of floats, with NaN for a gap, a hash for a category,
+and the embedding of each text at the end. Rows do not depend on what else was learned, so they can
+be hashed into folds, and kept. `features.encoding` then turns rows into features.
+
+| Module | Job |
+| --- | --- |
+| `rows` | any input of a classifier -> rows. Start here. |
+| `schema` | what a model remembers of its columns |
+| `kinds`, `numbers`, `sentences` | judge what a column holds; parse numbers; embed text |
+| `frames`, `dicts` | data frames of any library; single rows as dicts |
+| `faults` | errors that carry a row and a column |
+| `batch`, `votes` | labels, ids and weights; the votes of experts |
+| `readers` | a table file -> chunks of cells |
+| `inputs`, `roles` | a chunk -> features or votes; a chunk -> labels, ids or weights |
 """

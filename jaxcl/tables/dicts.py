@@ -1,68 +1,91 @@
-"""A row as river gives it: a dict from names to values."""
+"""Read one row that is a dict from names to values, as river gives it."""
 
+import contextlib
 from collections.abc import Mapping
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from jaxcl._host.ids import listing
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables.columns import LARGEST_VALUE, Columns
-from jaxcl.tables.reading import Reading, listed
+from jaxcl.tables.numbers import LARGEST_VALUE
+from jaxcl.tables.rows import Rows, expects_only_numbers, read_columns
+from jaxcl.tables.schema import Schema, listed
 
 
-def _names(columns: Columns) -> tuple[str, ...]:
-    """Columns without names go by their positions."""
-    return columns.names or columns.spelled or tuple(map(str, range(columns.count)))
+def read_dict(
+    x: Any,
+    schema: Schema | None,
+    encoding: Encoding | None,
+    options: Any,
+    *,
+    sparse: bool,
+    grow: bool,
+) -> Rows:
+    """Check a dict, and convert it to one row.
 
-
-def _check_is_dict(x: Any) -> None:
+    Args:
+        x: The values by name. Columns without names go by their positions.
+        schema: As in `read_rows`.
+        encoding: As in `read_rows`.
+        options: As in `read_rows`, but `categorical` may name columns that are yet to come.
+        sparse: Whether a name that is left out stands for zero. Otherwise that is an error.
+        grow: Whether a new name adds a column to the returned schema. Otherwise it is passed over.
+    """
     if not isinstance(x, dict | Mapping):
         raise ValueError(f"x must be a dict from names to values, not {type(x).__name__}")
+    old_count = schema.count if schema else 0
+    if schema is None or (grow and (sparse or len(x) != old_count)):
+        schema = _with_new_names(schema, x)
+    values = _values(x, schema, encoding or Encoding(), sparse)
+    if expects_only_numbers(schema, encoding, options):
+        with contextlib.suppress(TypeError, ValueError):  # Some value is not a number.
+            if sum(map(abs, values)) <= LARGEST_VALUE:
+                return Rows(np.array([values], float), schema, {}, False)
+
+    row = np.fromiter(values, object)
+    row[pd.isna(row)] = None
+    if encoding and schema.count > old_count:  # A new column may hold anything.
+        encoding = replace(encoding, blank=encoding.blank.union(range(old_count, schema.count)))
+    asked = set(map(str, listed(options.categorical))).intersection(_keys(schema))
+    present = SimpleNamespace(
+        categorical=asked if schema.names or schema.odd_names else set(map(int, asked)),
+        **{name: getattr(options, name) for name in ("missing", "text", "text_model")},
+    )
+    return read_columns(list(row[:, None]), schema, encoding, present)
 
 
-def columns_with(x: Mapping[Any, Any], known: Columns | None) -> Columns:
-    """The known columns, and then the row's new ones."""
-    _check_is_dict(x)
-    old = _names(known) if known else ()
-    named = all(isinstance(name, str) for name in x) and (known is None or known.names)
+def _keys(schema: Schema) -> tuple[str, ...]:
+    return schema.names or schema.odd_names or tuple(map(str, range(schema.count)))
+
+
+def _with_new_names(schema: Schema | None, x: Mapping[Any, Any]) -> Schema:
     given = sorted(x) if all(isinstance(name, int) for name in x) else x
-    names = tuple(dict.fromkeys([*old, *map(str, given)]))
-    if known and len(names) == known.count:
-        return known
+    names = tuple(dict.fromkeys([*(_keys(schema) if schema else ()), *map(str, given)]))
+    if schema and len(names) == schema.count:
+        return schema
     if not names:
         raise ValueError("x is empty, and the first row must have a column")
-    text = known.text if known else None
-    return Columns(len(names), names if named else None, None if named else names, text)
+    text = schema.text if schema else None
+    if all(isinstance(name, str) for name in x) and (schema is None or schema.names):
+        return Schema(len(names), names, None, text)
+    return Schema(len(names), None, names, text)
 
 
-def values(x: Mapping[Any, Any], columns: Columns, sparse: bool, encoding: Encoding) -> list[Any]:
-    """Those of these columns. Any others are passed over."""
-    _check_is_dict(x)
-    names = _names(columns)
-    if not columns.names:
+def _values(x: Mapping[Any, Any], schema: Schema, encoding: Encoding, sparse: bool) -> list[Any]:
+    keys = _keys(schema)
+    if not schema.names:
         x = {str(name): value for name, value in x.items()}
-    if sparse:  # Zero is no category.
-        gaps = {names[at]: None for at in (*encoding.categories, *encoding.blank)}
-        return [x.get(name, gaps.get(name, 0)) for name in names]
+    if sparse:  # Zero is not a category, so among categories a name that is left out is a gap.
+        gaps = {keys[column]: None for column in (*encoding.categories, *encoding.blank)}
+        return [x.get(key, gaps.get(key, 0)) for key in keys]
     try:
-        return [x[name] for name in names]
+        return [x[key] for key in keys]
     except KeyError:
         raise ValueError(
-            f"x lacks {listing(name for name in names if name not in x)}. For a gap give None; "
+            f"x lacks {listing(key for key in keys if key not in x)}. For a gap give None; "
             "or if a name that is left out stands for zero, set sparse=True."
         ) from None
-
-
-def present(options: Reading, columns: Columns) -> Reading:
-    """For a dict, `categorical` holds keys, of which some may be yet to come."""
-    keys = set(map(str, listed(options.categorical)))
-    named = columns.names or columns.spelled
-    found = [name if named else int(name) for name in _names(columns) if name in keys]
-    return options._replace(categorical=found or None)
-
-
-def are_numbers(values: list[Any]) -> bool:
-    """Whether they are plain ones, which need no more reading."""
-    try:
-        return bool(sum(map(abs, values)) <= LARGEST_VALUE)
-    except (TypeError, ValueError):
-        return False

@@ -1,6 +1,5 @@
-"""A data frame of any library, as names and an array."""
+"""Read a data frame of any library (pandas, polars, pyarrow and so on) through narwhals."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -8,20 +7,20 @@ import numpy as np
 import pandas as pd
 
 
-@dataclass(frozen=True)
 class Frame:
-    """Columns whose names may repeat, as pandas allows and narwhals does not."""
+    """A data frame, with its column `names`. They may repeat, as pandas allows."""
 
-    names: tuple[Any, ...]
-    _columns: nw.DataFrame[Any]
+    def __init__(self, names: tuple[Any, ...], frame: nw.DataFrame[Any]) -> None:
+        self.names, self._frame = names, frame
 
     @staticmethod
     def of(table: Any) -> "Frame | None":
-        """None for an array, or anything else whose columns have no names."""
+        """Wrap a data frame. Return None for an array, or anything else without column names."""
         if isinstance(table, np.ndarray | list | tuple):
             return None
         if isinstance(table, pd.DataFrame) and not table.columns.is_unique:
-            return Frame.of_pandas(table)
+            numbered = table.set_axis(range(table.shape[1]), axis=1)  # narwhals refuses repeats.
+            return Frame(tuple(table.columns), nw.from_native(numbered))
         frame = nw.from_native(table, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
             frame = frame.collect()
@@ -29,58 +28,43 @@ class Frame:
             frame = nw.from_arrow(table, backend="pyarrow")  # such as a record batch
         return Frame(tuple(frame.columns), frame) if isinstance(frame, nw.DataFrame) else None
 
-    @staticmethod
-    def of_pandas(table: pd.DataFrame) -> "Frame":
-        """With any names."""
-        numbered = table.set_axis(range(table.shape[1]), axis=1)
-        return Frame(tuple(table.columns), nw.from_native(numbered))
-
-    @property
-    def rows(self) -> int:
-        """How many there are."""
-        return len(self._columns)
-
     def numbers(self) -> np.ndarray | None:
-        """(rows, columns), with NaN for a gap; or None if a column holds anything else."""
-        frame = self._columns
-        # Asking pandas for each column's type takes longer than a prediction.
-        if frame.implementation.is_pandas() and _are_plain(set(frame.to_native().dtypes), "iuf"):
-            return frame.to_numpy()
-        for name, dtype in frame.schema.items():
-            if not (dtype.is_numeric() or dtype == nw.Boolean or _holds_numbers(frame[:, [name]])):
-                return None
-        values = frame.to_numpy()
-        return np.where(pd.isna(values), np.nan, values) if values.dtype == object else values
+        """Return the whole frame as one array, or None unless every column has a numeric type."""
+        if dtypes := self._numpy_dtypes("biuf"):
+            return self._frame.to_native().to_numpy(np.result_type(*dtypes))
+        if all(dtype.is_numeric() for dtype in self._frame.schema.values()):
+            values = self._frame.to_numpy()
+            return None if values.dtype == object else values
+        return None
 
-    def column(self, position: int) -> tuple[np.ndarray, bool]:
-        """Numbers with NaN for a gap, or objects with None; and whether its type is categorical."""
-        series = self._columns[:, position]
-        if series.dtype.is_integer() and not series.null_count():  # Floats would round long ids.
-            return series.to_numpy(), False
-        if series.dtype.is_float():
-            return series.cast(nw.Float64).to_numpy().astype(float, copy=False), False
-        values = np.fromiter(series.to_list(), object)
-        values[pd.isna(values)] = None
-        typed = series.dtype in (nw.Categorical, nw.Enum)
-        return values, typed and not _holds_numbers(series.to_frame())
+    def columns(self) -> list[Any]:
+        """Return each column as an array of numbers or of objects, or as a `pandas.Categorical`."""
+        return [_cells(series) for series in self._frame.iter_columns()]
 
     def labels(self) -> np.ndarray:
-        """(rows, columns), each value of its own type."""
-        frame = self._columns
-        kinds = set(frame.to_native().dtypes) if frame.implementation.is_pandas() else set()
-        if len(kinds) == 1 and _are_plain(kinds, "biufO"):
-            return np.asarray(frame.to_native())
-        values = np.empty(frame.shape, object)
-        for column, series in zip(values.T, frame.iter_columns(), strict=True):
-            column[:] = np.fromiter(series.to_list(), object)
-        return values
+        """Return the whole frame as one array, in which each value keeps its own type."""
+        if len(self._numpy_dtypes("biufO")) == 1:
+            return np.asarray(self._frame.to_native())
+        columns = [np.fromiter(series.to_list(), object) for series in self._frame.iter_columns()]
+        return np.stack(columns, 1) if columns else np.empty(self._frame.shape)
+
+    def _numpy_dtypes(self, kinds: str) -> set[np.dtype]:
+        """Return a pandas frame's types if all are NumPy's, of these kinds; otherwise nothing.
+
+        This shortcut matters: asking narwhals for each column's type outlasts a prediction.
+        """
+        frame = self._frame
+        dtypes = set(frame.to_native().dtypes) if frame.implementation.is_pandas() else set()
+        are_plain = all(isinstance(dtype, np.dtype) and dtype.kind in kinds for dtype in dtypes)
+        return dtypes if are_plain else set()
 
 
-def _are_plain(dtypes: set[Any], kinds: str) -> bool:
-    return all(isinstance(dtype, np.dtype) and dtype.kind in kinds for dtype in dtypes)
-
-
-def _holds_numbers(frame: nw.DataFrame[Any]) -> bool:
-    """Whether a column of objects or of categories holds nothing else."""
-    values = next(frame.iter_columns()).drop_nulls().to_list()
-    return all(hasattr(kind, "__float__") for kind in set(map(type, values)) - {np.str_})
+def _cells(series: nw.Series[Any]) -> Any:
+    # As floats, long ids would be rounded.
+    if (series.dtype.is_integer() or series.dtype == nw.Boolean) and not series.null_count():
+        return series.to_numpy()
+    if series.dtype.is_float():
+        return series.cast(nw.Float64).to_numpy().astype(float, copy=False)
+    cells = np.fromiter(series.to_list(), object)
+    cells[pd.isna(cells)] = None
+    return pd.Categorical(cells) if series.dtype in (nw.Categorical, nw.Enum) else cells

@@ -10,8 +10,8 @@ import pandas as pd
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.ensemble.contrasts import are_shares
-from jaxcl.tables.columns import Columns
 from jaxcl.tables.frames import Frame
+from jaxcl.tables.schema import Schema
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Votes:
 
     labels: list[Id]
     values: np.ndarray
-    columns: Columns
+    columns: Schema
 
     def among(self, rows: np.ndarray, position: Mapping[Id, int]) -> np.ndarray:
         """Some rows' votes for classes at these positions. Other labels are abstentions."""
@@ -36,7 +36,7 @@ class Votes:
         return [self.labels[code] for code in set(self.values[row].tolist()) if code >= 0]
 
 
-def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
+def read_votes(votes: Any, vote_classes: Any, known: Schema | None) -> Votes:
     """Check votes, and put the experts in the known order."""
     frame = Frame.of(votes)
     order = known.among(frame) if known else slice(None)
@@ -48,7 +48,7 @@ def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
         raise ValueError(
             f"votes must have shape (rows, experts) or (rows, experts, classes), not {array.shape}"
         )
-    columns = known or Columns.of(frame, array.shape[1])
+    columns = known or Schema.of(frame, array.shape[1])
     if array.shape[1] != columns.count:
         raise ValueError(f"votes has {array.shape[1]} experts, but the model has {columns.count}")
     if array.ndim == 3:
@@ -75,7 +75,7 @@ def read_votes(votes: Any, vote_classes: Any, known: Columns | None) -> Votes:
     return Votes(labels, codes.reshape(array.shape), columns)
 
 
-def _probabilities(array: np.ndarray, vote_classes: Any, columns: Columns) -> Votes:
+def _probabilities(array: np.ndarray, vote_classes: Any, columns: Schema) -> Votes:
     if vote_classes is None:
         raise ValueError(
             "votes that are probabilities need vote_classes, the labels of their last axis"

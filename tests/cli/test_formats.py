@@ -19,7 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save
 from jaxcl.tables import readers as tables
-from jaxcl.tables.readers import _rows, _table
+from jaxcl.tables.readers import _table, _text
 from tests.estimators.samples import ballots, blobs
 
 X, Y, _ = blobs(90)
@@ -97,15 +97,13 @@ REFUSED = {
         {"x": [[1, 2], [3, 4], [5]], "kind": 0}
     ).to_parquet(),
     "row 3, column 'a': 'x' is not a number": workbook(s=[["a", "kind"], [1, 0], ["x", 1]]),
-    "row 2: it holds 'cm', 'kg' .* units": b"a,b,kind\ncm,kg,\n1,2,x\n",
+    "row 2, .* units or a second header": b"a,b,kind\ncm,kg,\n1,2,x\n",
     "'#1'.*column 'day'.*column 'note'.*--ignore '#1' --ignore 'day' --ignore 'note'": (
         b",a,day,note,kind\n0,1,2024-01-02,it was fine all day and then it rained,x\n"
     ),
     "'1.250' is in doubt": b"a;kind\n600;x\n900;x\n1.250;y\n",
-    "--encoding, such as cp1251": "a,kind\n1,кошка\n2,да\n".encode("cp1251"),
-    "it holds 'ñîáàêà'": ("a,kind\n" + "1,b\n" * 40_000 + "2,собака\n").encode("cp1251"),
     "row 1, column 'e0': .* too large": b'{"e": [1' + b"0" * 400 + b'], "kind": 0}',
-    "Give its --encoding": "a,kind\n1,猫\n2,犬\n3,ネコ\n".encode("shift_jis"),
+    "is no known table.* --encoding": "a,kind\n1,あ。\n".encode("shift_jis"),
 }
 
 
@@ -132,7 +130,15 @@ def test_doubts_are_settled_by_other_cells_or_by_options(jaxcl):
     assert load("other").classes_.tolist() == ["кошка"]
     jaxcl("learn western - --label kind", "ƒ0,kind\n1,€€€€€\n2,þú\n3,«É»\n".encode("cp1252"))
     assert load("western").classes_.tolist() == ["«É»", "þú", "€€€€€"]
-    assert "koèka" in jaxcl("learn third - --label kind", "a,kind\n1,kočka\n".encode("cp1250")).err
+
+
+@pytest.mark.parametrize(
+    ("label", "encoding", "shown"),
+    [("kočka", "cp1250", "koèka"), ("собака", "cp1251", "ñîáàêà"), ("猫", "shift_jis", "”L")],
+)
+def test_text_that_is_taken_for_windows_1252_is_shown(jaxcl, label, encoding, shown):
+    table = ("a,kind\n" + "1,b\n" * 40_000 + f"2,{label}\n").encode(encoding)
+    assert re.search(f"'{shown}'.*--encoding", jaxcl("learn model - --label kind", table).err)
 
 
 def test_long_cells_cut_characters_and_repeated_names(jaxcl, monkeypatch):
@@ -140,7 +146,7 @@ def test_long_cells_cut_characters_and_repeated_names(jaxcl, monkeypatch):
     assert load("model").feature_names_in_.tolist() == ["a", "a.2", "a.1"]
     table = ("a,y\n" + "1,😊\n2,🙂\n" * 9).encode("utf-16")
     for size in range(60, 74, 2):
-        monkeypatch.setattr(_rows, "SAMPLE_BYTES", size)
+        monkeypatch.setattr(_text, "SAMPLE_BYTES", size)
         jaxcl(f"learn m{size} - --label y", table)
         assert load(f"m{size}").classes_.tolist() == ["😊", "🙂"]
 

@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from jaxcl._core.containers import container
 from jaxcl._host.ids import Id
-from jaxcl.cli._features import Features, known_categories
 from jaxcl.cli.findings import Facts, Findings
 from jaxcl.cli.scoring import Tally, arrange
+from jaxcl.tables.inputs import Features
+from jaxcl.tables.kinds import describe_kinds
 from jaxcl.tables.readers import Chunk
 
 
@@ -65,11 +66,16 @@ class Adapter(ABC):
 
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""
-        return {
-            "classes": self.classes,
-            f"{self.owner}s": self.owners,
-            **known_categories(self.model),
-        }
+        names = {"classes": self.classes, f"{self.owner}s": self.owners}
+        if self.has_learned and hasattr(state := self.model._fitted(), "encoding"):
+            for column, categories in state.encoding.categories.items():
+                names[f"categories of {state.columns.describe(column)}"] = list(categories)
+        return names
+
+    def kinds(self) -> str:
+        """Say how each of a classifier's columns was read, unless all are plain numbers."""
+        state = self.model._fitted() if self.has_learned else None
+        return describe_kinds(state.columns, state.encoding) if state else ""
 
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
         """Do, before saving, any work that every later prediction would otherwise repeat."""

@@ -8,11 +8,12 @@ import numpy as np
 from jaxcl import ist
 from jaxcl._host.ids import listing, ordered
 from jaxcl._host.notices import warn
-from jaxcl.cli._inputs import Inputs, ids, warn_of_lookalikes
 from jaxcl.cli.adapters.base import Adapter
 from jaxcl.cli.findings import Facts, Findings, Section, counted
 from jaxcl.cli.scoring import Tally, arrange
+from jaxcl.tables.inputs import VoteColumns
 from jaxcl.tables.readers import Chunk
+from jaxcl.tables.roles import ids, warn_of_lookalikes
 
 LEADING_EXPERTS = 4
 
@@ -23,13 +24,13 @@ class EnsembleAdapter(Adapter):
     kind = "PersonalizedEnsemble"
     uses = Adapter.uses | {"adapt", "merge", "--user", "--user-name"}
     owner = "user"
-    inputs = Inputs
+    inputs = VoteColumns
     _has_warned = False
 
     def read(self, inputs: Any, chunk: Chunk) -> Any:
         """Return a chunk's votes, and warn once of votes that name no class."""
         classes = self.classes
-        votes = inputs.votes(chunk, classes)
+        votes = inputs.read(chunk, classes)
         if not self._has_warned and (strays := ordered({*np.ravel(votes)} - {None, *classes})):
             self._has_warned = True
             warn(f"votes that name no class of the model are abstentions: {listing(strays)}")
@@ -39,7 +40,7 @@ class EnsembleAdapter(Adapter):
     def read_labelled(self, inputs: Any, chunk: Chunk, label_at: int) -> tuple[Any, np.ndarray]:
         """Return a chunk's votes and labels, to learn. The labels may name new classes."""
         y = ids(chunk, label_at, self.classes)
-        return inputs.votes(chunk, [*self.classes, *dict.fromkeys(y)]), y
+        return inputs.read(chunk, [*self.classes, *dict.fromkeys(y)]), y
 
     def evaluate(self, batches: Iterable[tuple[Any, Any, dict[str, Any]]]) -> Findings:
         """Score each row by its user's weights and, to compare, by the offline model."""

@@ -31,8 +31,9 @@ def adapt(
     Example: jaxcl adapt users.jaxcl votes.csv --label truth --user person
     """
     from jaxcl._host.ids import listing
-    from jaxcl.cli import _inputs, learning, models
+    from jaxcl.cli import learning, models
     from jaxcl.tables.readers import Source, read
+    from jaxcl.tables.roles import ids
 
     source = Source(votes, tuple(ignore or ()), encoding, None, not no_header)
     with models.locked(model), read(source, [label]) as table:
@@ -49,7 +50,7 @@ def adapt(
 
         def arguments(chunk: Any) -> dict[str, Any]:
             votes, y = adapter.read_labelled(inputs, chunk, label_at)
-            users = _inputs.ids(chunk, user_at, some_users)
+            users = ids(chunk, user_at, some_users)
             labels.update(y)
             some_users.extend(users[:1])  # Later chunks must read their ids as the same kind.
             return {"votes": votes, "y": y, "user": users}

@@ -31,8 +31,10 @@ def evaluate(
 
     Example: jaxcl evaluate model.jaxcl test.csv --label kind --html scores.html
     """
-    from jaxcl.cli import _inputs, asking, findings, learning, messages, models, page
+    from jaxcl.cli import asking, findings, learning, messages, models, page
+    from jaxcl.tables.inputs import check_label_is_a_name
     from jaxcl.tables.readers import Source, read
+    from jaxcl.tables.roles import ids
 
     uses = options.at_most_one(task=task, task_name=task_name, user=user)
     options.at_most_one(html=html, json=as_json)
@@ -41,7 +43,7 @@ def evaluate(
 
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     with read(source, [label]) as table:
-        _inputs.check_label_is_a_name(table, label)
+        check_label_is_a_name(table, label)
         label_at, owner_at = table.find(label), table.find(task or user) if task or user else None
         inputs = adapter.inputs(table, adapter.model, [label_at, owner_at], extra_allowed=True)
         classes = adapter.classes
@@ -50,7 +52,7 @@ def evaluate(
         def batches() -> Iterator[Any]:
             chunk = None
             for chunk, X, whose in asking.questions(adapter, inputs, owner_at, task_name):
-                yield X, _inputs.ids(chunk, label_at, classes), whose
+                yield X, ids(chunk, label_at, classes), whose
             if chunk is None:
                 raise ValueError(f"{table.name} has no rows")
 

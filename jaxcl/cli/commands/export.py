@@ -23,7 +23,7 @@ def export(
     from jaxcl._host.ids import listing
     from jaxcl._host.limits import format_bytes
     from jaxcl.cli import models
-    from jaxcl.cli._inputs import like
+    from jaxcl.tables.roles import like
 
     uses = options.at_most_one(task_name=task_name, user_name=user_name)
     adapter = models.open_model(model, "export", *uses)

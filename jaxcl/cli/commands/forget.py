@@ -19,7 +19,7 @@ def forget(
     """
     from jaxcl._host.ids import check_known, listing
     from jaxcl.cli import models
-    from jaxcl.cli._inputs import like
+    from jaxcl.tables.roles import like
 
     if not (uses := options.given(task_name=task_name, class_name=class_name, user_name=user_name)):
         raise ValueError("say what to forget, with --task-name, --class-name or --user-name")

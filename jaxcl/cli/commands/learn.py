@@ -39,9 +39,12 @@ def learn(
 
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
-    from jaxcl.cli import _features, _inputs, learning, models
+    from jaxcl._host.terminal import say
+    from jaxcl.cli import learning, models
+    from jaxcl.tables.inputs import check_label_is_a_name
     from jaxcl.tables.readers import Source, read
-    from jaxcl.tables.reading import listed
+    from jaxcl.tables.roles import ids, owners, weights
+    from jaxcl.tables.schema import listed
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
@@ -52,7 +55,7 @@ def learn(
 
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     with models.locked(model), read(source, [label]) as table:
-        _inputs.check_label_is_a_name(table, label)
+        check_label_is_a_name(table, label)
         adapter = models.open_to_learn(model, settings, "learn", *uses)
         if map_of is not None:
             other = models.open_model(map_of, "--map-of").model
@@ -74,17 +77,17 @@ def learn(
         def arguments(chunk: Any) -> dict[str, Any]:
             found = {
                 "X": inputs.read(chunk),
-                "y": _inputs.ids(chunk, label_at, adapter.classes),
-                "task": _inputs.owners(chunk, task_at, task_name, adapter.owners),
-                "groups": _inputs.owners(chunk, groups_at, None, ()),
-                "sample_weight": None if weight_at is None else _inputs.weights(chunk, weight_at),
+                "y": ids(chunk, label_at, adapter.classes),
+                "task": owners(chunk, task_at, task_name, adapter.owners),
+                "groups": owners(chunk, groups_at, None, ()),
+                "sample_weight": None if weight_at is None else weights(chunk, weight_at),
             }
             return {key: value for key, value in found.items() if value is not None}
 
-        kinds = _features.kinds(adapter.model)
+        kinds = adapter.kinds()
         rows = learning.learn_table(
             adapter, inputs, arguments, (label_at, task_at, task_name), again
         )
-        if _features.kinds(adapter.model) != kinds:
-            _features.tell_kinds(adapter.model)
+        if adapter.kinds() != kinds:
+            say(adapter.kinds())
         learning.finish(adapter, model, rows, settings)

@@ -9,9 +9,9 @@ import pandas as pd
 from jaxcl._core.codes import positions
 from jaxcl._host.ids import Id, listing, plain
 from jaxcl._host.notices import warn
-from jaxcl.cli._inputs import looks_of
 from jaxcl.cli.findings import Facts, counted
 from jaxcl.selection.forecast import interval
+from jaxcl.tables.roles import looks_of
 
 BINS = 10  # of equal width, for the *confidence*: the probability of the predicted class
 MOST_NEW_IDS = 10_000

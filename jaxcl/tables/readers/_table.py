@@ -1,110 +1,136 @@
-"""What every format of table has in common: named columns, chunks, and faults with an address."""
+"""What all formats share: named columns, chunks of rows, and errors that name a place in the file.
+
+A format is a subclass of `Table` with two methods, `_read_header` and `_read_chunks`.
+"""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from rich.markup import escape
 
-from jaxcl._host import terminal
+from jaxcl._core.containers import container
 from jaxcl._host.ids import listing
-from jaxcl.tables.readers._chunk import Chunk
-from jaxcl.tables.readers._numbers import NumberReader, is_number
+from jaxcl._host.terminal import printable, progress
+from jaxcl.tables.faults import CellError
+from jaxcl.tables.numbers import is_number
+from jaxcl.tables.schema import repeats
 
+# Saved models know a learned chunk by its number, so its size is part of the file format.
 CELLS_PER_CHUNK, MOST_ROWS = 2**20, 2**15
+FAULTS_SHOWN, COLUMNS_NAMED = 8, 200
 
 
-@dataclass(frozen=True)
+class TableError(ValueError):
+    """A table file cannot be used. The message names the file."""
+
+
+@container
 class Source:
-    """Where a table is, and what the user said of it."""
+    """Where a table is, and what the user said about it.
+
+    Attributes:
+        name: Its path, or "-" for standard input.
+        ignore: The names of columns to leave out.
+        encoding: The encoding of its text, or None to detect it.
+        decimal: Its decimal mark, or None to infer it.
+        has_header: If false, the columns are named 1, 2 and so on.
+    """
 
     name: str
     ignore: tuple[str, ...] = ()
     encoding: str | None = None
     decimal: str | None = None
-    has_header: bool = True  # If not, the columns are named 1, 2 and so on.
+    has_header: bool = True
 
     def __str__(self) -> str:
         return "standard input" if self.name == "-" else self.name
 
 
-class Block(NamedTuple):
-    """Some consecutive rows, as a format gives them."""
-
-    columns: list[np.ndarray]
-    rows: Sequence[int]  # their numbers as the user would count them
-    done: float  # the share of the table that has been read
-
-
 @contextlib.contextmanager
-def readable(source: Source, kind: str) -> Iterator[None]:
-    """Name the file in whatever a library raises for a damaged one, which may be anything."""
+def reading_as(source: Source, what: str) -> Iterator[None]:
+    """Name the file in whatever a library raises for a damaged one, which may be any error."""
     try:
         yield
     except Exception as error:
-        raise ValueError(f"{source} cannot be read as {kind}: {error}") from None
+        raise TableError(f"{source} cannot be read as {what}: {error}") from None
 
 
 def folded(name: str) -> str:
-    """A column's name without regard to case or padding."""
+    """Return a column's name without its case or padding."""
     return " ".join(name.split()).casefold()
 
 
-class Table(ABC):
-    """A table that can be read from start to end.
+def map_distinct(function: Callable[[Any], Any], cells: np.ndarray) -> np.ndarray:
+    """Map a column, with one call for each distinct value. A missing cell becomes None."""
+    codes, distinct = pd.factorize(cells)
+    return np.array([*map(function, distinct.tolist()), None], object)[codes]
 
-    A column of lists of numbers also gives one for each place in them: `name0`, `name1` and so on.
+
+class Table(ABC):
+    """A table that is read from start to end.
+
+    Attributes:
+        name: How messages name the file.
+        header: The columns' names, as they are written.
+        columns: Those names, trimmed and made distinct. After them, each column `e` that holds
+            lists of numbers adds the columns `e0`, `e1` and so on.
+        places: For each column of lists, the columns that it adds.
+        ignored: The columns that the user leaves out.
+        roles: The columns that have been asked for as text, such as the label.
+        decimal: What is known of the decimal mark: see `tables.numbers`.
+        chunk_rows: The number of rows in a chunk. It may be lowered before reading.
     """
 
-    delimiter: str | None = None
-    header_is_a_row = False
-    ids_are_text = False  # whether a number that is a label or an id is taken as it is spelled
-    first_row: Sequence[Any] = ()  # where a cell can be a list
+    header_is_a_row = False  # Only such a table can lack its header.
+    first_row: Sequence[Any] = ()  # in formats whose cells can be lists
 
     def __init__(self, source: Source, path: Path, expected: Sequence[str]) -> None:
-        self.source, self.path, self.name = source, path, str(source)
+        self.source, self.path, self.name, self.decimal = source, path, str(source), source.decimal
+        if source.decimal not in (None, ".", ","):
+            raise ValueError(f"--decimal must be . or , not {source.decimal!r}")
         if not source.has_header and not self.header_is_a_row:
-            raise ValueError(f"{self.name} always names its columns, so --no-header is not for it")
-        self.header = self._header(expected if source.has_header else ())
+            raise TableError(f"{source} always names its columns, so --no-header is not for it")
+        self.header = self._read_header(expected if source.has_header else ())
         if not self.header:
-            raise ValueError(f"{self.name} is empty, or is not a table")
-        self.number_reader = NumberReader(source.decimal, self.delimiter)
-        names = [name.strip() for name in self.header]
-        self.unnamed = {
-            index
-            for index, name in enumerate(names)
-            if not name or name.startswith(("Unnamed: ", "__index_level_"))
-        }
-        self.places: dict[int, range] = {}
-        ignored = set(map(folded, source.ignore))
-        for index, cell in enumerate(self.first_row):
-            numeric = isinstance(cell, list) and cell and isinstance(cell[0], Real)
-            if numeric and folded(names[index]) not in ignored:
-                self.places[index] = range(len(names), len(names) + len(cell))
-                names += [f"{names[index]}{place}" for place in range(len(cell))]
+            raise TableError(f"{source} is empty, or is not a table")
 
-        self.columns, self._positions = _distinct(names), defaultdict(list)
-        for index, name in enumerate(self.columns):
-            self._positions[folded(name)].append(index)
-        self._repeated = {folded(name) for name, count in Counter(names).items() if count > 1}
-        self.ignored = set(self.find_all(source.ignore))
+        names, self.places = [name.strip() for name in self.header], {}
+        for column, cell in enumerate(self.first_row):
+            holds_numbers = isinstance(cell, list) and cell and isinstance(cell[0], Real)
+            if holds_numbers and folded(names[column]) not in map(folded, source.ignore):
+                self.places[column] = range(len(names), len(names) + len(cell))
+                names += [f"{names[column]}{place}" for place in range(len(cell))]
+        self.columns, self._alike = _made_distinct(names), defaultdict(list)
+        for column, name in enumerate(self.columns):
+            self._alike[folded(name)].append(column)
+        self.ignored, self.roles = set(self.find_all(source.ignore)), set[int]()
         self.chunk_rows = min(max(CELLS_PER_CHUNK // len(names), 1), MOST_ROWS)
 
     @abstractmethod
-    def _header(self, expected: Sequence[str]) -> list[str]:
-        """The columns' names as they are written."""
+    def _read_header(self, expected: Sequence[str]) -> list[str]:
+        """Return the columns' names as they are written."""
 
     @abstractmethod
-    def _blocks(self) -> Iterator[Block]:
-        """All rows, `chunk_rows` at a time."""
+    def _read_chunks(self) -> Iterator[tuple["Chunk", float]]:
+        """Yield `chunk_rows` rows at a time, with the fraction of the table that has been read."""
+
+    def chunks(self) -> Iterator["Chunk"]:
+        """Yield the rows in chunks, with a progress bar on a terminal."""
+        with progress() as bars:
+            bar = bars.add_task(escape(printable(self.name)), total=1)
+            for chunk, done in self._read_chunks():
+                yield chunk
+                bars.update(bar, completed=done)
 
     @property
     def digest(self) -> str:
@@ -112,54 +138,132 @@ class Table(ABC):
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    def others(self, taken: set[int | None]) -> list[int]:
-        """The columns that are neither these nor ignored, with each list's places for the list."""
-        taken = taken | self.ignored
-        own = (index for index in range(len(self.header)) if index not in taken)
-        return [at for index in own for at in self.places.get(index, [index]) if at not in taken]
-
     def position(self, name: str) -> int | None:
-        """The column with just this name, or else the only one like it."""
-        alike = self._positions.get(folded(name), [])
-        exact = [index for index in alike if self.columns[index] == name]
-        return (exact or alike)[0] if len(exact or alike) == 1 else None
+        """Find the column with exactly this name, or else the only one with a name like it."""
+        alike = self._alike.get(folded(name), [])
+        found = [column for column in alike if self.columns[column] == name] or alike
+        return found[0] if len(found) == 1 else None
 
     def find_all(self, names: Sequence[str]) -> list[int]:
-        """The columns with these names, all of which must be there."""
+        """Find the columns with these names, all of which must be there."""
         found = [self.position(name) for name in names]
-        if missing := [name for name, index in zip(names, found, strict=True) if index is None]:
-            numbered = all(map(str.isdecimal, missing)) or any(map(is_number, self.header))
-            advice = " If it has no header, give --no-header." * (
-                numbered and self.source.has_header
-            )
-            raise ValueError(
-                f"{self.name} has no column {listing(missing)}. "
-                f"Its columns are {listing(self.columns)}.{advice}"
-            )
-        return [index for index in found if index is not None]
+        if missing := [name for name, column in zip(names, found, strict=True) if column is None]:
+            message = f"{self.name} has no column {listing(missing)}. "
+            message += f"Its columns are {listing(self.columns)}."
+            is_numbered = all(map(str.isdecimal, missing)) or any(map(is_number, self.header))
+            if is_numbered and self.source.has_header:
+                message += " If it has no header, give --no-header."
+            raise TableError(message)
+        return [column for column in found if column is not None]
 
     def find(self, name: str) -> int:
-        """The one column that has a role, such as the label."""
-        if folded(name) in self._repeated:
-            raise ValueError(f"{self.name} has more than one column {name!r}")
-        return self.find_all([name])[0]
-
-    def chunks(self) -> Iterator[Chunk]:
-        """The rows, with a progress bar on a terminal."""
-        with terminal.progress() as progress:
-            bar = progress.add_task(escape(terminal.printable(self.name)), total=1)
-            for number, (columns, rows, done) in enumerate(self._blocks()):
-                yield Chunk(self, columns, rows, first=number == 0)
-                progress.update(bar, completed=done)
+        """Find the one column that has a role, such as the label."""
+        if folded(name) in map(folded, repeats(map(str.strip, self.header))):
+            raise TableError(f"{self.name} has more than one column {name!r}")
+        self.roles.add(column := self.find_all([name])[0])
+        return column
 
 
-def _distinct(names: Sequence[str]) -> list[str]:
-    """A repeated name is numbered as pandas does it, so that models carry over to data frames."""
-    taken, seen, result = set(names), set(), []
-    for index, name in enumerate(names):
-        if name in seen and name:
-            name = next(each for n in itertools.count(1) if (each := f"{name}.{n}") not in taken)
-            taken.add(name)
-        seen.add(name)
-        result.append(name or f"#{index + 1}")
-    return result
+def _made_distinct(names: Sequence[str]) -> list[str]:
+    """Number a repeated name as pandas does, so that models carry over to data frames."""
+    distinct, written = dict[str, None](), set(names)
+    for column, name in enumerate(names):
+        numbered = (f"{name}.{number}" for number in itertools.count(1))
+        if name in distinct:
+            name = next(each for each in numbered if each not in written and each not in distinct)
+        distinct[name or f"#{column + 1}"] = None
+    return list(distinct)
+
+
+class Chunk:
+    """Some consecutive rows of a table.
+
+    Args:
+        table: The table.
+        columns: An array of numbers or of objects for each column of the header.
+        rows: The rows' numbers as the user would count them. In a text file they are the lines.
+        as_typed: A function that gives a column as text, in formats whose ids are text.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        columns: list[np.ndarray],
+        rows: Sequence[int],
+        as_typed: Callable[[int], np.ndarray] | None = None,
+    ) -> None:
+        self.table, self.rows, self._columns, self._as_typed = table, rows, columns, as_typed
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def cells(self, column: int) -> np.ndarray:
+        """Return a column as numbers if the format gave numbers, and otherwise as objects."""
+        cells = self._columns[column] if column < len(self._columns) else self._list_places[column]
+        return cells if cells.dtype.kind in "biufO" else cells.astype(str).astype(object)
+
+    def text(self, column: int) -> np.ndarray:
+        """Return a column as it was typed, less any padding, with None for an empty cell."""
+        cells = (
+            self._as_typed(column)
+            if self._as_typed and column < len(self._columns)
+            else self.cells(column)
+        )
+        try:
+            return map_distinct(lambda x: x.strip() or None if isinstance(x, str) else x, cells)
+        except TypeError:  # pandas cannot hash a cell.
+            row = [cell.__hash__ for cell in cells].index(None)
+            raise self.error(CellError("it", "holds a list or an object", row, column)) from None
+
+    @functools.cached_property
+    def _list_places(self) -> dict[int, np.ndarray]:
+        """The columns that columns of lists add."""
+        found: dict[int, np.ndarray] = {}
+        for column, places in self.table.places.items():
+            for row, cell in enumerate(lists := self._columns[column].tolist()):
+                if not isinstance(cell, list | np.ndarray) or len(cell) != len(places):
+                    complaint = f"is not a list of {len(places)} numbers, as the first is"
+                    raise self.error(CellError("it", complaint, row, column, ["ignore"]))
+            are_arrays = isinstance(lists[0], np.ndarray)
+            matrix = np.stack(lists) if are_arrays else pd.DataFrame(lists, dtype=object).to_numpy()
+            found.update(zip(places, matrix.T, strict=True))
+        return found
+
+    def where(self, row: int | None, column: int) -> str:
+        """Name a cell for a message, or a whole column if `row` is None."""
+        name = f"column {self.table.columns[column]!r}"
+        return name if row is None else f"row {self.rows[row]}, {name}"
+
+    def error(self, *faults: CellError) -> TableError:
+        """Return one error that names the file, every fault's place, and the options that help."""
+        names = self.table.columns
+        places = [
+            f"{self.where(x.row, x.column)}: {x.subject} {x.complaint}"
+            for x in faults[:FAULTS_SHOWN]
+        ]
+        if rest := [names[fault.column] for fault in faults[FAULTS_SHOWN:]]:
+            places.append(f"and there are faults in {listing(rest, COLUMNS_NAMED)}")
+
+        def options(*remedies: str) -> str:
+            helped = [(each, x.column) for x in faults for each in remedies if each in x.remedies]
+            return " ".join(
+                f"--{each} {names[column]!r}" for each, column in helped[:COLUMNS_NAMED]
+            )
+
+        message = f"{self.table.name}, {'; '.join(places)}."
+        if any(fault.row == 0 for fault in faults) and self._starts_with_units():
+            return TableError(f"{message} If that row holds units or a second header, delete it.")
+        if options("decimal"):
+            message += " Say which mark it is, with --decimal . or --decimal ,"
+        if ignoring := options("ignore"):
+            message += f" Leave out what is not an input with {ignoring}."
+        if learning := options("text", "categorical"):
+            message += f" Or learn it with {learning}."
+        return TableError(message)
+
+    def _starts_with_units(self) -> bool:
+        """Return whether the first row has no number, and the second has one."""
+        numbers = [
+            any(is_number(own[row]) for own in self._columns) for row in range(len(self))[:2]
+        ]
+        return numbers == [False, True]

@@ -1,0 +1,113 @@
+"""Judge what a column holds: numbers, categories, or something that cannot be learned as it is."""
+
+import re
+import unicodedata
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._host.limits import LIMITS
+from jaxcl.features.encoding import Encoding, category_code
+from jaxcl.tables.faults import CellError
+from jaxcl.tables.numbers import GAPS, is_number, plain_numbers
+from jaxcl.tables.schema import Schema
+
+ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}  # in any case
+WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # In a column with gaps, 7 is often saved as 7.0.
+
+ROWS_TO_JUDGE = 20  # In fewer rows, any column may happen to differ in every row.
+MOST_NUMBERS = 20  # different numbers in a column that is taken for categories unasked
+NEARLY_ALL = 0.9  # Text that differs in more of the rows than this is taken for ids.
+WORDY, VERY_WORDY = 4, 8  # the mean number of words in a cell of free text
+NAMES_SHOWN = 20
+
+MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+DATE = re.compile(
+    rf"""(?ix) \d{{4}}([-/.])\d\d?\1\d\d?(?:\b|T)            # 2024-01-31
+    | \d\d?([-/.])(\d\d?|[a-z]{{3}})\2\d\d(\d\d)?\b         # 31/01/2024, 31-Jan-24
+    | \d\d?:\d\d\b                                          # 9:30
+    | [a-z]{{3,9}}\.?\ \d\d?,\ \d{{4}}                      # January 31, 2024
+    | \d\d?\ [a-z]{{3,9}}\ \d{{4}}                          # 31 January 2024
+    | (\d{{4}}(-0[1-9]|-1[0-2]|Q[1-4]) | (\d\d{MONTH}|{MONTH}-)\d\d(\d\d)?)$  # 2024-01, Jan-24
+    """
+)
+QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")  # $5, 12 kg
+
+
+def category_name(cell: Any) -> str | None:
+    """Return the name under which a cell's category is remembered, or None for a gap."""
+    text = unicodedata.normalize("NFC", str(cell).strip())
+    if cell is None or text in GAPS:
+        return None
+    whole = WHOLE_NUMBER.fullmatch(text)
+    return whole[1] if whole else ANSWERS.get(text.lower(), text)
+
+
+def code_categories(cells: Any) -> tuple[np.ndarray, dict[float, str]]:
+    """Return each row's code, with NaN for a gap, and the category that each code stands for."""
+    rows, distinct = pd.factorize(cells)
+    names = [*map(category_name, distinct.tolist()), None]  # A missing cell has position -1.
+    codes = [np.nan if name is None else category_code(name) for name in names]
+    meanings = {code: name for code, name in zip(codes, names, strict=True) if name}
+    return np.array(codes)[rows], meanings
+
+
+def infer_kind(cells: np.ndarray) -> str:
+    """Return "numbers" or "categories", or raise a `CellError` if the column holds neither.
+
+    Most of the rows decide. One slip among numbers is thus reported as a slip, and does not turn
+    the column into categories.
+    """
+    if plain_numbers(cells) is not None:
+        return "numbers"
+    codes, distinct = pd.factorize(cells)
+    pairs = zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True)
+    counts = {cell: count for cell, count in pairs if category_name(cell) is not None}
+    rows = sum(counts.values())
+
+    def mostly(holds: Callable[[str], Any]) -> bool:
+        return 2 * sum(count for cell, count in counts.items() if holds(str(cell).strip())) >= rows
+
+    numbers = sum(map(is_number, counts))
+    if numbers == len(counts) or mostly(lambda text: is_number(text) and not text.isalpha()):
+        return "numbers"
+    few_enough = len(counts) <= LIMITS["a column's categories"]
+    remedies = ["ignore", "categorical"] if few_enough else ["ignore"]
+    if mostly(DATE.match) or any(isinstance(cell, timedelta) for cell in counts):
+        raise CellError("it", "holds dates or times", remedies=remedies)
+    if len(counts) > MOST_NUMBERS and mostly(QUANTITY.fullmatch):
+        raise CellError("it", "holds numbers with units or signs", remedies=remedies)
+    words = sum(count * len(str(cell).split()) for cell, count in counts.items()) / rows
+    variety = len(counts) / rows if rows >= ROWS_TO_JUDGE else 0
+    if words >= WORDY and (variety > 0.5 or (words >= VERY_WORDY and len(counts) == rows)):
+        raise CellError("it", "holds free text", remedies=["ignore", "text"])
+    if numbers > MOST_NUMBERS:
+        return "numbers"
+    if variety > NEARLY_ALL:
+        raise CellError("its text", "differs in nearly every row", remedies=remedies)
+    return "categories"
+
+
+def describe_kinds(schema: Schema, encoding: Encoding) -> str:
+    """Say how a model read each column, or return "" if all are numbers without gaps."""
+    text, categories = schema.text_columns, encoding.categories
+    if not (text or categories or encoding.flags):
+        return ""
+    numbers = set(range(schema.count)).difference(categories, text, encoding.blank)
+    kinds = {
+        "numbers": [schema.describe(column) for column in sorted(numbers)],
+        "categories": [
+            f"{schema.describe(at)} ({len(categories[at])})" for at in sorted(categories)
+        ],
+        "text": [schema.describe(column) for column in text],
+        "with gaps": [schema.describe(column) for column in sorted(encoding.flags)],
+    }
+    parts = []
+    for kind, names in kinds.items():
+        more = f" and {len(names) - NAMES_SHOWN:,} more" if len(names) > NAMES_SHOWN else ""
+        if names:
+            parts.append(f"{kind}: {', '.join(names[:NAMES_SHOWN])}{more}")
+    return f"Columns: {'; '.join(parts)}."

@@ -1,0 +1,169 @@
+"""The formats that store one row after another: what they share, xlsx, and JSON Lines."""
+
+import contextlib
+import itertools
+import json
+import warnings
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._host.terminal import say
+from jaxcl.tables.readers._table import Chunk, Table, TableError, folded, reading_as
+
+SAMPLE_ROWS = 200  # The header is looked for among the first rows, in 50 that are not empty.
+HEADER_CANDIDATES = 50
+
+Record = tuple[int, Sequence[Any]]  # a row's number, as the user would count it, and its cells
+
+
+def _names(cells: Iterable[Any]) -> list[str]:
+    """Read a row as a header. Empty cells at its end are dropped."""
+    names = ["" if cell is None else str(cell) for cell in cells]
+    while names and not names[-1].strip():
+        names.pop()
+    return names
+
+
+def find_header(records: Sequence[Record], expected: Sequence[str]) -> tuple[tuple[int, ...], int]:
+    """Return a score for the row that is most like a header, and its position among the records.
+
+    That is the row with the most `expected` names, or else the first one of the usual width.
+    """
+    filled = [at for at, (_, cells) in enumerate(records) if _names(cells)][:HEADER_CANDIDATES]
+    wanted, widths = set(map(folded, expected)), Counter(len(records[at][1]) for at in filled)
+
+    def score(at: int) -> tuple[int, ...]:
+        line, cells = records[at]
+        names = set(map(folded, _names(cells))) - {""}
+        return len(wanted & names), len(names) > 1, widths[len(cells)], -line, len(cells)
+
+    return max(((score(at), at) for at in filled), default=((), 0))
+
+
+class RecordTable(Table):
+    """A table that is read a row at a time."""
+
+    @abstractmethod
+    def _read_records(self, file: IO[bytes]) -> Iterator[tuple[int, Any]]:
+        """Yield each row of data, after its number."""
+
+    def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
+        with self.path.open("rb") as file:
+            records, size = self._read_records(file), self.path.stat().st_size
+            while batch := list(itertools.islice(records, self.chunk_rows)):
+                numbers, rows = zip(*batch, strict=True)
+                yield self._chunk(rows, numbers), 1 if file.closed else file.tell() / size
+
+    def _chunk(self, rows: Sequence[Any], numbers: Sequence[int]) -> Chunk:
+        columns = list(pd.DataFrame(rows, dtype=object).to_numpy().T)
+        return Chunk(
+            self, columns, numbers, lambda at: np.fromiter(map(_as_typed, columns[at]), object)
+        )
+
+    def _take_header(self, sample: Sequence[Record], at: int) -> list[str]:
+        """Return the names in a row of the sample, and note the number of rows to skip.
+
+        In a table without a header, that row is the first of the data.
+        """
+        if self.source.has_header and sample:
+            self._skipped = sample[at][0]
+            return _names(sample[at][1])
+        self._skipped = sample[at - 1][0] if at else 0
+        width = max((len(_names(cells)) for _, cells in sample[at:]), default=0)
+        return [str(column + 1) for column in range(width)]
+
+    def _is_data(self, number: int, cells: Sequence[Any]) -> bool:
+        """Return False for an empty row or a repeated header, and refuse a row of another width."""
+        names, width = _names(cells), len(self.header)
+        if names and not len(names) <= width <= len(cells):
+            message = f"it has {len(cells)} cells, but the header has {width}"
+            raise TableError(f"{self.name}, row {number}: {message}")
+        is_header = len(names) == width and all(map(_are_alike, names, self.header))
+        # A header of bare numbers may well equal a row of data.
+        return bool(names) and not (is_header and any(name.strip()[:1].isalpha() for name in names))
+
+
+def _are_alike(a: str, b: str) -> bool:
+    return folded(a) == folded(b)
+
+
+def _as_typed(cell: Any) -> Any:
+    """Spell a number or a date as a text file would. A workbook keeps a date as its midnight."""
+    if isinstance(cell, datetime) and cell.time() == time.min:
+        return str(cell.date())
+    return cell if isinstance(cell, bool | list | dict) or pd.isna(cell) else str(cell)
+
+
+class Workbook(RecordTable):
+    """The visible sheet of an xlsx file that is most like a table with the expected names."""
+
+    header_is_a_row = True
+
+    @contextlib.contextmanager
+    def _sheets(self, file: IO[bytes]) -> Iterator[dict[str, Iterator[Record]]]:
+        import openpyxl
+
+        warnings.filterwarnings("ignore", module="openpyxl")  # They are all about formatting.
+        with reading_as(self.source, "xlsx"):
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
+            for sheet in sheets:
+                sheet.reset_dimensions()  # Some programs record too few rows.
+            yield {each.title: enumerate(each.iter_rows(values_only=True), 1) for each in sheets}
+
+    def _read_header(self, expected: Sequence[str]) -> list[str]:
+        with self.path.open("rb") as file, self._sheets(file) as sheets:
+            samples = {name: list(itertools.islice(sheets[name], SAMPLE_ROWS)) for name in sheets}
+        found = {name: find_header(sample, expected) for name, sample in samples.items()}
+
+        def score(name: str) -> tuple[Any, ...]:
+            """A sheet of notes may name the columns too, but it holds no numbers."""
+            cells = (cell for _, row in samples[name][found[name][1] + 1 :] for cell in row)
+            return found[name][0][:2], any(isinstance(cell, int | float) for cell in cells)
+
+        self._sheet = max(found, key=score)
+        if sum(bool(header_score) for header_score, _ in found.values()) > 1:
+            say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
+        return self._take_header(samples[self._sheet], found[self._sheet][1])
+
+    def _read_records(self, file: IO[bytes]) -> Iterator[Record]:
+        width = len(self.header)
+        with self._sheets(file) as sheets:
+            for number, cells in itertools.islice(sheets[self._sheet], self._skipped, None):
+                padded = [*cells, *[None] * (width - len(cells))]
+                if self._is_data(number, padded):
+                    yield number, padded[:width]
+
+
+class JsonLines(RecordTable):
+    """An object on each line. A name that an object lacks is an empty cell."""
+
+    def _objects(self, file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for number, line in enumerate(file, 1):
+            try:
+                found = json.loads(line.decode(self.source.encoding or "utf-8-sig").strip() or "{}")
+            except (ValueError, LookupError, RecursionError) as error:
+                found = getattr(error, "msg", error)
+            if not isinstance(found, dict):
+                raise TableError(f"{self.name}, row {number}: it is no JSON object ({found!s:.80})")
+            yield number, found
+
+    def _read_header(self, expected: Sequence[str]) -> list[str]:
+        first_values: dict[str, Any] = {}
+        with self.path.open("rb") as file:  # A name may first appear far down, so all is read.
+            for _, cells in self._objects(file):
+                if not cells.keys() <= first_values.keys():
+                    first_values |= {x: cells[x] for x in cells if x not in first_values}
+        self.first_row = list(first_values.values())
+        return list(first_values)
+
+    def _read_records(self, file: IO[bytes]) -> Iterator[Record]:
+        for number, cells in self._objects(file):
+            if any(cell not in (None, "") for cell in cells.values()):
+                yield number, [cells.get(name) for name in self.header]

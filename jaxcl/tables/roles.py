@@ -1,0 +1,85 @@
+"""Read the columns of a table file that are not inputs: labels, task and user ids, and weights.
+
+A file's ids are text, while a model from Python may have numbers or booleans. Ids are converted
+only where the spelling leaves no doubt. Otherwise they are kept as typed.
+"""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._host.ids import Id, listing
+from jaxcl._host.terminal import say
+from jaxcl.tables.faults import CellError
+from jaxcl.tables.numbers import BOOLEANS, bad_values, parse_numbers
+from jaxcl.tables.readers import Chunk, map_distinct
+
+NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?")  # as a spreadsheet may have written it
+
+
+def like(value: Id, known: Iterable[Id]) -> Id:
+    """Convert an id to the type of the `known` ids, if it is spelled as Python would spell that."""
+    example = next((each for each in known if each is not None), None)
+    if value is None or example is None:
+        return value
+    if isinstance(example, str):
+        if isinstance(value, bool) and example.casefold() in BOOLEANS:
+            case = next(each for each in (str.lower, str.upper, str) if each(example) == example)
+            return case(str(value))
+        return str(value)
+    if isinstance(value, str) and isinstance(example, bool):
+        return BOOLEANS.get(value.casefold(), value)
+    if isinstance(value, str) and NUMBER.fullmatch(value) and "," not in value:
+        number = int(value) if value.lstrip("+-").isdecimal() else float(value)
+        return number if str(number) == value else value
+    return value
+
+
+def ids(chunk: Chunk, column: int, known: Iterable[Id]) -> np.ndarray:
+    """Read a column of labels or ids, in the type of the `known` ones. It may have no gaps."""
+    examples = [each for each in known if each is not None][:1]
+    values = map_distinct(lambda value: like(value, examples), chunk.text(column))
+    if (gaps := pd.isna(values)).any():
+        raise chunk.error(CellError("the value", "is missing", int(gaps.argmax()), column))
+    return values
+
+
+def owners(chunk: Chunk, column: int | None, name: str | None, known: Iterable[Id]) -> Any:
+    """Read each row's task or user from a column. Without a column, return `name` for all rows."""
+    return like(name, known) if column is None else ids(chunk, column, known)
+
+
+def weights(chunk: Chunk, column: int) -> np.ndarray:
+    """Read a column of weights, which are numbers that are not negative."""
+    try:
+        values = parse_numbers(chunk.cells(column), chunk.table.decimal).astype(float)
+        for fault in bad_values(values[:, None], gaps_allowed=False):
+            raise fault
+        if (values < 0).any():
+            raise CellError("a weight", "cannot be negative", int((values < 0).argmax()))
+    except CellError as fault:
+        fault.column = column
+        raise chunk.error(fault) from None
+    return values
+
+
+def looks_of(name: Id) -> Any:
+    """Return what is left of an id without case, a final full stop, or the spelling of numbers."""
+    text = unicodedata.normalize("NFKC", str(name)).casefold().rstrip(".")
+    return Decimal(text.replace(",", ".")) if NUMBER.fullmatch(text) else text
+
+
+def warn_of_lookalikes(what: str, before: Iterable[Id], after: Iterable[Id]) -> None:
+    """Warn if a new id differs from another only as a slip of typing would."""
+    alike, old = defaultdict(list), set(before)
+    for name in after:
+        if isinstance(name, str):
+            alike[looks_of(name)].append(name)
+    if twins := [names for names in alike.values() if len(names) > 1 and not old.issuperset(names)]:
+        say(f"warning: {what} that look alike are kept apart: {listing(twins)}")

@@ -1,0 +1,284 @@
+"""Turn a classifier's input into rows of floats. Every column is checked before any is used.
+
+There are two ways through. An input that is all numbers is checked as one matrix. Any other is
+read a column at a time, by `read_columns`. A small array of floats stays within this file, since
+a stream pays for every further step on every row.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._core.containers import container
+from jaxcl._host.ids import listing
+from jaxcl._host.limits import check_limit
+from jaxcl._host.notices import NewCategoryWarning, warn
+from jaxcl.features.encoding import Encoding
+from jaxcl.tables import sentences
+from jaxcl.tables.faults import CellError, ColumnsError, WrongTypeError
+from jaxcl.tables.frames import Frame
+from jaxcl.tables.kinds import MOST_NUMBERS, code_categories, infer_kind
+from jaxcl.tables.numbers import LARGEST_VALUE, bad_values, is_number, parse_numbers
+from jaxcl.tables.schema import Schema, listed
+
+FLOATS = (np.float64, np.float32)
+
+
+@container
+class Rows:
+    """A batch of input, checked and converted.
+
+    Attributes:
+        X: (rows, `schema.width`) floats, with NaN for a gap and a code for a category.
+        schema: The columns.
+        categories: For each column of categories, the name that each of its codes stands for.
+        has_gaps: Whether X holds NaN.
+        asked: The columns that the option `categorical` names.
+    """
+
+    X: np.ndarray
+    schema: Schema
+    categories: dict[int, dict[float, str]]
+    has_gaps: bool
+    asked: Collection[int] = ()
+
+    def encoding(self, known: Encoding | None, used: np.ndarray | slice = slice(None)) -> Encoding:
+        """Return the encoding that the `used` rows need, if they may join the `known` one."""
+        if not self.categories and not self.has_gaps:
+            return Encoding()
+        for column in self.categories.keys() - self.asked:
+            old = known.categories.get(column, {}) if known else {}
+            new = sorted(set(self.categories[column].values()).difference(old))
+            if new and sum(map(is_number, [*old, *new])) > MOST_NUMBERS:
+                words = (name for name in (*old, *new) if not is_number(name))
+                raise ValueError(
+                    f"column {self.schema.describe(column)} holds many numbers, but was taken for "
+                    f"categories, for {listing(words, 3)}. Mend that and learn a new model, or "
+                    "name the column in the option categorical."
+                )
+        needed = Encoding.of(self.X[used], self.categories)
+        check_encodings(self.schema, needed)
+        return needed
+
+
+def check_encodings(schema: Schema, *encodings: Encoding) -> None:
+    """Refuse encodings that cannot be joined, since a column would be mixed or too varied."""
+    for column in sorted({column for encoding in encodings for column in encoding.categories}):
+        name = schema.describe(column)
+        if any(column not in each.categories and column not in each.blank for each in encodings):
+            raise ValueError(f"column {name} would hold both numbers and categories")
+        count = len({found for each in encodings for found in each.categories.get(column, ())})
+        check_limit(
+            "a column's categories", count, f"Leave out column {name}, or join its rare ones."
+        )
+
+
+def read_rows(
+    X: Any, schema: Schema | None, encoding: Encoding | None, options: Any, estimator: str
+) -> Rows:
+    """Check a classifier's input, and convert it to rows.
+
+    Args:
+        X: An array, a list of rows or a data frame. If the only column is text, a list of texts.
+            `Rows` are returned as they are, and a chunk of a table file reads itself.
+        schema: The model's columns, or None if it has none yet. Frames are put in their order.
+        encoding: The model's categories and gaps, or None if it has learned no rows.
+        options: An object with the attributes `missing`, `categorical`, `text` and `text_model`.
+        estimator: The estimator's name, for messages.
+
+    Raises:
+        ColumnsError: If some columns cannot be used. It names them all.
+    """
+    if isinstance(X, Rows):
+        return X
+    if hasattr(type(X), "read_rows"):
+        return X.read_rows(schema, encoding, options)
+    X = X if options.text is None else _texts_as_column(X, listed(options.text))
+    frame = None if type(X) is np.ndarray else Frame.of(X)
+
+    matrix = None
+    if expects_only_numbers(schema, encoding, options):
+        numbers = frame.numbers() if frame else X
+        matrix = None if numbers is None else _as_floats(numbers, estimator)
+    cells = [] if matrix is not None else frame.columns() if frame else _array_columns(X)
+    count = len(cells) if matrix is None else matrix.shape[1]
+    order = schema.among(frame) if schema and frame else slice(None)
+    schema = schema or Schema.of(frame, count)
+    if count != schema.count:
+        raise ValueError(
+            f"X has {count} features, but {estimator} is expecting {schema.count} features "
+            "as input."
+        )
+    if matrix is None:
+        return read_columns(
+            [cells[at] for at in np.arange(count)[order]], schema, encoding, options
+        )
+    return _checked(Rows(matrix[:, order], schema, {}, False), options)
+
+
+def read_rows_to_predict(
+    X: Any, schema: Schema, encoding: Encoding, options: Any, estimator: str
+) -> Rows:
+    """Do as `read_rows`, but turn a category that was never learned into a gap, with a warning."""
+    rows, unknown = read_rows(X, schema, encoding, options, estimator), []
+    for column, names in rows.categories.items():
+        known = encoding.categories.get(column, ())
+        if new := {code: name for code, name in names.items() if name not in known}:
+            rows.X[np.isin(rows.X[:, column], list(new)), column] = np.nan
+            unknown.append(f"{listing(new.values(), 3)} in column {schema.describe(column)}")
+    if not unknown:
+        return rows
+    message = f"Categories that were never learned are taken as gaps: {'; '.join(unknown)}."
+    warn(NewCategoryWarning(message))
+    return replace(rows, has_gaps=True)
+
+
+def expects_only_numbers(schema: Schema | None, encoding: Encoding | None, options: Any) -> bool:
+    """Return whether neither the options nor what was learned call for categories or text."""
+    is_learned = (schema and schema.text) or (encoding and encoding.categories)
+    return options.text is None and options.categorical is None and not is_learned
+
+
+def read_columns(
+    cells: Sequence[Any],
+    schema: Schema,
+    encoding: Encoding | None,
+    options: Any,
+    decimal: str | None = None,
+    as_typed: Callable[[int], np.ndarray] | None = None,
+) -> Rows:
+    """Convert each column as the kind that the model knows it to be, or else that it seems to be.
+
+    Args:
+        cells: An array for each column of the schema, in its order.
+        schema: The columns.
+        encoding: As in `read_rows`.
+        options: As in `read_rows`.
+        decimal: What is known of the decimal mark: see `tables.numbers`.
+        as_typed: For a file, a function that gives a column's text. `cells` may have 7 for "007".
+    """
+    as_typed = as_typed or cells.__getitem__
+    text_columns = schema.named_by("text", options.text)
+    asked = schema.named_by("categorical", options.categorical)
+    if encoding and tuple(text_columns) != schema.text_columns:
+        raise ValueError(
+            "text has changed since learning began; only fit, or a new model, can change it"
+        )
+
+    X, categories, texts, faults = np.zeros((len(cells[0]), schema.count)), {}, {}, []
+    for column, own in enumerate(cells):
+        try:
+            if column in text_columns:
+                texts[column] = ["" if pd.isna(x) else str(x).strip() for x in as_typed(column)]
+                X[:, column] = [0 if text else np.nan for text in texts[column]]
+            elif _kind(own, column, encoding, asked) == "numbers":
+                X[:, column] = parse_numbers(np.asarray(own), decimal)
+            else:
+                X[:, column], categories[column] = code_categories(as_typed(column))
+        except CellError as fault:
+            fault.column = column
+            faults.append(fault)
+        except TypeError:  # pandas cannot hash a cell.
+            faults.append(CellError("it", "holds lists or objects", None, column, ["ignore"]))
+    if faults:
+        advice = (
+            ""
+            if encoding
+            else " Drop or mend such a column, or name it in the option text or categorical."
+        )
+        places = "; ".join(_describe(fault, schema) for fault in faults)
+        raise ColumnsError(
+            f"X, {places}.{advice}", faults + bad_values(X, options.missing == "impute")
+        )
+
+    rows = _checked(Rows(X, schema, categories, False, asked), options)
+    if not texts:
+        return rows
+    text, embeddings = sentences.embed(
+        {at: texts[at] for at in text_columns}, options.text_model, schema.text
+    )
+    return replace(rows, X=np.hstack([rows.X, *embeddings]), schema=replace(schema, text=text))
+
+
+def _kind(cells: Any, column: int, encoding: Encoding | None, asked: list[int]) -> str:
+    """Return "numbers" or "categories". A column's first values settle which, for good."""
+    if encoding is None or column in encoding.blank:
+        is_declared = column in asked or isinstance(cells, pd.Categorical)
+        return "categories" if is_declared else infer_kind(cells)
+    if column in asked and column not in encoding.categories:
+        raise CellError(
+            "it", "was learned as numbers, and only a new model can make it categorical"
+        )
+    return "categories" if column in encoding.categories else "numbers"
+
+
+def _describe(fault: CellError, schema: Schema) -> str:
+    row = "" if fault.row is None else f" in row {fault.row}"
+    return f"column {schema.describe(fault.column)}: {fault.subject}{row} {fault.complaint}"
+
+
+def _checked(rows: Rows, options: Any) -> Rows:
+    """Refuse values that are too large, and gaps unless they are allowed. Set `has_gaps`."""
+    X, flat = rows.X, rows.X.ravel("K")
+    with np.errstate(all="ignore"):
+        if flat @ flat <= LARGEST_VALUE**2:  # This one pass clears nearly every input.
+            return rows
+    if faults := bad_values(X, options.missing == "impute"):
+        row, column = min((fault.row, fault.column) for fault in faults)
+        value, place = X[row, column], f"row {row}, column {rows.schema.describe(column)}"
+        if np.isnan(value):
+            raise ColumnsError(
+                f"X holds NaN in {place}. To take gaps, set missing='impute'.", faults
+            )
+        message = f"X holds {'infinity' if np.isinf(value) else f'{value:g}'} in {place}."
+        raise ColumnsError(
+            f"{message} Values must be finite and at most {LARGEST_VALUE:g} in size.", faults
+        )
+    # Rows are hashed by their bits, so every gap must be the same NaN.
+    gaps = np.isnan(X)
+    return replace(rows, X=np.where(gaps, np.nan, X), has_gaps=bool(gaps.any()))
+
+
+def _as_floats(X: Any, estimator: str) -> np.ndarray | None:
+    """Return a matrix of floats, or None if X holds text that is not plain numbers."""
+    if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
+        return X
+    from sklearn.utils.validation import check_array  # `jaxcl predict` starts without it.
+
+    if getattr(getattr(X, "dtype", None), "kind", None) in ("m", "M"):
+        raise ValueError("X holds dates or times. Encode them as numbers.")
+    try:
+        X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
+        allowed = {"ensure_all_finite": False, "ensure_min_samples": 0}
+        return check_array(X, dtype=FLOATS, estimator=estimator, input_name="X", **allowed)
+    except TypeError as error:
+        raise WrongTypeError(str(error)) from None
+    except ValueError:
+        with contextlib.suppress(ValueError):
+            cells = np.asarray(X, object)
+            if cells.ndim == 2 and any(isinstance(cell, str) for cell in cells.flat):
+                return None
+        raise
+
+
+def _array_columns(X: Any) -> list[np.ndarray]:
+    """Split an array or a list of rows into columns. Among objects, a gap is None."""
+    cells = np.asarray(X, None if hasattr(X, "dtype") else object)
+    if cells.ndim != 2 or not cells.shape[1]:
+        raise ValueError(f"X must have rows and columns, not the shape {cells.shape}")
+    if cells.dtype.kind not in "biuf" or np.ma.is_masked(X):
+        cells = cells.astype(str if cells.dtype.kind in "mM" else object).astype(object)
+        cells[pd.isna(cells) | np.ma.getmask(X)] = None
+    return list(cells.T)
+
+
+def _texts_as_column(X: Any, names: list[Any]) -> Any:
+    """Turn a flat list of texts into a frame, where text is the only column."""
+    is_flat_list = isinstance(X, list | tuple) and all(np.ndim(each) == 0 for each in X[:1])
+    if len(names) == 1 and (is_flat_list or len(getattr(X, "shape", ())) == 1):
+        return pd.DataFrame({names[0]: pd.Series(list(X), dtype=object)})
+    return X

@@ -1,0 +1,158 @@
+"""What a model remembers of its input columns, and how later inputs are matched with them."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+from jaxcl._core.codes import positions
+from jaxcl._core.containers import container, static
+from jaxcl._host.ids import check_known, listing
+from jaxcl.tables.frames import Frame
+
+Names = str | int | Iterable[str | int] | None  # the value of the option `text` or `categorical`
+
+
+def listed(names: Names) -> list[Any]:
+    """Return as a list an option that names no columns, one column, or several."""
+    if names is None:
+        return []
+    return [names] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+
+
+def column_names(option: str, names: Names) -> list[Any]:
+    """Return `listed(names)`, after checking that each is a column's name or its position."""
+    for name in listed(names):
+        if isinstance(name, bool) or not isinstance(name, str | Integral):
+            raise ValueError(f"{option} takes columns' names or positions, not {name!r}")
+    return listed(names)
+
+
+def repeats(names: Iterable[Any]) -> list[Any]:
+    """Return the names that occur more than once."""
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
+@container
+class TextColumns:
+    """The columns that hold free text, and the sentence model that embeds them.
+
+    Attributes:
+        columns: Their positions, in the order of their embeddings.
+        model: The sentence model's name or folder.
+        digest: A hash of the sentence model's files.
+        width: The length of one embedding.
+    """
+
+    columns: tuple[int, ...] = static()
+    model: str = static()
+    digest: str = static()
+    width: int = static()
+
+    def check_same(self, other: "TextColumns") -> None:
+        """Refuse another sentence model. The same files under another name are the same model."""
+        if self.digest != other.digest:
+            raise ValueError(
+                f"the text models differ: {self.model!r} ({self.digest[:8]}) was learned with, "
+                f"and not {other.model!r} ({other.digest[:8]})"
+            )
+
+
+@container
+class Schema:
+    """The input columns of a model, as it was first given them.
+
+    Attributes:
+        count: The number of columns.
+        names: Their names, if they came in a data frame whose names were all text.
+        odd_names: Otherwise the frame's names as text, such as "400" for the name 400. As in
+            scikit-learn, later frames need not have the same ones.
+        text: The columns of free text, if there are any.
+    """
+
+    count: int = static()
+    names: tuple[str, ...] | None = static()
+    odd_names: tuple[str, ...] | None = static(default=None)
+    text: TextColumns | None = static(default=None)
+
+    @staticmethod
+    def of(frame: Frame | None, count: int) -> "Schema":
+        """Return the schema of a frame, or of an array with `count` columns."""
+        if frame is None or not frame.names:
+            return Schema(count, None)
+        if all(isinstance(name, str) for name in frame.names):
+            return Schema(count, frame.names)
+        return Schema(count, None, tuple(map(str, frame.names)))
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The length of a row: the columns, and then the embeddings."""
+        return self.count + (len(self.text.columns) * self.text.width if self.text else 0)
+
+    @property
+    def text_columns(self) -> tuple[int, ...]:
+        """The positions of the columns of free text."""
+        return self.text.columns if self.text else ()
+
+    def describe(self, column: int) -> str:
+        """Name a column for a message."""
+        return repr(self.names[column]) if self.names and column < self.count else str(column)
+
+    def order_in(self, names: Sequence[Any]) -> list[int]:
+        """Return the position of each of our columns among `names`, which must be the same set."""
+        if self.names is None or names == self.names:
+            return list(range(len(names)))
+        if twice := repeats(names):
+            raise ValueError(
+                f"columns cannot be matched by name, as these repeat: {listing(twice)}"
+            )
+        position = positions(names)
+        missing = [name for name in self.names if name not in position]
+        if missing or len(names) != self.count:
+            unexpected = [name for name in names if name not in self.names]
+            raise ValueError(
+                f"the columns differ from those learned. Missing: {listing(missing)}. "
+                f"Unexpected: {listing(unexpected)}."
+            )
+        return [position[name] for name in self.names]
+
+    def among(self, frame: Frame | None) -> list[int] | slice:
+        """Return the index that puts a frame's columns in our order, if both sides have names."""
+        if frame is not None and self.odd_names:
+            given = tuple(map(str, frame.names))
+            if not repeats(given) and sorted(given) == sorted(self.odd_names):
+                return Schema(self.count, self.odd_names).order_in(given)
+        if frame is None or self.names in (None, frame.names):
+            return slice(None)
+        has_names = any(isinstance(name, str | tuple) for name in frame.names)
+        return self.order_in(frame.names) if has_names else slice(None)
+
+    def named_by(self, option: str, names: Names) -> list[int]:
+        """Return the positions of the columns that an option names, sorted by name."""
+        given = [str(name) if self.odd_names else name for name in column_names(option, names)]
+        position = positions(self.names or self.odd_names or range(self.count))
+        position |= {column: column for column in range(self.count) if column in given}
+        check_known(f"column in {option}:", given, position)
+        return sorted({position[name] for name in given}, key=self.describe)
+
+    def check_same_text(self, other: "Schema", order: list[int]) -> None:
+        """Refuse a schema that has its text in other columns, or from another sentence model.
+
+        `order` is the position of each of our columns in `other`.
+        """
+        if tuple(order[column] for column in self.text_columns) != other.text_columns:
+            raise ValueError("the models differ in which columns hold text")
+        if self.text and other.text:
+            self.text.check_same(other.text)
+
+    def extended(self, new: tuple[Any, ...], what: str) -> "Schema":
+        """Add columns by name or, if ours have no names, by position. Messages call one `what`."""
+        names = (*(self.names or ()), *new)
+        for position, name in enumerate(new, self.count):
+            if not isinstance(name, str) and (self.names or name != position):
+                allowed = "its name" if self.names else f"a name or its position, {position}"
+                raise ValueError(f"give each new {what} by {allowed}, not {name!r}")
+        if repeats(names):
+            raise ValueError(f"there would be more than one {what} {listing(repeats(names))}")
+        return Schema(self.count + len(new), names if self.names else None)

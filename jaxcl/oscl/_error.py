@@ -1,4 +1,13 @@
-"""The error of thresholding two Gaussians, and the loss that labels are chosen by."""
+"""The error of telling two Gaussians apart by a threshold.
+
+With priors p and threshold t, and with the first side's mean m above the second's,
+
+    error = p_1 Phi((t - m_1) / s_1) + p_2 Phi((m_2 - t) / s_2).
+
+Errors are carried as logarithms, so that they and their gradients are useful even at 1e-30. An
+axis of length 2 is always the two sides. An *orientation* is 1 where the first side lies above the
+threshold, and -1 where it lies below.
+"""
 
 import math
 
@@ -14,13 +23,17 @@ from jaxcl.oscl._contrast import Contrast, map_contrasts, score_unit
 from jaxcl.oscl._problem import Problem
 
 SIDES = np.array([1, -1], np.int8)  # The first side should score above the threshold.
-FAR = 1e4  # Standard deviations. Nothing changes beyond it, and its square is safe in float32.
-ASYMPTOTIC = {"float32": 12.0, "float64": 36.0}  # where the tail itself is about to underflow
+FAR = 1e4  # Nothing changes beyond this many deviations, and its square is safe in float32.
+ASYMPTOTIC = {"float32": 12.0, "float64": 36.0}  # From here on, the tail itself would underflow.
 
 
 @jax.custom_jvp
 def log_tail(z: Array) -> Array:
-    """`log(Phi(-z))`: `log_ndtr` with one `erfc` and one `log`, as this is the inner loop."""
+    """Return `log(Phi(-z))`.
+
+    This is the inner loop, so it takes one `erfc` and one `log` where JAX's `log_ndtr` takes
+    several. Its slope also stays accurate far out in float32.
+    """
     far = z > ASYMPTOTIC[z.dtype.name]
     inverse = 1 / z**2
     series = (1 - inverse * (1 - 3 * inverse * (1 - 5 * inverse * (1 - 7 * inverse)))) / z
@@ -38,112 +51,64 @@ def _log_tail_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return value, -hazard * tangents[0]
 
 
-def own_thresholds(means: Array, deviations: Array, priors: Array) -> tuple[Array, Array]:
-    """Each task's best threshold, where its sides' weighted densities cross, and its orientation.
+def best_thresholds(means: Array, deviations: Array, priors: Array) -> tuple[Array, Array]:
+    """Return each task's threshold, where its sides' weighted densities cross, and orientation.
 
-    Where they never cross, or the crossing is worse than always naming the likelier side, the
-    threshold is put out of reach, which does just that.
+    Where they never cross, the threshold is put out of reach, so that the likelier side is always
+    predicted.
     """
     orientation = jnp.where(means[..., 0] >= means[..., 1], 1, -1).astype(means.dtype)
     first, second = deviations[..., 0], deviations[..., 1]
+    # In units of the two deviations' sum, the crossing is the root of a quadratic.
     scale = first + second
     gap = jnp.minimum(orientation * (means[..., 0] - means[..., 1]) / scale, FAR)
     a, b = first / scale, second / scale
     priors = jnp.where(priors.min(-1, keepdims=True) > 0, priors, 1)
     odds = 2 * jnp.log(priors[..., 1] * a / (priors[..., 0] * b))
-
-    epsilon = jnp.finfo(means.dtype).eps
     discriminant = gap**2 + (a - b) * odds
-    crosses = discriminant > epsilon**2
+    crosses = discriminant > jnp.finfo(means.dtype).eps ** 2
     root = jnp.sqrt(jnp.where(crosses, discriminant, 1))
-    offset = (gap**2 + a**2 * odds) / (
-        b * gap + a * root
-    )  # from the second side, in its deviations
+
+    # The offset is from the second side's mean, in that side's deviations.
+    offset = (gap**2 + a**2 * odds) / (b * gap + a * root)
     offset = jnp.where(crosses, offset, jnp.where(priors[..., 0] > priors[..., 1], -FAR, FAR))
     offset = jnp.where(~crosses & (priors[..., 0] == priors[..., 1]), gap, offset)
     crossing = means[..., 1] + orientation * second * jnp.clip(offset, -FAR, FAR)
-    apart = means[..., 1] + b * (means[..., 0] - means[..., 1])
-    return jnp.where(gap < FAR, crossing, apart), orientation
+    between = means[..., 1] + b * (means[..., 0] - means[..., 1])
+    return jnp.where(gap < FAR, crossing, between), orientation
 
 
-def log_side_errors(
-    means: Array, deviations: Array, thresholds: Array, orientation: Array
-) -> Array:
-    """(..., 2): the log of the chance that a row of each side falls on the other."""
-    z = SIDES * orientation[..., None] * (means - thresholds[..., None]) / deviations
+def log_side_errors(means: Array, deviations: Array, threshold: Array, sign: Any = 1) -> Array:
+    """Return the log of the chance that a row falls on the wrong side, for an orientation `sign`."""
+    z = SIDES * jnp.expand_dims(sign, -1) * (means - threshold[..., None]) / deviations
     return log_tail(jnp.clip(z, -FAR, FAR))
 
 
-def log_own_errors(means: Array, deviations: Array, priors: Array) -> Array:
-    """`log_side_errors` at the best thresholds, never worse than naming the likelier side."""
-    log_errors = log_side_errors(means, deviations, *own_thresholds(means, deviations, priors))
-    return capped(log_errors, priors)
-
-
 def is_futile(log_errors: Array, priors: Array) -> Array:
-    """Whether always naming the likelier side would do better."""
+    """Return whether always predicting the likelier side would make fewer errors."""
     return (priors * jnp.exp(log_errors)).sum(-1) > priors.min(-1)
 
 
 def capped(log_errors: Array, priors: Array, applies: Array | bool = True) -> Array:
-    """Replace errors that are futile with those of always naming the likelier side."""
+    """Replace futile errors with those of always predicting the likelier side."""
     first_loses = priors[..., :1] <= priors[..., 1:]
     constant = jnp.where(first_loses == (SIDES > 0), 0, -(FAR**2)).astype(log_errors.dtype)
     return jnp.where((applies & is_futile(log_errors, priors))[..., None], constant, log_errors)
 
 
-def together(contrast: Contrast) -> Array:
-    """(tasks,): whether the task has both sides."""
-    return (contrast.rows > 0).all(-1) & (contrast.owner[:, 0] == contrast.owner[:, 1])
+def log_total(log_errors: Array, weights: Array) -> Array:
+    """Return the log of the weighted sum of errors.
 
-
-def side_weights(contrast: Contrast, task_weights: Array) -> Array:
-    """(tasks, 2): each side's part in the loss. If all would be zero, tasks count equally."""
-    present = contrast.rows > 0
-    # A side that is alone in its task counts as it would beside an average partner.
-    priors = jnp.where(together(contrast)[:, None], contrast.priors, present * contrast.overall)
-    weights = task_weights[contrast.owner] * priors
-    weights = jnp.where(weights.sum() > 0, weights, priors)
-    return weights / jnp.where(weights.sum() > 0, weights.sum(), 1)
-
-
-def is_complete(contrast: Contrast) -> Array:
-    """Whether every task that has one side has the other, and so can have its own threshold."""
-    return (together(contrast) | (contrast.rows == 0).all(-1)).all()
-
-
-def log_loss(
-    means: Array,
-    variances: Array,
-    weights: Array,
-    threshold: Array,
-    priors: Array | None,
-    own: Array | None,
-    first_order: bool = False,
-) -> Array:
-    """The log of the weighted error, at each task's `own` threshold or else at this shared one.
-
-    `priors` is None where no contrast has own thresholds, which saves computing them. The error is
-    stationary in a best threshold, so a `first_order` derivative may skip it; a second may not.
+    `logsumexp` will not do: a side with no weight must not set the scale, and yet the derivative
+    with respect to its weight must be finite.
     """
-    deviations = jnp.sqrt(variances)
-    thresholds, orientation = jnp.full(len(means), threshold), jnp.ones(len(means), means.dtype)
-    if priors is not None and own is not None:
-        best, turned = own_thresholds(means, deviations, priors)
-        best = lax.stop_gradient(best) if first_order else best
-        thresholds = jnp.where(own, best, thresholds)
-        orientation = jnp.where(own, turned, orientation)
-    log_errors = log_side_errors(means, deviations, thresholds, orientation)
-    if priors is not None and own is not None:
-        log_errors = capped(log_errors, priors, own)
-    # Shifted by hand: a side without weight must not set the scale, yet needs a finite derivative.
     peak = lax.stop_gradient(jnp.where(weights > 0, log_errors, -(FAR**2)).max())
     total = (weights * jnp.exp(jnp.minimum(log_errors - peak, 30))).sum()
     return peak + jnp.log(jnp.where(total > 0, total, 1))
 
 
 def check_labels(problem: Problem, labels: ArrayLike) -> Array:
-    """Refuse labels of the wrong shape."""
+    """Return the labels in the problem's dtype, or refuse them for their shape."""
     contrasts, slots = problem.slots.shape
     check_shape("labels", labels, contrasts=contrasts, slots=slots)
     return jnp.asarray(labels, problem.gram.dtype)
@@ -152,17 +117,25 @@ def check_labels(problem: Problem, labels: ArrayLike) -> Array:
 @any_mesh
 @jax.jit
 def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
-    """The mean and variance (contrasts, tasks, 2) of a fresh row's score on each side (Theorem 1).
+    """Predict the mean and variance of a fresh row's score, by the paper's Theorem 1.
 
-    The score is `sum over slots of label * cell's share of the rows * (cell's mean . x)`, before
-    any threshold. An empty side has zeros.
+    The score of a row x, before any threshold, is the sum over slots of
+    `label * the cell's share of the rows * (the cell's mean . x)`.
+
+    Args:
+        problem: From `problem` or `population`.
+        labels: Any labels (contrasts, slots), such as those of a `Fit`.
+
+    Returns:
+        The means and the variances, each (contrasts, tasks, 2): the last axis is the contrast's
+        two sides. Both are zero for a side with no rows.
     """
 
     def one(contrast: Contrast, labels: Array) -> tuple[Array, Array]:
         means, variances = contrast.moments(contrast.shares * labels)
         return means, jnp.where(contrast.rows > 0, variances, 0)
 
-    means, variances = map_contrasts(one, problem, check_labels(problem, labels), choosing=False)
+    means, variances = map_contrasts(one, problem, check_labels(problem, labels))
     unit = score_unit(problem)
     return means * unit, variances * unit * unit
 
@@ -170,15 +143,21 @@ def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
 @any_mesh
 @jax.jit
 def error(problem: Problem, labels: ArrayLike) -> Array:
-    """The predicted error (contrasts, tasks), with each task's own threshold and orientation.
+    """Predict the error of each contrast in each task, when each task has its best threshold.
 
-    It is zero, with no gradient, where `problem.valid` is false.
+    Args:
+        problem: From `problem` or `population`.
+        labels: Any labels (contrasts, slots), such as those of a `Fit`.
+
+    Returns:
+        The errors (contrasts, tasks). They are zero, with no gradient, where `problem.valid` is
+        false.
     """
 
     def one(contrast: Contrast, labels: Array) -> Array:
         means, variances = contrast.moments(contrast.shares * labels)
-        log_errors = log_own_errors(means, jnp.sqrt(variances), contrast.priors)
-        return (contrast.priors * jnp.exp(log_errors)).sum(-1)
+        deviations, priors = jnp.sqrt(variances), contrast.priors
+        log_errors = log_side_errors(means, deviations, *best_thresholds(means, deviations, priors))
+        return (priors * jnp.exp(capped(log_errors, priors))).sum(-1)
 
-    errors = map_contrasts(one, problem, check_labels(problem, labels), choosing=False)
-    return jnp.where(problem.valid, errors, 0)
+    return jnp.where(problem.valid, map_contrasts(one, problem, check_labels(problem, labels)), 0)

@@ -1,6 +1,13 @@
-"""Choosing labels: the closed form for one task, and the weighted optimisation for all."""
+"""Choose the labels: in closed form for one task, or by minimising the weighted error of all.
+
+`optimize` takes each contrast through four steps. It whitens the coefficients, so that the loss is
+about equally curved in all directions. It starts from one or two closed forms. It minimises the
+log of the weighted error from each start, and keeps the best. Last, it turns that point back into
+labels of unit length.
+"""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -10,77 +17,107 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core.checks import check_choice, check_count
-from jaxcl._core.containers import container
+from jaxcl._core.containers import Flags, container
+from jaxcl._core.descent import descend
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.operations import matmul
 from jaxcl._core.shapes import check_shape
-from jaxcl.oscl import _minimize
 from jaxcl.oscl._contrast import Contrast, map_contrasts
-from jaxcl.oscl._error import SIDES, is_complete, log_loss, side_weights
-from jaxcl.oscl._problem import Problem
-from jaxcl.oscl._status import Status
+from jaxcl.oscl._error import SIDES, best_thresholds, capped, log_side_errors, log_total
+from jaxcl.oscl._minimize import implicit, is_flat, minimize
+from jaxcl.oscl._problem import Problem, proportions
 
-THRESHOLDS = ("task", "shared")
-SMALL_CONTRAST = 50_000  # numbers: one that fits in a core's cache
+SMALL_CONTRAST = 50_000  # A contrast of up to this many numbers fits in a core's cache.
+
+
+class Status(Flags):
+    """What has gone wrong for a contrast or a weighting, as bit flags. Zero means all is well.
+
+    Example:
+        >>> print(Status(4).message)
+        Equal task weights were used. Give finite weights >= 0, not all zero.
+    """
+
+    OK = 0
+    NOT_CONVERGED = 1, "The labels are the best seen, but no minimum. Use more steps, or float64."
+    NOT_FINITE = 2, "The statistics hold NaN or infinity, or overflow. Check or rescale the rows."
+    BAD_WEIGHTS = 4, "Equal task weights were used. Give finite weights >= 0, not all zero."
+    FLAT = 8, "The minimum is not isolated, so its gradient is damped. Add rows, or span a pair."
+    CAPS_UNMET = 16, "No weighting was found that meets the caps; this is the nearest. Raise them."
 
 
 @container
 class Fit:
-    """Labels for every contrast."""
+    """The labels of every contrast, from `optimize` or `plain`.
 
-    labels: Array  # (contrasts, slots) of unit norm; the first side scores higher on average
-    status: Array  # (contrasts,) `Status` flags
-    task_weights: Array  # (tasks,) summing to one
+    Attributes:
+        labels: (contrasts, slots). Each contrast's have unit length, and give its first side the
+            higher mean score. `Problem.cell_index` tells which cell each belongs to.
+        status: Each contrast's `Status` flags (contrasts,).
+        task_weights: The weights (tasks,) that the labels were chosen for. They sum to one.
+    """
+
+    labels: Array
+    status: Array
+    task_weights: Array
 
 
 @container
-class _Surface:
-    """One contrast's loss, as a function of whitened coefficients and a shared threshold."""
+class _LabelLoss:
+    """One contrast's loss. Its point x is the whitened coefficients and then a shared threshold."""
 
     contrast: Contrast
     weights: Array  # (tasks, 2)
-    own: Array | None  # whether each task takes its own threshold; None if no contrast's do
+    own: Array | None  # whether each task has its own threshold; None if that is never so
     scale: Array  # brings the curvature to about one
 
-    def log_loss(self, x: Array, first_order: bool = True) -> Array:
-        """The last entry of `x` is the threshold, measured from the weighted mean score."""
+    def log_error(self, x: Array, first_order: bool = True) -> Array:
+        """Return the log of the weighted error.
+
+        At a best threshold the error's slope in that threshold is zero. So a `first_order`
+        derivative may treat the threshold as a constant, and a second derivative may not.
+        """
         means, variances = self.contrast.moments(x[:-1])
-        threshold = (self.weights * means).sum() + x[-1]
-        priors = None if self.own is None else self.contrast.priors
-        return log_loss(means, variances, self.weights, threshold, priors, self.own, first_order)
+        deviations, priors = jnp.sqrt(variances), self.contrast.priors
+        shared = (self.weights * means).sum() + x[-1]
+        if self.own is None:
+            return log_total(log_side_errors(means, deviations, shared), self.weights)
+        best, orientation = best_thresholds(means, deviations, priors)
+        thresholds = jnp.where(self.own, lax.stop_gradient(best) if first_order else best, shared)
+        errors = log_side_errors(means, deviations, thresholds, jnp.where(self.own, orientation, 1))
+        return log_total(capped(errors, priors, self.own), self.weights)
 
 
-def _objective(x: Array, surface: _Surface, first_order: bool = False) -> Array:
-    """The loss ignores the scale, padding and an unused threshold. Penalties pin those down."""
-    unused = jnp.append(surface.contrast.shares == 0, False if surface.own is None else surface.own)
-    pins = ((x[:-1] ** 2).sum() - 1) ** 2 / 8 + jnp.where(unused, x**2, 0).sum() / 2
-    return surface.scale * surface.log_loss(x, first_order) + pins
-
-
-def _inverse_root(matrix: Array, used: Array) -> Array:
-    """The symmetric inverse square root over the `used` slots, and zero elsewhere."""
-    both = used[:, None] & used
-    diagonal = jnp.where(used, jnp.diag(matrix), 1) ** -0.5
-    identity = jnp.eye(used.size, dtype=matrix.dtype)
-    scaled = jnp.where(both, matrix * diagonal[:, None] * diagonal, identity)
-    values, vectors = jnp.linalg.eigh(scaled)
-    values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
-    return jnp.where(both, diagonal[:, None] * matmul(vectors * values**-0.5, vectors.T), 0)
+def _objective(x: Array, loss: _LabelLoss, first_order: bool = False) -> Array:
+    """The error ignores x's length, empty slots and an unused threshold, so penalties fix those."""
+    unused = jnp.append(loss.contrast.shares == 0, False if loss.own is None else loss.own)
+    penalties = ((x[:-1] ** 2).sum() - 1) ** 2 / 8 + jnp.where(unused, x**2, 0).sum() / 2
+    return loss.scale * loss.log_error(x, first_order) + penalties
 
 
 def _whitener(contrast: Contrast) -> Array:
-    """A basis in which the mean variance is the identity. A sweep over weightings shares it."""
+    """Return a basis of the slots that have rows, in which the mean variance is the identity.
+
+    It does not depend on the task weights, so a sweep over them computes it once.
+    """
     if contrast.variance.shape[1] == 1 and contrast.mix is None:
-        mean = contrast.variance[:, 0]
+        variance = contrast.variance[:, 0]
     else:
         present = (contrast.rows > 0).astype(contrast.gram.dtype)
         shares = jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1)
-        mean = contrast.pooled_variance(shares)
-    return _inverse_root(mean, contrast.shares > 0)
+        variance = contrast.pooled_variance(shares)
+    used = contrast.shares > 0
+    both, identity = used[:, None] & used, jnp.eye(used.size, dtype=variance.dtype)
+    scales = jnp.where(used, jnp.diag(variance), 1) ** -0.5
+    values, vectors = jnp.linalg.eigh(
+        jnp.where(both, variance * scales[:, None] * scales, identity)
+    )
+    values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
+    return jnp.where(both, scales[:, None] * matmul(vectors * values**-0.5, vectors.T), 0)
 
 
-def unit(vector: Array) -> Array:
-    """Scale to unit norm, leaving zero as it is."""
+def _unit(vector: Array) -> Array:
+    """Scale a vector to unit length without overflow. Zero stays zero."""
     largest = lax.stop_gradient(jnp.abs(vector).max())
     vector = vector / jnp.where(largest > 0, largest, 1)
     return vector / jnp.sqrt(jnp.where(largest > 0, (vector**2).sum(), 1))
@@ -88,86 +125,47 @@ def unit(vector: Array) -> Array:
 
 def _as_labels(contrast: Contrast, coefficients: Array) -> Array:
     used = contrast.shares > 0
-    return unit(jnp.where(used, coefficients / jnp.where(used, contrast.shares, 1), 0))
+    return _unit(jnp.where(used, coefficients / jnp.where(used, contrast.shares, 1), 0))
 
 
 def _separation(contrast: Contrast, weights: Array) -> Array:
-    """(slots,): the gap between the sides' weighted mean scores, for each unit of a coefficient."""
-    totals = weights.sum(0)
-    signed = SIDES * weights / jnp.where(totals > 0, totals, 1)
-    return (signed[..., None] * contrast.side_grams()).sum((0, 1))
+    """Return the vector (slots,) that takes coefficients to the gap between the sides' means."""
+    return ((SIDES * proportions(weights, 0))[..., None] * contrast.side_grams()).sum((0, 1))
 
 
-def _starts(surface: _Surface) -> Array:
-    """The closed form for all tasks pooled and, if they may turn, for tasks turned to agree.
+def _starts(loss: _LabelLoss) -> Array:
+    """Return the closed form for all tasks pooled, and perhaps a second start.
 
-    Each choice of the tasks' orientations has a local minimum of its own.
+    With its own threshold a task may reverse its two sides, and every choice of which tasks do so
+    has its own local minimum. The second start reverses tasks until they agree with each other.
     """
-    contrast, weights = surface.contrast, surface.weights
-    used = (contrast.shares > 0).astype(weights.dtype)
+    contrast, weights = loss.contrast, loss.weights
     pooled = _separation(contrast, weights)
-    starts = [jnp.where((pooled != 0).any(), pooled, used)]
-    if surface.own is not None:
+    starts = [jnp.where((pooled != 0).any(), pooled, (contrast.shares > 0).astype(weights.dtype))]
+    if loss.own is not None:
         grams = contrast.side_grams()
         gaps = weights.sum(1, keepdims=True) * (grams[:, 0] - grams[:, 1])
-        turned = gaps[(gaps**2).sum(1).argmax()]
+        agreed = gaps[(gaps**2).sum(1).argmax()]
         for _ in range(2):
-            turned = matmul(jnp.sign(matmul(gaps, turned)), gaps)
-        starts.append(jnp.where(surface.own & (turned != 0).any(), turned, starts[0]))
-    return jnp.stack([jnp.append(unit(start), 0) for start in starts])
+            agreed = matmul(jnp.sign(matmul(gaps, agreed)), gaps)
+        starts.append(jnp.where(loss.own & (agreed != 0).any(), agreed, starts[0]))
+    return jnp.stack([jnp.append(_unit(start), 0) for start in starts])
 
 
-def _solve(
-    contrast: Contrast,
-    task_weights: Array,
-    threshold: str,
-    optimizer: Any,
-    steps: int,
-    diagnose: bool,
-) -> tuple[Array, Array]:
-    basis = _whitener(lax.stop_gradient(contrast))
-    whitened, weights = contrast.in_basis(basis), side_weights(contrast, task_weights)
-    own = is_complete(contrast) if threshold == "task" else None
-    frozen = lax.stop_gradient(_Surface(whitened, weights, own, jnp.ones((), basis.dtype)))
-    starts = _starts(frozen)
-    first = frozen.log_loss(starts[0])
-    surface = _Surface(whitened, weights, own, 1 / (0.3 - 2 * first))
+def _best_minimum(loss: _LabelLoss, starts: Array, optimizer: Any, steps: int) -> tuple:
+    """Minimise from each start. Return the best point, and whether its search converged."""
+    small = loss.contrast.variance.size + 16 * loss.contrast.gram.size <= SMALL_CONTRAST
 
-    frozen = lax.stop_gradient(surface)
-    objective = functools.partial(_objective, surface=frozen)
-    small = whitened.variance.size + 16 * whitened.gram.size <= SMALL_CONTRAST
+    def from_start(x: Array) -> tuple[Array, Array, Array]:
+        if optimizer is not None and steps > 0:
+            path, values, _ = descend(lambda x, _: (_objective(x, loss), None), x, optimizer, steps)
+            x = path[jnp.where(jnp.isnan(values), jnp.inf, values).argmin()]
+        return minimize(functools.partial(_objective, first_order=True), x, loss, small=small)
 
-    def descend(x: Array) -> tuple[Array, Array, Array]:
-        x = x if optimizer is None else _minimize.descend(objective, x, optimizer, steps)
-        quick = functools.partial(_objective, first_order=True)
-        return _minimize.finish(quick, x, frozen, small=small)
-
-    points, values, settled = jax.vmap(descend)(starts)
-    # Between minima that are equal but for rounding, keep to the first.
+    points, values, converged = jax.vmap(from_start)(starts)
+    # Of minima that are equal but for rounding, take the first.
     best = (values + 32 * jnp.finfo(values.dtype).eps * jnp.arange(len(values))).argmin()
-    x, converged = points[best], settled[best]
-    # With a side that is empty, or has no weight, there is nothing to choose.
-    moot = ~(weights.sum(0) > 0).all()
-    status = jnp.where(converged | moot, 0, Status.NOT_CONVERGED)
-    if diagnose:
-        status |= jnp.where(_minimize.is_flat(objective, x) & ~moot, Status.FLAT, 0)
-
-    z = _minimize.implicit(_objective, x, surface)[:-1]
-    labels = _as_labels(contrast, matmul(basis, z))
-    labels *= jnp.where((_separation(whitened, weights) * z).sum() < 0, -1, 1)
-    finite = jnp.isfinite(labels).all() & jnp.isfinite(first)
-    labels = jnp.where(finite & (contrast.rows.sum(0) > 0).all(), labels, 0)
-    return labels, jnp.where(finite, status, Status.NOT_FINITE).astype(jnp.int32)
-
-
-def normalised(problem: Problem, task_weights: ArrayLike | None) -> tuple[Array, Array]:
-    """Weights that sum to one, equal if these are unusable; and the status."""
-    weights = jnp.ones(problem.tasks) if task_weights is None else jnp.asarray(task_weights)
-    check_shape("task_weights", weights, tasks=problem.tasks)
-    weights = weights.astype(problem.gram.dtype)
-    sound = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
-    weights = jnp.where(sound, weights, 1)
-    return weights / weights.sum(), jnp.where(sound, 0, Status.BAD_WEIGHTS).astype(jnp.int32)
+    return points[best], converged[best]
 
 
 @any_mesh
@@ -183,37 +181,97 @@ def optimize(
 ) -> Fit:
     """Choose each contrast's labels to minimise the weighted sum of its tasks' errors.
 
-    All contrasts are one program, and `jax.vmap` over `task_weights` is a sweep. The labels are
-    differentiable with respect to the weights and the problem, by the implicit function theorem.
+    All contrasts are solved in one program, and `jax.vmap` over `task_weights` is a sweep. The
+    labels are differentiable with respect to the weights and the problem.
 
     Args:
         problem: From `problem` or `population`.
-        task_weights: (tasks,), normalised here; equal by default.
-        threshold: `"task"` if the task will be known at prediction, so that each has its own
-            threshold; `"shared"` to choose one threshold for all, together with the labels. A
-            pair of which some task has only one class is always `"shared"`.
-        optimizer: Any optax optimiser, to run before optax's L-BFGS, which always finishes the
-            work. It sees whitened labels of unit norm, and a loss whose curvature is about one.
-        steps: That optimiser's number of steps.
-        diagnose: Also test each minimum's Hessian, and flag it as `Status.FLAT` if singular.
+        task_weights: Non-negative weights (tasks,), of which only the ratios matter. By default
+            they are equal. Unusable ones are replaced by equal ones, and flagged.
+        threshold: Use `"task"`, the default, if the task will be known at prediction: each task
+            then has its own threshold. `"shared"` chooses one for all tasks, with the labels. A
+            pair is always `"shared"` if some task has only one of its classes.
+        optimizer: An optax optimiser to run first. L-BFGS always finishes the work, and by default
+            does all of it. The optimiser sees whitened labels of unit length, and a loss whose
+            curvature is about one.
+        steps: The number of steps of `optimizer`. The default is 100.
+        diagnose: Whether to test each minimum's Hessian, and flag a singular one as `Status.FLAT`.
+
+    Returns:
+        A `Fit`.
+
+    Example:
+        The two tasks' means are at right angles, so the second is no help to the first:
+
+        >>> from jaxcl import oscl
+        >>> means = jnp.array([[[1.0, 0.0], [-1.0, 0.0]], [[0.0, 1.0], [0.0, -1.0]]])
+        >>> problem = oscl.population(means, jnp.eye(2), counts=jnp.full((2, 2), 50))
+        >>> fit = optimize(problem, jnp.array([1.0, 0.0]))
+        >>> [round(abs(label), 2) for label in fit.labels[0].tolist()]
+        [0.71, 0.71, 0.0, 0.0]
     """
-    check_choice("threshold", threshold, THRESHOLDS)
+    check_choice("threshold", threshold, ("task", "shared"))
     check_count("steps", steps, least=0)
-    weights, status = normalised(problem, task_weights)
-    labels, statuses = map_contrasts(
-        lambda contrast: _solve(contrast, weights, threshold, optimizer, steps, diagnose),
-        problem,
-        choosing=True,
-    )
-    return Fit(labels, statuses | status, weights)
+    shares, bad_weights = _normalised(problem, task_weights)
+
+    def solve(contrast: Contrast) -> tuple[Array, Array]:
+        basis = _whitener(lax.stop_gradient(contrast))
+        whitened, weights = contrast.in_basis(basis), contrast.side_weights(shares)
+        complete = (contrast.has_both_sides | (contrast.rows == 0).all(-1)).all()
+        own = complete if threshold == "task" else None
+        frozen = lax.stop_gradient(_LabelLoss(whitened, weights, own, jnp.ones((), basis.dtype)))
+        starts = _starts(frozen)
+        first = frozen.log_error(starts[0])
+        frozen = replace(frozen, scale=curvature_scale(first))
+        x, converged = _best_minimum(frozen, starts, optimizer, steps)
+
+        status = jnp.where(converged, 0, Status.NOT_CONVERGED)
+        if diagnose:
+            status |= jnp.where(is_flat(_objective, x, frozen), Status.FLAT, 0)
+        # If a side is empty or has no weight, there was nothing to choose.
+        status = jnp.where((weights.sum(0) > 0).all(), status, 0)
+
+        z = implicit(_objective, x, replace(frozen, contrast=whitened, weights=weights))[:-1]
+        labels = _as_labels(contrast, matmul(basis, z))
+        labels *= jnp.where((_separation(whitened, weights) * z).sum() < 0, -1, 1)
+        finite = jnp.isfinite(labels).all() & jnp.isfinite(first)
+        labels = jnp.where(finite & (contrast.rows.sum(0) > 0).all(), labels, 0)
+        return labels, jnp.where(finite, status, Status.NOT_FINITE).astype(jnp.int32)
+
+    labels, status = map_contrasts(solve, problem, choosing=True)
+    return Fit(labels, status | bad_weights, shares)
+
+
+def curvature_scale(log_error: Array) -> Array:
+    """Return a factor that gives the log of an error a curvature of about one.
+
+    Far in a Gaussian's tail the log of the error is about `-z^2 / 2`, and its curvature about `z^2`.
+    """
+    return 1 / (0.3 - 2 * log_error)
+
+
+def _normalised(problem: Problem, task_weights: ArrayLike | None) -> tuple[Array, Array]:
+    """Return the weights scaled to sum to one, or equal ones if they are unusable, and a status."""
+    weights = jnp.ones(problem.tasks) if task_weights is None else jnp.asarray(task_weights)
+    check_shape("task_weights", weights, tasks=problem.tasks)
+    weights = weights.astype(problem.gram.dtype)
+    usable = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
+    weights = jnp.where(usable, weights, 1)
+    return weights / weights.sum(), jnp.where(usable, 0, Status.BAD_WEIGHTS).astype(jnp.int32)
 
 
 @any_mesh
 @jax.jit
 def closed_form(problem: Problem) -> Array:
-    """Each task's own best labels (tasks, contrasts, slots), if its sides' covariances are equal.
+    """Compute each task's own best labels, supposing that its two sides have equal covariances.
 
-    The coefficients are `V^-1 G (e_1 - e_2)`. Labels are zero where the task lacks a side.
+    The coefficients are `V^-1 G (e_1 - e_2)`, in the notation of docs/mathematics.md.
+
+    Args:
+        problem: From `problem` or `population`.
+
+    Returns:
+        Labels (tasks, contrasts, slots) of unit length, or zero where the task lacks a side.
     """
 
     def one(contrast: Contrast) -> Array:
@@ -221,10 +279,10 @@ def closed_form(problem: Problem) -> Array:
 
         def for_task(task: Array) -> Array:
             only = (jnp.arange(len(grams)) == task)[:, None] * jnp.ones(2, grams.dtype)
-            both, identity = (contrast.rows[task] > 0).all(), jnp.eye(used.size, dtype=grams.dtype)
-            variance = contrast.pooled_variance(only)
-            variance = jnp.where(both & used[:, None] & used, variance, identity)
-            gap = jnp.where(both & used, grams[task, 0] - grams[task, 1], 0)
+            live = used & (contrast.rows[task] > 0).all()
+            identity = jnp.eye(used.size, dtype=grams.dtype)
+            variance = jnp.where(live[:, None] & live, contrast.pooled_variance(only), identity)
+            gap = jnp.where(live, grams[task, 0] - grams[task, 1], 0)
             return _as_labels(contrast, jnp.linalg.solve(variance, gap))
 
         return lax.map(for_task, jnp.arange(len(grams)))
@@ -235,10 +293,19 @@ def closed_form(problem: Problem) -> Array:
 @any_mesh
 @jax.jit
 def plain(problem: Problem) -> Fit:
-    """Plain supervised PCA, which forgets: +1 for one side and -1 for the other in every task."""
+    """Return the labels of plain supervised PCA, the baseline that forgets old tasks.
+
+    In every task one side gets +1 and the other -1, and the labels are then scaled to unit length.
+
+    Args:
+        problem: From `problem` or `population`.
+
+    Returns:
+        A `Fit`, with equal task weights.
+    """
     classes = problem.counts.shape[1]
     sides = problem.layout.sides(classes)
-    by_class = jnp.asarray(sides[:, 0].astype(int) - sides[:, 1])
+    by_class = jnp.asarray(sides[:, 0].astype(int) - sides[:, 1], problem.gram.dtype)
     signs = jnp.take_along_axis(by_class, problem.slots % classes, 1)
-    labels = jax.vmap(unit)(jnp.where(problem.cell_index >= 0, signs, 0).astype(problem.gram.dtype))
-    return Fit(labels, jnp.zeros(len(labels), jnp.int32), normalised(problem, None)[0])
+    labels = jax.vmap(_unit)(jnp.where(problem.cell_index >= 0, signs, 0))
+    return Fit(labels, jnp.zeros(len(labels), jnp.int32), _normalised(problem, None)[0])

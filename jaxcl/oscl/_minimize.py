@@ -1,6 +1,11 @@
-"""A smooth minimum, found with optax and differentiated implicitly.
+"""Find the minimum of a smooth function with L-BFGS, and differentiate it implicitly.
 
-The objective should be scaled so that its curvature is about one.
+At a minimum x of f(x, p) the gradient in x is zero, so a change in p moves the minimum by
+
+    dx = -(Hessian of f in x)^-1 (change of that gradient with p).
+
+This takes no memory of the steps that found it. The tolerances here suppose that f has been scaled
+to have a curvature of about one.
 """
 
 import functools
@@ -18,146 +23,125 @@ from jaxcl._core.containers import container
 from jaxcl._core.loops import repeat
 from jaxcl._core.operations import select, varying_like
 
-Objective = Callable[[Array, Any], Array]
-Found = tuple[Array, Array, Array]
+Objective = Callable[[Array, Any], Array]  # of a point and some parameters
+Minimum = tuple[Array, Array, Array]  # the point, its value, and whether the search converged
 
 LBFGS_MEMORY = 6
 MOST_TRIALS = 400
 LONGEST_STEP = 0.5
-SUFFICIENT_FALL = 1e-4  # Armijo's condition: the part of the linear prediction that must come true.
-
-
-def tolerance(x: Array) -> float:
-    """The gradient's norm at which a minimum is found. In float32 the loss is then exact."""
-    return 1e-9 if x.dtype == jnp.float64 else 3e-4
+SUFFICIENT_FALL = (
+    1e-4  # Armijo's condition: a step must gain this share of what its slope promises.
+)
+# A minimum is found when the gradient is this short. In float32 the value is then exact.
+TOLERANCE = {"float32": 3e-4, "float64": 1e-9}
+# This is added to the Hessian, so that a flat direction gives a large gradient, but a finite one.
+DAMPING = {"float32": 1e-5, "float64": 1e-10}
 
 
 def _dot(a: Array, b: Array) -> Array:
     return (a * b).sum()
 
 
-def descend(objective: Callable[[Array], Array], x: Array, optimizer: Any, steps: int) -> Array:
-    """Take steps of any optax optimiser, and return the best point seen."""
-    optimizer = optax.with_extra_args_support(optimizer)
-
-    def step(_: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        x, state, best = carry
-        value, gradient = jax.value_and_grad(objective)(x)
-        updates, state = optimizer.update(
-            gradient, state, x, value=value, grad=gradient, value_fn=objective
-        )
-        return x + updates.astype(x.dtype), state, select(value < best[1], (x, value), best)
-
-    start = (x, optimizer.init(x), (x, jnp.array(jnp.inf, x.dtype)))
-    return lax.fori_loop(0, steps, step, varying_like(start, x))[2][0]
-
-
 @container
-class _Search:
+class _LineSearch:
     x: Array
     value: Array
     gradient: Array
-    step: Array  # the next to try
-    memory: Any
+    step: Array  # the next one to try
+    memory: Any  # L-BFGS's state
     trials: Array
 
+    def converged(self) -> Array:
+        return _dot(self.gradient, self.gradient) < TOLERANCE[self.x.dtype.name] ** 2
 
-def finish(objective: Objective, x: Array, parameters: Any, *, small: bool) -> Found:
-    """L-BFGS with backtracking, until the gradient vanishes: the point, its value, and if it did.
 
-    A `small` problem costs less to solve alone than to keep in step with a batch.
+def minimize(objective: Objective, x: Array, parameters: Any, *, small: bool) -> Minimum:
+    """Run L-BFGS with backtracking from `x`, until the gradient vanishes.
+
+    Each trial evaluates the objective once, so a batch of searches never waits for a line search.
+    A `small` problem is solved alone on a CPU, which costs less than keeping it in step with others.
     """
     lbfgs = optax.scale_by_lbfgs(LBFGS_MEMORY)
-    noise = 32 * jnp.finfo(x.dtype).eps  # Smaller changes of the value are rounding.
+    rounding = 32 * jnp.finfo(x.dtype).eps
 
-    def settled(search: _Search) -> Array:
-        return _dot(search.gradient, search.gradient) < tolerance(search.x) ** 2
+    def trial(parameters: Any, search: _LineSearch) -> _LineSearch:
+        x, trials = search.x + search.step, search.trials + 1
+        value, gradient = jax.value_and_grad(objective)(x, parameters)
+        promised = SUFFICIENT_FALL * _dot(search.gradient, search.step)
+        accepted = value <= search.value + promised + rounding * (1 + jnp.abs(value))
+        with jax.default_matmul_precision("highest"):
+            uphill, memory = lbfgs.update(gradient, search.memory, x)
+        # The loss is not convex. Where the memory points the wrong way, it starts again.
+        restarted = gradient, lbfgs.init(x)
+        uphill, memory = select(_dot(uphill, gradient) > 0, (uphill, memory), restarted)
+        step = -uphill * jnp.minimum(1, LONGEST_STEP / jnp.sqrt(_dot(uphill, uphill)))
+        moved = _LineSearch(x, value, gradient, step, memory, trials)
+        return select(accepted, moved, replace(search, step=search.step / 4, trials=trials))
 
-    def program(start: Found, parameters: Any, *, lockstep: bool = False) -> Found:
+    def unfinished(search: _LineSearch) -> Array:
+        return ~search.converged() & (search.trials < MOST_TRIALS)
+
+    def run(start: Minimum, parameters: Any, *, lockstep: bool = False) -> Minimum:
+        # The first trial takes no step, and only evaluates the start.
         x, value, _ = start
-
-        def trial(search: _Search) -> _Search:
-            x = search.x + search.step
-            value, gradient = jax.value_and_grad(objective)(x, parameters)
-            promised = SUFFICIENT_FALL * _dot(search.gradient, search.step)
-            accepted = value <= search.value + promised + noise * (1 + jnp.abs(value))
-            with jax.default_matmul_precision("highest"):
-                uphill, memory = lbfgs.update(gradient, search.memory, x)
-            # The loss is not convex. Where the memory points the wrong way, start it again.
-            uphill, memory = select(
-                _dot(uphill, gradient) > 0, (uphill, memory), (gradient, lbfgs.init(x))
-            )
-            step = -uphill * jnp.minimum(1, LONGEST_STEP / jnp.sqrt(_dot(uphill, uphill)))
-            moved = _Search(x, value, gradient, step, memory, search.trials + 1)
-            return select(
-                accepted, moved, replace(search, step=search.step / 4, trials=moved.trials)
-            )
-
-        first = _Search(x, value, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0))
-        search = repeat(
-            trial,
-            varying_like(first, x, parameters),
-            lambda search: ~settled(search) & (search.trials < MOST_TRIALS),
-            lockstep=lockstep,
+        first = _LineSearch(
+            x, value, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0)
         )
-        return search.x, search.value, settled(search)
+        first = varying_like(first, x, parameters)
+        last = repeat(functools.partial(trial, parameters), first, unfinished, lockstep=lockstep)
+        return last.x, last.value, last.converged()
 
     start = x, jnp.array(jnp.inf, x.dtype), jnp.bool(False)
     if not small:
-        return program(start, parameters)
-    return batched(program, functools.partial(program, lockstep=True), x.size, start, parameters)
+        return run(start, parameters)
+    return batched(run, functools.partial(run, lockstep=True), x.size, start, parameters)
 
 
-def damping(x: Array) -> float:
-    """Added to the Hessian, so that a flat direction gives a large gradient, yet a finite one."""
-    return 1e-10 if x.dtype == jnp.float64 else 1e-5
+def _solve(hessian: Callable[[Array], Array], target: Array) -> tuple[Array, Array]:
+    """Solve with the damped Hessian by conjugate gradients. Also return the least curvature met.
 
-
-def _solve(curve: Callable[[Array], Array], target: Array) -> tuple[Array, Array]:
-    """Conjugate gradients on the damped Hessian: the solution, and the least curvature met."""
+    Unlike JAX's `cg`, this stops at a direction that curves down, and takes targets near 1e-30.
+    """
     scale = jnp.abs(target).max()
     target = target / jnp.where(scale > 0, scale, 1)
-    enough = (tolerance(target) / 30) ** 2
+    enough, damping = (TOLERANCE[target.dtype.name] / 30) ** 2, DAMPING[target.dtype.name]
 
-    def turn(carry: Any) -> Any:
-        solution, residual, direction, flattest, turns = carry
-        curved, size = curve(direction) + damping(target) * direction, _dot(residual, residual)
+    def step(carry: Any) -> Any:
+        solution, residual, direction, flattest, steps = carry
+        curved, size = hessian(direction) + damping * direction, _dot(residual, residual)
         curvature = _dot(direction, curved)
         rate = jnp.where(curvature > 0, size / curvature, 0)
         residual -= rate * curved
         flattest = jnp.minimum(flattest, curvature / _dot(direction, direction))
         onward = residual + _dot(residual, residual) / size * direction
-        return solution + rate * direction, residual, onward, flattest, turns + 1
+        return solution + rate * direction, residual, onward, flattest, steps + 1
 
     def unfinished(carry: tuple[Array, ...]) -> Array:
-        _, residual, _, flattest, turns = carry
-        return (_dot(residual, residual) > enough) & (flattest > 0) & (turns < 4 * target.size + 20)
+        _, residual, _, flattest, steps = carry
+        return (_dot(residual, residual) > enough) & (flattest > 0) & (steps < 4 * target.size + 20)
 
-    start = (jnp.zeros_like(target), target, target, jnp.ones((), target.dtype), jnp.int32(0))
-    solution, _, _, flattest, _ = lax.while_loop(
-        unfinished, turn, varying_like(start, curve(target))
-    )
+    start = jnp.zeros_like(target), target, target, jnp.ones((), target.dtype), jnp.int32(0)
+    start = varying_like(start, hessian(target))
+    solution, _, _, flattest, _ = lax.while_loop(unfinished, step, start)
     return solution * scale, flattest
 
 
-def is_flat(objective: Callable[[Array], Array], x: Array) -> Array:
-    """Whether the Hessian is so near singular that the damping shapes the implicit gradient."""
-    _, curve = jax.linearize(jax.grad(objective), x)
-    probe = jnp.cos(jnp.arange(x.size, dtype=x.dtype) ** 2)
-    return ~(_solve(curve, varying_like(probe, x))[1] > 10 * damping(x))
+def is_flat(objective: Objective, x: Array, parameters: Any) -> Array:
+    """Return whether the Hessian is so nearly singular that the damping shapes the gradient."""
+    _, hessian = jax.linearize(lambda x: jax.grad(objective)(x, parameters), x)
+    probe = jnp.cos(jnp.arange(x.size, dtype=x.dtype) ** 2)  # It has some of every direction.
+    return ~(_solve(hessian, varying_like(probe, x))[1] > 10 * DAMPING[x.dtype.name])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicit(objective: Objective, x: Array, parameters: Any) -> Array:
-    """Return a minimiser `x` of `objective(x, parameters)`, as a function of the parameters."""
+    """Return the minimum `x` unchanged, but with its derivative with respect to the parameters."""
     return x
 
 
 @implicit.defjvp
 def _implicit_jvp(objective: Objective, primals: Any, tangents: Any) -> tuple[Array, Array]:
     x, parameters = implicit(objective, *primals), primals[1]
-    _, push = jax.jvp(lambda p: jax.grad(objective)(x, p), (parameters,), (tangents[1],))
-    _, curve = jax.linearize(lambda x: jax.grad(objective)(x, parameters), x)
-    return x, -lax.custom_linear_solve(
-        curve, push, lambda *system: _solve(*system)[0], symmetric=True
-    )
+    _, change = jax.jvp(lambda p: jax.grad(objective)(x, p), (parameters,), (tangents[1],))
+    _, hessian = jax.linearize(lambda x: jax.grad(objective)(x, parameters), x)
+    return x, -lax.custom_linear_solve(hessian, change, lambda *x: _solve(*x)[0], symmetric=True)

@@ -1,40 +1,49 @@
-"""Hyper-weighting: task weights chosen by gradient, through the optimal labels."""
+"""Choose task weights for a goal, by gradient through the optimal labels."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl import stats
+from jaxcl._core import empirical
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import container
+from jaxcl._core.descent import descend
 from jaxcl._core.meshes import any_mesh
-from jaxcl._core.operations import select, varying_like
+from jaxcl._core.operations import varying_like
 from jaxcl._core.shapes import check_shape
+from jaxcl._core.streams import flags_of
 from jaxcl.oscl._classifier import classifier, moments_on, side_errors
-from jaxcl.oscl._contrast import problem_priors
 from jaxcl.oscl._error import moments
-from jaxcl.oscl._labels import Fit, optimize
-from jaxcl.oscl._problem import Problem, pairs, side_counts
-from jaxcl.oscl._status import Status
+from jaxcl.oscl._labels import Fit, Status, optimize
+from jaxcl.oscl._problem import Problem
 
-GOALS = ("worst", "mean")
 SHARPNESS = 100  # The smooth maximum heeds tasks whose errors are within about 1% of the worst.
-PENALTY = 10  # Exceeding a cap by 1% costs as much as 10% more of the goal.
-LEAST_ERROR = 1e-30
+STEEPEST = 0.05  # Across a cap the gradient jumps. This bound keeps Adam's next steps useful.
+LEAST_ERROR = 1e-30  # An error of zero would have no logarithm.
 
 
 @container
 class Weighting:
-    """Task weights, and what they achieve."""
+    """Task weights and what they achieve, from `tune_weights` or `trade_off`.
 
-    task_weights: Array  # (..., tasks)
-    errors: Array  # (..., tasks), as `task_errors` gives them
-    status: Array  # (...) `Status` flags, of all contrasts together
+    From `trade_off`, every field has a first axis with an entry for each share.
+
+    Attributes:
+        task_weights: (tasks,), which sum to one.
+        errors: Each task's error (tasks,), as `task_errors` gives it.
+        status: The `Status` flags of all contrasts together.
+    """
+
+    task_weights: Array
+    errors: Array
+    status: Array
 
 
 @any_mesh
@@ -42,29 +51,34 @@ class Weighting:
 def task_errors(
     problem: Problem, fit: Fit, held_out: stats.Cells | None = None, *, known_task: bool = True
 ) -> Array:
-    """Each task's error (tasks,), averaged over the contrasts that its classes are in.
+    """Compute each task's error, averaged over the contrasts that its classes are in.
 
-    It is the error predicted from the problem, or that on `held_out` cells. With two classes it
-    is the task's error; with more, the vote's error rises and falls with it but is larger.
+    With two classes this is the task's error. With more, the error of the vote rises and falls
+    with it, but is larger.
+
+    Args:
+        problem: From `problem` or `population`.
+        fit: The labels, from `optimize` or `plain`.
+        held_out: Cells to measure the errors on. By default they are predicted from the problem.
+        known_task: Whether the task will be known at prediction. The default is true.
+
+    Returns:
+        The errors (tasks,).
     """
-    rule, layout = classifier(problem, fit), problem.layout
-    rows = side_counts(layout, problem.counts)
+    rule, owner = classifier(problem, fit), problem.side_owners
     if held_out is None:
-        (means, variances), priors = moments(problem, fit.labels), problem_priors(problem)[0]
+        (means, variances), priors = moments(problem, fit.labels), problem.priors()
     else:
         means, variances, priors = moments_on(rule, held_out)
-    if layout.one_vs_all:
-        owner = jnp.broadcast_to(problem.owner[:, :1], rows.shape)
-    else:
-        owner = problem.owner[:, pairs(problem.counts.shape[1])].swapaxes(0, 1)
 
-    # A known task faces only its own classes; an unknown one, every class that was learned.
+    # A known task faces only its own classes. An unknown one faces every class that was learned.
+    one_owner = owner[..., :1] == owner[..., 1:]
     if known_task:
-        faced = ((rows > 0).all(-1) & (owner[..., 0] == owner[..., 1]))[..., None]
+        faced = problem.valid[..., None] & one_owner
     else:
-        faced = (rows.sum(1) > 0).all(-1)[:, None, None]
-    alone = (priors == 1) | (owner[..., :1] != owner[..., 1:])
-    weights = faced * jnp.where(alone, (priors > 0) / 2, priors)
+        faced = (problem.layout.side_counts(problem.counts).sum(1) > 0).all(-1)[:, None, None]
+    # A side that is alone in its task counts as half of a contrast.
+    weights = faced * jnp.where((priors == 1) | ~one_owner, (priors > 0) / 2, priors)
 
     def by_task(values: Array) -> Array:
         return jax.ops.segment_sum(values.ravel(), owner.ravel(), problem.tasks)
@@ -74,9 +88,7 @@ def task_errors(
     return errors / jnp.where(totals > 0, totals, 1)
 
 
-def _weighting(
-    problem: Problem, weights: Array, threshold: str, held_out: stats.Cells | None
-) -> Weighting:
+def _weighting(problem: Problem, weights: Array, threshold: str, held_out: Any) -> Weighting:
     fit = optimize(problem, weights, threshold=threshold)
     errors = task_errors(problem, fit, held_out, known_task=threshold == "task")
     return Weighting(fit.task_weights, errors, jnp.bitwise_or.reduce(fit.status))
@@ -93,74 +105,75 @@ def tune_weights(
     optimizer: optax.GradientTransformation | None = None,
     steps: int = 100,
 ) -> Weighting:
-    """Find task weights for a goal. The result is never worse than equal weights, the start.
+    """Find the task weights that best meet a goal.
+
+    The search starts from equal weights, and its result is never worse than they are.
 
     Args:
         problem: From `problem` or `population`.
-        goal: Minimise the `"worst"` or the `"mean"` of `task_errors`.
-        caps: (tasks,): the most error allowed, and `inf` for no cap. If no weighting is found
-            that meets them, the result is the nearest one, with `Status.CAPS_UNMET`.
-        held_out: Cells to measure the errors on, in place of the problem's own predictions.
-            They need a few hundred rows of every task, or the weights will chase their noise.
-        threshold: As in `optimize`.
-        optimizer: Any optax optimiser of the weights' logarithms; by default a decaying Adam.
-        steps: Its number of steps.
+        goal: Minimise the `"worst"`, the default, or the `"mean"` of `task_errors`.
+        caps: The largest error allowed for each task (tasks,), with `inf` for no cap. If no weights
+            are found that meet the caps, the nearest are returned, with `Status.CAPS_UNMET`.
+        held_out: Cells to measure the errors on. By default they are predicted from the problem.
+            Every task needs a few hundred rows here, or the weights will fit their noise.
+        threshold: `"task"`, the default, if the task will be known at prediction, or `"shared"`.
+        optimizer: An optax optimiser for the weights' logarithms. The default is Adam, with a
+            learning rate that decays.
+        steps: The optimiser's number of steps. The default is 100.
+
+    Returns:
+        A `Weighting`.
+
+    Example:
+        The second task's classes are closer together, so it is given more weight:
+
+        >>> from jaxcl import oscl
+        >>> means = jnp.array([[[1.2, 0.0], [-1.2, 0.0]], [[0.0, 1.0], [0.0, -1.0]]])
+        >>> problem = oscl.population(means, jnp.eye(2), counts=jnp.full((2, 2), 50))
+        >>> tuned = tune_weights(problem, "worst")
+        >>> int(tuned.task_weights.argmax()), [round(error, 2) for error in tuned.errors.tolist()]
+        (1, [0.22, 0.22])
     """
-    check_choice("goal", goal, GOALS)
+    check_choice("goal", goal, ("worst", "mean"))
     check_count("steps", steps)
-    limits = jnp.full(problem.tasks, jnp.inf) if caps is None else jnp.asarray(caps)
-    check_shape("caps", limits, tasks=problem.tasks)
-    limits = jnp.array(limits, problem.gram.dtype)
-    return _tune(problem, goal == "worst", limits, held_out, threshold, optimizer, steps)
+    caps = jnp.array([jnp.inf] * problem.tasks if caps is None else caps, problem.gram.dtype)
+    check_shape("caps", caps, tasks=problem.tasks)
+    # The goal is traced, so that both goals share one compiled program.
+    return _tune(problem, goal == "worst", caps, held_out, threshold, optimizer, steps)
 
 
 @functools.partial(jax.jit, static_argnames=("threshold", "optimizer", "steps"))
 def _tune(
     problem: Problem,
     worst: Array,
-    limits: Array,
-    held_out: stats.Cells | None,
+    caps: Array,
+    held_out: Any,
     threshold: str,
     optimizer: Any,
     steps: int,
 ) -> Weighting:
-    descent = optax.with_extra_args_support(
-        optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
-    )
-
-    def cost(logits: Array) -> tuple[Array, tuple[Weighting, Array, Array]]:
+    def cost(logits: Array, _: Any) -> tuple[Array, tuple[Weighting, Array, Array]]:
         result = _weighting(problem, jax.nn.softmax(logits), threshold, held_out)
         logs = jnp.log(jnp.maximum(result.errors, LEAST_ERROR))
-        excess = jax.nn.relu(logs - jnp.log(jnp.maximum(limits, LEAST_ERROR))).sum()
+        excess = jax.nn.relu(logs - jnp.log(jnp.maximum(caps, LEAST_ERROR))).sum()
         sharpness = jnp.where(worst, SHARPNESS, 1)
         smooth = jax.nn.logsumexp(sharpness * logs) / sharpness
         exact = jnp.where(worst, logs.max(), smooth)
-        return smooth + PENALTY * excess, (result, excess, exact)
+        return smooth + empirical.CAP_PENALTY * excess, (result, excess, exact)
 
-    def step(_: int, carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        logits, state, best = carry
-        (value, found), gradient = jax.value_and_grad(cost, has_aux=True)(logits)
-        better = (found[1] < best[1]) | ((found[1] == best[1]) & (found[2] < best[2]))
-        # Across a cap the gradient jumps. Bounding it keeps an adaptive optimiser's step useful.
-        gradient /= jnp.maximum(1, jnp.abs(gradient).max() / 0.05)
-        updates, state = descent.update(
-            gradient,
-            state,
-            logits,
-            value=value,
-            grad=gradient,
-            value_fn=lambda logits: cost(logits)[0],
-        )
-        return logits + updates.astype(logits.dtype), state, select(better, found, best)
-
-    logits, never = jnp.zeros_like(limits), jnp.array(jnp.inf, limits.dtype)
-    nothing = Weighting(jax.nn.softmax(logits), logits + jnp.nan, jnp.int32(Status.NOT_FINITE))
-    start = varying_like(
-        (logits, descent.init(logits), (nothing, never, never)), problem, limits, held_out
+    bound = optax.stateless(lambda x, _: x / jnp.maximum(1, jnp.abs(x).max() / STEEPEST))
+    optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
+    equal = varying_like(jnp.zeros_like(caps), problem, caps, held_out)
+    blank = Weighting(equal, equal, jnp.int32(0)), equal[0], equal[0]
+    _, _, (results, excess, exact) = descend(
+        cost, equal, optax.chain(bound, optimizer), steps, blank
     )
-    best, excess, _ = lax.fori_loop(0, steps, step, start)[2]
-    unmet = jnp.where(excess > 0, jnp.int32(Status.CAPS_UNMET), 0)
-    return Weighting(best.task_weights, best.errors, best.status | unmet)
+
+    # The best step is the one that exceeds the caps least, and then best meets the goal.
+    step = jnp.lexsort((exact, excess))[0]
+    best = jax.tree.map(lambda leaf: leaf[step], results)
+    faults = {Status.CAPS_UNMET: excess[step] > 0, Status.NOT_FINITE: jnp.isnan(exact[step])}
+    return replace(best, status=best.status | flags_of(faults))
 
 
 @any_mesh
@@ -174,19 +187,26 @@ def trade_off(
     held_out: stats.Cells | None = None,
     threshold: str = "task",
 ) -> Weighting:
-    """The errors as the `first` task takes each of these `shares` (points,), the `second` the rest.
+    """Compute the errors as weight moves from one task to another. Other tasks get no weight.
 
-    Other tasks have no weight. The options are those of `tune_weights`.
+    Args:
+        problem: From `problem` or `population`.
+        shares: The first task's weights (points,), from 0 to 1. The second task gets the rest.
+        first: The first task's number. The default is 0.
+        second: The second task's number. The default is 1.
+        held_out: Cells to measure the errors on. By default they are predicted from the problem.
+        threshold: `"task"`, the default, if the task will be known at prediction, or `"shared"`.
+
+    Returns:
+        A `Weighting` whose fields have a first axis of points.
     """
     check_shape("shares", shares, points=None)
     if first == second or not {first, second} <= set(range(problem.tasks)):
-        raise ValueError(
-            f"first and second must be two of the {problem.tasks} tasks, not {first} and {second}"
-        )
+        given = f"{first} and {second}"
+        raise ValueError(f"first and second must be two of the {problem.tasks} tasks, not {given}")
 
     def point(share: Array) -> Weighting:
-        weights = jnp.zeros(problem.tasks, problem.gram.dtype)
-        weights = weights.at[first].set(share).at[second].set(1 - share)
-        return _weighting(problem, weights, threshold, held_out)
+        weights = jnp.zeros(problem.tasks, share.dtype).at[first].set(share)
+        return _weighting(problem, weights.at[second].set(1 - share), threshold, held_out)
 
     return jax.vmap(point)(jnp.asarray(shares, problem.gram.dtype))

@@ -1,4 +1,12 @@
-"""Figures. Each function draws on the given Matplotlib axes, or on new ones, and returns them."""
+"""Figures of how a model learns, drawn with Matplotlib.
+
+Every function draws on the axes `ax`, or by default on those of a new figure, and returns the axes.
+A new figure does not belong to `pyplot`, so it needs no display. Save it with `ax.figure.savefig`:
+
+>>> ax = accuracy_by_stage({"mine": [0.98, 0.95, 0.93]})
+>>> ax.get_xlabel(), len(ax.lines)
+('tasks learned', 1)
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,40 +18,32 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from jaxcl import oscl
+from jaxcl._core.checks import require
 from jaxcl.evaluation import Accuracies, OnlineErrors
 from jaxcl.selection.forecast import interval
 
-__all__ = [
-    "accuracy_by_stage",
-    "accuracy_by_task",
-    "confusion",
-    "one_vs_all",
-    "reliability",
-    "running_error",
-    "score_densities",
-    "stream_error",
-    "trade_off",
-]
-
 BINS = 40
-MOST_TICKS = 30
+MOST_TICKS = 30  # More classes than this are not named on an axis.
 
 
-def _axes(ax: Axes | None, **labels: str) -> Axes:
+def _axes(ax: Axes | None, xlabel: str, ylabel: str, percent: str = "") -> Axes:
+    """Label some axes, or new ones. `percent` names those of "x" and "y" that show percentages."""
     ax = ax or Figure(figsize=(5.5, 4), layout="constrained").subplots()
-    ax.set(**labels)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.spines[["top", "right"]].set_visible(False)
+    for name in percent:
+        getattr(ax, f"{name}axis").set_major_formatter(PercentFormatter(1))
     return ax
 
 
 def _literal(name: Any) -> str:
-    """A name that Matplotlib will not read as a formula."""
+    """Spell a name so that Matplotlib will not read it as a formula."""
     return str(name).replace("$", r"\$")
 
 
-def _percent_by_count(ax: Axes) -> Axes:
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
+def _finish_curves(ax: Axes, ticks: int = 10) -> Axes:
+    """Give curves over a count whole numbers for ticks, and a legend that fits."""
+    ax.xaxis.set_major_locator(MaxNLocator(ticks, integer=True))
     crowded = len(ax.lines) > 6
     ax.legend(frameon=False, fontsize="x-small" if crowded else "small", ncols=1 + crowded)
     return ax
@@ -59,27 +59,29 @@ def score_densities(
     contrast: int = 0,
     ax: Axes | None = None,
 ) -> Axes:
-    """One task's scores for one contrast, as histograms under the predicted Gaussians.
+    """Draw histograms of one contrast's scores, under the Gaussians that theory predicts.
 
-    `X` and `y` are fresh rows of that task, and their class numbers.
+    Args:
+        problem: The OSCL problem.
+        fit: Its labels.
+        X: Fresh rows (rows, features) of one task.
+        y: Their class numbers (rows,).
+        task: That task's number. The default is 0.
+        contrast: The contrast's number. The default is 0.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
     """
-    ax = _axes(ax, xlabel="score", ylabel="density")
+    ax = _axes(ax, "score", "density")
     scores = np.asarray(X) @ np.asarray(oscl.classifier(problem, fit).directions[contrast])
-    means, variances = (
-        np.asarray(moment[contrast, task]) for moment in oscl.moments(problem, fit.labels)
-    )
+    means, variances = np.asarray(oscl.moments(problem, fit.labels))[:, contrast, task]
     grid = np.linspace(scores.min(), scores.max(), 200)
     for side, classes in enumerate(problem.layout.sides(problem.counts.shape[1])[contrast]):
         name = f"class {classes.argmax()}" if classes.sum() == 1 else "the rest"
-        ax.hist(
-            scores[classes[np.asarray(y)]],
-            BINS,
-            density=True,
-            color=f"C{side}",
-            alpha=0.4,
-            label=name,
-        )
-        ax.plot(grid, scipy.stats.norm.pdf(grid, means[side], variances[side] ** 0.5), f"C{side}")
+        own, colour = classes[np.asarray(y)], f"C{side}"
+        ax.hist(scores[own], BINS, density=True, color=colour, alpha=0.4, label=name)
+        ax.plot(grid, scipy.stats.norm.pdf(grid, means[side], variances[side] ** 0.5), colour)
     ax.legend(frameon=False)
     return ax
 
@@ -93,79 +95,134 @@ def one_vs_all(
     scaled: bool = True,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each one-vs-all score on its own class (filled) and on the rest, raw or scaled."""
-    if not classifier.layout.one_vs_all:
-        raise ValueError("the classifier must be of a problem with contrasts='one-vs-all'")
-    ax = _axes(ax, xlabel="centred and scaled score" if scaled else "score", ylabel="density")
+    """Draw histograms of each one-vs-all score: filled for its own class, outlined for the rest.
+
+    Args:
+        classifier: An OSCL classifier, of a problem with `contrasts="one-vs-all"`.
+        X: Fresh rows (rows, features).
+        y: Their class numbers (rows,).
+        task: The rows' task number. By default it is unknown.
+        scaled: Whether each score is centred and scaled, as it is to predict. By default it is.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    require(classifier.layout.one_vs_all, "the classifier must have contrasts='one-vs-all'")
+    ax = _axes(ax, "centred and scaled score" if scaled else "score", "density")
     raw = np.asarray(X) @ np.asarray(classifier.directions).T
-    for number, scores in enumerate(
-        np.asarray(oscl.scores(classifier, X, task) if scaled else raw).T
-    ):
-        own, style = np.asarray(y) == number, {"density": True, "color": f"C{number}"}
-        ax.hist(scores[own], BINS, alpha=0.35, label=f"class {number}", **style)  # type: ignore[arg-type]
-        ax.hist(scores[~own], BINS, histtype="step", **style)  # type: ignore[arg-type]
+    by_class = np.asarray(oscl.scores(classifier, X, task) if scaled else raw).T
+    for number, scores in enumerate(by_class):
+        own, colour = np.asarray(y) == number, f"C{number}"
+        ax.hist(scores[own], BINS, density=True, color=colour, alpha=0.35, label=f"class {number}")
+        ax.hist(scores[~own], BINS, density=True, color=colour, histtype="step")
     ax.legend(frameon=False)
     return ax
 
 
 def accuracy_by_stage(curves: Mapping[str, Any], *, ax: Axes | None = None) -> Axes:
-    """For each name, its `Accuracies`' mean after each task, or any such sequence."""
-    ax = _axes(ax, xlabel="tasks learned", ylabel="accuracy")
+    """Draw the mean accuracy after each task is learned, with a curve for each method.
+
+    Args:
+        curves: For each name, its `evaluation.Accuracies`, or a sequence of accuracies.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "tasks learned", "accuracy", percent="y")
     for name, curve in curves.items():
         values = curve.by_stage if isinstance(curve, Accuracies) else curve
         ax.plot(np.arange(len(values)) + 1, values, marker="o", label=_literal(name))
-    return _percent_by_count(ax)
+    return _finish_curves(ax)
 
 
 def accuracy_by_task(accuracies: Accuracies, *, ax: Axes | None = None) -> Axes:
-    """Every task's accuracy, from when it is learned to the end."""
-    return accuracy_by_stage(
-        {f"task {task + 1}": column for task, column in enumerate(accuracies.matrix.T)}, ax=ax
-    )
+    """Draw each task's accuracy, from when it is learned to the end.
+
+    Args:
+        accuracies: From `evaluation.accuracy_matrix`.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    curves = {f"task {task + 1}": column for task, column in enumerate(accuracies.matrix.T)}
+    return accuracy_by_stage(curves, ax=ax)
 
 
 def trade_off(curves: Mapping[str, Any], *, ax: Axes | None = None) -> Axes:
-    """For each name, two tasks' errors (points, 2) against each other. One point is a marker."""
-    ax = _axes(ax, xlabel="first task's error", ylabel="second task's error")
+    """Draw one task's error against another's, with a curve for each method.
+
+    Args:
+        curves: For each name, the two tasks' errors (points, 2). One pair is drawn as a cross.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "first task's error", "second task's error", percent="xy")
     for name, errors in curves.items():
         points = np.atleast_2d(errors)
         ax.plot(*points.T, ".-" if len(points) > 1 else "X", label=_literal(name))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
     ax.legend(frameon=False)
     return ax
 
 
 def running_error(curves: Mapping[str, Any], *, smooth: int = 20, ax: Axes | None = None) -> Axes:
-    """The error over the last `smooth` rows, of `OnlineErrors` or mistakes (users, steps)."""
-    ax = _axes(ax, xlabel="rows from each user", ylabel="error")
+    """Draw the users' mean error against the number of rows that each has had.
+
+    Args:
+        curves: For each name, its `evaluation.OnlineErrors`, or its mistakes (users, steps).
+        smooth: Each point is the mean over this many latest rows. The default is 20.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "rows from each user", "error", percent="y")
     for name, curve in curves.items():
         by_step = curve.by_step if isinstance(curve, OnlineErrors) else np.atleast_2d(curve).mean(0)
         steps = np.arange(len(by_step)) + 1
-        ax.plot(
-            steps,
-            np.convolve(by_step, np.ones(smooth))[: len(steps)] / np.minimum(steps, smooth),
-            label=_literal(name),
-        )
+        recent = np.convolve(by_step, np.ones(smooth))[: len(steps)] / np.minimum(steps, smooth)
+        ax.plot(steps, recent, label=_literal(name))
     ax.set_ylim(bottom=0)
-    return _percent_by_count(ax)
+    return _finish_curves(ax)
 
 
 def stream_error(history: Any, drifts: Sequence[int] = (), *, ax: Axes | None = None) -> Axes:
-    """An `OnlineClassifier`'s `history()`, with a line at each of its `drifts_`."""
-    ax = _axes(ax, xlabel="rows", ylabel="error")
+    """Draw an `OnlineClassifier`'s error along its stream, with a dashed line at each drift.
+
+    Args:
+        history: The model's `history()`.
+        drifts: The model's `drifts_`. By default none are drawn.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "rows", "error", percent="y")
     ax.stairs(history["error"], np.r_[0, np.cumsum(history["rows"])], baseline=None, label="error")
     if len(drifts):
-        whole = ax.get_xaxis_transform()
-        ax.vlines(drifts, 0, 1, "C3", "dashed", label="drift", linewidth=1, transform=whole)
+        full_height = ax.get_xaxis_transform()
+        ax.vlines(drifts, 0, 1, "C3", "dashed", label="drift", linewidth=1, transform=full_height)
     ax.set_ylim(bottom=0)
-    _percent_by_count(ax).xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    return ax
+    return _finish_curves(ax, ticks=6)
 
 
 def confusion(shares: Any, classes: Sequence[Any], *, ax: Axes | None = None) -> Axes:
-    """A forecast's `confusion`, with a row for each true class."""
-    ax = _axes(ax, xlabel="predicted", ylabel="true")
+    """Draw a confusion matrix.
+
+    Args:
+        shares: For each true class, the share of its rows that each class is predicted for
+            (classes, classes). A forecast's `confusion` is such a matrix.
+        classes: The classes' names.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "predicted", "true")
     ax.figure.colorbar(ax.imshow(shares, cmap="Blues", vmin=0, vmax=1), format=PercentFormatter(1))
     if len(classes) <= MOST_TICKS:
         names = [_literal(label) for label in classes]
@@ -175,19 +232,27 @@ def confusion(shares: Any, classes: Sequence[Any], *, ax: Axes | None = None) ->
 
 
 def reliability(confidence: Any, accuracy: Any, rows: Any, *, ax: Axes | None = None) -> Axes:
-    """Bins of predictions: each one's accuracy, with a 90% interval, against its mean confidence.
+    """Draw accuracy against confidence, for predictions that are sorted into bins by confidence.
 
-    Bars show each bin's share of the `rows`.
+    Each bin is a point with a 90% interval, over a bar that shows its share of the rows. A
+    calibrated model's points lie on the diagonal.
+
+    Args:
+        confidence: Each bin's mean probability for the predicted class (bins,).
+        accuracy: Each bin's share of right predictions (bins,).
+        rows: Each bin's number of rows (bins,).
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
     """
-    ax = _axes(ax, xlabel="confidence", ylabel="accuracy")
+    ax = _axes(ax, "confidence", "accuracy", percent="xy")
     ends = [interval(*each, np.zeros(0), 0) for each in zip(accuracy, rows, strict=True)]
     ax.bar(confidence, np.divide(rows, np.sum(rows)), 0.03, color="0.85", label="share of the rows")
     ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1, label="perfect calibration")
     ax.vlines(confidence, [low for low, _ in ends], [high for _, high in ends], "C0")
     ax.plot(confidence, accuracy, "o", color="C0", label="accuracy, with a 90% interval")
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
-    for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_formatter(PercentFormatter(1))
-    # Bins may lie anywhere, so the legend goes above them all.
+    # The points may lie anywhere, so the legend goes above the axes.
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
     return ax

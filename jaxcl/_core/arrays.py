@@ -1,7 +1,8 @@
-"""One formula for both kinds of array: NumPy's run at once, and JAX's trace.
+"""Operations that work on both NumPy and JAX arrays, so that a formula is written only once.
 
-Compiling takes seconds where a small model's arithmetic takes milliseconds, so the estimator runs
-the rules on NumPy arrays. These are the few operations that the two libraries spell differently.
+Compiling takes seconds, where a small model's arithmetic takes milliseconds. So the estimators run
+the rules on NumPy arrays, and the public functions trace the same code with JAX. Write such code
+with `xp = namespace(...)`, and use the functions here for what the two libraries spell differently.
 """
 
 from typing import Any
@@ -15,24 +16,25 @@ from jaxcl._core import operations
 
 Tensor = Any  # a NumPy or a JAX array
 
-JITTER_TRIES = 6
+JITTER_TRIES = 6  # A Cholesky factor that fails is tried again with ten times the jitter.
 
 
 def namespace(*arrays: Any) -> Any:
-    """`jax.numpy` if any of these is a JAX array, and otherwise `numpy`."""
+    """Return `jax.numpy` if any of these is a JAX array, and otherwise `numpy`."""
     for array in arrays:
-        if type(array) is not np.ndarray and isinstance(array, jax.Array):  # The first is quicker.
+        # `isinstance` is slow for JAX's class, so the usual case is ruled out first.
+        if type(array) is not np.ndarray and isinstance(array, jax.Array):
             return jnp
     return np
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """The product, in full precision on every device."""
+    """Return the matrix product, in full precision on every device."""
     return a @ b if namespace(a, b) is np else operations.matmul(a, b)
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
-    """`a / b` where b is positive, and zero elsewhere, with a finite gradient."""
+    """Return `a / b` where b is positive, and zero elsewhere. Its gradient is finite."""
     if namespace(a, b) is np:
         return np.where(b > 0, a / np.where(b > 0, b, 1), 0)
     dtype = jnp.result_type(a, b, 0.0)
@@ -47,13 +49,13 @@ def _quotient(a: jax.Array, b: jax.Array) -> jax.Array:
 
 @_quotient.defjvp
 def _quotient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    """JAX's own rule squares b, which overflows for weights that have long decayed."""
+    """Avoid JAX's own rule, whose `1 / b^2` overflows for weights that have long decayed."""
     quotient = _quotient(*primals)
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
 def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:
-    """The sum of the rows in each segment."""
+    """Sum the rows of `values` by their `segment` numbers, which are below `segments`."""
     if namespace(values, segment) is jnp:
         return jax.ops.segment_sum(values, segment, segments)
     if values.ndim == 1:
@@ -62,7 +64,7 @@ def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:
 
 
 def segment_logsumexp(values: Tensor, segment: Tensor, segments: int) -> Tensor:
-    """The log of the sum of the rows' exponentials in each segment. None may be empty."""
+    """Return the log of the sum of the rows' exponentials in each segment. Each must have a row."""
     xp = namespace(values, segment)
     peaks: Tensor
     if xp is jnp:
@@ -77,7 +79,7 @@ def segment_logsumexp(values: Tensor, segment: Tensor, segments: int) -> Tensor:
 def _reduce_segments(
     operation: np.ufunc, values: np.ndarray, segment: np.ndarray, segments: int, empty: float
 ) -> np.ndarray:
-    """A loop over segments, since NumPy's `at` and `reduceat` are slow along a first axis."""
+    """Reduce each segment in a loop, since NumPy's `at` and `reduceat` are slow along a first axis."""
     result = np.full((segments, *values.shape[1:]), empty, values.dtype)
     order = np.argsort(segment, kind="stable")
     ends = np.bincount(segment, minlength=segments).cumsum().tolist()
@@ -88,12 +90,12 @@ def _reduce_segments(
 
 
 def diagonal(matrices: Tensor) -> Tensor:
-    """The diagonals of matrices (..., n, n)."""
+    """Return the diagonals of matrices (..., n, n)."""
     return matrices.diagonal(0, -2, -1)
 
 
 def add_diagonal(matrices: Tensor, values: Tensor) -> Tensor:
-    """Matrices (..., n, n) with `values` (..., n) added to their diagonals."""
+    """Return matrices (..., n, n) with `values` (..., n) added to their diagonals."""
     index = np.arange(matrices.shape[-1])
     if namespace(matrices, values) is jnp:
         return jnp.asarray(matrices).at[..., index, index].add(values)
@@ -103,7 +105,7 @@ def add_diagonal(matrices: Tensor, values: Tensor) -> Tensor:
 
 
 def cholesky(covariances: Tensor) -> Tensor:
-    """Lower factors of covariances (..., n, n), which may be singular.
+    """Return the lower Cholesky factors of covariances (..., n, n), which may be singular.
 
     Rounding leaves a singular covariance slightly indefinite, by about `eps * sqrt(n)` of its
     diagonal, so a little more than that is added. A variance of zero is taken to be one.
@@ -125,7 +127,7 @@ def cholesky(covariances: Tensor) -> Tensor:
 
 
 def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Tensor:
-    """Apply the inverse of a lower factor (n, n), or of its transpose, to each row (..., n)."""
+    """Multiply each row (..., n) by the inverse of a lower factor (n, n), or of its transpose."""
     columns = rows.reshape(-1, rows.shape[-1]).T
     library = jax.scipy.linalg if namespace(factor, rows) is jnp else scipy.linalg
     solved = library.solve_triangular(
@@ -135,7 +137,7 @@ def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Te
 
 
 def invert_lower(factors: Tensor) -> Tensor:
-    """The inverses of lower factors (count, n, n)."""
+    """Return the inverses of lower triangular factors (count, n, n)."""
     if namespace(factors) is jnp:
         identity = jnp.eye(factors.shape[-1], dtype=factors.dtype)
         return jax.vmap(lambda factor: solve_lower(factor, identity).T)(factors)
@@ -144,7 +146,7 @@ def invert_lower(factors: Tensor) -> Tensor:
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """Rising eigenvalues and their vectors, with a finite gradient where eigenvalues repeat."""
+    """Return rising eigenvalues and their vectors. The gradient is finite even if values repeat."""
     return _eigh(matrices) if namespace(matrices) is jnp else np.linalg.eigh(matrices)
 
 
@@ -156,10 +158,11 @@ def _eigh(matrices: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @_eigh.defjvp
 def _eigh_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-    """Vectors are not turned within a repeated eigenvalue's space, where no rule depends on them.
+    """Leave out rotations within the space of a repeated eigenvalue, on which no rule depends.
 
-    Dead or repeated columns and cells of few rows give such spaces. Eigenvalues count as repeated
-    when their gap is so small that its inverse would mostly magnify rounding.
+    The usual derivative divides by the gaps between eigenvalues, and constant columns, repeated
+    columns and cells of few rows all give gaps of zero. A gap counts as zero when it is so small
+    that dividing by it would mostly magnify rounding.
     """
     values, vectors = _eigh(*primals)
     symmetric = (tangents[0] + tangents[0].mT) / 2

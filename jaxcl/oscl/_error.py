@@ -10,6 +10,7 @@ threshold, and -1 where it lies below.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ def best_thresholds(means: Array, deviations: Array, priors: Array) -> tuple[Arr
 
 
 def log_side_errors(means: Array, deviations: Array, threshold: Array, sign: Any = 1) -> Array:
-    """Return the log of the chance that a row falls on the wrong side, for an orientation `sign`."""
+    """Return the log of each side's error at a threshold whose orientation is `sign`."""
     z = SIDES * jnp.expand_dims(sign, -1) * (means - threshold[..., None]) / deviations
     return log_tail(jnp.clip(z, -FAR, FAR))
 

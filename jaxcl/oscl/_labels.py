@@ -245,7 +245,7 @@ def optimize(
 def curvature_scale(log_error: Array) -> Array:
     """Return a factor that gives the log of an error a curvature of about one.
 
-    Far in a Gaussian's tail the log of the error is about `-z^2 / 2`, and its curvature about `z^2`.
+    At z deviations into a Gaussian's tail, that log is near `-z^2 / 2` and its curvature `z^2`.
     """
     return 1 / (0.3 - 2 * log_error)
 

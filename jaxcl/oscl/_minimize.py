@@ -29,9 +29,7 @@ Minimum = tuple[Array, Array, Array]  # the point, its value, and whether the se
 LBFGS_MEMORY = 6
 MOST_TRIALS = 400
 LONGEST_STEP = 0.5
-SUFFICIENT_FALL = (
-    1e-4  # Armijo's condition: a step must gain this share of what its slope promises.
-)
+SUFFICIENT_FALL = 1e-4  # Armijo's rule: a step must gain this share of what its slope promises.
 # A minimum is found when the gradient is this short. In float32 the value is then exact.
 TOLERANCE = {"float32": 3e-4, "float64": 1e-9}
 # This is added to the Hessian, so that a flat direction gives a large gradient, but a finite one.
@@ -59,7 +57,7 @@ def minimize(objective: Objective, x: Array, parameters: Any, *, small: bool) ->
     """Run L-BFGS with backtracking from `x`, until the gradient vanishes.
 
     Each trial evaluates the objective once, so a batch of searches never waits for a line search.
-    A `small` problem is solved alone on a CPU, which costs less than keeping it in step with others.
+    A `small` problem is solved alone on a CPU, which is cheaper than in step with others.
     """
     lbfgs = optax.scale_by_lbfgs(LBFGS_MEMORY)
     rounding = 32 * jnp.finfo(x.dtype).eps

@@ -22,7 +22,7 @@ from jaxcl._core.containers import container, static
 
 @container
 class ContrastScheme:
-    """Which contrasts there are, and which cells each may combine. `problem` explains the fields."""
+    """Which contrasts there are, and which cells each may combine: the options of `problem`."""
 
     span: str = static()
     contrasts: str = static()

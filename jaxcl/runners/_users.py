@@ -1,4 +1,4 @@
-"""Any number of simulated users, in chunks, with a run that can be stopped and taken up again."""
+"""Simulate any number of users in chunks, keeping finished chunks on disk if asked."""
 
 import functools
 import hashlib
@@ -13,37 +13,43 @@ import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
-from rich.console import Console
-from rich.progress import track
 
 from jaxcl import ensemble, ist, sharding
-from jaxcl._core.checks import check_count
+from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import on_host
 from jaxcl._host.disk import replacing
+from jaxcl.runners._chunks import in_chunks
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 
 
 def mistakes_of(scores: ArrayLike, y: ArrayLike | None = None) -> Array:
-    """1 for a wrong sign or, with labels, a wrong class. A tie counts as a guess among the tied."""
+    """Compute `evaluation.mistakes` in JAX, so that it can be traced."""
     scores = jnp.asarray(scores)
     if y is None:
         return jnp.where(jnp.abs(scores) <= TIE, 0.5, scores < 0).astype(jnp.float32)
     y = jnp.asarray(y)
-    if y.shape != scores.shape[:-1]:
-        raise ValueError(f"y must have shape {scores.shape[:-1]}, not {y.shape}")
+    require(y.shape == scores.shape[:-1], f"y must have shape {scores.shape[:-1]}, not {y.shape}")
     leaders = scores >= scores.max(-1, keepdims=True) - TIE
     right = leaders & (y[..., None] == jnp.arange(scores.shape[-1]))
     return (1 - right.sum(-1) / leaders.sum(-1)).astype(jnp.float32)
 
 
 class UserResults(NamedTuple):
-    """What is kept of each user's run."""
+    """What `simulate_users` keeps of each user's run. It unpacks as a tuple.
 
-    weights: np.ndarray  # (users, experts) or an ensemble's (users, contrasts, experts), at the end
-    errors: np.ndarray  # (users,) predict-then-learn, a tie counting as a guess
-    pivots: np.ndarray  # (users,) the mean for a step; NaN for an ensemble, which counts none
-    status: np.ndarray  # (users,) `ist.Status` flags
+    Attributes:
+        weights: The last weights (users, experts), or an ensemble's (users, contrasts, experts).
+        errors: The share of rows (users,) that were predicted wrongly before they were learned. A
+            tie counts as a guess.
+        pivots: The mean number of pivots for a row (users,). An ensemble counts none, and has NaN.
+        status: The `ist.Status` or `ensemble.Status` flags (users,).
+    """
+
+    weights: np.ndarray
+    errors: np.ndarray
+    pivots: np.ndarray
+    status: np.ndarray
 
 
 @on_host
@@ -58,18 +64,33 @@ def simulate_users(
     progress: bool = True,
     **options: Any,
 ) -> UserResults:
-    """Simulate more users than fit in memory. The chunking changes no result.
+    """Simulate more users than fit in memory. The size of a chunk changes no result.
 
     Args:
-        stream: A pure JAX function from a random key to one user's agreements (steps, experts),
-            for `ist.simulate`; or to a pair of votes and labels, for `ensemble.simulate`.
-        users: How many.
-        seed: With a user's number, this makes that user's key.
-        chunk: The number of users in memory at a time.
+        stream: A pure JAX function that draws one user's rows from a random key. If it returns
+            agreements (steps, experts), they go to `ist.simulate`. If it returns a pair of votes
+            and labels, they go to `ensemble.simulate`.
+        users: The number of users.
+        seed: Each user's key is made from this and the user's number. The default is 0.
+        chunk: The number of users in memory at a time. The default is 4,096.
         folder: Where to keep finished chunks, so that the same call goes on from where it stopped.
-        mesh: Devices to share each chunk among.
-        progress: Show a progress bar, if standard error is a terminal.
-        **options: For that function, the same for all users. An ensemble needs `classes`.
+            A folder that holds another run is refused. By default nothing is written.
+        mesh: Devices to share each chunk among, from `sharding.mesh`. By default one is used.
+        progress: Whether to show a progress bar, if standard error is a terminal. By default, yes.
+        **options: Passed to that `simulate`, the same for all users. An ensemble needs `classes`.
+
+    Returns:
+        The `UserResults`, as NumPy arrays.
+
+    Example:
+        Of three experts, the first is right most often:
+
+        >>> from jaxcl.evaluation.simulations import agreements
+        >>> def stream(key):
+        ...     return agreements(key, jnp.array([0.9, 0.6, 0.5]), steps=30)
+        >>> results = simulate_users(stream, users=11, chunk=11, window=10)
+        >>> results.weights.shape, int(results.weights.mean(0).argmax())
+        ((11, 3), 0)
     """
     check_count("users", users)
     check_count("chunk", chunk)
@@ -78,52 +99,45 @@ def simulate_users(
     def draw(number: ArrayLike) -> Any:
         return stream(jax.random.fold_in(jax.random.key(seed), number))
 
-    def user(_: None, number: Array) -> tuple[Array, ...]:
-        rows = jax.tree.map(lambda leaf: leaf[None], draw(number))
-        return (_ensemble_user if isinstance(rows, tuple | list) else _tableau_user)(rows, options)
+    def user(_: None, number: Array) -> UserResults:
+        return _simulate_one(jax.tree.map(lambda leaf: leaf[None], draw(number)), options)
 
     program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
-    if folder is not None:
-        folder = Path(folder)
-        first_streams = jax.vmap(draw)(np.arange(8))
-        _claim(folder, (seed, chunk, sorted(options.items()), first_streams))
 
-    parts, console = [], Console(stderr=True)
-    hidden = console.quiet = not (progress and console.is_terminal)
-    for first in track(range(0, users, chunk), "Simulating", console=console, disable=hidden):
-        path = folder and folder / f"users-{first}.npz"
+    def run(numbers: np.ndarray) -> UserResults:
+        path = folder is not None and Path(folder, f"users-{numbers[0]}.npz")
         if path and sharding.everywhere(path.exists(), mesh):
             with np.load(path) as saved:
-                parts.append([saved[name] for name in UserResults._fields])
-            continue
-        numbers = np.arange(first, first + chunk, dtype=np.int32)
-        parts.append(list(sharding.to_host(program(numbers))))
+                return UserResults(**saved)
+        results = sharding.to_host(program(numbers))
         if path:
             with replacing(path) as temporary, temporary.open("wb") as file:
-                np.savez(file, **dict(zip(UserResults._fields, parts[-1], strict=True)))
-    return UserResults(*(np.concatenate(field)[:users] for field in zip(*parts, strict=True)))
+                np.savez(file, **results._asdict())
+        return results
+
+    if folder is not None:
+        # A function cannot be compared, so the stream is known by its first few users.
+        _claim(Path(folder), (seed, chunk, sorted(options.items()), jax.vmap(draw)(np.arange(8))))
+    return in_chunks(run, users, chunk, "Simulating" if progress else None)
 
 
-def _tableau_user(agreement: Array, options: dict[str, Any]) -> tuple[Array, ...]:
-    if "classes" in options:
-        raise ValueError("with classes, stream must return a pair: the votes and the labels")
-    run = ist.simulate(agreement, **options)
-    assert run.scores is not None
-    assert run.pivots is not None
-    return run.weights[0], mistakes_of(run.scores).mean(), run.pivots.mean(), run.status[0]
-
-
-def _ensemble_user(rows: tuple[Array, Array], options: dict[str, Any]) -> tuple[Array, ...]:
-    if "classes" not in options:
-        raise ValueError("stream returns votes and labels, so give the number of classes")
-    run = ensemble.simulate(*rows, **options)
-    judged = (run.predictions >= 0) & (rows[1] >= 0) & (rows[1].astype(int) < options["classes"])
-    error = (mistakes_of(run.logits, rows[1]) * judged).sum() / judged.sum()
-    return run.weights[0], error, jnp.float32(jnp.nan), run.status[0]
+def _simulate_one(rows: Any, options: dict[str, Any]) -> UserResults:
+    """Simulate one user, whose rows have a first axis of length one."""
+    run: Any
+    if isinstance(rows, tuple | list):
+        require("classes" in options, "for votes and labels, give the number of classes")
+        run, y = ensemble.simulate(*rows, **options), rows[1]
+        judged = (run.predictions >= 0) & (y >= 0) & (y.astype(int) < options["classes"])
+        error, pivots = mistakes_of(run.logits, y).mean(where=judged), jnp.float32(jnp.nan)
+    else:
+        require("classes" not in options, "with classes, stream must return votes and labels")
+        run = ist.simulate(rows, **options)
+        error, pivots = mistakes_of(run.scores).mean(), run.pivots.mean()
+    return UserResults(run.weights[0], error, pivots, run.status[0])
 
 
 def _claim(folder: Path, settings: Any) -> None:
-    """Refuse a folder that holds another experiment's chunks."""
+    """Mark a folder as this experiment's, or refuse it if it holds another's chunks."""
     leaves, structure = jax.tree.flatten(settings)
     digest = hashlib.sha256(str(structure).encode())
     for leaf in map(np.asarray, leaves):
@@ -133,7 +147,5 @@ def _claim(folder: Path, settings: Any) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         with replacing(path) as temporary:
             temporary.write_text(digest.hexdigest())
-    if path.read_text() != digest.hexdigest():
-        raise ValueError(
-            f"{folder} holds a run with another stream, seed, chunk or options. Use a new folder."
-        )
+    refusal = f"{folder} holds a run with another stream, seed, chunk or options. Use a new folder."
+    require(path.read_text() == digest.hexdigest(), refusal)

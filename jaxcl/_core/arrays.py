@@ -64,7 +64,7 @@ def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:
 
 
 def segment_logsumexp(values: Tensor, segment: Tensor, segments: int) -> Tensor:
-    """Return the log of the sum of the rows' exponentials in each segment. Each must have a row."""
+    """Return `logsumexp` of the rows in each segment. Every segment must have a row."""
     xp = namespace(values, segment)
     peaks: Tensor
     if xp is jnp:

@@ -22,7 +22,7 @@ HOMES = {
 }
 RENAMED = {
     "ensemble.Coefficients": "ensemble.RegressionState",
-    "oscl.Layout": "oscl.Layout",
+    "oscl.Layout": "oscl.ContrastScheme",
     "online.Columns": "online.ColumnModels",
     "online.Members": "online.StreamMembers",
     "online.Mixture": "online.MixtureWeights",

@@ -151,7 +151,7 @@ def _map_axes(mapper: Callable[..., T], program: Callable[..., T], axes: int, *a
 
     def inner(one: dict[int, Array]) -> T:
         item = [(one | shared)[at] for at in range(len(leaves))]
-        return _map_axes(mapper, program, axes - 1, *structure.unflatten(item))
+        return _map_axes(mapper, program, axes - 1, *jax.tree.unflatten(structure, item))
 
     return mapper(inner, mapped)
 

@@ -48,7 +48,7 @@ def any_mesh(function: Function, *, by_user: bool = False) -> Function:
         with _using(mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Auto)), leaves):
             for at in arrays:
                 leaves[at] = reshard(leaves[at], PartitionSpec())
-            arguments, options = structure.unflatten(leaves)
+            arguments, options = jax.tree.unflatten(structure, leaves)
             result = function(*arguments, **options)
         user_axes = [each.spec[0] for each in shardings if by_user and any(each.spec[:1])]
         with _using(mesh, leaves):

@@ -136,7 +136,7 @@ def _grouped_jvp(batched: Callable[[Any], T], primals: Any, tangents: Any) -> tu
         return leaf.reshape(groups, len(leaf) // groups, *leaf.shape[1:])
 
     def in_groups(moved: dict[int, Array]) -> T:
-        users = structure.unflatten([moved.get(at, leaf) for at, leaf in enumerate(leaves)])
+        users = jax.tree.unflatten(structure, [moved.get(at, x) for at, x in enumerate(leaves)])
         users = jax.tree.map(split, pad_to_multiple(users, groups))
         result = lax.map(jax.checkpoint(batched, prevent_cse=False), users)
         return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], result)

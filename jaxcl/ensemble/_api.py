@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core.checks import check_choice, check_count
+from jaxcl._core.checks import NONE, check_choice, check_count, whole
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
@@ -108,8 +108,7 @@ def simulate(
     _check_votes("votes", votes, classes, users=None, steps=None, experts=None)
     users, steps, experts = votes.shape[:3]
     check_shape("y", y, users=users, steps=steps)
-    if weights_every is not None:
-        check_count("weights_every", weights_every)
+    (whole(1) | NONE).check("weights_every", weights_every)
 
     options: dict[str, Any] = {"window": window, "max_pivots": max_pivots}
     if state is None:

@@ -1,6 +1,7 @@
 """The public functions: `simulate` for many users, and `init` and `step` for one."""
 
 import functools
+import math
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -115,9 +116,7 @@ def simulate(
     """
     agreement = jnp.asarray(agreement)
     check_shape("agreement", agreement, users=None, steps=None, experts=None)
-    _check_step_options(margin, max_pivots)
-    if weights_every is not None:
-        check_count("weights_every", weights_every)
+    _check_margin(margin)
     users, steps, experts = agreement.shape
     if experts == 0:
         raise ValueError("agreement must have at least one expert on its last axis")
@@ -201,7 +200,7 @@ def init(
     """
     check_count("experts", experts)
     _check_new_user(window, method, gate, prior_share)
-    _check_step_options(margin, None)
+    _check_margin(margin)
     prior = jnp.ones(experts) if prior is None else jnp.asarray(prior)
     check_shape("prior", prior, experts=experts)
     state = new_state(as_float(prior.astype(dtype or float)), prior_share, gate, window, method)
@@ -250,7 +249,7 @@ def step(
         >>> round(float(info.score), 2), int(weights(state).argmax())
         (-0.33, 1)
     """
-    _check_step_options(margin, max_pivots)
+    _check_margin(margin)
     check_state(state, State)
     check_shape("agreement", agreement, experts=state.weights.size)
     check_shape("margin", margin)
@@ -285,7 +284,6 @@ def settle(state: State, max_pivots: int | None = None) -> State:
         >>> round(float(objective(state)), 2), round(float(objective(settle(state))), 2)
         (1.3, 0.0)
     """
-    _check_step_options(0.0, max_pivots)
     if state.weights.ndim > 1:
         return jax.vmap(lambda one: settle(one, max_pivots))(state)
     plan = Plan(state.method, max_pivots, settling=True)
@@ -351,9 +349,7 @@ def _check_new_user(window: int, method: str, gate: Gate | None, prior_share: Ar
         raise ValueError(f"prior_share must be in [0, 1), not {prior_share}")
 
 
-def _check_step_options(margin: ArrayLike, max_pivots: int | None) -> None:
-    """Refuse bad options for a step. An array of margins is judged by the status instead."""
-    if max_pivots is not None:
-        check_count("max_pivots", max_pivots, least=0)
-    if isinstance(margin, float) and not abs(margin) < float("inf"):
+def _check_margin(margin: ArrayLike) -> None:
+    """Refuse a margin that is not finite. An array of margins is judged by the status instead."""
+    if isinstance(margin, float) and not math.isfinite(margin):
         raise ValueError(f"margin must be finite, not {margin}")

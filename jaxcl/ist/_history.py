@@ -55,9 +55,10 @@ class StepRecord:
     @staticmethod
     def of(progress: Progress, plan: Plan) -> "StepRecord":
         """Return the current row's record, as it now stands."""
-        history = (progress.score, progress.pivots) if plan.history else (None, None)
+        score, pivots = (progress.score, progress.pivots) if plan.history else (None, None)
         weights = progress.state.weights if plan.weights_every else None
-        return StepRecord(*history, weights, Vertex.of(progress.state) if plan.vertices else None)
+        vertex = Vertex.of(progress.state) if plan.vertices else None
+        return StepRecord(score, pivots, weights, vertex)
 
 
 def map_records(function: Callable[..., Array], plan: Plan, *records: StepRecord) -> StepRecord:

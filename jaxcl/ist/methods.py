@@ -1,5 +1,6 @@
 """The choices of algorithm. They are static: each combination compiles its own program."""
 
+from jaxcl._core.checks import NONE, whole
 from jaxcl._core.containers import container, static
 
 METHODS = ("primal", "primal-greatest", "dual", "published")
@@ -18,6 +19,10 @@ class Plan:
     vertices: bool = static(default=False)  # whether to record each row's vertex, for a gradient
     settling: bool = static(default=False)  # whether to start by finishing the last row's pivots
     lockstep: bool = static(default=False)  # whether this is the accelerators' program
+
+    def __post_init__(self) -> None:
+        (whole(0) | NONE).check("max_pivots", self.max_pivots)
+        (whole(1) | NONE).check("weights_every", self.weights_every)
 
     @property
     def dual(self) -> bool:

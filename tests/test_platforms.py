@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from jaxcl import ensemble, features, ist, online, oscl, rules, stats
+from jaxcl._core.batching import fused
 from jaxcl.rules.registry import FAMILIES
 
 ROOT = Path(__file__).parents[1]
@@ -35,7 +36,11 @@ def continual(X, weights):
 
 def gaussian(X, weights):
     cells = stats.update(stats.init(2, 3, 4), X, NUMBERS, NUMBERS, weights=X[:, 0])
-    fitted = [getattr(rules, name)(cells, task_weights=weights) for name in rules.__all__ if name in FAMILIES]
+    fitted = [
+        getattr(rules, name)(cells, task_weights=weights)
+        for name in rules.__all__
+        if name in FAMILIES
+    ]
     fitted.append(rules.mixture(cells, weights, components="cell", rank=2))
     logits = sum(rules.logits(rule, X, NUMBERS).sum() for rule in fitted)
     return logits + rules.error(fitted[0], cells, jax.random.key(0)).sum()
@@ -82,11 +87,26 @@ HOT_PATHS = {
 @pytest.mark.parametrize("name", HOT_PATHS)
 def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
-    text = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments).mlir_module()
+    # The learners must also work for people who have forbidden implicit broadcasting.
+    is_learner = re.search("ist|ensemble|online", name)
+    with jax.numpy_rank_promotion("raise" if is_learner else "allow"):
+        exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
+    text = exported.mlir_module()
     assert not re.search(r"f64>|custom_call @\w*callback|xla_cpu_small_call", text)
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
     assert products
     assert [line for line in products if "HIGHEST" not in line] == []
+
+
+def test_jaxcl_fuse_0_needs_nothing_experimental(monkeypatch):
+    def lowered():
+        return jax.jit(lambda x: fused(jax.numpy.sin, 4, x)).lower(ROWS[0]).as_text()
+
+    monkeypatch.setenv("JAXCL_FUSE", "1")
+    assert "xla_cpu_small_call" in lowered() or jax.default_backend() != "cpu"
+    monkeypatch.setenv("JAXCL_FUSE", "0")
+    monkeypatch.setitem(sys.modules, "jax.experimental.xla_metadata", None)
+    assert "xla_cpu_small_call" not in lowered()
 
 
 def test_the_lower_half_loads_nothing_of_the_upper_and_help_loads_no_jax():

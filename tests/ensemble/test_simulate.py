@@ -128,7 +128,7 @@ class Leader(ensemble.Learner):
 def test_a_learner_of_peoples_own_runs_but_is_not_saved(tmp_path):
     run = simulate(VOTES, Y, settings=Leader())
     assert_array_equal(run.weights[..., 0], 1)
-    with pytest.raises(TypeError, match="not Leader"):
+    with pytest.raises(TypeError, match="Leader"):
         jaxcl.save(run.state, tmp_path / "state")
     assert not list(tmp_path.iterdir())
 

@@ -64,6 +64,15 @@ def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
         assert float((gradient * step).sum()) == pytest.approx(float(up - down) / 2, rel=1e-3)
 
 
+def test_settled_weights_have_the_gradient_of_their_vertex():
+    def first_weight(a):
+        state, _ = ist.step(ist.init(2, 2), jnp.array([-a, 0.5]), margin=0.0, max_pivots=0)
+        return ist.weights(ist.settle(state))[0]
+
+    # Settling moves weight off the first expert until the row is tight, at 0.5 / (a + 0.5).
+    assert jax.value_and_grad(first_weight)(0.75) == pytest.approx((0.4, -0.32), rel=1e-5)
+
+
 @pytest.mark.skipif(
     "fusion_emitters=false" in os.environ.get("XLA_FLAGS", ""),
     reason="XLA's older emitter aborts on this program, so test_default_flags.py runs it",

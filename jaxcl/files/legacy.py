@@ -25,6 +25,12 @@ RENAMED: dict[str, str] = {
     "ensemble.Average": "ensemble.AveragedState",
     "ensemble.Gradients": "ensemble.LogisticState",
     "ensemble.Coefficients": "ensemble.RegressionState",
+    "oscl.Layout": "oscl.ContrastScheme",
+    "online.Columns": "online.ColumnModels",
+    "online.Members": "online.StreamMembers",
+    "online.Mixture": "online.MixtureWeights",
+    "online.Watch": "online.DriftWatch",
+    "online.Late": "online.LateLabels",
 }
 
 

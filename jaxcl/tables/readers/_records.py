@@ -1,12 +1,13 @@
 """The formats that store one row after another: what they share, xlsx, and JSON Lines."""
 
 import contextlib
+import functools
 import itertools
 import json
 import warnings
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime, time
 from typing import IO, Any
 
@@ -20,14 +21,19 @@ SAMPLE_ROWS = 200  # The header is looked for among the first rows, in 50 that a
 HEADER_CANDIDATES = 50
 
 Record = tuple[int, Sequence[Any]]  # a row's number, as the user would count it, and its cells
+Block = tuple[Sequence[int], list[Any]]  # some rows' numbers, and the rows
 
 
-def _names(cells: Iterable[Any]) -> list[str]:
-    """Read a row as a header. Empty cells at its end are dropped."""
-    names = ["" if cell is None else str(cell) for cell in cells]
-    while names and not names[-1].strip():
-        names.pop()
-    return names
+def _used(cells: Sequence[Any]) -> int:
+    """Count a row's cells, without the empty ones at its end."""
+    count = len(cells)
+    while count and (cells[count - 1] is None or not str(cells[count - 1]).strip()):
+        count -= 1
+    return count
+
+
+def _names(cells: Sequence[Any]) -> Iterator[str]:
+    return ("" if cell is None else str(cell) for cell in cells[: _used(cells)])
 
 
 def find_header(records: Sequence[Record], expected: Sequence[str]) -> tuple[tuple[int, ...], int]:
@@ -35,7 +41,7 @@ def find_header(records: Sequence[Record], expected: Sequence[str]) -> tuple[tup
 
     That is the row with the most `expected` names, or else the first one of the usual width.
     """
-    filled = [at for at, (_, cells) in enumerate(records) if _names(cells)][:HEADER_CANDIDATES]
+    filled = [at for at, (_, cells) in enumerate(records) if _used(cells)][:HEADER_CANDIDATES]
     wanted, widths = set(map(folded, expected)), Counter(len(records[at][1]) for at in filled)
 
     def score(at: int) -> tuple[int, ...]:
@@ -50,15 +56,21 @@ class RecordTable(Table):
     """A table that is read a row at a time."""
 
     @abstractmethod
-    def _read_records(self, file: IO[bytes]) -> Iterator[tuple[int, Any]]:
-        """Yield each row of data, after its number."""
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
+        """Yield the rows of data, any number at a time."""
 
     def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
+        size, numbers, rows = self.chunk_rows, list[int](), list[Any]()
         with self.path.open("rb") as file:
-            records, size = self._read_records(file), self.path.stat().st_size
-            while batch := list(itertools.islice(records, self.chunk_rows)):
-                numbers, rows = zip(*batch, strict=True)
-                yield self._chunk(rows, numbers), 1 if file.closed else file.tell() / size
+            for more_numbers, more_rows in self._read_blocks(file):
+                numbers += more_numbers
+                rows += more_rows
+                while len(rows) >= size:
+                    done = file.tell() / self.path.stat().st_size
+                    yield self._chunk(rows[:size], numbers[:size]), done
+                    del rows[:size], numbers[:size]
+        if rows:
+            yield self._chunk(rows, numbers), 1
 
     def _chunk(self, rows: Sequence[Any], numbers: Sequence[int]) -> Chunk:
         columns = list(pd.DataFrame(rows, dtype=object).to_numpy().T)
@@ -73,24 +85,29 @@ class RecordTable(Table):
         """
         if self.source.has_header and sample:
             self._skipped = sample[at][0]
-            return _names(sample[at][1])
+            return list(_names(sample[at][1]))
         self._skipped = sample[at - 1][0] if at else 0
-        width = max((len(_names(cells)) for _, cells in sample[at:]), default=0)
+        width = max((_used(cells) for _, cells in sample[at:]), default=0)
         return [str(column + 1) for column in range(width)]
 
     def _is_data(self, number: int, cells: Sequence[Any]) -> bool:
         """Return False for an empty row or a repeated header, and refuse a row of another width."""
-        names, width = _names(cells), len(self.header)
-        if names and not len(names) <= width <= len(cells):
+        used, width = _used(cells), len(self.header)
+        if used and not used <= width <= len(cells):
             message = f"it has {len(cells)} cells, but the header has {width}"
             raise TableError(f"{self.name}, row {number}: {message}")
-        is_header = len(names) == width and all(map(_are_alike, names, self.header))
-        # A header of bare numbers may well equal a row of data.
-        return bool(names) and not (is_header and any(name.strip()[:1].isalpha() for name in names))
+        # Comparing one name at a time stops at the first that differs.
+        are_alike = map(str.__eq__, map(folded, _names(cells)), map(folded, self.header))
+        return used > 0 and not (self._header_word and used == width and all(are_alike))
 
+    @functools.cached_property
+    def _header_word(self) -> str:
+        """The longest name that is a word, by which a repeat of the header is spotted.
 
-def _are_alike(a: str, b: str) -> bool:
-    return folded(a) == folded(b)
+        A header of bare numbers has none, since it may well equal a row of data.
+        """
+        names = map(str.strip, self.header)
+        return max((name for name in names if name[:1].isalpha()), key=len, default="")
 
 
 def _as_typed(cell: Any) -> Any:
@@ -132,13 +149,13 @@ class Workbook(RecordTable):
             say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
         return self._take_header(samples[self._sheet], found[self._sheet][1])
 
-    def _read_records(self, file: IO[bytes]) -> Iterator[Record]:
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
         width = len(self.header)
         with self._sheets(file) as sheets:
             for number, cells in itertools.islice(sheets[self._sheet], self._skipped, None):
                 padded = [*cells, *[None] * (width - len(cells))]
                 if self._is_data(number, padded):
-                    yield number, padded[:width]
+                    yield [number], [padded[:width]]
 
 
 class JsonLines(RecordTable):
@@ -163,7 +180,7 @@ class JsonLines(RecordTable):
         self.first_row = list(first_values.values())
         return list(first_values)
 
-    def _read_records(self, file: IO[bytes]) -> Iterator[Record]:
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
         for number, cells in self._objects(file):
             if any(cell not in (None, "") for cell in cells.values()):
-                yield number, [cells.get(name) for name in self.header]
+                yield [number], [[cells.get(name) for name in self.header]]

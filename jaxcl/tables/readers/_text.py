@@ -1,7 +1,8 @@
 """CSV and its relatives, parsed by `pandas.read_csv` a chunk at a time.
 
-pandas fills a short row with gaps in silence, and does not say which line a row came from. So
-each line first passes one guard, which counts its fields and notes its number.
+pandas fills a short row with gaps in silence, and does not say which line a row came from. So the
+lines first pass one guard, which counts their fields and notes their numbers. Lines that fail it
+are split by the `csv` module, and are then refused, dropped, or tidied for pandas.
 """
 
 import csv
@@ -10,8 +11,8 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterator, Sequence
-from typing import IO
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import IO, Any
 
 import charset_normalizer
 import numpy as np
@@ -19,14 +20,21 @@ import pandas as pd
 
 from jaxcl._host.terminal import say
 from jaxcl.tables.numbers import LIKELY_COMMA, decimal_mark
-from jaxcl.tables.readers._records import SAMPLE_ROWS, Record, RecordTable, find_header
+from jaxcl.tables.readers._records import SAMPLE_ROWS, Block, Record, RecordTable, find_header
 from jaxcl.tables.readers._table import Chunk, TableError
 
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference
 SAMPLE_BYTES = 2**20
+BLOCK_CHARACTERS = 2**17  # The guard takes so many at once. An odd line slows only its own block.
 LONGEST_CELL = 2**24
-BYTE_ORDER_MARK = "\ufeff"
+BLANKS = ' \t\xa0"\r\n'.encode()  # Beside separators, an empty row holds only these.
+
+
+def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
+    """Return a `csv` reader. Files that were joined may have a byte order mark on any line."""
+    unmarked = (line.removeprefix("\ufeff") for line in lines)
+    return csv.reader(unmarked, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
 class TextTable(RecordTable):
@@ -36,10 +44,8 @@ class TextTable(RecordTable):
 
     def _read_header(self, expected: Sequence[str]) -> list[str]:
         csv.field_size_limit(LONGEST_CELL)
-        self._start = self._decode_start().removeprefix(BYTE_ORDER_MARK)
-        samples = {
-            each: list(itertools.islice(self._sample(each), SAMPLE_ROWS)) for each in SEPARATORS
-        }
+        self._start = self._decode_start()
+        samples = {x: list(itertools.islice(self._sample(x), SAMPLE_ROWS)) for x in SEPARATORS}
         found = {each: find_header(samples[each], expected) for each in SEPARATORS}
         self._separator = max(found, key=lambda each: found[each][0])
         return self._take_header(samples[self._separator], found[self._separator][1])
@@ -54,23 +60,22 @@ class TextTable(RecordTable):
         possible = {name for match in matches for name in match.could_be_from_charset}
         self._encoding = self.source.encoding or next((x for x in ENCODINGS if x in possible), "")
         try:
-            text = start.decode(self._encoding, "replace") if self._encoding else "\0"
+            text = start.decode(self._encoding, "replace") if self._encoding else None
         except LookupError:
             raise ValueError(f"--encoding {self._encoding!r} is not known") from None
-        if "\0" in text:
+        if text is None or ("\0" in text and not self.source.encoding):
             raise TableError(f"{self.name} is no known table. If it is text, give its --encoding.")
         if self._encoding == "cp1252" and not self.source.encoding:
-            example = re.findall(r"\w{0,20}[^\0-\x7f]+\w{0,20}", text)[0]
+            words = re.findall(r"\b\w*[^\0-\x7f]+\w*|[^\0-\x7f]+\w*", text)
             say(
-                f"{self.name} is not UTF-8, and as Windows-1252 it holds {example!r}. "
+                f"{self.name} is not UTF-8, and as Windows-1252 it holds {words[0]!r}. "
                 "If that is wrong, give its --encoding, such as cp1251 or shift_jis."
             )
         return text
 
     def _sample(self, separator: str) -> Iterator[Record]:
         """Split the first lines, to find the separator, the header and the decimal mark."""
-        lines = io.StringIO(self._start, newline="")
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+        reader = _split(io.StringIO(self._start, newline=""), separator)
         return ((reader.line_num, cells) for cells in reader)
 
     def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
@@ -81,50 +86,58 @@ class TextTable(RecordTable):
         self.decimal = self.decimal or decimal_mark(inputs) or otherwise
         return super()._read_chunks()
 
-    def _read_records(self, file: IO[bytes]) -> Iterator[tuple[int, str]]:
-        """Guard the lines, and yield each row of data as text with the right number of fields.
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
+        """Yield the rows of data as lines of UTF-8, each with the right number of fields."""
+        number = self._skipped  # of the last line that was read
+        with io.TextIOWrapper(file, self._encoding, newline="") as text:
+            try:
+                for _ in range(self._skipped):
+                    text.readline()
+                while block := text.read(BLOCK_CHARACTERS) + text.readline():
+                    before = number
+                    if lines := self._regular_lines(block.encode()):
+                        number += len(lines)
+                        yield range(before + 1, number + 1), lines
+                        continue
+                    odd_lines = io.StringIO(block, newline="").readlines()
+                    # A quoted cell may run on past the end of the block.
+                    reader = _split(itertools.chain(odd_lines, text), self._separator, strict=True)
+                    while reader.line_num < len(odd_lines):
+                        cells, number = next(reader), before + reader.line_num
+                        if self._is_data(number, cells):
+                            yield [number], [self._tidy_line(cells)]
+            except csv.Error as error:
+                raise TableError(f"{self.name}, row {number + 1}: bad quoting ({error})") from None
+            except UnicodeError:
+                message = f"{self.name} is not all {self._encoding} after row {number}."
+                raise TableError(f"{message} Give its --encoding.") from None
 
-        Counting separators clears nearly every line. The `csv` module splits any other: an empty
-        row, a repeated header, a row of another width, or one with a line break in a cell.
+    def _regular_lines(self, block: bytes) -> list[bytes] | None:
+        """Return a block's lines if each is a row of data with the header's width.
+
+        The guard deletes all but the separators and line ends, and compares what is left with the
+        outline of a perfect table. That takes a fraction of the time of splitting the lines.
         """
-        separator, width, number = self._separator, len(self.header), self._skipped
-        padding = f'{separator} \t"\xa0'
-        words = [name.strip() for name in self.header if name.strip()[:1].isalpha()]
-        header_word = max(words, key=len, default="\n")
-        lines = enumerate(text := io.TextIOWrapper(file, self._encoding, newline=""), 1)
-        try:
-            for number, line in itertools.islice(lines, self._skipped, None):
-                row = unquoted = line.rstrip("\r\n")
-                if '"' in row:
-                    pieces = row.split('"')
-                    unquoted = "".join(pieces[::2]) if len(pieces) % 2 else separator * width
-                is_whole = unquoted.count(separator) == width - 1
-                if is_whole and row.lstrip(padding) and header_word not in row:
-                    yield number, row
-                    continue
-                rest = itertools.chain([line.removeprefix(BYTE_ORDER_MARK)], (x for _, x in lines))
-                reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
-                cells, last = next(reader), number + reader.line_num - 1
-                if self._is_data(last, cells):
-                    yield (
-                        last,
-                        separator.join('"' + x.replace('"', '""') + '"' for x in cells[:width]),
-                    )
-        except csv.Error as error:
-            raise TableError(f"{self.name}, row {number}: bad quoting ({error})") from None
-        except UnicodeError:
-            message = f"{self.name} is not all {self._encoding} after row {number}."
-            raise TableError(f"{message} Give its --encoding.") from None
-        finally:
-            text.close()
+        separator, lines = self._separator.encode(), io.BytesIO(block).readlines()
+        marks = block.translate(None, bytes(range(256)).translate(None, separator + b'"\r\n'))
+        outline = b"".join(marks.split(b'"')[::2])  # What stands in quotes does not count.
+        perfect_row = separator * (len(self.header) - 1) + (b"\r\n" if b"\r" in marks else b"\n")
+        are_filled = all(map(bytes.lstrip, lines, itertools.repeat(separator + BLANKS)))
+        may_hold_header = self._header_word and self._header_word.encode() in block
+        is_regular = outline == perfect_row * len(lines) and are_filled and not may_hold_header
+        return lines if is_regular else None
 
-    def _chunk(self, rows: Sequence[str], numbers: Sequence[int]) -> Chunk:
+    def _tidy_line(self, cells: list[str]) -> bytes:
+        quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells[: len(self.header)])
+        return f"{self._separator.join(quoted)}\n".encode()
+
+    def _chunk(self, rows: Sequence[bytes], numbers: Sequence[int]) -> Chunk:
         """Let pandas convert the plain numbers.
 
         It would turn "007" into 7, so a column that is first asked for as text is parsed again.
         From the next chunk on, it is kept as text from the start.
         """
-        data, everything = "\n".join(rows).encode(), range(len(self.header))
+        data, everything = b"".join(rows), range(len(self.header))
         as_text = everything if self.decimal == LIKELY_COMMA else set(self.roles)
         columns = self._parse(data, as_text)
         parse_as_text = functools.cache(lambda: self._parse(data, everything))

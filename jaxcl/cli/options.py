@@ -31,10 +31,8 @@ Task = Annotated[str | None, column("The column that names each row's task.")]
 TaskName = Annotated[str | None, name("The one task that all rows belong to.")]
 User = Annotated[str | None, column("The column that names each row's user.")]
 Again = Annotated[bool, flag("--again", "Learn a table even if it was learned before.")]
-Settings = Annotated[
-    Repeated,
-    Option("--set", metavar="NAME=VALUE", help="Set one of the estimator's options. Repeatable."),
-]
+SET = Option("--set", metavar="NAME=VALUE", help="Set one of the estimator's options. Repeatable.")
+Settings = Annotated[Repeated, SET]
 Ignore = Annotated[Repeated, column("Leave a column out. Repeatable.")]
 Encoding = Annotated[str | None, Option(help="The file's encoding, if it is not recognised.")]
 Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark: a point or comma.")]

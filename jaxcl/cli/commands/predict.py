@@ -13,16 +13,9 @@ from jaxcl._host.terminal import printable
 from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
-SETS = Option(
-    metavar="COVERAGE", help="Add a set of labels that holds the truth this often, as 0.9."
-)
-FALSE_ALARMS = Option(
-    metavar="SHARE", help="As --novel, but mark this share of usual rows, not 0.05."
-)
-SPREADSHEET = Option(
-    help="Escape text that a spreadsheet or a terminal would run. On by default.",
-    show_default=False,
-)
+SETS = Option(metavar="COVERAGE", help="Add a set of labels that is right this often, such as 0.9.")
+FALSE_ALARMS = Option(metavar="SHARE", help="Like --novel, but mark this share of usual rows.")
+SPREADSHEET = Option(help="Escape formulas and control codes, so that the output is safe to open.")
 
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 HARMLESS = re.compile(r"[-+]+|[-+][\d.,]+([eE][-+]?\d+)?%?")  # signs alone, or a signed number
@@ -38,7 +31,7 @@ def predict(
     keep: Annotated[Repeated, column("Copy a column to the output. Repeatable.")] = None,
     probabilities: Annotated[bool, flag("--probabilities", "Add each class's chance.")] = False,
     sets: Annotated[float | None, SETS] = None,
-    novel: Annotated[bool, flag("--novel", "Add each row's novelty, and mark novel rows.")] = False,
+    novel: Annotated[bool, flag("--novel", "Add how strange each row is, and flag it.")] = False,
     false_alarms: Annotated[float | None, FALSE_ALARMS] = None,
     spreadsheet: Annotated[bool, SPREADSHEET] = True,
     ignore: options.Ignore = None,
@@ -52,7 +45,7 @@ def predict(
     The result goes to standard output, as CSV with a column "prediction". Columns that the model
     does not use are passed over.
 
-    Example: jaxcl predict model.jaxcl new.csv --keep id --probabilities > out.csv
+    Example: jaxcl predict model.jaxcl new.csv --keep id > out.csv
     """
     from jaxcl.cli import adapters, asking, messages, models
     from jaxcl.tables.readers import Source, read
@@ -64,14 +57,10 @@ def predict(
     extras = adapters.Extras(probabilities, sets, false_alarms)
 
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
-    with (
-        read(source, list(getattr(adapter.model, "feature_names_in_", ()))) as table,
-        tempfile.TemporaryFile() as output,
-    ):
-        owner_at, kept = (
-            table.find(task or user) if task or user else None,
-            table.find_all(keep or []),
-        )
+    expected = list(getattr(adapter.model, "feature_names_in_", ()))
+    with read(source, expected) as table, tempfile.TemporaryFile() as output:
+        owner_at = table.find(task or user) if task or user else None
+        kept = table.find_all(keep or [])
         inputs = adapter.inputs(table, adapter.model, [owner_at, *kept], extra_allowed=True)
         header = [table.columns[at] for at in kept] + adapter.answer_names(extras)
         if len(set(header)) < len(header):

@@ -124,11 +124,10 @@ def _drift() -> Experiment:
     first = stream.predict_then_learn(X[:ROWS_PER_TURN], y[:ROWS_PER_TURN]).filled(-1)
     frozen = stream.predict(X[ROWS_PER_TURN:])
     rest = stream.predict_then_learn(X[ROWS_PER_TURN:], y[ROWS_PER_TURN:])
+    rivals = [_neighbours(X, y, memory) != y for memory in MEMORIES]
     wrong = {
         "OnlineClassifier": np.r_[first, rest] != y,
-        f"{NEIGHBOURS}-NN, best window in hindsight": min(
-            (_neighbours(X, y, memory) != y for memory in MEMORIES), key=np.mean
-        ),
+        f"{NEIGHBOURS}-NN, best window in hindsight": min(rivals, key=np.mean),
         f"frozen at row {ROWS_PER_TURN:,}": np.r_[first, frozen] != y,
     }
 

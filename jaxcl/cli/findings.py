@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from rich import box
+from rich.box import SIMPLE_HEAD
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -93,9 +93,7 @@ def print_findings(findings: Findings, as_json: bool) -> None:
 def print_section(section: Section) -> None:
     """Print one table. Its text is wrapped in `Text`, so that rich takes none of it for markup."""
     title, headings, rows = section.as_text(TERMINAL_ROWS)
-    table = Table(
-        title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title)
-    )
+    table = Table(title=Text(title), title_justify="left", box=SIMPLE_HEAD, min_width=len(title))
     for at, heading in enumerate(headings):
         table.add_column(Text(heading), justify="right" if at else "left", overflow="fold")
     for row in rows:

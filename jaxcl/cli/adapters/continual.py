@@ -10,9 +10,6 @@ from jaxcl.cli.findings import MOST_SHADED, Facts, Findings, Section, counted
 from jaxcl.cli.scoring import error_text, judge, with_interval
 from jaxcl.selection.forecast import Forecast
 
-ASSUMPTION = (
-    "It assumes that rows are independent of each other, and that new ones are like the old."
-)
 WHY_WORSE = "These rows may differ from those learned, or those may depend on each other."
 
 
@@ -57,15 +54,13 @@ class ContinualAdapter(Adapter):
         told = _forecast_facts(forecast) | {"known_task": known_task, "for_these_tasks": None}
         facts |= {"forecast": told, "agrees": None}
         lines = [f"Forecast{' for a known task' * known_task}: {forecast}."]
-        by_class = dict(zip(self.classes, 1 - forecast.confusion.diagonal(), strict=True))
-        for role, key, errors in (
-            ("class", "classes", by_class),
-            ("task", "tasks", forecast.per_task),
-        ):
-            for each in facts.get(key, ()):
-                each["forecast"] = errors.get(each[role]) if forecast.rows else None
-        if not forecast.rows:
+        for each in facts.get("tasks", ()):
+            each["forecast"] = forecast.per_task.get(each["task"]) if forecast.rows else None
+        if not forecast.rows:  # There were too few rows to tell.
             return lines
+        by_class = dict(zip(self.classes, 1 - forecast.confusion.diagonal(), strict=True))
+        for each in facts["classes"]:
+            each["forecast"] = by_class.get(each["class"])
         if known_task and {each["task"] for each in facts["tasks"]} < set(self.owners):
             told["for_these_tasks"] = self._forecast_for(facts["tasks"], forecast)
             lines.append(f"Forecast for just these tasks: {error_text(told['for_these_tasks'])}.")
@@ -107,7 +102,7 @@ class ContinualAdapter(Adapter):
         lines = [
             f"{size}, in {counted(len(tasks), 'task')} and {counted(len(classes), 'class')}.",
             f"Forecast for new rows: {forecast}.",
-            ASSUMPTION,
+            "It assumes that rows are independent, and that new ones are like the old.",
             f"Rule: {facts['rule']}.",
         ]
         errors = [each["error"] for each in tasks], 1 - forecast.confusion.diagonal()

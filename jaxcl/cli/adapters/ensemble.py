@@ -54,9 +54,8 @@ class EnsembleAdapter(Adapter):
         facts = tally.facts()
         if has_offline and "users" in facts:
             scores = offline.scores()
-            for own, other in zip(
-                [facts, *facts["users"]], [scores, *scores["users"]], strict=True
-            ):
+            facts["offline_error"] = scores["error"]
+            for own, other in zip(facts["users"], scores["users"], strict=True):
                 own["offline_error"] = other["error"]
             lines = [f"The offline model has {scores['error']:.1%} error on the same rows."]
         elif has_offline:

@@ -63,9 +63,8 @@ def _mean_error(history: pd.DataFrame) -> float:
 
 def _error_along_the_stream(history: pd.DataFrame, drifts: list[int]) -> Section:
     """Return a table of bars for a terminal, with a picture for a page."""
-    spans = [
-        own for _, own in history.groupby(history.index // math.ceil(len(history) / MOST_BARS))
-    ]
+    joined = math.ceil(len(history) / MOST_BARS)
+    spans = [history[start : start + joined] for start in range(0, len(history), joined)]
     worst, rows = max(map(_mean_error, spans)) or 1, []
     for span in spans:
         start, error = span["start"].min(), _mean_error(span)

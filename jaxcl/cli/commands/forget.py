@@ -30,9 +30,7 @@ def forget(
         labels = [like(each, classes) for each in class_name or ()]
         check_known("class", labels, classes)
         adapter.model.forget(*owners)
-        if left := set(labels).intersection(
-            adapter.classes
-        ):  # Some may have gone with their tasks.
+        if left := set(labels) & set(adapter.classes):  # Some may have gone with their tasks.
             adapter.model.forget_classes(*left)
         models.save_model(adapter, model)
     say(f"Forgot {listing(owners + labels)}.")

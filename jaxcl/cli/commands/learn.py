@@ -67,12 +67,12 @@ def learn(
             if every := [*dict.fromkeys([*listed(getattr(adapter.model, option)), *new])]:
                 adapter.model.set_params(**{option: every})
 
-        roles = [None if name is None else table.find(name) for name in (task, groups, weight)]
-        label_at, (task_at, groups_at, weight_at) = table.find(label), roles
+        others = [None if name is None else table.find(name) for name in (task, groups, weight)]
+        label_at, (task_at, groups_at, weight_at) = table.find(label), others
         if weight_at is not None and weight_at in (label_at, task_at, groups_at):
             fault = f"column {weight!r} cannot be --weight and have another role"
             raise ValueError(f"{table.name}: {fault}")
-        inputs = adapter.inputs(table, adapter.model, [label_at, *roles])
+        inputs = adapter.inputs(table, adapter.model, [label_at, *others])
 
         def arguments(chunk: Any) -> dict[str, Any]:
             found = {
@@ -84,10 +84,8 @@ def learn(
             }
             return {key: value for key, value in found.items() if value is not None}
 
-        kinds = adapter.kinds()
-        rows = learning.learn_table(
-            adapter, inputs, arguments, (label_at, task_at, task_name), again
-        )
+        roles, kinds = (label_at, task_at, task_name), adapter.kinds()
+        rows = learning.learn_table(adapter, inputs, arguments, roles, again)
         if adapter.kinds() != kinds:
             say(adapter.kinds())
         learning.finish(adapter, model, rows, settings)

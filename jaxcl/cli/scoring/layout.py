@@ -17,13 +17,11 @@ def arrange(facts: Facts, comparison: list[str]) -> Findings:
     calibration, loss = facts["calibration"], facts["log_loss"]
     where = " where the label is known" * bool(facts["rows_with_unknown_labels"])
     log_loss = "" if loss is None else f"Log loss {loss:.3f}{where}. "
-    sure = (
-        f"on average it is {calibration['confidence']:.1%} sure, and {1 - facts['error']:.1%} right"
-    )
+    sure = f"it is {calibration['confidence']:.1%} sure, and {1 - facts['error']:.1%} right"
     lines = [
         f"{error_text(facts)} on {counted(facts['rows'], 'row')}.",
         *comparison,
-        f"{log_loss}Calibration error {calibration['error']:.1%}: {sure}.",
+        f"{log_loss}Calibration error {calibration['error']:.1%}: on average {sure}.",
         "The intervals assume that rows are independent of each other.",
     ]
     mistakes = [pair for pair in facts["confusion"] if pair["true"] != pair["predicted"]]
@@ -104,14 +102,10 @@ def _commonest_confusions(facts: Facts, mistakes: list[Facts]) -> Section:
 
 
 def _reliability(bins: list[Facts]) -> Section:
-    rows = [
-        [f"{x['from']:.0%} to {x['to']:.0%}", x["rows"], x["confidence"], 1 - x["error"]]
-        for x in bins
-    ]
-    _, counts, confidence, right = map(np.array, zip(*rows, strict=True))
-    return Section(
-        "Reliability: how often it is right, by how sure it is",
-        ["confidence", "rows", "mean", "right"],
-        rows,
-        picture=lambda plots: plots.reliability(confidence, right, counts),
-    )
+    ranges = [f"{each['from']:.0%} to {each['to']:.0%}" for each in bins]
+    counts, sure = [each["rows"] for each in bins], [each["confidence"] for each in bins]
+    right = [1 - each["error"] for each in bins]
+    title = "Reliability: how often it is right, by how sure it is"
+    headings = ["confidence", "rows", "mean", "right"]
+    rows = list(zip(ranges, counts, sure, right, strict=True))
+    return Section(title, headings, rows, picture=lambda x: x.reliability(sure, right, counts))

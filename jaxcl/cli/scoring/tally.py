@@ -49,10 +49,8 @@ class LabelNumbering(Numbering):
             self._by_looks[looks_of(label)].append(label)
 
     def _number(self, value: Id) -> int:
-        if (
-            value not in self._numbers
-            and len(alike := self._by_looks.get(looks_of(value), [])) == 1
-        ):
+        alike = [] if value in self._numbers else self._by_looks.get(looks_of(value), [])
+        if len(alike) == 1:
             self.respelled.setdefault(alike[0], value)
             value = alike[0]
         return super()._number(value)
@@ -97,10 +95,8 @@ class Tally:
         """Return all that was counted, and warn of labels that are not the model's classes."""
         facts, labels, known = self.scores(), self._labels.ids, self._labels.known
         (true, predicted), counts = np.array([*self._pairs]).T, np.array([*self._pairs.values()])
-        rows, chosen = (
-            np.bincount(true, counts, len(labels)),
-            np.bincount(predicted, counts, len(labels)),
-        )
+        # For each label: the rows that have it, that were taken for it, and that did both.
+        rows, chosen = (np.bincount(each, counts, len(labels)) for each in (true, predicted))
         right = np.bincount(true, counts * (true == predicted), len(labels))
         unknown = facts["rows_with_unknown_labels"] = int(rows[known:].sum())
         facts["log_loss"] = self._loss / rows[:known].sum() if unknown < facts["rows"] else None

@@ -1,7 +1,7 @@
 """Export of a `ContinualClassifier`'s rule for one task.
 
-The rule's own code is recorded wherever it is plain NumPy. First the rule is trimmed, so that the
-file holds nothing that only other tasks need.
+The rule's own code is recorded, except for the mixture and OSCL. First the rule is trimmed, so
+that the file holds nothing that only other tasks need.
 """
 
 from collections.abc import Callable
@@ -73,7 +73,11 @@ def _transfer(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> V
 
 
 def _mixture(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    """Record the densities of just the components that this task uses, and sum them by class."""
+    """Say again what `Mixture.scores` does, for just the components that this task uses.
+
+    The rule's own code keeps rows on the last axis. Recorded so, it ran a fifth to four fifths
+    slower in onnxruntime.
+    """
     labels = np.arange(len(allowed)) if scorer.labels is None else scorer.labels
     kept = allowed[labels] & (scorer.offsets > ABSENT / 2)
     if scorer.tasks is not None and task is not None:

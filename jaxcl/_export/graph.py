@@ -19,7 +19,7 @@ FLOAT, INT64 = 1, 7  # ONNX's numbers for these types
 
 
 class Value(NDArrayOperatorsMixin):
-    """The result of one ONNX operator, for any number of rows.
+    """The result of one ONNX operator, whose first axis is any number of rows.
 
     Args:
         operator: The operator's name in ONNX.
@@ -34,8 +34,7 @@ class Value(NDArrayOperatorsMixin):
         self.operands = [x if isinstance(x, Value) else np.asarray(x) for x in operands]
 
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **options: Any) -> Any:
-        # The option `out` comes from `a += b`. Python binds `a` to the result, which is enough.
-        if method != "__call__" or options.keys() - {"out"} or ufunc not in UFUNCS:
+        if method != "__call__" or options or ufunc not in UFUNCS:
             return NotImplemented
         how, operands = UFUNCS[ufunc], tuple(map(_as_float, operands))
         return Value(how, *operands) if isinstance(how, str) else how(*operands)
@@ -47,23 +46,17 @@ class Value(NDArrayOperatorsMixin):
         return ANY_ROWS
 
     def __getitem__(self, key: tuple[slice, Any]) -> "Value":
-        """Record `self[:, positions]`, or `self[:, None]`."""
-        if key[1] is None:
-            return Value("Unsqueeze", self, np.int64([1]))
+        """Record `self[:, positions]`."""
         return Value("Gather", self, np.int64(key[1]), axis=1)
-
-    @property
-    def T(self) -> "Value":
-        """The transpose."""
-        return Value("Transpose", self)
 
     def astype(self, dtype: Any) -> "Value":
         """Convert to int64 or to float32."""
         return Value("Cast", self, to=INT64 if np.dtype(dtype).kind == "i" else FLOAT)
 
-    def reshape(self, *shape: int) -> "Value":
-        """Reshape. One of the lengths must be `len(self)`."""
-        return Value("Reshape", self, np.int64([-1 if x == ANY_ROWS else x for x in shape]))
+    def reshape(self, rows: int, *shape: int) -> "Value":
+        """Give each row another shape. `rows` must be `len(self)`."""
+        assert rows == ANY_ROWS
+        return Value("Reshape", self, np.int64([0, *shape]))
 
     def sum(self, axis: int, keepdims: bool = False) -> "Value":
         """Sum along one axis."""

@@ -175,7 +175,7 @@ def test_an_ensemble_is_scored_by_user_beside_its_offline_model(jaxcl):
         (f"{COMMAND} --user day", "--user needs a PersonalizedEnsemble"),
         (f"{COMMAND} --task-name 9", "unknown task 9"),
         ("evaluate model test.csv --label colour", "no column 'colour'"),
-        ("evaluate model empty.csv --label kind", "empty.csv has no rows"),
+        ("evaluate model empty.csv --label kind", "error: empty.csv has no rows"),
         ("evaluate blank test.csv --label kind", "has learned nothing"),
     ],
 )

@@ -27,10 +27,6 @@ class ContinualAdapter(Adapter):
         if self.has_learned:
             self.model._predictor().prepare()
 
-    def read(self, inputs: Any, chunk: Any) -> Any:
-        """Return rows whose text is embedded once, however many answers are wanted."""
-        return self.model.read(inputs.read(chunk))
-
     def answer_names(self, extras: Extras) -> list[str]:
         """Add the headings for a set of labels and for novelty."""
         names = super().answer_names(extras) + ["set"] * (extras.coverage is not None)

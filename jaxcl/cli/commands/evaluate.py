@@ -33,7 +33,7 @@ def evaluate(
     """
     from jaxcl.cli import asking, findings, learning, messages, models, page
     from jaxcl.tables.inputs import check_label_is_a_name
-    from jaxcl.tables.readers import Source, read
+    from jaxcl.tables.readers import Source, TableError, read
     from jaxcl.tables.roles import ids
 
     uses = options.at_most_one(task=task, task_name=task_name, user=user)
@@ -54,7 +54,7 @@ def evaluate(
             for chunk, X, whose in asking.questions(adapter, inputs, owner_at, task_name):
                 yield X, ids(chunk, label_at, classes), whose
             if chunk is None:
-                raise ValueError(f"{table.name} has no rows")
+                raise TableError(f"{table.name} has no rows")
 
         with messages.about_table(table) as caught:
             found = adapter.evaluate(batches())

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from jaxcl._host.terminal import say
 from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
@@ -39,7 +40,6 @@ def learn(
 
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
-    from jaxcl._host.terminal import say
     from jaxcl.cli import learning, models
     from jaxcl.tables.inputs import check_label_is_a_name
     from jaxcl.tables.readers import Source, read

@@ -1,4 +1,4 @@
-"""OSCL's options, where the estimator can check them without loading optax."""
+"""The values of OSCL's options. They stand here so that checking them need not load optax."""
 
 SPANS = ("pair", "all")
 CONTRASTS = ("one-vs-one", "one-vs-all")

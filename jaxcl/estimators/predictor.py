@@ -21,8 +21,8 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import FewClassesWarning, warn
 from jaxcl.estimators.learned import FittedAttributes, Learned
-from jaxcl.rules import fitted, registry
-from jaxcl.rules.fitted import ABSENT, MOST_ROWS_PER_PASS, Rule, evaluate, expanded, rows_per_pass
+from jaxcl.rules import registry
+from jaxcl.rules.fitted import ABSENT, Rule, evaluate, expanded, passes, probabilities
 from jaxcl.selection import Search, choose, search_for, sets
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
@@ -35,7 +35,7 @@ SHARE = number("(0, 1)")
 
 @container
 class Fitted:
-    """What predictions have worked out from one state for one request. It is saved with the state."""
+    """What predictions have worked out from one state for one request. It is saved too."""
 
     request: Request
     retune: float = static()
@@ -97,7 +97,7 @@ class Predictor(FittedAttributes):
 
     @staticmethod
     def of(learned: Learned, options: Any) -> "Predictor":
-        """Return the predictor in `learned.fitted`, putting a new one there if the options differ."""
+        """Return the predictor in `learned.fitted`. If the options differ, put a new one there."""
         found = learned.fitted
         if not (isinstance(found, Predictor) and found.options == options):
             earlier = found.fitted if isinstance(found, Predictor) else found
@@ -132,7 +132,7 @@ class Predictor(FittedAttributes):
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
         """Return calibrated probabilities (rows, classes)."""
-        return self._answers(X, task, lambda logits, _: fitted.probabilities(logits))
+        return self._answers(X, task, lambda logits, _: probabilities(logits))
 
     def predict_set(self, X: Any, coverage: float, task: Any = None) -> np.ndarray:
         """Mark the classes (rows, classes) in each row's set."""
@@ -145,8 +145,7 @@ class Predictor(FittedAttributes):
         """Return how strange each row is."""
         table, novelty = self.read(X), self._novelty
         scores = np.zeros(len(table.X))
-        for start in range(0, len(scores), MOST_ROWS_PER_PASS):
-            some = slice(start, start + MOST_ROWS_PER_PASS)
+        for some in passes(novelty, np.arange(len(scores)), len(self._labels)):
             with np.errstate(over="ignore"):
                 features = expanded(self._encoded(table, some), self.state.relu_weights)
                 scores[some] = novelty.scores(novelty.view.standardised(features))
@@ -222,9 +221,7 @@ class Predictor(FittedAttributes):
     def _outcomes(self, task: int | None) -> Outcomes | None:
         """Task and class weights change only the rule, so rows are judged again without them."""
         choice, options = self._choice(task), self.options
-        if self._family.votes or not (
-            choice.outcomes and (options.task_weights or options.class_weight)
-        ):
+        if self._family.votes or not (options.task_weights or options.class_weight):
             return choice.outcomes
         if (key := (choice.settings, task is not None)) not in self._unweighted:
             self._unweighted[key] = self.search.unweighted_outcomes(choice, known=task is not None)
@@ -237,9 +234,7 @@ class Predictor(FittedAttributes):
             for task_number, rows in self._by_task(task, len(table.X)):
                 rule = self._rule(task_number, calibrated)
                 allowed = self._allowed(rule, task_number)
-                length = rows_per_pass(rule.scorer, len(allowed))
-                for start in range(0, len(rows), length):
-                    some = rows[start : start + length]
+                for some in passes(rule.scorer, rows, len(allowed)):
                     with np.errstate(all="ignore"):
                         logits = evaluate(rule, self._encoded(table, some), task_number, allowed)
                     _check_scored(logits, some)
@@ -249,7 +244,7 @@ class Predictor(FittedAttributes):
                     result[some] = found
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
 
-    def _encoded(self, table: Rows, some: np.ndarray | slice) -> np.ndarray:
+    def _encoded(self, table: Rows, some: np.ndarray) -> np.ndarray:
         usual = self.state.usual if table.has_gaps else None
         return self.state.encoding.features(table.X[some], usual)
 
@@ -260,32 +255,24 @@ class Predictor(FittedAttributes):
         tasks, codes = ids.encode_owners(task, "task", rows)
         ids.check_kinds("task", tasks, self.tasks_[-1:])
         if not self.request.strangers:
-            ids.check_known(
-                "task", tasks, self._task_numbers, ". unknown_task='shared' allows others."
-            )
+            advice = ". unknown_task='shared' allows others."
+            ids.check_known("task", tasks, self._task_numbers, advice)
         return [(self._task_numbers.get(tasks[code]), own) for code, own in rows_by_code(codes)]
 
     def _allowed(self, rule: Rule, task: int | None) -> np.ndarray:
-        """Mark the classes that a task may be given, and warn if a newcomer has shown only a few."""
+        """Mark the classes that a task may be given, and warn if it has shown only a few."""
         if task is None or self.request.all_classes:
             return rule.present
         name, own, in_all = self.tasks_[task], self.state.task_rows(task), self.state.class_rows
         if not (allowed := rule.present & (own > 0)).any():
-            raise ValueError(
-                f"no class of task {name!r} has any weight. See task_weights and class_weight."
-            )
-        count, others_have_them = np.count_nonzero(own), (in_all > own)[own > 0].all()
-        if (
-            others_have_them
-            and count < np.count_nonzero(in_all)
-            and (self.request.strangers or count == 1)
-        ):
-            warn(
-                FewClassesWarning(
-                    f"task {name!r} has rows only of {ids.listing(self._labels[own > 0].tolist())}, so no "
-                    'other class is predicted for it. task_classes="all" lets it choose among all.'
-                )
-            )
+            advice = "See task_weights and class_weight."
+            raise ValueError(f"no class of task {name!r} has any weight. {advice}")
+        count = np.count_nonzero(own)
+        lacks_some = (in_all > own)[own > 0].all() and count < np.count_nonzero(in_all)
+        if lacks_some and (self.request.strangers or count == 1):
+            has = f"task {name!r} has rows only of {ids.listing(self._labels[own > 0].tolist())}"
+            advice = 'task_classes="all" lets it choose among all.'
+            warn(FewClassesWarning(f"{has}, so no other class is predicted for it. {advice}"))
         return allowed
 
 

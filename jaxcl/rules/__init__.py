@@ -1,7 +1,7 @@
 """Classifiers made from cell statistics, differentiable in the rows and in every weight.
 
-`discriminant`, `mixture`, `ridge` and `transfer` each fit a `Rule` to `stats.Cells`. `logits` scores
-rows with it, and `error` estimates its error with a gradient. `registry.py` says how to add a rule.
+`discriminant`, `mixture`, `ridge` and `transfer` each fit a `Rule` to `stats.Cells`. `logits`
+scores rows with it, and `error` is its smooth error. `registry.py` says how to add a rule.
 
 >>> import jax, jax.numpy as jnp
 >>> from jaxcl import rules, stats

@@ -40,23 +40,19 @@ class Mixture:
     labels: Tensor | None  # (components,) each cell's class; None if components are classes
     tasks: Tensor | None  # (components,) each cell's task; None if components are classes
 
-    def log_densities(self, X: Tensor) -> Tensor:
-        """Return each component's log density (components, blends, rows), with its prior."""
-        count, rank, features = self.directions.shape
+    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
+        """Score rows (..., rows, classes). A known task uses its own cell of each class it has."""
+        (count, rank, features), classes = self.directions.shape, allowed.shape[-1]
         along = matmul(self.directions.reshape(-1, features), X.T).reshape(count, rank, len(X))
         along -= self.centres[..., None]
         along *= along
-        logs = matmul(self.gains.reshape(count, -1, rank), along)
+        logs = matmul(self.gains.reshape(count, -1, rank), along)  # (components, blends, rows)
         logs += self.slope.reshape(-1, 1) * matmul(self.linear, X.T)[:, None]
         logs += self.offsets.reshape(count, -1, 1)
-        return logs
-
-    def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
-        """Score rows (..., rows, classes). A known task uses its own cell of each class it has."""
-        xp, logs, classes = namespace(X), self.log_densities(X), allowed.shape[-1]
+        xp = namespace(X)
         if self.labels is not None and self.tasks is not None:
             if task is not None:
-                learned = self.offsets.reshape(len(logs), -1)[:, :1] > ABSENT / 2
+                learned = self.offsets.reshape(count, -1)[:, :1] > ABSENT / 2
                 own = learned & (self.tasks[:, None] == xp.atleast_1d(task))
                 taught = arrays.segment_sum(own.astype(X.dtype), self.labels, classes)[self.labels]
                 logs = xp.where((own | (taught == 0))[:, None], logs, ABSENT)

@@ -1,15 +1,7 @@
 """Covariances and priors that several rules, and the search among them, work out from moments."""
 
-from jaxcl._core import empirical
-from jaxcl._core.arrays import (
-    Tensor,
-    add_diagonal,
-    diagonal,
-    divide,
-    matmul,
-    namespace,
-    solve_lower,
-)
+from jaxcl._core import arrays, empirical
+from jaxcl._core.arrays import Tensor, diagonal, divide, matmul, namespace, solve_lower
 from jaxcl.rules.fitted import ABSENT
 from jaxcl.stats.moments import Moments, Pooling
 
@@ -36,7 +28,7 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
     level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
     level = namespace(covariance).where(level > 0, level, LEAST_VARIANCE * overall)
-    return add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
+    return arrays.add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
 
 
 def whitened(factor: Tensor, covariance: Tensor) -> Tensor:

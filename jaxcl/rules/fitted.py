@@ -4,7 +4,7 @@ A `Rule` holds what all rules share: the scaling of rows, the classes that were 
 temperature. Its `scorer` is the part that differs from rule to rule.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -43,7 +43,7 @@ class Scorer(Protocol):
     """The arrays that one kind of rule has fitted, in a container.
 
     A scorer that projects each row onto many vectors calls them `directions` (..., features), so
-    that `rows_per_pass` can bound its memory.
+    that `passes` can bound its memory.
     """
 
     def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
@@ -103,11 +103,12 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return shares / shares.sum(1, keepdims=True)
 
 
-def rows_per_pass(scorer: Scorer, classes: int) -> int:
-    """Return how many rows to score at a time."""
+def passes(scorer: Any, rows: np.ndarray, classes: int) -> list[np.ndarray]:
+    """Split rows, or their positions, into pieces small enough to score at once."""
     directions = getattr(scorer, "directions", None)
     per_row = classes if directions is None else directions.size // directions.shape[-1]
-    return max(FEWEST_ROWS_PER_PASS, min(NUMBERS_PER_PASS // max(per_row, 1), MOST_ROWS_PER_PASS))
+    length = max(FEWEST_ROWS_PER_PASS, min(NUMBERS_PER_PASS // max(per_row, 1), MOST_ROWS_PER_PASS))
+    return [rows[start : start + length] for start in range(0, len(rows), length)]
 
 
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:

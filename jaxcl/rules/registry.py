@@ -61,7 +61,7 @@ class Family:
         return self.learns_from == "contrasts"
 
 
-_SHRINKAGE, _CONTRASTS = ("shrinkage",), ("span", "contrasts", "priors", "correction")
+_SHRINKAGE, CONTRAST_OPTIONS = ("shrinkage",), ("span", "contrasts", "priors", "correction")
 _Voting = functools.partial(Family, learns_from="contrasts")
 
 FAMILIES = {
@@ -71,8 +71,8 @@ FAMILIES = {
     "transfer": Family("discriminant", for_task="transfer", options=_SHRINKAGE),
     "ridge": Family("ridge"),
     "kernel": Family("discriminant", "mixture", "transfer", learns_from="fourier"),
-    "oscl": _Voting("oscl", options=(*_CONTRASTS, "optimizer"), has_pair_errors=True),
-    "spca": _Voting("spca", options=(*_CONTRASTS, "placement")),
+    "oscl": _Voting("oscl", options=(*CONTRAST_OPTIONS, "optimizer"), has_pair_errors=True),
+    "spca": _Voting("spca", options=(*CONTRAST_OPTIONS, "placement")),
 }
 RULE_OPTIONS = sorted({name for family in FAMILIES.values() for name in family.options})
 

@@ -11,9 +11,11 @@ classes are integers here, and arrays are NumPy's, except in OSCL and in the tun
 | Files | Job |
 | --- | --- |
 | `choice` | what was asked and what was found, as saved data |
-| `search`, `*_search` | which candidates to try, for each kind of statistics that rules learn from |
-| `folds`, `held_out`, `surrogates` | which rows to learn, and which to judge by |
-| `trial`, `modelled`, `margins`, `calibration` | the best candidate, its temperature and outcomes |
+| `search`, `*_search` | which candidates to try, for each kind of statistics |
+| `folds`, `held_out` | which rows to learn, and which to judge by |
+| `mixtures`, `few_rows`, `ridge_formulas`, `grid` | what those searches need |
+| `trial`, `modelled`, `calibration` | the best candidate, its temperature and its outcomes |
+| `margins`, `spread` | how real rows differ from surrogates |
 | `forecast`, `sets`, `novelty` | what users are told |
 | `judges`, `weighting`, `proxies` | task weights |
 """

@@ -56,7 +56,7 @@ def judge(
 
 
 def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> tuple[np.ndarray, ...]:
-    """Return the rivals' leads (rivals, outcomes) over the true class, and which outcomes have any."""
+    """Return the rivals' leads (rivals, outcomes) in the contested outcomes, and mark those."""
     outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
     own = scores[outcome, label]
     scores[outcome, label] = -np.inf

@@ -108,7 +108,5 @@ class Splits:
 
     def by_task(self, part: np.ndarray) -> list[tuple[int, np.ndarray]]:
         """Group judged rows by their part's task, and give each group the number a rule is told."""
-        groups = rows_by_code(self.judged.natural.task[part])
-        return [
-            (task if self.told is None else int(self.told[task]), rows) for task, rows in groups
-        ]
+        groups, told = rows_by_code(self.judged.natural.task[part]), self.told
+        return [(task if told is None else int(told[task]), rows) for task, rows in groups]

@@ -45,9 +45,8 @@ class Grid:
                 taken.append(np.full(classes, -1))
             taken[self.layer[task]][labels] = task
         shape = len(taken), max(classes, 2)
-        fitting = [
-            n for n in PADDED_LAYERS if len(taken) <= n <= self._most_scatters // PADDED_CLASSES
-        ]
+        affordable = self._most_scatters // PADDED_CLASSES
+        fitting = [layers for layers in PADDED_LAYERS if len(taken) <= layers <= affordable]
         if fitting and classes <= PADDED_CLASSES:
             shape = fitting[0], PADDED_CLASSES
         self.owner = np.zeros(shape, np.int32)

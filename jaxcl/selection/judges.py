@@ -77,7 +77,7 @@ class Judge:
         return len(np.unique(label[weights[task] > 0])) == len(np.unique(label))
 
     def _search(self, weights: np.ndarray) -> Search:
-        # Equal weights are the same as none, but for votes: with none, each task has its own labels.
+        # Equal weights are as none, except for votes: with none, each task has its own labels.
         same_as_none = not FAMILIES[self.request.rule].votes and (weights == weights[0]).all()
         task_weights = None if same_as_none else relative(weights)
         return search_for(self.statistics, replace(self.request, task_weights=task_weights))
@@ -129,7 +129,5 @@ class PairJudge(Judge):
         search = VoteSearch(self.statistics, replace(self.request, task_weights=None))
         other = self.held_out and self.held_out.beside(search.view).moments
         cells = other and search.grid.cells(other, tasks=self.told)
-        return search.whole.problem, {
-            "held_out": cells,
-            "threshold": "task" if self.known else "shared",
-        }
+        threshold = "task" if self.known else "shared"
+        return search.whole.problem, {"held_out": cells, "threshold": threshold}

@@ -1,7 +1,7 @@
 """The search for the kernel rule, which must do better than the default rule to be chosen.
 
-The Fourier features' statistics have no folds, so formulas take their place: `penalties` finds the
-settings, and `leave_out` scores rows as if they had not been learned.
+The Fourier features' statistics have no folds, so `ridge_formulas` finds the penalties, and scores
+rows as if they had not been learned.
 """
 
 from collections.abc import Callable
@@ -13,15 +13,13 @@ from jaxcl._core import empirical
 from jaxcl._core.codes import rows_by_code
 from jaxcl.rules import registry
 from jaxcl.rules.fitted import Scorer
-from jaxcl.selection import held_out
 from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Request, Settings
 from jaxcl.selection.folds import Folds, Splits
 from jaxcl.selection.forecast import summary
-from jaxcl.selection.leave_out import LeaveOut
+from jaxcl.selection.held_out import HeldOut, kept_rows
 from jaxcl.selection.modelled import Modelled, uncertainty_of_gain
 from jaxcl.selection.moment_search import MomentSearch
-from jaxcl.selection.penalties import best_penalties
-from jaxcl.selection.surrogates import HeldOut
+from jaxcl.selection.ridge_formulas import LeaveOut, best_penalties
 from jaxcl.selection.trial import Measured, Trial
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import Statistics
@@ -77,13 +75,9 @@ class KernelSearch(MomentSearch):
         """Fit a scorer. The kernel rule's always learns all rows, whatever the `moments`."""
         if settings.rule != self.request.rule:
             return super().fit(settings, moments)
-        units = {
-            "features": self._map,
-            "centre": self._features.centre,
-            "gain": self._features.gain,
-        }
-        whole, penalty = self._feature_folds.whole, self._penalty(settings)
-        return registry.module(settings.rule).fit(whole, **units, penalty=penalty)
+        fit, view = registry.module(settings.rule).fit, self._features
+        units = {"features": self._map, "centre": view.centre, "gain": view.gain}
+        return fit(self._feature_folds.whole, penalty=self._penalty(settings), **units)
 
     def trial_of(self, choice: Choice, splits: Splits, known: bool) -> Trial | None:
         """Leave the model's own rows out by a formula. Another model's rows are simply scored."""
@@ -116,7 +110,7 @@ class KernelSearch(MomentSearch):
     def _scores_of_kept_rows(self, ridge: LeaveOut, judged: Folds) -> HeldOut:
         """Leave out each kept row or, if rows are grouped, each fold's kept rows together."""
         assert judged.kept is not None
-        rows, index = held_out.kept_rows(judged, 4 * ROWS_AT_ONCE)
+        rows, index = kept_rows(judged, 4 * ROWS_AT_ONCE)
         emphasis = 1 if self.folds.emphasis is None else self.folds.emphasis[rows.part]
         label, weight = judged.natural.label[rows.part], judged.kept.own_weight[index] * emphasis
         by_fold = self.statistics.grouped and len(np.unique(judged.fold)) > 1

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from jaxcl.selection.folds import Folds
-from jaxcl.selection.surrogates import evenly
+from jaxcl.selection.held_out import evenly
 from jaxcl.selection.trial import answers
 
 OUTCOMES, FEW_OUTCOMES = 4096, 1024

@@ -5,9 +5,9 @@ import numpy as np
 from jaxcl._core import empirical
 from jaxcl._core.padding import bucket
 from jaxcl.rules import registry
-from jaxcl.selection import surrogates
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.folds import Folds
+from jaxcl.selection.held_out import can_be_exact
 
 LEAST_RANK = 8
 MOST_COMPONENTS = 512
@@ -18,7 +18,7 @@ def affordable_rank(folds: Folds, components: str) -> int:
     """Return a power of two or the number of features; or 0 if no such mixture is affordable."""
     pooling, features = folds.natural.pooling(components), folds.natural.features
     count = len(pooling.weights)
-    if count > MOST_COMPONENTS or not surrogates.can_be_exact(folds):
+    if count > MOST_COMPONENTS or not can_be_exact(folds):
         return 0
     rows = int(np.bincount(pooling.member[folds.parts], folds.rows[folds.parts]).max())
     affordable = bucket(MOST_NUMBERS // (count * features) + 1) // 2

@@ -33,11 +33,8 @@ class MomentSearch(Search):
 
     def __init__(self, statistics: Statistics, request: Request) -> None:
         super().__init__(statistics, request)
-        label, weight = statistics.label, statistics.weight
-        weight = (
-            weight if self.task_weights is None else weight * self.task_weights[statistics.task]
-        )
-        totals = np.bincount(label, weight, statistics.classes)
+        by_task = 1 if self.task_weights is None else self.task_weights[statistics.task]
+        totals = np.bincount(statistics.label, statistics.weight * by_task, statistics.classes)
         self.class_weights = self._class_weights(totals)
         if self.class_weights is not None and not (totals * self.class_weights).any():
             raise ValueError("task_weights and class_weight leave no row with any weight")
@@ -107,7 +104,8 @@ class MomentSearch(Search):
 
     def score(self, candidates: Sequence[Settings], turn: HeldOutTurn, known: bool) -> Scores:
         """Score the candidates. Mixtures that differ only in their blend share one fit."""
-        (_, moments, _), groups, found = turn, defaultdict(list), {}
+        (_, moments, _), groups = turn, defaultdict(list)
+        found: Scores = {}
         for candidate in dict.fromkeys(candidates):
             groups[candidate.linear_part].append(candidate)
         for alike in groups.values():
@@ -124,10 +122,8 @@ class MomentSearch(Search):
 
     def proxy(self, settings: Settings, splits: Splits, known: bool) -> Callable:
         """Model the rule in a few directions, keeping the class weights."""
-        by_class = self.class_weights
-        trained = self.folds.emphasised(
-            None if by_class is None else by_class[self.folds.natural.label]
-        )
+        by_class, label = self.class_weights, self.folds.natural.label
+        trained = self.folds.emphasised(None if by_class is None else by_class[label])
         allowed = self.allowed if known else None
         return proxies.of_rule(settings, replace(splits, trained=trained), allowed)
 

@@ -8,7 +8,7 @@ import scipy
 
 from jaxcl._core import empirical
 from jaxcl.rules import distances
-from jaxcl.selection import few_rows, held_out, mixtures, search, sets, surrogates
+from jaxcl.selection import few_rows, held_out, mixtures, search, sets
 from jaxcl.selection.folds import Folds, Splits
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import View
@@ -53,7 +53,7 @@ class Novelty:
         """The surrogates' scores and weights, and how much more real rows' distances vary."""
         folds = replace(self._folds, kept=None)
         scores, weight, part, own = self._held_out(folds)
-        if surrogates.can_be_exact(folds) and folds.form == "cell":
+        if held_out.can_be_exact(folds) and folds.form == "cell":
             factors, excess = _excess_by_parts(folds, part, weight, own)
             return factors * scores, weight, excess
         return scores, weight, _excess_by_traces(folds, self.view.traces())
@@ -107,7 +107,7 @@ def _excess_by_parts(
 
 
 def _excess_by_traces(folds: Folds, traces: np.ndarray) -> float:
-    """Estimate the same excess without exact surrogates, from the trace of each part's covariance."""
+    """Estimate the same excess without exact surrogates, from the traces of parts' covariances."""
     moments, known = folds.natural, np.flatnonzero(traces > 0)
     cells, cell = np.unique(moments.cell[known], return_inverse=True)
     if len(known) <= len(cells):

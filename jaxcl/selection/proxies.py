@@ -20,10 +20,9 @@ from jaxcl._core.padding import padded
 from jaxcl.rules import covariances, registry
 from jaxcl.rules.errors import smooth_mistakes
 from jaxcl.rules.fitted import ABSENT
-from jaxcl.selection import held_out
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.folds import Splits
-from jaxcl.selection.surrogates import HeldOut
+from jaxcl.selection.held_out import HeldOut, turns
 from jaxcl.stats.forms import Dense, Ragged
 from jaxcl.stats.moments import Moments
 
@@ -75,11 +74,11 @@ def of_rule(
     settings: Settings, splits: Splits, allowed: Allowed, squared: bool = False
 ) -> Callable:
     """Make a proxy of a rule in a few directions. The splits must have no task weights."""
-    target, turns = settings.keywords["target"], []
-    for moments, rows in held_out.turns(splits, exact=True):
+    target, reduced = settings.keywords["target"], []
+    for moments, rows in turns(splits, exact=True):
         basis = _leading_directions(moments, target)
         asked = Questions.of(replace(rows, X=rows.X @ basis), splits, allowed)
-        turns.append((_projected(moments, basis), replace(asked, squared=squared)))
+        reduced.append((_projected(moments, basis), replace(asked, squared=squared)))
     keywords = settings.keywords | {"target": "identity"}
     if "components" in keywords:
         # Weights move a cell's Gaussian only through its prior, which is no guide to what they
@@ -87,7 +86,7 @@ def of_rule(
         keywords |= {"components": "class", "rank": None}
     # Numbers are traced, so that a round with other numbers does not compile again.
     numbers = {name: keywords.pop(name) for name, x in settings.pairs if isinstance(x, float)}
-    stacked = jax.tree.map(_stacked, *turns)
+    stacked = jax.tree.map(_stacked, *reduced)
     return jax.tree_util.Partial(_errors, stacked, numbers, Settings.of(settings.rule, **keywords))
 
 
@@ -101,7 +100,7 @@ def least_squares(splits: Splits) -> Callable:
     return of_rule(Settings.of("ridge", penalty=penalty, target="variance"), splits, None, True)
 
 
-def _errors(turns: tuple, numbers: dict, settings: Settings, task_weights: Array) -> Array:
+def _errors(stacked: tuple, numbers: dict, settings: Settings, task_weights: Array) -> Array:
     @jax.checkpoint  # The gradient keeps one turn at a time.
     def tally(turn: tuple[Moments, Questions]) -> Array:
         moments, asked = turn
@@ -110,7 +109,7 @@ def _errors(turns: tuple, numbers: dict, settings: Settings, task_weights: Array
         allowed = asked.allowed & (moments.by_class.weights > 0)
         return asked.tally(jnp.where(allowed, scorer.scores(asked.X, asked.told, allowed), ABSENT))
 
-    return divide(*lax.map(tally, turns).sum(0))
+    return divide(*lax.map(tally, stacked).sum(0))
 
 
 def _stacked(*arrays: np.ndarray) -> np.ndarray:

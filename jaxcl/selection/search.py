@@ -6,26 +6,27 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jaxcl._core.arrays import divide
-from jaxcl.rules.fitted import Rule, Scorer, rows_per_pass
+from jaxcl.rules.fitted import Rule, Scorer, passes
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.selection import held_out
 from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Request, Settings
 from jaxcl.selection.folds import Folds, Splits
 from jaxcl.selection.modelled import Modelled
-from jaxcl.selection.surrogates import HeldOut
 from jaxcl.selection.trial import Measured, Trial
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import Statistics, View
 
 Scores = dict[Settings, np.ndarray]
-HeldOutTurn = tuple[Splits, Moments, HeldOut]  # the splits, what is learned, and what is judged
+HeldOutTurn = tuple[
+    Splits, Moments, held_out.HeldOut
+]  # the splits, what is learned, and what is judged
 
 
 def scores(scorer: Scorer, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:
     """Score rows (..., rows, classes) in passes, with -inf for the classes not `allowed`."""
-    passes = np.array_split(X, -(-len(X) // rows_per_pass(scorer, len(allowed))))
     with np.errstate(all="ignore"):  # A kept row may be wild.
-        result = np.concatenate([scorer.scores(some, task, allowed) for some in passes], axis=-2)
+        pieces = [scorer.scores(some, task, allowed) for some in passes(scorer, X, len(allowed))]
+    result = np.concatenate(pieces, axis=-2)
     return result if allowed.all() else np.where(allowed, result, -np.inf)
 
 
@@ -84,7 +85,8 @@ class Search(abc.ABC):
 
     def unweighted_outcomes(self, choice: Choice, known: bool) -> Outcomes | None:
         """Judge a weighted rule on rows as they come, without task and class weights."""
-        assert choice.outcomes is not None
+        if choice.outcomes is None:
+            return None
         again = self.assess(choice, Splits(self.folds, self.folds.emphasised(None)), known, False)
         return again.with_uncertainty(choice.outcomes.allowance).outcomes
 

@@ -22,7 +22,7 @@ def members(logits: np.ndarray, outcomes: Outcomes | None, coverage: float) -> n
 
 
 def log_odds(logits: np.ndarray) -> np.ndarray:
-    """Return each class's log odds against the rest. Unlike probabilities, they never round to 1."""
+    """Return each class's log odds against the rest. Probabilities would round to a tie at 1."""
     allowed, logits = logits > ABSENT / 2, np.maximum(logits, ABSENT).astype(float)
     rows, best = np.arange(len(logits)), logits.argmax(1)
     logits -= logits.max(1, keepdims=True)

@@ -43,9 +43,8 @@ class ModelledVotes(modelled.Modelled):
         votes = joined_scores(self.turns, choice.settings)[source]
         spreads = [modelled.outlier_spreads(self.folds, len(part)) for part, _, _ in self.turns]
         wrong, is_usual = answers(votes, truth) != truth, np.concatenate(spreads)[source, 0] == 1
-        return votes, modelled.uncertainty_of_tails(
-            self.folds, wrong.mean() - wrong[is_usual].mean()
-        )
+        added = wrong.mean() - wrong[is_usual].mean()
+        return votes, modelled.uncertainty_of_tails(self.folds, added)
 
 
 class VoteSearch(Search):
@@ -116,9 +115,7 @@ class VoteSearch(Search):
 
     def _pose(self, moments: Moments) -> PosedProblem:
         grid, half = self.grid, None
-        options = {
-            name: self.options[name] for name in ("span", "contrasts", "priors", "correction")
-        }
+        options = {name: self.options[name] for name in registry.CONTRAST_OPTIONS}
         if options["correction"] == "halves":
             some = moments.weighted(self.folds.fold % 2 == 0)
             half = grid.cells(some, pooled=True) if some.weights.any() else None
@@ -164,10 +161,8 @@ def _status(votes: Any) -> oscl.Status:
     return oscl.Status(int(np.bitwise_or.reduce(np.asarray(votes.status))))
 
 
-def _smooth_errors(
-    posed: PosedProblem, asked: Questions, settings: Settings, weights: Array
-) -> Array:
+def _smooth_errors(posed: PosedProblem, asked: Questions, how: Settings, weights: Array) -> Array:
     weights = jnp.pad(weights, (0, posed.problem.tasks - len(weights)))
-    votes: Any = registry.module(settings.rule).fit(posed, weights=weights, **settings.keywords)
+    votes: Any = registry.module(how.rule).fit(posed, weights=weights, **how.keywords)
     told = jnp.full(len(asked.X), -1) if asked.told is None else asked.told
     return divide(*asked.tally(votes.margins(asked.X, told, asked.allowed)))

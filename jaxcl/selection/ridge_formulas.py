@@ -1,7 +1,12 @@
-"""Scores rows as ridge would if it had not learned them, with no folds and no second fit.
+"""Formulas that do for ridge what folds do for the other rules. The kernel rule has no folds.
 
-A row with target t, fitted value f and leverage h would have scored `t + (f - t) / (1 - h)`. See
-Hastie, Tibshirani and Friedman, "The Elements of Statistical Learning", section 7.10.
+`best_penalties` maximises the marginal likelihood. With g the number of a block's weights that the
+rows determine, and s the residual variance, the block's best penalty is `g * s / |weights|^2`. Both
+depend on the penalty, so the update is repeated. See MacKay, "Bayesian Interpolation", 1992.
+
+`LeaveOut` scores rows as if they had not been learned. A row with target t, fitted value f and
+leverage h would have scored `t + (f - t) / (1 - h)`. See Hastie, Tibshirani and Friedman, "The
+Elements of Statistical Learning", section 7.10.
 """
 
 from dataclasses import replace
@@ -12,14 +17,46 @@ import numpy as np
 from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
 from jaxcl.rules import registry
 from jaxcl.rules.covariances import normal_equations
-from jaxcl.selection import held_out
 from jaxcl.selection.folds import Folds, Splits
-from jaxcl.selection.surrogates import HeldOut
+from jaxcl.selection.held_out import HeldOut, turns
 from jaxcl.stats.forms import Ragged
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.scatter import Scatter
 
+MOST_ROUNDS, CLOSE_ENOUGH = 8, 0.03  # Stop when g changes by less than this share.
+# The first penalties determine at most this many weights for each row, since the rounds get
+# nowhere from a fit that is nearly exact.
+FIRST_FREEDOM = 0.1
+STRIDE = 1.5  # The plain update creeps, so its factor is raised to this power.
 MOST_LEVERAGE = 0.999
+
+
+def best_penalties(moments: Moments, block: np.ndarray, rows: int) -> np.ndarray:
+    """Return each block's penalty for each unit of the rows' weight. `block` is each feature's."""
+    scatter, products = normal_equations(moments)
+    classes, traces = moments.by_class.weights.astype(float), np.bincount(block, scatter.diagonal())
+    weight = classes.sum()
+    squares = weight - classes @ classes / weight  # of the centred targets
+    if not (squares > 0 and traces.any()):
+        return np.ones(len(traces))
+    traces = np.maximum(traces, 1e-6 * traces.max())
+    penalty = traces * len(traces) / (FIRST_FREEDOM * rows)
+    least = 1e-5 * traces / np.bincount(block)  # Less would be lost in float32's rounding.
+    before: np.ndarray = np.zeros(len(traces))
+    for _ in range(MOST_ROUNDS):
+        diagonal = penalty[block].astype(np.float32)
+        inverse = invert_lower(cholesky(add_diagonal(scatter, diagonal))[None])[0]
+        directions = products @ inverse.T @ inverse
+        freedom = np.bincount(block, 1 - diagonal * np.einsum("ij,ij->j", inverse, inverse))
+        lengths = np.bincount(block, np.square(directions, dtype=float).sum(0))
+        residual = squares - np.vdot(directions, products) - penalty @ lengths
+        noise = max(residual, 1e-4 * squares) / max(rows - 1 - freedom.sum(), 1)
+        ratio = np.maximum(freedom, 1e-3) * noise / np.maximum(lengths * penalty, 1e-30)
+        penalty = np.clip(penalty * np.clip(ratio, 1 / 30, 30) ** STRIDE, least, 1e3 * traces)
+        if np.abs(freedom - before).sum() < CLOSE_ENOUGH * freedom.sum():
+            break
+        before = freedom
+    return penalty / weight
 
 
 class LeaveOut:
@@ -27,9 +64,8 @@ class LeaveOut:
 
     def __init__(self, moments: Moments, penalty: np.ndarray) -> None:
         self._moments = moments
-        self._linear: Any = registry.module("ridge").fit(
-            moments, penalty=penalty, target="identity"
-        )
+        fit = registry.module("ridge").fit
+        self._linear: Any = fit(moments, penalty=penalty, target="identity")
         factor = cholesky(add_diagonal(normal_equations(moments)[0], penalty))
         self._whitener = invert_lower(factor[None])[0]
         self._freedom = 1 + float((1 - penalty * np.square(self._whitener).sum(0)).sum())
@@ -67,7 +103,7 @@ class LeaveOut:
         means = self._linear.scores(natural.means, None, None)
         of_scores = replace(natural, means=means, scatters=Ragged(scatters, ones, ones))
         scored = replace(judged, natural=of_scores)
-        [(_, made_up)] = held_out.turns(Splits(scored, scored, apart=True))
+        [(_, made_up)] = turns(Splits(scored, scored, apart=True))
         leverage = self._freedom * moments.weights / judged.rows / moments.weights.sum()
         leverage = np.minimum(leverage, MOST_LEVERAGE)[made_up.part, None].astype(np.float32)
         target = self._targets(natural.label[made_up.part])

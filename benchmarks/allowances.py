@@ -1,4 +1,4 @@
-"""Fit the constants in `selection/allowances.py`, on rows kept aside from training rows.
+"""Fit the corrections for surrogates in `_core/empirical.py`, on rows kept from training rows.
 
 Each is swept in turn, with the others as they are in the source. A value marked * is the source's:
 if another is clearly better, put it there and run this again.
@@ -6,28 +6,28 @@ if another is clearly better, put it there and run this again.
 
 import warnings
 from collections import defaultdict
-from dataclasses import replace
+from unittest import mock
 
 import numpy as np
-from jaxcl.selection.allowances import FITTED
 
 from benchmarks.common import harness, hindsight, image_streams, tables
 from jaxcl import ContinualClassifier
+from jaxcl._core import empirical
 from jaxcl.selection.choice import Choice
 from jaxcl.selection.forecast import summary
 
 RANKING = {
-    "overdispersed": (0.0, 0.2, 0.4, 0.6, 0.9),
-    "crowded": (0.0, 0.15, 0.3, 0.45, 0.6),
+    "RANKING_DISCOUNT_FOR_OVERDISPERSION": (0.0, 0.2, 0.4, 0.6, 0.9),
+    "RANKING_DISCOUNT_FOR_FEW_ROWS": (0.0, 0.15, 0.3, 0.45, 0.6),
 }
 FORECASTING = {
-    "outliers": (0.0, 0.02, 0.03, 0.04, 0.06),
-    "wide": (0.0, 0.1, 0.2, 0.25, 0.3),
-    "look_alikes": (0.0, 1.0, 1.5, 2.0, 3.0),
-    "tails_doubt": (0.0, 1.0, 1.5, 2.0, 3.0),
-    "gain_doubt": (0.0, 0.1, 0.15, 0.2, 0.3),
+    "OUTLIER_SHARE": (0.0, 0.02, 0.03, 0.04, 0.06),
+    "FORECAST_DISCOUNT_FOR_WIDTH": (0.0, 0.1, 0.2, 0.25, 0.3),
+    "FORECAST_DISCOUNT_FOR_OVERDISPERSION": (0.0, 1.0, 1.5, 2.0, 3.0),
+    "UNCERTAINTY_OF_TAILS": (0.0, 1.0, 1.5, 2.0, 3.0),
+    "UNCERTAINTY_OF_GAIN": (0.0, 0.1, 0.15, 0.2, 0.3),
 }
-NOVELTY = {"outward": (0.0, 0.25, 0.5, 0.75, 1.0)}
+NOVELTY = {"OUTWARD_SHARE": (0.0, 0.25, 0.5, 0.75, 1.0)}
 FALSE_ALARMS = (0.01, 0.05)
 KEEL = [
     "banana",
@@ -97,37 +97,33 @@ def cases(arguments):
 
 
 def sweep(model, X, y):
-    """For each constant's each value: the regret, the forecasts' faults, or the false alarms."""
-    search, errors = model._predictor().method._search, hindsight.errors(model, X, y)
+    """Yield each constant's name and value, with the regret, forecast or false alarms it gives."""
+    search, errors = model._predictor().search, hindsight.errors(model, X, y)
     linear = [each for each in errors if each.rule == "discriminant"]
-    first, _ = search.best_of("discriminant")
-    trial, least = search.trial(search._own, list(errors)), min(errors.values())
+    first, _ = search.best_linear()
+    trial = search.trial(search.ranking_splits, list(errors), known=False)
 
     def chosen():
         best = trial.best(linear)
         alike = (each for each in errors if each.keywords["target"] == best.keywords["target"])
         return best, trial.best([best, *(each for each in alike if each.rule == "mixture")])
 
-    scores, novelty = model.novelty(X), model._predictor()._novelty[1]
-    for value in NOVELTY["outward"]:
-        allowances = replace(FITTED, outward=value)
-        yield (
-            "outward",
-            value,
-            [(scores > novelty.threshold(x, allowances)).mean() for x in FALSE_ALARMS],
-        )
+    def forecast(settings):
+        choice, truth = Choice(settings, baseline=baseline, spread=first.spread), errors[settings]
+        error, low, high = summary(trial.assess(choice, calibrate=False).outcomes)
+        return [abs(error - truth), low <= truth <= high, high - low]
+
     baseline, best = chosen()
-    for name, values in (RANKING | FORECASTING).items():
+    for name, values in (RANKING | FORECASTING | NOVELTY).items():
         for value in values:
-            trial.allowances = replace(FITTED, **{name: value})
-            if name in RANKING:
-                yield name, value, [errors[chosen()[1]] - least]
-                continue
-            for settings in (baseline, best):
-                choice = Choice(settings, baseline=baseline, spread=first.spread)
-                error, low, high = summary(trial.assess(choice, calibrate=False).outcomes)
-                truth = errors[settings]
-                yield name, value, [abs(error - truth), low <= truth <= high, high - low]
+            with mock.patch.object(empirical, name, value):
+                if name in RANKING:
+                    found = [[errors[chosen()[1]] - min(errors.values())]]
+                elif name in FORECASTING:
+                    found = [forecast(baseline), forecast(best)]
+                else:
+                    found = [[model.is_novel(X, rate).mean() for rate in FALSE_ALARMS]]
+            yield from ((name, value, figures) for figures in found)
 
 
 def main(arguments):
@@ -137,7 +133,8 @@ def main(arguments):
     for source, model, X, y in cases(arguments):
         for name, value, figures in sweep(model, X, y):
             found[name, value][source].append(figures)
-        regret = found["crowded", FITTED.crowded][source][-1][0]
+        name = "RANKING_DISCOUNT_FOR_FEW_ROWS"
+        regret = found[name, getattr(empirical, name)][source][-1][0]
         name, error = f"{source}, {model.counts_.sum():,}", harness.percent(1 - model.score(X, y))
         row(name, harness.percent(regret), model.forecast(), error)
     row = harness.table(
@@ -148,7 +145,7 @@ def main(arguments):
         for value in values:
             means = np.mean([np.mean(each, 0) for each in found[name, value].values()], 0)
             figures = " / ".join(harness.percent(each, 2) for each in means)
-            cells.append(f"{value:g}{'*' * (value == getattr(FITTED, name))}: {figures}")
+            cells.append(f"{value:g}{'*' * (value == getattr(empirical, name))}: {figures}")
         row(name, "; ".join(cells))
 
 

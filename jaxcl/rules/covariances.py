@@ -10,6 +10,8 @@ from jaxcl.stats.moments import Moments, Pooling
 TARGETS = {"identity": "each column's span", "variance": "each column's variance"}
 # If every class is a single point, this share of all rows' variance stands in for their own.
 LEAST_VARIANCE = 1e-6
+# A GPU's division is not exact, so there a single point seems to spread by a few rounding steps.
+ROUNDING_STEPS = 8
 
 
 def target_diagonal(moments: Moments, target: str) -> Tensor:
@@ -27,7 +29,9 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     """
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
     level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
-    level = namespace(covariance).where(level > 0, level, LEAST_VARIANCE * overall)
+    xp = namespace(covariance)
+    rounding = (ROUNDING_STEPS * xp.finfo(covariance.dtype).eps) ** 2 * moments.variances
+    level = xp.where((diagonal(covariance) > rounding).any(), level, LEAST_VARIANCE * overall)
     return arrays.add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
 
 

@@ -1,5 +1,6 @@
 """What every rule function must do. One that is registered and exported is checked unasked."""
 
+import dataclasses
 import functools
 import inspect
 
@@ -142,6 +143,15 @@ def test_gradients_are_finite_on_awkward_statistics(name, dtype):
             arguments = rows, ROW_WEIGHTS, task_weights, numbers_of(name)
             found = jax.tree.leaves(loss_and_gradient(name)(arguments, mask))
             assert all(np.isfinite(leaf).all() for leaf in found), case
+
+
+@every_rule
+def test_a_spread_that_is_only_rounding_counts_as_none(name):
+    """A GPU leaves such a spread in cells of one row."""
+    exact = cells_of(mask=np.isin(np.arange(ROWS), np.unique(Y, return_index=True)[1]))
+    noise = 1e-14 * exact.weights[..., None, None] * np.eye(FEATURES, dtype=np.float32)
+    rounded = dataclasses.replace(exact, scatter=exact.scatter + noise)
+    assert_allclose(answers(name, rounded, None, {}), answers(name, exact, None, {}), rtol=1e-3)
 
 
 @every_rule

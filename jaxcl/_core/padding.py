@@ -1,17 +1,17 @@
-"""Few shapes, so that few programs are compiled."""
+"""Round sizes up to a few fixed ones, because JAX compiles a program again for each new shape."""
 
 import numpy as np
 
 
 def bucket(size: int, least: int = 1, ratio: int = 2) -> int:
-    """The first of `least`, `least * ratio`, ... that holds `size`."""
+    """Return the first of `least`, `least * ratio`, `least * ratio**2`, ... that holds `size`."""
     while least < size:
         least *= ratio
     return least
 
 
 def padded(array: np.ndarray, length: int) -> np.ndarray:
-    """An array with zeros added along its first axis."""
+    """Return an array whose first axis is filled up to `length` with zeros."""
     if len(array) == length:
         return array
     result = np.zeros((length, *array.shape[1:]), array.dtype)

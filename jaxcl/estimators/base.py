@@ -99,7 +99,8 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
 
     def _learned_by(self, other: Any) -> Learned:
         """Return what another model has learned, so that it can be merged into this one."""
-        kind = next(x for x in reversed(type(self).__mro__) if "merge" in vars(x))
+        estimators = (x for x in reversed(type(self).__mro__) if issubclass(x, Estimator))
+        kind = next(x for x in estimators if hasattr(x, "_constraints"))  # not a user's subclass
         if not isinstance(other, kind):
             raise TypeError(
                 f"only another {kind.__name__} can be merged, not {type(other).__name__}"

@@ -1,12 +1,18 @@
-"""The one store of states by id."""
+"""The one store of states by id, and the state of an estimator that is built on it.
 
+This file does not import scikit-learn, so that reading a saved model need not.
+"""
+
+import dataclasses
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from rpds import HashTrieMap
 
-from jaxcl._host.ids import Id
+from jaxcl._core.containers import container
+from jaxcl._host.ids import Id, check_kinds
 
 T = TypeVar("T")
 
@@ -23,14 +29,14 @@ class ById(Mapping[Id, T]):
     """
 
     def __init__(self, entries: Mapping[Id, T] | Iterable[tuple[Id, T]] = ()) -> None:
-        numbered = {key: (i, value) for i, (key, value) in enumerate(dict(entries).items())}
-        self._entries: HashTrieMap[Id, tuple[int, T]] = HashTrieMap(numbered)
+        numbered = {key: (i, key, value) for i, (key, value) in enumerate(dict(entries).items())}
+        self._entries: HashTrieMap[Id, tuple[int, Id, T]] = HashTrieMap(numbered)
         self._arrivals = len(numbered)
 
     def updated(self, changes: Mapping[Id, T]) -> Self:
         """Return a copy with these entries added or replaced."""
         numbered = {
-            key: (self._entries.get(key, (arrival, None))[0], value)
+            key: (*self._entries.get(key, (arrival, key))[:2], value)
             for arrival, (key, value) in enumerate(changes.items(), self._arrivals)
         }
         return self._with(self._entries.update(numbered), self._arrivals + len(changes))
@@ -46,17 +52,21 @@ class ById(Mapping[Id, T]):
         """Return enough ids to show whether they are text or numbers: two, as one may be None."""
         return list(itertools.islice(self._entries, 2))
 
+    def own(self, keys: Iterable[Id]) -> Iterator[Id]:
+        """Yield the store's own objects for these ids, so that keeping them takes no new memory."""
+        return (self._entries[key][1] for key in keys)
+
     def items(self) -> Any:
         """Return the ids with their states, in order of arrival."""
-        entries = sorted(self._entries.items(), key=lambda entry: entry[1][0])
-        return {key: value for key, (_, value) in entries}.items()
+        entries = sorted(self._entries.values(), key=operator.itemgetter(0))
+        return {key: value for _, key, value in entries}.items()
 
     def values(self) -> Any:
         """Return the states, in order of arrival."""
         return [value for _, value in self.items()]
 
     def __getitem__(self, key: Id) -> T:
-        return self._entries[key][1]
+        return self._entries[key][2]
 
     def __contains__(self, key: object) -> bool:
         return key in self._entries
@@ -74,3 +84,22 @@ class ById(Mapping[Id, T]):
         new = object.__new__(type(self))
         new._entries, new._arrivals = entries, arrivals
         return new
+
+
+@container
+class Roster:
+    """The state of a `PerIdEstimator`. Subclass it to add what all users or series share.
+
+    Attributes:
+        options: The checked options that learning began with, and that only `fit` can change.
+        columns: The `Schema` of the input, or None if the input has no columns.
+        members: The state of each user or series.
+    """
+
+    options: dict[str, Any]
+    columns: Any
+    members: ById[Any] = dataclasses.field(default_factory=ById, kw_only=True)
+
+    def check(self) -> None:
+        """Refuse a file whose ids are of several kinds."""
+        check_kinds("its ids", self.members)

@@ -6,17 +6,19 @@ pair of classes, or one for every node of a binary tree. The functions take NumP
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxcl._core.arrays import Tensor, matmul, namespace
+from jaxcl._core.codes import positions
 
 T = TypeVar("T")
 KINDS = ("pairs", "tree")
 # Rounded probabilities may sum to more than one. Rounding to two decimals adds at most this much
 # to each, and rounding to bfloat16 adds at most this much to their sum.
 ROUNDING = 0.005
+CERTAIN = 1e4  # log-odds
 
 
 def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tuple[T, ...]]]:
@@ -79,3 +81,29 @@ def logits(odds: Tensor, membership: np.ndarray) -> Tensor:
     """
     xp = namespace(odds)
     return -matmul(xp.logaddexp(0, xp.concatenate([-odds, odds], -1)), membership)
+
+
+class ContrastTable:
+    """The contrasts of some classes, worked out once for code that scores a few rows at a time.
+
+    Attributes:
+        classes: The classes, in order.
+        position: Each class's position among them.
+        all: For each contrast, the classes on its first side and those on its second.
+        signs: What the function `signs` returns.
+        of_class: For each class's position, the positions of the contrasts that it is in.
+    """
+
+    def __init__(self, classes: Sequence[Any], kind: str) -> None:
+        self.classes, self.position = list(classes), positions(classes)
+        self.all, self.signs = list(sides(classes, kind)), signs(len(classes), kind)
+        self.of_class = [np.flatnonzero(row).tolist() for row in self.signs]
+        self._membership = membership(self.signs).astype(float)
+
+    def logits(self, odds: np.ndarray, absent: np.ndarray | None = None) -> np.ndarray:
+        """Do as the function `logits`, leaving out the classes that are `absent` in each row."""
+        if absent is None:
+            return logits(odds, self._membership)
+        lost = absent @ self.signs[:-1]  # An absent class loses all its contrasts for certain.
+        odds = np.where(lost == 0, odds, -CERTAIN * lost)
+        return np.where(absent, -np.inf, logits(odds, self._membership))

@@ -1,16 +1,21 @@
-"""A learner at rest between rows, as a flat record of arrays that holds no tableau.
+"""A learner's state between two rows, as a *record*: a flat dict of arrays that holds no tableau.
 
-The tableaus are rebuilt for every row, so a result cannot depend on where a stream was cut, saved
-or batched. A record's arrays are named as the fields of the learners' states are.
+A record's arrays have the names of the fields that they come from, and its `weights` are the whole
+learner's. The tableaus are rebuilt for every row. A result therefore cannot depend on where a
+stream was cut into batches, or saved.
+
+A user's record does not hold the prior. That is read from their *start*, which is the record that
+they began with.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxcl import ist
@@ -21,7 +26,67 @@ from jaxcl.ensemble._settings import Settings
 from jaxcl.ensemble._tableau import Tableau, parts_of
 from jaxcl.ist import resting
 
-Record = Mapping[str, Array]
+Record = Mapping[str, Any]
+
+# The arrays that are made of the experts' votes, and all whose last axis begins with the experts.
+FROM_VOTES = ("window", "queue", "pull", "coefficients")
+BY_EXPERT = (*FROM_VOTES, "weights", "averages", "basis")
+NEW = -1  # in `rearranged`, an expert that had no position before
+
+
+@jax.jit
+def from_prior(learner: Learner, prior: Array) -> Record:
+    """Return the record of a user who has had no rows, and whose weights are the prior."""
+    return _rest(learner, learner.init(prior))
+
+
+@functools.partial(jax.jit, static_argnames="signed")
+def from_offline_rows(learner: Learner, rows: Array, settings: Settings, signed: bool) -> Record:
+    """Return the record of the state that `offline.start` makes from these agreements."""
+    return _rest(learner, offline.start(learner, rows, settings, signed))
+
+
+def taught(learner: Learner, record: Record, start: Record, agreement: Array) -> Record:
+    """Return a record after it has learned one more row."""
+    state, _ = learner.step(_wake(learner, record, start), Row(agreement))
+    return _rest(learner, state)
+
+
+def solved(learner: Learner, record: Record, start: Record) -> Record:
+    """Take the tableaus to their optima after the window was edited, and restart their averages."""
+
+    def solve(part: Any) -> Any:
+        if isinstance(part, AveragedState):
+            inner = ist.settle(part.inner)
+            return replace(part, inner=inner, averages=ist.weights(inner))
+        return ist.settle(part) if _is_tableau(part) else part
+
+    state = _wake(learner, record, start)
+    state = jax.tree.map(solve, state, is_leaf=lambda x: isinstance(x, AveragedState | ist.State))
+    return _rest(learner, state)
+
+
+def with_abstentions(record: Record, experts: Sequence[int]) -> Record:
+    """Return a NumPy record in which these experts never voted. It must then be `solved`."""
+    erased = {name: record[name].copy() for name in FROM_VOTES if name in record}
+    for values in erased.values():
+        values[..., experts] = 0
+    return {**record, **erased}
+
+
+def rearranged(record: Record, order: Sequence[int]) -> Record:
+    """Return a NumPy record with other experts. `order` gives each one's old position, or `NEW`.
+
+    A new expert has no weight, and has abstained so far. Only differences in `pull` matter, so it
+    gets the others' mean pull, which speaks neither for it nor against it.
+    """
+    result, experts = dict(record), record["window"].shape[-1]
+    for name in record.keys() & BY_EXPERT:
+        values = record[name]
+        new = values.mean(-1, keepdims=True) if name == "pull" else 0
+        arranged = np.where(np.equal(order, NEW), new, values[..., order])
+        result[name] = np.concatenate([arranged, values[..., experts:]], -1)
+    return result
 
 
 def _is_tableau(part: Any) -> bool:
@@ -31,7 +96,7 @@ def _is_tableau(part: Any) -> bool:
 def _rest(learner: Learner, state: Any) -> Record:
     record: dict[str, Array] = {}
     for path, part in jax.tree.leaves_with_path(state, _is_tableau):
-        if _is_tableau(part):  # Its members differ only in their bases and their flags.
+        if _is_tableau(part):  # Its members share their rows, and differ in bases and flags.
             each = jax.vmap(resting.rest)(part)
             record |= {name: values[0] for name, values in each.items()}
             record |= {"basis": each["basis"], "status": jnp.bitwise_or.reduce(each["status"])}
@@ -40,45 +105,19 @@ def _rest(learner: Learner, state: Any) -> Record:
     return record | {"weights": learner.weights(state)}
 
 
-def _wake(learner: Learner, record: Record, prior: Array) -> Any:
+def _wake(learner: Learner, record: Record, start: Record) -> Any:
+    # Once a signed learner has begun, only its unsigned members read the prior. Their averages
+    # began at it.
+    prior = jnp.pad(start["averages"][0], (0, 1)) if "surprise" in start else start["weights"]
+
     def part(path: Any, new: Any) -> Any:
         if not _is_tableau(new):
             return record.get(path[-1].name, new)
         margins = parts_of(learner, Tableau)[0].members(prior)[0].ravel()
         last_good = record.get("averages", record["weights"][None])
-
-        def member(new: ist.State, basis: Array, weights: Array, margin: Array) -> ist.State:
-            return resting.wake(new, {**record, "basis": basis, "weights": weights}, margin)
-
         return jax.vmap(member)(new, record["basis"], last_good, margins)
 
+    def member(new: ist.State, basis: Array, weights: Array, margin: Array) -> ist.State:
+        return resting.wake(new, {**record, "basis": basis, "weights": weights}, margin)
+
     return jax.tree.map_with_path(part, learner.init(prior), is_leaf=_is_tableau)
-
-
-@functools.partial(jax.jit, static_argnames="signed")
-def first(learner: Learner, agreement: Array, settings: Settings, signed: bool) -> Record:
-    """The record of `offline.start`."""
-    return _rest(learner, offline.start(learner, agreement, settings, signed))
-
-
-def taught(learner: Learner, record: Record, prior: Array, agreement: Array) -> Record:
-    """The record after one more row."""
-    return _rest(learner, learner.step(_wake(learner, record, prior), Row(agreement))[0])
-
-
-def solved(learner: Learner, record: Record, prior: Array) -> Record:
-    """A record whose window was edited, with its tableaus at their optima and averaged afresh."""
-
-    def solve(part: Any) -> Any:
-        if isinstance(part, AveragedState):
-            inner = ist.settle(part.inner)
-            return replace(part, inner=inner, averages=ist.weights(inner))
-        return ist.settle(part) if _is_tableau(part) else part
-
-    state = _wake(learner, record, prior)
-    return _rest(
-        learner,
-        jax.tree.map(
-            solve, state, is_leaf=lambda part: isinstance(part, AveragedState | ist.State)
-        ),
-    )

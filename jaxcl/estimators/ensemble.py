@@ -1,114 +1,119 @@
-"""The estimator for each user's own weights."""
+"""`PersonalizedEnsemble`, the estimator that learns each user's own weights over some experts."""
 
 import functools
 import operator
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 from scipy.special import softmax
 
+from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
+from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl._host.limits import check_limit
-from jaxcl.estimators import _ensemble_editing as _editing
-from jaxcl.estimators import _ensemble_lanes as _lanes
-from jaxcl.estimators import _ensemble_sizes as _sizes
-from jaxcl.estimators._base import Estimator, update
-from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._ensemble_contrasts import Contrast, Contrasts
-from jaxcl.estimators._ensemble_recipe import Recipe
-from jaxcl.estimators.ensemble_state import NOBODY, Population, User
-from jaxcl.tables.votes import Votes, read_votes
-
-SHARE_THEM = "Share them among several models."
-CHANGED = "the options changed after learning began; only fit can change them"
-_options_of = operator.attrgetter(
-    *("margin", "prior_share", "window", "contrasts", "method", "max_pivots"),
-    *("gate_threshold", "gate_batch", "signed", "settings"),
-)
+from jaxcl.ensemble.contrasts import KINDS
+from jaxcl.ensemble.records import NEW
+from jaxcl.estimators import ensemble_editing
+from jaxcl.estimators.base import BaseClassifier, update
+from jaxcl.estimators.ensemble_state import SETTINGS, Contrast, Population, User
+from jaxcl.estimators.options import checked_options, option, with_options
+from jaxcl.estimators.per_id import PerIdEstimator
+from jaxcl.ist.methods import METHODS
+from jaxcl.tables.batch import Batch, read_batch
+from jaxcl.tables.votes import ExpertVotes, read_votes
 
 
-class PersonalizedEnsemble(Estimator):
+@with_options
+class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
     """Keeps each user's own weights over a set of experts, and adapts them row by row.
 
-    >>> users = PersonalizedEnsemble()
-    >>> votes = [["cat", "dog"], ["dog", "cat"]]
-    >>> users = users.partial_fit(votes, ["cat", "dog"], user="ann")
-    >>> users = users.partial_fit(votes, ["dog", "cat"], user="bo")
-    >>> users.predict([["cat", "dog"]] * 2, user=["ann", "bo"]).tolist()
-    ['cat', 'dog']
+    An *expert* is a classifier that was trained offline. Its prediction for a row is its *vote*.
+    The classes are split into two-sided *contrasts*, and a user has weights for each contrast.
 
-    Only `fit` can change the options of a model that has learned. Any threads may learn and
-    predict.
+    Once a model has learned, only `fit` can change its options. Any threads may learn and predict.
 
     Args:
-        margin: `"auto"` mixes tableaus of several margins and prior shares with smoother learners,
-            by how well each has predicted that user. A number gives one tableau with that margin,
-            which at 0 is the published program.
-        prior_share: With a number as `margin`: the share in [0, 1) that stays on the weights from
-            `fit`. At 0, users start from the tableau of the last rows given to `fit`.
-        window: The number of each user's latest rows that a tableau is fitted to.
-        contrasts: A learner for all `"pairs"` of classes, or for each node of a `"tree"` over the
-            sorted classes, which must then all be known from the start.
-        method: As in `ist.init`.
-        max_pivots: As in `ist.simulate`.
-        gate_threshold: With a number as `margin`, turns on Fast-IST's gate; see `ist.Gate`.
-        gate_batch: That gate's batch length.
-        vote_classes: For votes that are probabilities: the labels of their last axis. With these
-            a model can predict before it has learned, by equal weights.
-        signed: Lets weights be negative and have any sum, and gives each contrast a `bias`. That
-            helps where some experts are reliably wrong, or where labels come in runs.
-        settings: The committee's numbers: an `ensemble.Settings`, or a dict of some of them. A
-            model keeps those that it began with, whatever the defaults become.
+        margin: The default, `"auto"`, uses a committee. It mixes several tableaus with smoother
+            learners, by how well each has predicted that user. A number in [0, 1] gives one
+            tableau with that margin. At 0 that is the published program.
+        prior_share: With a number as `margin`: the share in [0, 1) of a user's weights that stays
+            on the weights from `fit`. At the default, 0, users start from the tableau of the last
+            rows given to `fit`.
+        window: The number of each user's latest rows that a tableau is fitted to. Default 100.
+        contrasts: `"pairs"` (the default) has a contrast for each pair of classes. `"tree"` has one
+            for each node of a binary tree over the sorted classes, which must all be known from
+            the start.
+        method: How a tableau pivots, as in `ist.init`. Default `"primal"`.
+        max_pivots: The most pivots that one row may take. The default, None, sets no limit.
+        gate_threshold: With a number as `margin`, this turns on Fast-IST's gate: see `ist.Gate`.
+        gate_batch: The length of that gate's batches. Default 10.
+        vote_classes: For votes that are probabilities, the labels of their last axis. With these,
+            a model can predict by equal weights before it has learned anything.
+        signed: If true, weights may be negative and have any sum, and each contrast has a `bias`.
+            That helps where some experts are reliably wrong, or where labels come in runs.
+        settings: The committee's numbers: an `ensemble.Settings`, or a dict of some of its fields.
+            With None, a model keeps the numbers that it began with, even if the defaults change.
+
+    Example:
+        Ann's labels follow the first expert, and Bo's follow the second.
+
+        >>> users = PersonalizedEnsemble()
+        >>> votes = [["cat", "dog"], ["dog", "cat"]]
+        >>> users = users.partial_fit(votes, ["cat", "dog"], user="ann")
+        >>> users = users.partial_fit(votes, ["dog", "cat"], user="bo")
+        >>> users.predict([["cat", "dog"]] * 2, user=["ann", "bo"]).tolist()
+        ['cat', 'dog']
     """
 
-    signed, settings = False, None  # for pickles from before these options
+    margin: float | str = option("auto", one_of("auto") | number("[0, 1]"))
+    prior_share: float = option(0.0, number("[0, 1)"))
+    window: int = option(100, whole(1))
+    contrasts: str = option("pairs", one_of(*KINDS))
+    method: str = option("primal", one_of(*METHODS))
+    max_pivots: int | None = option(None, whole(0) | NONE)
+    gate_threshold: int | None = option(None, whole(0) | NONE)
+    gate_batch: int = option(10, whole(1))
+    vote_classes: Any = option(None)
+    signed: bool = option(False, BOOLEAN)
+    settings: Any = option(None, SETTINGS | NONE)
+
+    _free_options = ("vote_classes", "settings")
+    _summary = ("rows", "error", "offline_error", "status")
 
     __metadata_request__partial_fit = __metadata_request__score = {"user": True}  # noqa: RUF012
     __metadata_request__predict = __metadata_request__predict_proba = {"user": True}  # noqa: RUF012
 
-    def __init__(
-        self,
-        *,
-        margin: float | str = "auto",
-        prior_share: float = 0.0,
-        window: int = 100,
-        contrasts: str = "pairs",
-        method: str = "primal",
-        max_pivots: int | None = None,
-        gate_threshold: int | None = None,
-        gate_batch: int = 10,
-        vote_classes: Any = None,
-        signed: bool = False,
-        settings: Any = None,
-    ) -> None:
-        self.margin = margin
-        self.prior_share = prior_share
-        self.window = window
-        self.contrasts = contrasts
-        self.method = method
-        self.max_pivots = max_pivots
-        self.gate_threshold = gate_threshold
-        self.gate_batch = gate_batch
-        self.vote_classes = vote_classes
-        self.signed = signed
-        self.settings = settings
+    def check(self, state: Population | None) -> None:
+        """Refuse options that contradict each other, or those that `state` was learned with."""
+        if self.margin == "auto" and (self.prior_share or self.gate_threshold is not None):
+            raise ValueError("prior_share and gate_threshold need a number as margin, not 'auto'")
+        if self.margin != "auto" and (self.signed or self.settings is not None):
+            raise ValueError("signed and settings are the committee's, and need margin='auto'")
+        if state is not None and self.settings is not None:
+            self.check_unchanged(settings=state.settings)
+        super().check(state)
 
     @update
     def fit(self, votes: Any, y: Any, *, vote_classes: Any = None) -> Self:
-        """Start afresh, with the offline model that every new user starts from."""
-        read = self._read(votes, vote_classes, None)
-        labels, codes = ids.encode_labels(y, len(read.values), self)
-        if len(codes) == 0:
+        """Start afresh, and learn the offline model that every new user starts from.
+
+        Args:
+            votes: The experts' votes on some offline rows, as in `partial_fit`.
+            y: The rows' true labels.
+            vote_classes: Overrides the option of that name.
+
+        Returns:
+            This model, with no users.
+        """
+        options, _, batches = self._to_learn(afresh=True)
+        read = options._read_votes(votes, vote_classes, None)
+        batch = read_batch(self, len(read.values), y)
+        if len(read.values) == 0:
             raise ValueError("votes has 0 rows, and fit needs at least one")
-        ids.check_kinds("y and votes", labels + read.labels)
-        population = self._blank(read, frozenset(labels + read.labels))
-        _sizes.check_batch(population.recipe, population.contrasts, read, users=1)
-        label = _positions(labels, codes, population.contrasts)
-        self._learned = population.with_offline_rows(read, label)
-        return self
+        ids.check_kinds("y and votes", batch.labels + read.labels)
+        state = options._empty(read, batch.labels + read.labels)
+        state.check_memory(read, users=1)
+        return self._commit(state.with_offline_rows(read, _class_positions(batch, state)), batches)
 
     @update
     def partial_fit(
@@ -121,210 +126,180 @@ class PersonalizedEnsemble(Estimator):
         vote_classes: Any = None,
         batch_id: Any = None,
     ) -> Self:
-        """Learn rows of any users, each user's in the order given.
+        """Learn rows of any users. Each user's rows are learned in the order given.
 
         Args:
-            votes: (rows, experts) labels, with None or NaN for an abstention; or (rows, experts,
-                classes) probabilities. A data frame's columns are matched by name.
-            y: The true labels.
-            classes: Labels to make known before their rows come. With these and no rows, the model
-                can predict.
-            user: One id, or one for each row.
-            vote_classes: In place of the option of that name.
-            batch_id: A batch with an id that was learned before is skipped, with a warning.
-        """
-        population = self._learned
-        if is_repeat(batch_id, population.batches if population else {}):
-            return self
-        read = self._read(votes, vote_classes, population)
-        labels, codes = ids.encode_labels(y, len(read.values), self)
-        names, user = ids.encode_owners(user, "user", len(codes))
-        declared = frozenset(
-            [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
-        )
-        if len(codes) == 0 and not declared:
-            return self
-        named = [*labels, *declared, *read.labels]
-        ids.check_kinds("y and votes", named, population.classes if population else ())
-        fixed = frozenset(named if self.contrasts == "tree" else ())
-        population = population or self._blank(read, fixed)
-        if population.tree:
-            ids.check_known(
-                "class", named, population.classes, ". A tree cannot grow: use contrasts='pairs'."
-            )
-        ids.check_kinds("user", names, population.some_users())
-        newcomers = sum(name not in population.users for name in names)
-        check_limit("users", len(population.users) + newcomers, SHARE_THEM)
+            votes: Labels (rows, experts), with None or NaN where an expert abstains; or
+                probabilities (rows, experts, classes). A data frame's columns are matched by name.
+            y: The rows' true labels.
+            classes: Labels to make known before their rows come. Given these and no rows, the
+                model can already predict.
+            user: One id for all the rows, or one for each.
+            vote_classes: Overrides the option of that name.
+            batch_id: An id for this batch. If it was learned before, the batch is skipped with a
+                warning.
 
-        contrasts = population.contrasts_of([*population.classes, *(named if names else declared)])
-        _sizes.check_batch(population.recipe, contrasts, read, len(names))
-        label, told = _positions(labels, codes, contrasts), declared | population.declared
-        taught = population.taught(read, label, names, user, contrasts, told)
-        batch_id = ids.plain(batch_id, "batch_id")
-        self._learned = population.with_users(taught, told, contrasts, batch_id)
-        return self
+        Returns:
+            This model.
+        """
+        if self._is_repeat(batch_id):
+            return self
+        options, state, batches = self._to_learn()
+        read = options._read_votes(votes, vote_classes, state)
+        batch = read_batch(self, len(read.values), y, classes=classes, role="user", owners=user)
+        if not batch.labels and not batch.declared:
+            return self
+        named, is_tree = batch.labels + batch.declared + read.labels, options.contrasts == "tree"
+        ids.check_kinds("y and votes", named, state.classes if state else ())
+        state = state or options._empty(read, named if is_tree else [])
+        if is_tree:
+            advice = ". A tree cannot grow: use contrasts='pairs'."
+            ids.check_known("class", named, state.classes, advice)
+        ids.check_kinds("user", batch.owners, state.members.examples())
+        self._check_room(state, batch.owners)
+
+        every_class = {*state.classes, *(named if batch.labels else batch.declared)}
+        state = state.with_classes(every_class, state.declared.union(batch.declared))
+        state.check_memory(read, len(batch.owners))
+        taught = state.taught(read, _class_positions(batch, state), batch.owners, batch.owner_codes)
+        return self._commit_members(state, taught, batches, batch_id)
 
     def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
-        """The label of each row. A user never seen gets the offline model, and no state."""
+        """Predict each row's label by its user's weights. This changes nothing.
+
+        Args:
+            votes: The experts' votes, as in `partial_fit`.
+            user: One id, or one for each row. A user who is not known gets the offline model.
+            vote_classes: Overrides the option of that name.
+
+        Returns:
+            The labels (rows,).
+        """
         classes, logits = self._logits(votes, user, vote_classes)
         return ids.as_array(classes)[logits.argmax(1)]
 
     def predict_proba(
         self, votes: Any, user: Any = None, *, vote_classes: Any = None
     ) -> np.ndarray:
-        """Uncalibrated probabilities (rows, `classes_`). The largest is `predict`'s answer.
+        """Give each class a probability, which is not calibrated. The arguments are `predict`'s.
 
-        Before anything is learned, the columns are `vote_classes`, sorted.
+        Returns:
+            Probabilities (rows, classes), in the order of `classes_`. Before anything is learned,
+            the columns are `vote_classes`, sorted. The largest in a row is `predict`'s answer.
         """
         return softmax(self._logits(votes, user, vote_classes)[1], axis=1)
 
     def score(self, votes: Any, y: Any, user: Any = None, sample_weight: Any = None) -> float:
-        """The accuracy on these rows, which are not learned."""
+        """Return the accuracy of `predict` on some rows, which are not learned.
+
+        Args:
+            votes: The experts' votes, as in `partial_fit`.
+            y: The rows' true labels.
+            user: One id, or one for each row.
+            sample_weight: How much each row counts. By default all count equally.
+        """
         return self._accuracy(self.predict(votes, user), y, sample_weight)
 
     def weights(self, user: Any = None) -> np.ndarray:
-        """A user's weights (`contrasts_`, experts); the offline ones for a user never seen."""
-        experts, weights = self._weights(user)
-        return weights[:, :experts]
+        """Return a user's weights (contrasts, experts). `contrasts_` describes the rows.
+
+        Args:
+            user: An id. A user who is not known gets the offline model's weights.
+        """
+        state = self.state_
+        return state.weights_of(user)[:, : state.columns.count]
 
     def bias(self, user: Any = None) -> np.ndarray:
-        """What is added to a user's score for each of `contrasts_`: zero unless `signed`."""
-        experts, weights = self._weights(user)
-        return weights[:, experts:].sum(1)
+        """Return what is added to a user's score in each contrast. It is zero unless `signed`.
 
-    @update
-    def forget(self, *users: Any) -> Self:
-        """Drop all that these users taught."""
-        population = self._fitted()
-        gone = {ids.plain(user, "user"): None for user in users}
-        ids.check_known("user", gone, population.users)
-        rest = population.without(gone.keys())
-        self._learned = rest if rest.classes else None
-        return self
+        Args:
+            user: An id. A user who is not known gets the offline model's bias.
+        """
+        state = self.state_
+        return state.weights_of(user)[:, state.columns.count :].sum(1)
 
     @update
     def reset_experts(self, *experts: Any) -> Self:
-        """Turn retrained experts' stored votes into abstentions. Give names or positions."""
-        population = self._fitted()
-        columns = population.columns
-        position = {
-            name: index
-            for names in (range(columns.count), columns.names or ())
-            for index, name in enumerate(names)
-        }
+        """Turn the stored votes of some experts into abstentions, after they were retrained.
+
+        Args:
+            *experts: Their names or positions.
+
+        Returns:
+            This model.
+        """
+        state = self.state_
+        count, names = state.columns.count, state.columns.names or ()
+        position = {name: at for known in (range(count), names) for at, name in enumerate(known)}
         if unknown := [expert for expert in experts if expert not in position]:
-            ids.check_known("expert", unknown, columns.names or range(columns.count))
+            ids.check_known("expert", unknown, names or range(count))
         if experts:
-            positions = [position[expert] for expert in experts]
-            self._learned = _editing.with_abstentions(population, positions)
-        return self
+            state = ensemble_editing.with_abstentions(state, [position[x] for x in experts])
+        return self._commit(state, self.batches_)
 
     @update
     def add_experts(self, *experts: Any) -> Self:
-        """Add columns after the others, by name. Columns without names may be given by position.
+        """Add experts, whose columns come after the others.
 
         A new expert has no weight until a user's rows speak for it, so no prediction changes.
+
+        Args:
+            *experts: Their names. If the columns have no names, their positions will do.
+
+        Returns:
+            This model.
         """
-        population = self._fitted()
-        old = population.columns
-        columns = old.extended(experts, "expert")
-        check_limit("experts", columns.count, "A pivot's cost grows with them.")
-        recipe = replace(population.recipe, experts=columns.count)
-        _sizes.check_classes(recipe, len(population.classes), population.tree)
-        order = [*range(old.count), *[_editing.NEW] * len(experts)]
-        self._learned = _editing.rearranged(population, columns, order)
-        return self
-
-    @update
-    def merge(self, other: "PersonalizedEnsemble") -> Self:
-        """Take in the users of a model with other users, and the same options and offline rows."""
-        if not isinstance(other, PersonalizedEnsemble):
-            kind = type(other).__name__
-            raise TypeError(f"only another PersonalizedEnsemble can be merged, not {kind}")
-        ours, theirs = self._learned, other._fitted()
-        self._check_options(theirs, "the models have different options or settings")
-        if ours is not None:
-            ids.check_kinds("the classes", theirs.classes, ours.classes)
-            ids.check_kinds("the users", theirs.some_users(), ours.some_users())
-            check_limit("users", len(ours.users) + len(theirs.users), SHARE_THEM)
-            ours.contrasts_of([*ours.classes, *theirs.classes])  # It refuses too many.
-        self._learned = theirs if ours is None else _editing.merged(ours, theirs)
-        return self
-
-    def summary(self) -> pd.DataFrame:
-        """Each user's `rows`, predict-then-learn `error`, `offline_error` and `status`.
-
-        The status holds `ist.Status` flags.
-        """
-        population = self._fitted()
-        users = population.users
-
-        def status(user: User) -> int:
-            flags = _lanes.table(population.recipe, list(user.lanes.values()))["status"]
-            return functools.reduce(operator.or_, flags.tolist(), 0)
-
-        rows = [
-            (user.rows, user.mistakes / user.rows, user.offline_mistakes / user.rows, status(user))
-            for user in users.values()
-        ]
-        index = pd.Index(list(users), dtype=object, name="user")
-        return pd.DataFrame(rows, index, ["rows", "error", "offline_error", "status"])
+        state = self.state_
+        columns = state.columns.extended(experts, "expert")
+        order = [*range(state.columns.count), *[NEW] * len(experts)]
+        return self._commit(ensemble_editing.rearranged(state, columns, order), self.batches_)
 
     @property
     def users_(self) -> list[Id]:
-        """The users that have been learned from, in order of arrival."""
-        return list(self._fitted().users)
+        """The users whose rows have been learned, in their order of arrival."""
+        return list(self.state_.members)
 
     @property
     def contrasts_(self) -> list[Contrast]:
         """For each row of `weights`: the classes on its first side, and those on its second."""
-        return list(self._fitted().contrasts.all)
+        return list(self.state_.contrasts.all)
 
-    def _weights(self, user: Any) -> tuple[int, np.ndarray]:
-        population = self._fitted()
-        name = ids.plain(user, "user")
-        ids.check_kinds("user", [name], population.some_users())
-        weights = population.weights([population.users.get(name, NOBODY)], population.contrasts)
-        return population.recipe.experts, weights[0]
-
-    def _blank(self, votes: Votes, declared: frozenset[Id]) -> Population:
-        recipe = Recipe.of(self, votes.columns.count, None)
-        _sizes.check_classes(recipe, len(declared), self.contrasts == "tree")
-        return Population(recipe, self.contrasts == "tree", votes.columns, declared)
-
-    def _check(self) -> None:
-        if self._learned:
-            self._check_options(self._learned)
-
-    def _check_options(self, population: Population, complaint: str = CHANGED) -> None:
-        own, given = population.recipe, _options_of(self)
-        passed = population.passed_options
-        if passed and all(map(operator.is_, given, passed)) and not isinstance(self.settings, dict):
-            return
-        options = Recipe.of(self, own.experts, own), self.contrasts == "tree"
-        if options != (own, population.tree):
-            raise ValueError(complaint)
-        passed[:] = given
-
-    def _read(self, votes: Any, vote_classes: Any, population: Population | None) -> Votes:
+    def _read_votes(self, votes: Any, vote_classes: Any, state: Population | None) -> ExpertVotes:
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
-        read = read_votes(votes, vote_classes, population.columns if population else None)
-        if population:
-            self._check_options(population)
-        return read
+        return read_votes(votes, vote_classes, state.columns if state else None)
+
+    def _empty(self, votes: ExpertVotes, classes: list[Id]) -> Population:
+        settings = self.settings or SETTINGS.check("settings", {})
+        with without_mesh():
+            return Population.empty(self._fixed_options(), settings, votes.columns, classes)
 
     def _logits(self, votes: Any, user: Any, vote_classes: Any) -> tuple[list[Id], np.ndarray]:
+        """Return the classes, and each row's logits for them."""
         vote_classes = self.vote_classes if vote_classes is None else vote_classes
-        population = self._fitted() if vote_classes is None else self._learned
-        read = self._read(votes, vote_classes, population)
-        if population is None:
+        if self._learned is None and vote_classes is not None:
+            read = self._read_votes(votes, vote_classes, None)
             classes, _ = ids.encode(vote_classes, "vote_classes", len(vote_classes))
-            population = self._blank(read, frozenset(classes))
-        names, codes = ids.encode_owners(user, "user", len(read.values))
-        ids.check_kinds("votes", read.labels, population.classes)
-        ids.check_kinds("user", names, population.some_users())
-        return population.logits(read, names, codes)
+            state = checked_options(self, None)._empty(read, classes)
+        else:
+            state = self._to_predict()[1].state
+            read = self._read_votes(votes, vote_classes, state)
+        ids.check_kinds("votes", read.labels, state.classes)
+        return state.classes, state.logits(read, *self._read_ids(state, user, len(read.values)))
+
+    def _summarise(self, state: Population, member: User) -> list[Any]:
+        status = functools.reduce(operator.or_, map(state.kind.status, member.lanes.values()), 0)
+        errors = member.mistakes / member.rows, member.offline_mistakes / member.rows
+        return [member.rows, *errors, status]
+
+    def _after_forgetting(self, state: Population) -> Population | None:
+        classes = state.declared.union(*(user.met for user in state.members.values()))
+        return state.with_classes(classes, state.declared) if classes else None
+
+    def _aligned(self, ours: Population, theirs: Population) -> tuple[Population, Population]:
+        ids.check_kinds("the classes", theirs.classes, ours.classes)
+        return ensemble_editing.aligned(ours, theirs)
 
 
-def _positions(labels: list[Id], codes: np.ndarray, contrasts: Contrasts) -> np.ndarray:
-    return np.array([contrasts.position[label] for label in labels])[codes]
+def _class_positions(batch: Batch, state: Population) -> np.ndarray:
+    """Return each row's position among the model's classes."""
+    return np.array([state.contrasts.position[x] for x in batch.labels], int)[batch.label_codes]

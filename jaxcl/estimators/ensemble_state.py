@@ -1,247 +1,355 @@
-"""All that a `PersonalizedEnsemble` knows: the offline model, and every user."""
+"""All that a `PersonalizedEnsemble` has learned, how it learns more, and how it is saved.
+
+A *lane* is one user's learner for one contrast: see `jaxcl.ensemble.lanes`. Nothing here ever
+changes. Learning makes new users, which share all the lanes that were not touched.
+"""
 
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import psutil
 
-from jaxcl._core.codes import ranks, rows_by_code
+from jaxcl import ensemble, ist
+from jaxcl._core.checks import number, require, settings_of, several
+from jaxcl._core.codes import positions, ranks, rows_by_code
+from jaxcl._core.containers import array, checked, container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.ensemble.contrasts import outputs as outputs_of
-from jaxcl.estimators import _ensemble_lanes as _lanes
-from jaxcl.estimators._batches import batches_without
-from jaxcl.estimators._ensemble_contrasts import Contrast, Contrasts
-from jaxcl.estimators._ensemble_lanes import Lane
-from jaxcl.estimators._ensemble_ledger import Ledger
-from jaxcl.estimators._ensemble_recipe import Recipe
-from jaxcl.estimators._ensemble_sizes import check_classes
+from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit, format_bytes
+from jaxcl.ensemble.contrasts import ContrastTable, outputs
+from jaxcl.ensemble.lanes import Lane, LaneKind
+from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.tables.schema import Schema
-from jaxcl.tables.votes import Votes
+from jaxcl.tables.votes import ExpertVotes
 
-NUMBERS_PER_PASS = 2**22  # Bounds rows * experts * contrasts at any one time.
+Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side
+
+NUMBERS_PER_PASS = 2**22  # a bound on the rows * experts * contrasts that are held at one time
+LANE_OVERHEAD = 100  # bytes of Python's own for each lane
+FEW_BYTES = 2**26  # For less than this, the system is not asked how much memory is free.
+SMALLER = "Use a smaller window, fewer experts, or contrasts='tree'."
+
+SHARE, POSITIVE = number("[0, 1]"), number("(0, inf)")
+SETTINGS = settings_of(
+    ensemble.Settings,
+    margins=several(SHARE),
+    prior_shares=several(number("[0, 1)")),
+    least_averaging_rate=SHARE,
+    rates=several(POSITIVE),
+    slope=POSITIVE,
+    signed_rates=several(POSITIVE),
+    signed_prior_shares=several(SHARE),
+    trust=number("[0, inf)"),
+    memory=SHARE,
+    sharpness=POSITIVE,
+)
 
 
-class User(NamedTuple):
-    """One user. Learning replaces the whole of it."""
+@container
+class User:
+    """What one user has taught.
 
-    lanes: Mapping[Contrast, Lane] = {}
-    # A row teaches a pair only once this user has met both classes, or the model was told of them.
-    # Otherwise one user's new class would change what another's rows do.
+    Attributes:
+        lanes: The lane of each contrast that their rows have touched.
+        met: The classes that their labels and votes have named. A row teaches a contrast only if
+            the user has met all its classes, or they were declared. Otherwise one user's new class
+            would change what another user's rows do.
+        rows: The number of their rows.
+        mistakes: How many of those were predicted wrongly, just before they were learned.
+        offline_mistakes: How many the offline model predicted wrongly.
+    """
+
+    lanes: Mapping[Contrast, Lane]
     met: frozenset[Id] = frozenset()
     rows: int = 0
-    mistakes: int = 0  # made before each row was learned
+    mistakes: int = 0
     offline_mistakes: int = 0
-    name: Id = None  # one object, which every batch that taught this user shares
 
 
-NOBODY = User()  # who has the offline model's lanes
+NEWCOMER = User({})
 
 
-@dataclass(frozen=True)
-class Population:
-    """It never changes. Learning gives a new one, which shares all that was not touched."""
+def lane_kind(options: Mapping[str, Any], settings: ensemble.Settings, experts: int) -> LaneKind:
+    """Return the kind of lane that an ensemble's checked options ask for."""
+    check_limit("window", options["window"], "A pivot's cost grows with it.")
+    check_limit("experts", experts, "Are the columns all votes?")
+    shared = {name: options[name] for name in ("window", "max_pivots", "method")}
+    if options["margin"] == "auto":
+        return LaneKind(settings.committee(options["signed"], **shared), experts, options["signed"])
+    threshold = options["gate_threshold"]
+    gate = None if threshold is None else ist.Gate(options["gate_batch"], float(threshold))
+    tableau = ensemble.Tableau(options["margin"], options["prior_share"], gate, **shared)
+    return LaneKind(tableau, experts, False)
 
-    recipe: Recipe
-    tree: bool
-    columns: Schema
-    declared: frozenset[Id] = frozenset()
-    starts: Mapping[Contrast, Lane] = field(default_factory=dict)
-    users: Ledger[User] = field(default_factory=Ledger)
-    batches: Ledger[Collection[Id]] = field(default_factory=Ledger)
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.users, Ledger):  # A pickle holds dicts, and maybe an old recipe.
-            recipe = Recipe.from_fields(vars(self.recipe))
-            users = Ledger({name: user._replace(name=name) for name, user in self.users.items()})
-            vars(self).update(recipe=recipe, users=users, batches=Ledger(self.batches))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        ledgers = dict(self.users.items()), dict(self.batches.items())
-        return Population, (
-            self.recipe,
-            self.tree,
-            self.columns,
-            self.declared,
-            self.starts,
-            *ledgers,
+def check_classes(kind: LaneKind, classes: int, contrasts: str) -> None:
+    """Refuse a number of classes for which one user would be too large."""
+    check_limit("ensemble classes", classes, "Are the label column and the votes the right ones?")
+    lanes = classes - 1 if contrasts == "tree" else classes * (classes - 1) // 2
+    needed, most = lanes * (kind.lane_bytes(soft=False) + LANE_OVERHEAD), LIMITS["bytes of a user"]
+    if needed > most:
+        raise WouldNotFitError(
+            f"each user would need {format_bytes(needed)} for {lanes:,} contrasts of "
+            f"{kind.experts:,} experts, more than the limit of {format_bytes(most)}. {SMALLER}"
         )
 
-    @functools.cached_property
-    def contrasts(self) -> Contrasts:
-        """Those of all its classes."""
-        return Contrasts(
-            ids.ordered(self.declared.union(*(u.met for u in self.users.values()))), self.tree
-        )
 
-    @functools.cached_property
-    def blank(self) -> Lane:
-        """The lane of a contrast that no offline row taught."""
-        return _lanes.blank(self.recipe)
+@container
+class Population(Roster):
+    """The users, as the roster's members, and all that they share.
 
-    @functools.cached_property
-    def passed_options(self) -> list[Any]:
-        """The very objects, an estimator's options, that last gave this recipe."""
-        return []
+    Attributes:
+        settings: The committee's numbers.
+        kind: What reads and teaches the lanes.
+        contrasts: The contrasts of all classes that were declared, or that any user has met.
+        declared: The classes that `fit` or `classes=` made known.
+        starts: The offline model: the lane that users start from, for each contrast of `fit`.
+        blank: The lane that they start from for any other contrast.
+    """
+
+    settings: ensemble.Settings
+    kind: LaneKind
+    contrasts: ContrastTable
+    declared: frozenset[Id]
+    starts: Mapping[Contrast, Lane]
+    blank: Lane
+
+    @staticmethod
+    def empty(
+        options: dict[str, Any], settings: ensemble.Settings, columns: Schema, classes: list[Id]
+    ) -> "Population":
+        """Return a population with no users and equal weights, in which `classes` are declared."""
+        kind, declared = lane_kind(options, settings, columns.count), frozenset(classes)
+        check_classes(kind, len(declared), options["contrasts"])
+        contrasts = ContrastTable(ids.ordered(declared), options["contrasts"])
+        blank = kind.blank(np.ones(columns.count, bool))
+        return Population(options, columns, settings, kind, contrasts, declared, {}, blank)
 
     @property
     def classes(self) -> list[Id]:
-        """All labels, sorted."""
+        """All the labels, sorted."""
         return self.contrasts.classes
 
-    @property
-    def sharpness(self) -> Any:
-        """A score times this is a log-odds."""
-        return self.recipe.settings.sharpness
+    def with_classes(self, classes: Collection[Id], declared: frozenset[Id]) -> "Population":
+        """Return a population that has just these classes, of which some are declared."""
+        if self.contrasts.position.keys() == classes and declared == self.declared:
+            return self
+        check_classes(self.kind, len(classes), self.options["contrasts"])
+        contrasts = ContrastTable(ids.ordered(classes), self.options["contrasts"])
+        return replace(self, contrasts=contrasts, declared=declared)
 
-    def some_users(self) -> list[Id]:
-        """Enough ids to show their kind: one of any two is not None."""
-        return list(itertools.islice(self.users, 2))
-
-    def contrasts_of(self, classes: Iterable[Id]) -> Contrasts:
-        """The contrasts that these classes would have."""
-        classes = set(classes)
-        if classes == self.contrasts.position.keys():
-            return self.contrasts
-        check_classes(self.recipe, len(classes), self.tree)
-        return Contrasts(ids.ordered(classes), self.tree)
-
-    def with_users(
-        self, taught: dict[Id, User], declared: frozenset[Id], contrasts: Contrasts, batch_id: Id
-    ) -> "Population":
-        """The population once a batch has been learned, given what its `contrasts` then are."""
-        batches = self.batches
-        if batch_id is not None and taught:
-            batches = batches.updated({batch_id: tuple(user.name for user in taught.values())})
-        fields = self.recipe, self.tree, self.columns, declared, self.starts
-        new = Population(*fields, self.users.updated(taught), batches)
-        vars(new).update(contrasts=contrasts, blank=self.blank, passed_options=self.passed_options)
-        return new
-
-    def without(self, gone: Set[Id]) -> "Population":
-        """The population that never met these users."""
-        users = dict(self.users.items())
-        for name in gone:
-            del users[name]
-        return replace(
-            self, users=Ledger(users), batches=Ledger(batches_without(self.batches, gone))
-        )
+    def check_memory(self, votes: ExpertVotes, users: int) -> None:
+        """Refuse a batch whose new lanes would not fit in memory beside the old ones."""
+        lanes = len(votes.values) * max(map(len, self.contrasts.of_class))
+        lanes = min(lanes, users * len(self.contrasts.all))
+        needed = lanes * (self.kind.lane_bytes(soft=votes.values.ndim == 3) + LANE_OVERHEAD)
+        if needed > FEW_BYTES and needed > (free := psutil.virtual_memory().available):
+            raise WouldNotFitError(
+                f"these {users:,} users would need {format_bytes(needed)}, and the machine has "
+                f"{format_bytes(free)} free. {SMALLER}"
+            )
 
     def lane(self, user: User, contrast: Contrast) -> Lane:
-        """A user's lane, which is the offline one until a row has taught it."""
+        """Return a user's lane. It is the offline model's until a row has taught it."""
         return user.lanes.get(contrast) or self.starts.get(contrast, self.blank)
 
-    def weights(self, users: Sequence[User], contrasts: Contrasts) -> np.ndarray:
-        """(users, contrasts, experts), and in a signed ensemble the bias after the experts."""
-        lanes = [self.lane(user, contrast) for user in users for contrast in contrasts.all]
-        shape = len(users), len(contrasts.all), self.recipe.width
-        return _lanes.weights(self.recipe, lanes).reshape(shape)
+    def weights(self, users: Sequence[User]) -> np.ndarray:
+        """Return the weights (users, contrasts, experts), followed by the bias if there is one."""
+        weights = self.kind.weights([self.lane(x, y) for x in users for y in self.contrasts.all])
+        return weights.reshape(len(users), len(self.contrasts.all), weights.shape[1])
 
-    def _outputs(self, votes: Votes, rows: np.ndarray, contrasts: Contrasts) -> np.ndarray:
-        return outputs_of(
-            votes.among(rows, contrasts.position), contrasts.signs, self.recipe.signed
-        )
+    def weights_of(self, user: Any) -> np.ndarray:
+        """Return the `weights` of one user, by id. A user who is not known gets the offline ones."""
+        name = ids.plain(user, "user")
+        ids.check_kinds("user", [name], self.members.examples())
+        return self.weights([self.members.get(name, NEWCOMER)])[0]
 
-    def passes(self, rows: np.ndarray, contrasts: Contrasts) -> list[np.ndarray]:
-        """Rows, in pieces that are small enough to expand."""
-        length = max(NUMBERS_PER_PASS // (self.recipe.experts * max(len(contrasts.all), 2)), 1)
-        return [rows[start : start + length] for start in range(0, len(rows), length)]
-
-    def logits(
-        self, votes: Votes, names: list[Id], codes: np.ndarray
-    ) -> tuple[list[Id], np.ndarray]:
-        """The classes, and each row's logits for them."""
-        contrasts, users = self.contrasts, [self.users.get(name, NOBODY) for name in names]
-        result = np.zeros((len(codes), len(contrasts.classes)))
-        for rows in self.passes(np.argsort(codes, kind="stable"), contrasts):
+    def logits(self, votes: ExpertVotes, names: list[Id], codes: np.ndarray) -> np.ndarray:
+        """Return the logits (rows, classes). `codes` holds each row's position among `names`."""
+        users = [self.members.get(name, NEWCOMER) for name in names]
+        logits = np.zeros((len(codes), len(self.classes)))
+        for rows in self._passes(np.argsort(codes, kind="stable")):
             distinct, position = np.unique(codes[rows], return_inverse=True)
-            weights = self.weights([users[code] for code in distinct], contrasts)[position]
-            outputs = self._outputs(votes, rows, contrasts)
-            result[rows] = contrasts.logits(outputs, weights, self.sharpness)
-        return contrasts.classes, result
+            weights = self.weights([users[code] for code in distinct])[position]
+            logits[rows] = self.contrasts.logits(self._odds(self._outputs(votes, rows), weights))
+        return logits
 
-    def with_offline_rows(self, votes: Votes, label: np.ndarray) -> "Population":
-        """With the lanes that users start from. `label` holds positions among the classes."""
-        contrasts, starts = self.contrasts, {}
-        for signs, contrast in zip(contrasts.signs.T, contrasts.all, strict=True):
-            agreement = []
-            for rows in self.passes(np.flatnonzero(signs[label]), contrasts):
-                numbered = votes.among(rows, contrasts.position)
-                outputs = outputs_of(numbered, signs[:, None], self.recipe.signed)[:, 0]
-                agreement.append(outputs * signs[label[rows], None])
-            if agreement:
-                starts[contrast] = _lanes.start(self.recipe, np.concatenate(agreement))
+    def with_offline_rows(self, votes: ExpertVotes, y: np.ndarray) -> "Population":
+        """Return a population whose users start from these rows. `y` holds class positions."""
+        starts = {}
+        for at, contrast in enumerate(self.contrasts.all):
+            sides = self.contrasts.signs[y, at, None]
+            agreements = [
+                self._outputs(votes, rows, [at])[:, 0] * sides[rows]
+                for rows in self._passes(np.flatnonzero(sides))
+            ]
+            if agreements:
+                rows = np.concatenate(agreements)
+                starts[contrast] = self.kind.from_offline_rows(self.blank, rows, self.settings)
         return replace(self, starts=starts)
 
     def taught(
-        self,
-        votes: Votes,
-        label: np.ndarray,
-        names: list[Id],
-        codes: np.ndarray,
-        contrasts: Contrasts,
-        declared: frozenset[Id],
+        self, votes: ExpertVotes, y: np.ndarray, names: list[Id], codes: np.ndarray
     ) -> dict[Id, User]:
-        """The users as these rows would leave them. Each round takes the next row of each."""
-        users = [self.users.get(name) or User(name=name) for name in names]
-        rounds = [np.arange(len(codes))]
+        """Return the users as these rows would leave them. `y` holds class positions.
+
+        The rows are learned in rounds, each of which takes the next row of every user.
+        """
+        users, rounds = [self.members.get(x, NEWCOMER) for x in names], [np.arange(len(codes))]
         if len(codes) > len(names):
             rounds = [rows for _, rows in rows_by_code(ranks(codes))]
-        for rows in rounds:
-            for some in self.passes(rows, contrasts):
-                whose, true = codes[some].tolist(), label[some].tolist()
-                before = [users[code] for code in whose]
-                taught = self._round(before, votes, some, true, contrasts, declared)
-                for code, user in zip(whose, taught, strict=True):
-                    users[code] = user
+        for rows in itertools.chain.from_iterable(map(self._passes, rounds)):
+            whose = codes[rows].tolist()
+            after = self._after_one_row([users[x] for x in whose], votes, rows, y[rows].tolist())
+            for code, user in zip(whose, after, strict=True):
+                users[code] = user
         return dict(zip(names, users, strict=True))
 
-    def _round(
-        self,
-        users: list[User],
-        votes: Votes,
-        rows: np.ndarray,
-        label: list[int],
-        contrasts: Contrasts,
-        declared: frozenset[Id],
+    def advanced(self, work: list[tuple[User, Contrast]], rows: Any) -> Iterator[Lane]:
+        """Return what `LaneKind.advance` makes of some users' lanes."""
+        starts = [self.lane(NEWCOMER, contrast) for _, contrast in work]
+        return self.kind.advance([self.lane(*each) for each in work], starts, rows)
+
+    def stored(self) -> "StoredPopulation":
+        """Return the same population as a few named arrays, which is how it is saved."""
+        users, groups = dict(self.members.items()), defaultdict(list)
+        number = positions(self.contrasts.all)
+        for owner, lanes in enumerate([self.starts, *(user.lanes for user in users.values())]):
+            for contrast, lane in lanes.items():
+                groups[len(lane)].append((owner, number[contrast], lane))
+        tables = []
+        for _, group in sorted(groups.items()):
+            owners, contrasts, packed = zip(*group, strict=True)
+            record = self.kind.unpack(packed)
+            tables.append(LaneTable(np.array(owners), np.array(contrasts), record))
+        tallies = [(x.rows, x.mistakes, x.offline_mistakes) for x in users.values()]
+        met = [[label in user.met for label in self.classes] for user in users.values()]
+        return StoredPopulation(
+            *(self.options, self.columns, self.settings, self.classes, self.declared, list(users)),
+            tallies=np.array(tallies, np.int64).reshape(-1, 3),
+            met=np.array(met, bool).reshape(-1, len(self.classes)),
+            tables=tuple(tables),
+            blank=self.kind.unpack([self.blank]),
+        )
+
+    def _after_one_row(
+        self, users: list[User], votes: ExpertVotes, rows: np.ndarray, y: list[int]
     ) -> list[User]:
-        outputs = self._outputs(votes, rows, contrasts)
-        met, own, work, agreement = [], [dict(user.lanes) for user in users], [], []
-        strangers, foreseen = {}, []
-        for index, (user, row, true) in enumerate(zip(users, rows.tolist(), label, strict=True)):
-            named, its_class = user.met.union(votes.named_in(row)), contrasts.classes[true]
-            foreseen.append(its_class in named or its_class in declared)
-            met.append(named if its_class in named else named | {its_class})
-            known = met[-1] | declared
+        """Teach each of some different users one row, and count their mistakes on it."""
+        contrasts, outputs = self.contrasts, self._outputs(votes, rows)
+        met, foreseeable, owners, work, agreements = [], [], [], [], []
+        absent = np.zeros((len(users), len(self.classes)), bool)
+        for at, (user, row, label) in enumerate(zip(users, rows.tolist(), y, strict=True)):
+            named, true_class = user.met.union(votes.named_in(row)), contrasts.classes[label]
+            foreseeable.append(true_class in named or true_class in self.declared)
+            met.append(named | {true_class})
+            known = met[at] | self.declared
             if len(known) < len(contrasts.classes):
-                strangers[index] = [each not in known for each in contrasts.classes]
-            for column, side in contrasts.sides_of[true]:
+                absent[at] = [each not in known for each in contrasts.classes]
+            for column in contrasts.of_class[label]:
                 first, second = contrast = contrasts.all[column]
                 if known.issuperset(first + second):
-                    work.append((index, contrast))
-                    agreement.append(side * outputs[index, column])
-        taught = self.advanced([(users[index], contrast) for index, contrast in work], agreement)
+                    owners.append(at)
+                    work.append((user, contrast))
+                    agreements.append(contrasts.signs[label, column] * outputs[at, column])
+        new_lanes = self.advanced(work, agreements)
 
-        # The rows are scored while that runs, each among the classes that its user knows.
-        weights = self.weights([*users, *[NOBODY] * len(users)], contrasts)
-        weights = weights.reshape(2, *outputs.shape)
-        logits = contrasts.logits(outputs, weights, self.sharpness, strangers)
-        wrong, offline_wrong = ((logits.argmax(-1) != label) | np.logical_not(foreseen)).tolist()
-        after = []
-        for index, user in enumerate(users):
-            mistakes = user.mistakes + wrong[index], user.offline_mistakes + offline_wrong[index]
-            after.append(User(own[index], met[index], user.rows + 1, *mistakes, user.name))
-        for (index, contrast), lane in zip(work, taught, strict=True):
-            own[index][contrast] = lane
+        # While that runs, the users' old weights and the offline ones predict the rows.
+        weights = self.weights([*users, *[NEWCOMER] * len(users)]).reshape(2, *outputs.shape)
+        logits = contrasts.logits(self._odds(outputs, weights), absent if absent.any() else None)
+        wrong, offline_wrong = ((logits.argmax(-1) != y) | np.logical_not(foreseeable)).tolist()
+
+        lanes, after = [dict(user.lanes) for user in users], []
+        for at, (_, contrast), lane in zip(owners, work, new_lanes, strict=True):
+            lanes[at][contrast] = lane
+        for at, user in enumerate(users):
+            mistakes = user.mistakes + wrong[at], user.offline_mistakes + offline_wrong[at]
+            after.append(User(lanes[at], met[at], user.rows + 1, *mistakes))
         return after
 
-    def advanced(
-        self, work: list[tuple[User, Contrast]], agreement: list[np.ndarray] | None
-    ) -> Iterator[Lane]:
-        """Some users' lanes after `_lanes.advance`."""
-        lanes = [self.lane(*each) for each in work]
-        starts = [self.lane(NOBODY, contrast) for _, contrast in work]
-        return _lanes.advance(self.recipe, lanes, starts, agreement)
+    def _outputs(self, votes: ExpertVotes, rows: np.ndarray, some: Any = slice(None)) -> np.ndarray:
+        """Return the experts' outputs (rows, contrasts, experts) for all contrasts, or `some`."""
+        numbered = votes.numbered(rows, self.contrasts.position)
+        return outputs(numbered, self.contrasts.signs[:, some], self.kind.signed)
+
+    def _odds(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        return self.settings.sharpness * np.add.reduce(outputs * weights, -1, float)
+
+    def _passes(self, rows: np.ndarray) -> list[np.ndarray]:
+        """Split rows into pieces that are small enough for their outputs to be held at once."""
+        length = max(NUMBERS_PER_PASS // (self.kind.experts * max(len(self.contrasts.all), 2)), 1)
+        return [rows[start : start + length] for start in range(0, len(rows), length)]
+
+
+@container
+class LaneTable:
+    """Some lanes in a file. Those with hard votes are in one table, and the rest in another.
+
+    Attributes:
+        owners: For each lane, 0 if it is the offline model's, or else its user's position plus 1.
+        contrasts: For each lane, the position of its contrast.
+        record: The lanes' arrays, each with a first axis of lanes.
+    """
+
+    owners: np.ndarray = array(None, kind="i", low=0)
+    contrasts: np.ndarray = array("owners", kind="i", low=0)
+    record: Mapping[str, np.ndarray]
+
+
+@container
+class StoredPopulation:
+    """A `Population` in a file. It has a few arrays, however many users there are.
+
+    Attributes:
+        users: The users' ids, in their order of arrival.
+        tallies: Each user's rows, mistakes and offline mistakes.
+        met: Whether each user has met each class.
+        tables: All the lanes but the blank one.
+    """
+
+    options: dict[str, Any]
+    columns: Schema
+    settings: ensemble.Settings = checked(SETTINGS)
+    classes: list[Id]
+    declared: frozenset[Id]
+    users: list[Id]
+    tallies: np.ndarray = array("users", 3, kind="i", low=(1, 0, 0))
+    met: np.ndarray = array("users", "classes", kind="b")
+    tables: tuple[LaneTable, ...]
+    blank: Mapping[str, np.ndarray]
+
+    @functools.cached_property
+    def kind(self) -> LaneKind:
+        """The kind of its lanes."""
+        return lane_kind(self.options, self.settings, self.columns.count)
+
+    def check(self) -> None:
+        """Refuse fields that contradict each other."""
+        ids.check_saved("users", self.users)
+        classes = self.declared.union(itertools.compress(self.classes, self.met.any(0)))
+        require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
+        check_classes(self.kind, len(classes), self.options["contrasts"])
+        require((self.tallies <= self.tallies[:, :1]).all(), "a user has more mistakes than rows")
+        for record in (self.blank, *(table.record for table in self.tables)):
+            self.kind.check(record)
+
+    def restored(self) -> Population:
+        """Return the population that was stored."""
+        contrasts = ContrastTable(self.classes, self.options["contrasts"])
+        owned: list[dict[Contrast, Lane]] = [{} for _ in range(len(self.users) + 1)]
+        for table in self.tables:
+            columns = table.owners.tolist(), table.contrasts.tolist(), self.kind.pack(table.record)
+            for owner, at, lane in zip(*columns, strict=True):
+                require(contrasts.all[at] not in owned[owner], "its lanes repeat")
+                owned[owner][contrasts.all[at]] = lane
+        met = (frozenset(itertools.compress(self.classes, row)) for row in self.met.tolist())
+        users = map(User, owned[1:], met, *self.tallies.T.tolist())
+        [blank] = self.kind.pack(self.blank)
+        shared = self.settings, self.kind, contrasts, self.declared, owned[0], blank
+        members = ById(zip(self.users, users, strict=True))
+        return Population(self.options, self.columns, *shared, members=members)

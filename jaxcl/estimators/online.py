@@ -1,261 +1,340 @@
-"""The estimator for streams that drift."""
+"""`OnlineClassifier`, the estimator for streams whose rule may drift."""
 
+import importlib
 import math
 import pickle
+import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import sklearn.base
 from scipy.special import softmax
 
-from jaxcl._core.checks import check_choice
-from jaxcl._core.codes import positions
+from jaxcl._core.checks import BOOLEAN, NONE, one_of, whole
+from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
-from jaxcl.estimators import _online_growth as _growth
-from jaxcl.estimators import _online_options as _options
-from jaxcl.estimators._base import TableClassifier, update
-from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._online_layout import Layout
-from jaxcl.estimators._online_record import RunningError
-from jaxcl.estimators._online_river import RiverClassifier
-from jaxcl.estimators.online_state import Learned, check_sizes
-from jaxcl.features.encoding import Encoding
+from jaxcl.estimators.base import BaseClassifier, update
+from jaxcl.estimators.online_state import SETTINGS, OnlineState
+from jaxcl.estimators.options import option, with_options
+from jaxcl.selection.forecast import interval
+from jaxcl.tables.batch import read_batch
 from jaxcl.tables.dicts import read_dict
 from jaxcl.tables.rows import Rows, read_rows, read_rows_to_predict
-from jaxcl.tables.schema import Names, Schema, column_names
+from jaxcl.tables.schema import COLUMN_NAMES, Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
-ROWS_TO_SUSPECT = 50
+ROWS_TO_SUSPECT = 50  # With fewer rows than this, labels may be in order by chance.
+PIECES = 20  # The latest rows are cut into this many pieces, to see how much their mistakes bunch.
 
 
-class OnlineClassifier(RiverClassifier, TableClassifier):
+@container
+class RunningError:
+    """The share of the latest rows that were predicted wrongly, just before they were learned.
+
+    Attributes:
+        error: That share.
+        low: The lower end of its 90% interval.
+        high: The upper end.
+        rows: The number of rows that it was measured on.
+    """
+
+    error: float
+    low: float
+    high: float
+    rows: int
+
+    def __str__(self) -> str:
+        interval = f"90% interval {self.low:.1%} to {self.high:.1%}"
+        return f"{self.error:.1%} error on the last {self.rows:,} rows ({interval})"
+
+
+@with_options
+class OnlineClassifier(BaseClassifier):
     """Follows a stream whose rule may drift, a row or a batch at a time, with no tuning.
-
-    >>> X = np.random.default_rng(0).normal(size=(900, 2))
-    >>> y = np.where((X[:, 0] > 0) ^ (np.arange(900) >= 600), "up", "down")  # It turns at 600.
-    >>> stream = OnlineClassifier()
-    >>> predictions = stream.predict_then_learn(X, y)
-    >>> bool((predictions == y)[700:].mean() > 0.9), [row // 100 for row in stream.drifts_]
-    (True, [6])
 
     The order of the rows is taken for time, and every prediction is for the row that comes next.
     So rows that are sorted by class teach it that the last class goes on. New classes may come at
-    any time. Any threads may learn and predict.
+    any time. Any threads may learn and predict. It also works as one of river's classifiers.
 
     Args:
-        delay: How many rows are usually predicted while a label is on its way. The model learns
-            each label when it is given, but trusts the latest only as far as is right at that
-            distance. It then keeps that many rows, and takes twice as long.
-        sparse: In a dict, a name that is left out stands for zero. Otherwise that is an error.
-        settings: An `online.Settings`, or a dict of some of them. Only `fit` can change those of a
-            model that has learned.
-        missing: A gap is an `"error"`, or `"impute"` fills it with its running mean and flags it.
-        categorical: As in `ContinualClassifier`.
-        text: Likewise.
-        text_model: Likewise.
+        delay: The number of rows that are usually predicted while a label is on its way. The model
+            still learns each label when it is given, but it trusts the latest labels only as far
+            as is right at that distance. It keeps that many rows, and takes twice as long as with
+            the default, 0.
+        sparse: If true, a name that a dict leaves out stands for zero. By default it is an error.
+        settings: An `online.Settings`, or a dict of some of its fields. Only `fit` can change the
+            settings of a model that has learned. With None, it keeps those that it began with.
+        missing: By default a gap is an `"error"`. With `"impute"`, it is filled with its column's
+            running mean, and flagged by a further feature.
+        categorical: The names or positions of columns that hold categories, even though they may
+            look like numbers.
+        text: The names or positions of columns of free text, which a sentence model embeds.
+        text_model: That sentence model's name, or its folder.
+
+    Example:
+        The rule turns round at row 600, and the model notices.
+
+        >>> X = np.random.default_rng(0).normal(size=(900, 2))
+        >>> y = np.where((X[:, 0] > 0) ^ (np.arange(900) >= 600), "up", "down")
+        >>> stream = OnlineClassifier()
+        >>> predictions = stream.predict_then_learn(X, y)
+        >>> bool((predictions == y)[700:].mean() > 0.9), [row // 100 for row in stream.drifts_]
+        (True, [6])
     """
 
-    def __init__(
-        self,
-        *,
-        delay: int = 0,
-        sparse: bool = False,
-        settings: Any = None,
-        missing: str = "error",
-        categorical: Names = None,
-        text: Names = None,
-        text_model: str = DEFAULT_MODEL,
-    ) -> None:
-        self.delay = delay
-        self.sparse = sparse
-        self.settings = settings
-        self.missing = missing
-        self.categorical = categorical
-        self.text = text
-        self.text_model = text_model
+    delay: int = option(0, whole(0))
+    sparse: bool = option(False, BOOLEAN)
+    settings: Any = option(None, SETTINGS | NONE)
+    missing: str = option("error", one_of("error", "impute"))
+    categorical: Names = option(None, COLUMN_NAMES)
+    text: Names = option(None, COLUMN_NAMES)
+    text_model: str = option(DEFAULT_MODEL)
+
+    def check(self, state: OnlineState | None) -> None:
+        """Refuse other settings than those that `state` was learned with."""
+        if state is not None and self.settings is not None:
+            self.check_unchanged(settings=state.settings)
 
     @update
     def fit(self, X: Any, y: Any) -> Self:
-        """Start afresh, and learn these rows in their order."""
-        learned, predictions = self._taught(None, X, y)
+        """Start afresh, and learn some rows in their order.
+
+        Args:
+            X: The rows (rows, features), as an array or a data frame.
+            y: Their labels.
+
+        Returns:
+            This model.
+        """
+        options, _, batches = self._to_learn(afresh=True)
+        state, predictions = options._taught(None, X, y)
         if len(predictions) == 0:
             raise ValueError("X has 0 rows, and fit needs at least one")
-        self._learned = learned
-        return self
+        return self._commit(state, batches)
 
     @update
     def partial_fit(self, X: Any, y: Any, classes: Any = None, *, batch_id: Any = None) -> Self:
-        """Learn the next rows.
+        """Learn the next rows of the stream.
 
         Args:
-            X: (rows, features). A data frame's columns are matched by name.
+            X: The rows (rows, features). A data frame's columns are matched by name.
             y: Their labels.
             classes: Labels to list in `classes_` before their rows come.
-            batch_id: A batch with an id that was learned before is skipped, with a warning.
+            batch_id: An id for this batch. If it was learned before, the batch is skipped with a
+                warning.
+
+        Returns:
+            This model.
         """
-        if is_repeat(batch_id, self._learned.batches if self._learned else ()):
+        if self._is_repeat(batch_id):
             return self
-        learned, predictions = self._taught(self._learned, X, y, classes=classes)
-        if learned and batch_id is not None and len(predictions):
-            learned = learned._replace(batches=learned.batches | {ids.plain(batch_id, "batch_id")})
-        self._learned = learned
-        return self
+        options, state, batches = self._to_learn()
+        state, predictions = options._taught(state, X, y, classes=classes)
+        return self._commit(state, batches.with_batch(batch_id) if len(predictions) else batches)
 
     @update
     def predict_then_learn(self, X: Any, y: Any, delay: int = 0) -> np.ma.MaskedArray:
-        """Learn the next rows, and return what was predicted for each before it was learned.
+        """Learn the next rows, and return what was predicted for each just before it was learned.
 
         Args:
-            X: As in `partial_fit`.
-            y: As in `partial_fit`.
-            delay: Each row is predicted without the labels of this many rows before it, or of the
-                option's if that is more. Calls with one delay go on as if they were one call.
+            X: The rows, as in `partial_fit`.
+            y: Their labels.
+            delay: Each row is predicted without the labels of this many rows before it. The option
+                `delay` is used instead if it is larger. Several calls with the same delay give
+                what one long call would.
 
         Returns:
-            The labels, masked for the stream's first rows, before any label had arrived.
+            The predicted labels (rows,). The stream's first rows, which came before any label had
+            arrived, are masked.
         """
-        learned, predictions = self._taught(self._learned, X, y, delay)
-        labels = ids.as_array(learned.numbers if learned else [])
+        options, state, batches = self._to_learn()
+        state, predictions = options._taught(state, X, y, whole(0).check("delay", delay))
+        labels = ids.as_array(state.numbers if state else [])
         predicted = labels[predictions]
         # What lies under the mask must not give a label away.
         predicted[predictions < 0] = "" if any(isinstance(x, str) for x in labels) else 0
-        self._learned = learned
+        self._commit(state, batches)
         return np.ma.masked_array(predicted, predictions < 0, shrink=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The label of each row, if it were the next."""
-        learned = self._fitted()
-        return ids.as_array(learned.classes)[self._logits(learned, X).argmax(1)]
+        """Predict each row's label as if it were the stream's next row. This changes nothing.
+
+        Args:
+            X: The rows (rows, features). A data frame's columns are matched by name.
+
+        Returns:
+            The labels (rows,).
+        """
+        classes, logits = self._logits(X)
+        return ids.as_array(classes)[logits.argmax(1)]
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """Probabilities (rows, `classes_`). The largest is `predict`'s answer."""
-        return softmax(self._logits(self._fitted(), X), axis=1)
+        """Give each class a probability, for each row of `X` as if it were the stream's next row.
+
+        Returns:
+            Probabilities (rows, classes), in the order of `classes_`. The largest in a row is
+            `predict`'s answer.
+        """
+        return softmax(self._logits(X)[1], axis=1)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy on these rows, which are not learned."""
+        """Return the accuracy of `predict` on some rows, which are not learned.
+
+        Args:
+            X: The rows.
+            y: Their true labels.
+            sample_weight: How much each row counts. By default all count equally.
+        """
         return self._accuracy(self.predict(X), y, sample_weight)
 
     @update
     def learn_one(self, x: Mapping[Any, Any], y: Any) -> None:
-        """Learn a row that is a dict. A new name is a new column."""
-        learned = self._learned
-        y = ids.plain(y, "y")
-        is_routine = self._is_routine(learned, x, y)
-        row = read_dict(x, *self._known(learned), self, sparse=self.sparse, grow=True)
-        if not is_routine or row.categories or row.has_gaps or learned.encoding.blank:
-            learned = self._ready(learned, ids.encode_labels([y], 1, self)[0], row, 0)
-        layout, X = learned.layout.centring(row.X)
-        stream = learned.stream.with_row(X[0], learned.numbers[y])
-        self._learned = learned._replace(layout=layout, stream=stream)
+        """Learn the next row of the stream.
+
+        Args:
+            x: A dict from the columns' names to their values. A new name adds a column.
+            y: The row's label.
+        """
+        options, state, batches = self._to_learn()
+        y, labels = ids.plain(y, "y"), state.numbers if state else {}
+        if y not in labels or type(y) is not type(next(iter(labels))):
+            read_batch(self, 1, [y], known_classes=labels)  # Only a new label needs its checks.
+        row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=True)
+        state = options._ready(state, row, [y])
+        layout, X = state.layout.centred_to_learn(row.X)
+        stream = state.stream.with_row(X[0], state.numbers[y])
+        self._commit(OnlineState(state.settings, state.numbers, layout, stream), batches)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
-        """The label of a row that is a dict, or None before anything is learned."""
+        """Return the label of one row, given as a dict, or None if nothing has been learned."""
         logits = self._logits_of_one(x)
         return max(logits, key=logits.__getitem__, default=None)
 
     def predict_proba_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
-        """Each label's probability. Names and categories that are new are passed over."""
+        """Return each label's probability for one row, given as a dict.
+
+        Names and categories that were never learned are passed over. If nothing has been learned,
+        the result is empty.
+        """
         odds = {label: math.exp(logit) for label, logit in self._logits_of_one(x).items()}
         total = sum(odds.values())
         return {label: each / total for label, each in odds.items()}
 
     def running_error(self) -> RunningError:
-        """The `error` of predicting the last 1,000 `rows` before they were learned.
+        """Measure the error of predicting the last 1,000 rows, each just before it was learned.
 
-        `low` to `high` is a 90% interval, which is wider where mistakes come in bunches.
+        Returns:
+            The `error`, the number of `rows`, and a 90% interval from `low` to `high`. The interval
+            is wider where mistakes come in bunches, since the rows then tell less.
         """
-        return self._fitted().stream.record.running_error()
+        wrong = np.frombuffer(self.state_.stream.log.recent, np.uint8)
+        if len(wrong) == 0:
+            raise ValueError("no row has been learned, so there is no running error")
+        pieces = [piece.mean() for piece in np.array_split(wrong, min(PIECES, len(wrong)))]
+        error = float(wrong.mean())
+        return RunningError(error, *interval(error, len(wrong), np.array(pieces), 0), len(wrong))
 
     def history(self) -> pd.DataFrame:
-        """That `error` along the whole stream, in up to 201 spans with a `start` and `rows`."""
-        return self._fitted().stream.record.history()
+        """Measure the same error as `running_error` along the whole stream.
+
+        Returns:
+            A table of up to 201 spans, with each one's `start`, number of `rows`, and `error`.
+        """
+        log = self.state_.stream.log
+        starts = np.arange(0, log.rows, log.span)
+        rows = np.diff([*starts, log.rows])
+        mistakes = np.diff([0, *log.totals, log.mistakes])[: len(rows)]
+        return pd.DataFrame({"start": starts, "rows": rows, "error": mistakes / rows})
 
     @property
     def drifts_(self) -> list[int]:
-        """The rows, counted from 0, at which a drift became clear: the latest 1,000 of them."""
-        return list(self._fitted().stream.record.drifts)
+        """The rows at which a drift became clear, counted from 0. The latest 1,000 are kept."""
+        return list(self.state_.stream.log.drifts)
+
+    def clone(self, new_params: Any = None, include_attributes: bool = False) -> Self:
+        """Return a new model with the same options, as river's models do.
+
+        Args:
+            new_params: A dict of options to change.
+            include_attributes: Whether the new model also has what this one has learned.
+        """
+        fresh = sklearn.base.clone(self).set_params(**(new_params or {}))
+        fresh._learned = self._learned if include_attributes else None
+        return fresh
+
+    def _ready(self, state: Any, rows: Rows, labels: list[Id], delay: int = 0) -> OnlineState:
+        """Return a state that has room for these rows and labels."""
+        delay = max(delay, self.delay)
+        if state is not None:
+            return state.with_room(rows, labels, delay, self.sparse)
+        settings = self.settings or SETTINGS.check("settings", {})
+        return OnlineState.first(settings, rows, labels, delay)
+
+    def _taught(
+        self, state: OnlineState | None, X: Any, y: Any, delay: int = 0, classes: Any = None
+    ) -> tuple[OnlineState | None, np.ndarray]:
+        """Return the state after these rows, and each one's predicted class number, or -1."""
+        rows = read_rows(X, *_known_columns(state), self, type(self).__name__)
+        known = state.numbers if state else ()
+        batch = read_batch(self, len(rows.X), y, classes=classes, known_classes=known)
+        if not batch.labels and not batch.declared:
+            return state, np.zeros(0, int)
+        if state is None:
+            _warn_if_sorted(batch.label_codes, len(batch.labels))
+        state = self._ready(state, rows, batch.labels + batch.declared, delay)
+        layout, X = state.layout.centred_to_learn(rows.X)
+        y = np.array([state.numbers[label] for label in batch.labels], int)[batch.label_codes]
+        stream, predictions = state.stream.with_rows(X, y)
+        return OnlineState(state.settings, state.numbers, layout, stream), predictions
+
+    def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
+        """Return the sorted labels, and each row's logits for them."""
+        options, learned = self._to_predict()
+        state, classes = learned.state, learned.state.classes
+        rows = read_rows_to_predict(X, state.columns, state.encoding, options, type(self).__name__)
+        logits = state.stream.logits(state.layout.centred(rows.X))
+        return classes, logits[:, [state.numbers[label] for label in classes]]
+
+    def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
+        if self._learned is None:
+            return {}
+        options, learned = self._to_predict()
+        state = learned.state
+        row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=False)
+        logits = state.stream.logits_of_one(state.layout.centred(row.X)[0])
+        return dict(zip(state.numbers, logits, strict=False))  # There is room for more classes.
+
+    # The rest is what river's metrics, pipelines and ensembles ask for. jaxcl never needs river.
+
+    _supervised = _multiclass = True
+
+    @property
+    def _last_step(self) -> Any:
+        """River's `isinstance` takes a model to be of the same kind as its last step."""
+        if "river" not in sys.modules:
+            raise AttributeError("only river asks for _last_step")
+        return importlib.import_module("river.dummy").NoChangeClassifier()
 
     @property
     def _raw_memory_usage(self) -> int:
-        """What river's `measure_memory` reports."""
         return len(pickle.dumps(self))
 
-    def _check(self) -> None:
-        _options.read_delay(self.delay)
-        check_choice("missing", self.missing, ("error", "impute"))
-        column_names("categorical", self.categorical)
-        column_names("text", self.text)
-        if self._learned:
-            _options.check_unchanged(self.settings, self._learned.settings)
-
-    def _is_routine(self, learned: Learned | None, x: Any, y: Any) -> bool:
-        """Whether there is nothing new to make room for or to check. It saves a row much time."""
-        return (
-            learned is not None
-            and type(x) is dict
-            and len(x) == learned.columns.count
-            and not self.sparse
-            and type(y) is type(next(iter(learned.numbers)))
-            and y in learned.numbers
-            and self.delay == learned.stream.delay
-            and self.settings is learned.settings
-        )
-
-    def _ready(self, learned: Learned | None, labels: list[Id], rows: Rows, delay: int) -> Learned:
-        """A state with room for what comes."""
-        delay = _options.read_delay(self.delay, delay)
-        if learned is not None:
-            _options.check_unchanged(self.settings, learned.settings)
-            layout = learned.layout
-            if len(rows.X):
-                layout = layout.with_room(rows.schema, rows.encoding(layout.encoding), self.sparse)
-            return learned.knowing(labels, layout, delay)
-        settings = _options.read_settings(self.settings)
-        layout = Layout.first(rows.schema, rows.encoding(None), not settings.fixed_scales)
-        check_sizes(len(layout.places), len(labels))
-        stream = _growth.started(settings, len(layout.places), len(labels), delay)
-        return Learned(layout, positions(labels), stream, self.settings)
-
-    def _known(self, learned: Learned | None) -> tuple[Schema | None, Encoding | None]:
-        if learned is None:
-            return None, None
-        return learned.columns, None if learned.layout.is_unused else learned.encoding
-
-    def _taught(
-        self, learned: Learned | None, X: Any, y: Any, delay: int = 0, classes: Any = None
-    ) -> tuple[Learned | None, np.ndarray]:
-        """The state after these rows, and each one's predicted class number, or -1."""
-        rows = read_rows(X, *self._known(learned), self, type(self).__name__)
-        labels, codes = ids.encode_labels(y, len(rows.X), self)
-        declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
-        ids.check_kinds("y and classes", labels, declared)
-        if not labels and not declared:
-            return learned, np.zeros(0, int)
-        if learned is None and len(codes) >= ROWS_TO_SUSPECT and 1 < len(labels) < len(codes) / 2:
-            _warn_if_sorted(codes)
-        learned = self._ready(learned, [*dict.fromkeys(labels + declared)], rows, delay)
-        layout, X = learned.layout.centring(rows.X)
-        numbers = np.array([learned.numbers[label] for label in labels], int)[codes]
-        stream, predictions = learned.stream.with_rows(X, numbers)
-        return learned._replace(layout=layout, stream=stream), predictions
-
-    def _logits(self, learned: Learned, X: Any) -> np.ndarray:
-        known = learned.columns, learned.encoding, self, type(self).__name__
-        return learned.logits(read_rows_to_predict(X, *known).X)
-
-    def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
-        if (learned := self._learned) is None:
-            return {}
-        rows = read_dict(x, *self._known(learned), self, sparse=self.sparse, grow=False)
-        row = learned.layout.centred(rows.X)[0]
-        return dict(zip(learned.numbers, learned.stream.logits_of_one(row), strict=False))
+    def _get_params(self) -> dict[str, Any]:
+        return self.get_params()
 
 
-def _warn_if_sorted(codes: np.ndarray) -> None:
-    if (np.diff(codes) >= 0).all():
+def _known_columns(state: OnlineState | None) -> tuple[Any, Any]:
+    """Return the schema and the encoding that new rows must agree with."""
+    return (state.layout.columns, state.layout.known_encoding) if state else (None, None)
+
+
+def _warn_if_sorted(codes: np.ndarray, classes: int) -> None:
+    rows = len(codes)
+    if rows >= ROWS_TO_SUSPECT and 1 < classes < rows / 2 and (np.diff(codes) >= 0).all():
         warn(
             "The rows are sorted by class. Their order is taken for time, so the model will expect "
             "the last class to go on. If they are not in time order, shuffle them."

@@ -1,61 +1,210 @@
-"""All that an online classifier has learned: a stream, and what its numbers stand for."""
+"""All that an `OnlineClassifier` has learned: a stream, and what its columns and classes mean."""
 
-from typing import Any, NamedTuple
+import warnings
+from dataclasses import replace
 
+import jax
 import numpy as np
 
+from jaxcl import online
+from jaxcl._core.checks import BOOLEAN, Constraint, number, require, settings_of, several, whole
 from jaxcl._core.codes import positions
+from jaxcl._core.containers import array, checked, container
+from jaxcl._core.padding import bucket, padded
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
-from jaxcl.estimators import _online_growth as _growth
-from jaxcl.estimators._online_layout import Layout
-from jaxcl.estimators._online_stream import Stream
 from jaxcl.features.encoding import Encoding
+from jaxcl.online.error_log import ErrorLog
+from jaxcl.online.packed import PackedStream
+from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
 
+# The stream is float32, so each column is measured from its median over this many first rows. Then
+# neither a far origin nor one wild value costs the column its digits.
+OPENING_ROWS = 3
+# Each size of stream is compiled anew, so room is made in a few large steps.
+FEWEST_CLASSES, CLASS_RATIO, FEWEST_COLUMNS = 4, 4, 16
 
-class Learned(NamedTuple):
-    """It is replaced, and never changed."""
+EMPTY = Constraint("empty", lambda value: np.size(value) == 0, lambda *_: ())
+SETTINGS = settings_of(
+    online.Settings,
+    noises=several(number("[0, 100]")),
+    bandwidths=several(number("[0, 100]")),
+    variance=number("[0.001, 1e6]"),  # With less, a block's Cholesky factor could fail in float32.
+    tile_noise=number("[0, 100]"),
+    rate=number("[0, 1000]"),
+    label_memories=several(number("[0, 1]")) | EMPTY,
+    memory=number("[0, 1]"),
+    mixing_noise=number("[0, 10]"),
+    threshold=number("[0, 1e30]"),
+    features=whole(1),
+    fixed_scales=BOOLEAN,
+    seed=whole(0),
+)
 
-    layout: Layout
-    numbers: dict[Id, int]  # of the classes in the stream, which is their order of arrival
-    stream: Stream
-    settings: Any  # the option, as it was when learning began
-    batches: frozenset[Id] = frozenset()
+
+@container
+class FeatureLayout:
+    """Turns a table's rows into the stream's. The stream has the features in order of arrival.
+
+    Attributes:
+        columns: The table's columns.
+        encoding: Its categories and gaps, each of which adds a feature.
+        places: For each feature, its column in the stream.
+        origin: What is subtracted from each column of the stream. NaN until it has had a value.
+        opening: The first rows, until there are enough of them to fix the origin. Then None.
+    """
+
+    columns: Schema
+    encoding: Encoding
+    places: np.ndarray = array(None, kind="i", low=0)
+    origin: np.ndarray = array("places", gaps=True)
+    opening: np.ndarray | None = array(None, "places", gaps=True)
+
+    @property
+    def known_encoding(self) -> Encoding | None:
+        """The encoding, or None if no row has come, as when classes were only declared."""
+        return None if self.opening is not None and len(self.opening) == 0 else self.encoding
+
+    def with_room(self, rows: Rows, sparse: bool) -> "FeatureLayout":
+        """Return a layout that has any new columns, categories and gaps of these rows.
+
+        Unless the rows are `sparse`, a new column will be measured from its first value.
+        """
+        columns, needed, old = rows.schema, rows.encoding(self.encoding), self.columns.count
+        if columns == self.columns and not needed.indicators and not self.encoding.blank:
+            return self
+        new = range(old, columns.count)
+        undecided = new if self.known_encoding else range(columns.count)
+        known = replace(self.encoding, blank=self.encoding.blank.union(undecided))
+        check_encodings(columns, known, needed)
+        encoding = known.joined(needed)
+        before = np.insert(encoding.places_in(known, self.columns.width), [old] * len(new), -1)
+        places, count = self.places[before], len(before)
+        places[before < 0] = np.arange(len(self.places), count)
+        opening = None if self.opening is None else padded(self.opening.T, count).T
+        origin = padded(self.origin, count).copy()
+        origin[places[[x for x in new if not sparse or x in encoding.blank]]] = np.nan
+        origin[places[list(encoding.categories)]] = 0
+        return FeatureLayout(columns, encoding, places, origin, opening)
+
+    def centred(self, X: np.ndarray) -> np.ndarray:
+        """Return rows as the stream takes them."""
+        # The origin is rounded as X is, so that a constant column does not seem to have changed.
+        return self._placed(X) - self.origin.astype(X.dtype)
+
+    def centred_to_learn(self, X: np.ndarray) -> tuple["FeatureLayout", np.ndarray]:
+        """Return the layout after these rows have helped to set the origin, and the centred rows.
+
+        A row that comes before the origin is fixed is taken to lie on it.
+        """
+        if self.opening is None and not np.isnan(self.origin.sum()):
+            return self, self.centred(X)
+        X, origin, opening, early = self._placed(X), self.origin, None, 0
+        if self.opening is not None:
+            first = np.vstack([self.opening, X[: OPENING_ROWS - len(self.opening)]])
+            with warnings.catch_warnings(action="ignore"):  # A column may have only gaps.
+                origin = np.nanmedian(first, 0) if len(first) else origin
+            opening = first if len(first) < OPENING_ROWS else None
+            early = OPENING_ROWS - 1 - len(self.opening)
+        if len(X):
+            first_values = X[np.isnan(X).argmin(0), range(len(origin))]
+            first_values[first_values == 1] = 0  # A flag that is new has been zero until now.
+            origin = np.where(np.isnan(origin), first_values, origin)
+        centred = X - origin
+        centred[:early] = 0
+        return replace(self, origin=origin, opening=opening), centred
+
+    def check(self) -> None:
+        """Refuse fields that contradict each other."""
+        check_encodings(self.columns, self.encoding)
+        features = range(self.columns.width + len(self.encoding.indicators))
+        require(sorted(self.places) == list(features), "its places are not its features'")
+        opening = [] if self.opening is None else self.opening
+        gaps = np.isnan([self.origin, *opening]).any(0)[self.places].nonzero()[0]
+        require(set(gaps) <= set(self.encoding.flags), "its origin holds NaN")
+        require(len(opening) < OPENING_ROWS, "it has too many opening rows")
+
+    def _placed(self, X: np.ndarray) -> np.ndarray:
+        """Return the features in the stream's order, with NaN for a gap among numbers."""
+        if count := len(self.encoding.indicators):
+            X = self.encoding.features(X, np.r_[np.full(X.shape[1], np.nan), np.zeros(count)])
+        return X[:, self.places.argsort()] if count or self.columns.text else X
+
+
+@container
+class OnlineState:
+    """All that an `OnlineClassifier` has learned.
+
+    Attributes:
+        settings: The settings that learning began with.
+        numbers: Each label's class number in the stream, which counts them in order of arrival.
+        layout: What the stream's columns stand for.
+        stream: The learner's state, with room for more classes and columns.
+    """
+
+    settings: online.Settings = checked(SETTINGS)
+    numbers: dict[Id, int]
+    layout: FeatureLayout
+    stream: PackedStream
+
+    @staticmethod
+    def first(settings: online.Settings, rows: Rows, labels: list[Id], delay: int) -> "OnlineState":
+        """Return a state that has learned nothing, and is ready for these rows and labels."""
+        encoding, numbers = rows.encoding(None), positions(dict.fromkeys(labels))
+        count = rows.schema.width + len(encoding.indicators)
+        _check_limits(settings, count, len(numbers), delay)
+        opening = None if settings.fixed_scales else np.zeros((0, count))
+        layout = FeatureLayout(rows.schema, encoding, np.arange(count), np.zeros(count), opening)
+        classes = bucket(len(numbers), FEWEST_CLASSES, CLASS_RATIO)
+        blank = online.init(count, classes, settings, delay=delay, dtype=np.float32)
+        return OnlineState(settings, numbers, layout, PackedStream(blank, ErrorLog()))
 
     @property
     def classes(self) -> list[Id]:
-        """Sorted."""
+        """The labels, sorted."""
         return ids.ordered(self.numbers)
 
     @property
     def columns(self) -> Schema:
-        """Those of the table."""
+        """The table's columns."""
         return self.layout.columns
 
     @property
     def encoding(self) -> Encoding:
-        """Of its categories and gaps."""
+        """The table's categories and gaps."""
         return self.layout.encoding
 
-    def knowing(self, labels: list[Id], layout: Layout, delay: int) -> "Learned":
-        """With room for these labels and features, and with this delay."""
-        ids.check_kinds("y", labels, self.numbers)
-        numbers = positions({**self.numbers, **dict.fromkeys(labels)})
-        check_sizes(len(layout.places), len(numbers))
-        widths = len(self.layout.places), len(layout.places)
-        stream = _growth.fitted_to(self.stream, *widths, len(numbers), delay)
-        return self._replace(layout=layout, numbers=numbers, stream=stream)
+    def with_room(self, rows: Rows, labels: list[Id], delay: int, sparse: bool) -> "OnlineState":
+        """Return a state that is ready for these rows and labels, and has this delay."""
+        layout = self.layout.with_room(rows, sparse) if len(rows.X) else self.layout
+        numbers, stream = self.numbers, self.stream
+        if layout is self.layout and delay == stream.delay and numbers.keys() >= set(labels):
+            return self
+        numbers, used = positions(numbers | dict.fromkeys(labels)), len(layout.places)
+        _check_limits(self.settings, used, len(numbers), delay)
+        is_wider = used > len(self.layout.places)
+        if is_wider or len(numbers) > stream.classes or delay != stream.delay:
+            columns = stream.columns if used <= stream.columns else bucket(used, FEWEST_COLUMNS)
+            classes = bucket(len(numbers), stream.classes, CLASS_RATIO)
+            old = jax.device_get(stream.state.delayed(delay))
+            stream = PackedStream(online.grow(old, columns, classes, used * is_wider), stream.log)
+        return OnlineState(self.settings, numbers, layout, stream)
 
-    def logits(self, X: np.ndarray) -> np.ndarray:
-        """(rows, `classes`)."""
-        return self.stream.logits(self.layout.centred(X))[
-            :, [self.numbers[x] for x in self.classes]
-        ]
+    def check(self) -> None:
+        """Refuse fields that contradict each other."""
+        stream, numbers = self.stream, list(self.numbers.values())
+        settings = SETTINGS.check("its settings", stream.state.design.settings)
+        _check_limits(settings, stream.columns, stream.classes, stream.delay)
+        is_numbered = numbers == list(range(len(numbers))) and None not in self.numbers
+        require(is_numbered and 0 < len(numbers) <= stream.classes, "its classes do not fit")
+        require(len(self.layout.places) <= stream.columns, "its columns do not fit")
 
 
-def check_sizes(columns: int, classes: int) -> None:
-    """Refuse a stream past the limits."""
+def _check_limits(settings: online.Settings, columns: int, classes: int, delay: int) -> None:
+    every_feature = settings.features * len(settings.noises)
+    check_limit("all filters' features", every_feature, "Take fewer noises or features.")
     check_limit("features", columns, "Reduce them first, as with a random projection.")
     check_limit("online classes", classes, "ContinualClassifier takes more.")
+    check_limit("delay", delay, "The model keeps that many rows.")

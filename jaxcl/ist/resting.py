@@ -1,4 +1,8 @@
-"""A user at rest: a window and a basis, a seventh of the size of a state with its tableau."""
+"""Put a user's state to rest as a window and a basis, and wake it again.
+
+At rest a state has no tableau, and so takes a seventh of the memory. The tableau can be rebuilt
+from the window and the basis.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,15 +13,11 @@ from jax import Array
 
 from jaxcl.ist._state import State
 
-KEPT = ("weights", "entered", "seen", "status")
-
-
-class Recipe:
-    """The first release's pickles of an ensemble look for its options' class here."""
+KEPT = ("weights", "entered", "seen", "status")  # These fields of a state are kept as they are.
 
 
 def rest(state: State) -> dict[str, Array]:
-    """All that is needed to go on, if every row has the same margin and none has a weight."""
+    """Return the arrays that `wake` needs. All rows must have one margin, and no row weights."""
     record = {name: getattr(state, name) for name in KEPT}
     record |= {"window": state.window.agreement, "basis": state.tableau.basis()}
     if state.queue is not None:
@@ -26,10 +26,15 @@ def rest(state: State) -> dict[str, Array]:
 
 
 def wake(new: State, record: Mapping[str, Any], margin: Array) -> State:
-    """The user who came to this rest, given a new user with the same options.
+    """Return the state that was put to rest.
 
-    The tableau is rebuilt by the next `simulate` or `settle`, which can do that anyway. Nothing
-    else may be done with this state, nor may it be differentiated.
+    Pass the result only to `simulate` or `settle`, which rebuild its tableau. Do not differentiate
+    through it.
+
+    Args:
+        new: The state of a new user with the same options.
+        record: What `rest` returned.
+        margin: The margin that all the rows had.
     """
     margins = jnp.where(jnp.arange(new.size) < record["entered"], margin, new.window.margin)
     window = replace(new.window, agreement=record["window"], margin=margins)

@@ -1,0 +1,226 @@
+"""Keep many learners as bytes, and teach any number of them with one compiled program.
+
+A *lane* is one user's learner for one contrast. It is a record (see `records`) packed into bytes:
+the weights, the status, the other arrays, and last the window. The window takes one byte a number
+while all its votes are hard ones, and otherwise four. Bytes never change, so all new users can
+share the lane that they start from.
+
+A call of the program costs more than a lane's pivots do. So one array goes in, one comes out, and
+each call takes several lanes.
+"""
+
+import functools
+import os
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcl._core.batching import fused
+from jaxcl._core.checks import require
+from jaxcl._core.containers import LARGEST, container
+from jaxcl._core.forks import check_not_forked
+from jaxcl._core.loops import put, take
+from jaxcl._core.packing import WORD, Packer
+from jaxcl._core.padding import bucket, padded
+from jaxcl.ensemble import records
+from jaxcl.ensemble._learner import Learner
+from jaxcl.ensemble._settings import Settings
+from jaxcl.ensemble._tableau import Tableau
+from jaxcl.ensemble.records import Record
+
+Lane = bytes
+
+MOST_LANES = 6  # in one call
+MOST_WORDS = 2**16  # A call copies the room for all its lanes, however few of them it teaches.
+FIRST = ("weights", "status")
+SLACK = 1e-3  # by which rounding may take a weight or an agreement out of its range
+RANGES: dict[str, Any] = dict.fromkeys(["entered", "seen", "status", "squares"], (0, LARGEST))
+RANGES |= {"basis": (-1, 1), "window": (-1 - SLACK, 1 + SLACK)}
+
+
+@container
+class LaneKind:
+    """All that is the same for the lanes of one ensemble. Its methods read, make and teach them.
+
+    Attributes:
+        learner: A `Tableau` or a `Committee`, whose numbers are Python's own.
+        experts: The number of experts.
+        signed: Whether the weights end with a bias.
+    """
+
+    learner: Learner
+    experts: int
+    signed: bool
+
+    @functools.cached_property
+    def shapes(self) -> Record:
+        """The shape and dtype of each array of a record."""
+        prior = jax.ShapeDtypeStruct((self.experts + self.signed,), np.float32)
+        return jax.eval_shape(records.from_prior, self.learner, prior)
+
+    @functools.cached_property
+    def record_bytes(self) -> int:
+        """The length of a lane before its window."""
+        return Packer.of(_without_window(self.shapes)).words * WORD.itemsize
+
+    def lane_bytes(self, soft: bool) -> int:
+        """Return the length of a lane whose votes are hard, or soft."""
+        return self.record_bytes + (4 if soft else 1) * self.shapes["window"].size
+
+    def weights(self, lanes: Sequence[Lane]) -> np.ndarray:
+        """Return the weights (lanes, experts), followed by the bias if there is one."""
+        width = self.experts + self.signed
+        joined = bytearray().join([lane[: 4 * width] for lane in lanes])
+        return np.frombuffer(joined, np.float32).reshape(-1, width)
+
+    def status(self, lane: Lane) -> int:
+        """Return a lane's `ist.Status` flags."""
+        return int(np.frombuffer(lane, np.int32, 1, 4 * (self.experts + self.signed))[0])
+
+    def unpack(self, lanes: Sequence[Lane]) -> Record:
+        """Return some lanes of equal length as one record, with a first axis of lanes."""
+        data = np.frombuffer(b"".join(lanes), np.uint8).reshape(len(lanes), -1)
+        words, windows = np.split(data, [self.record_bytes], axis=1)
+        windows = windows.view(self._window_dtype(lanes[0]))
+        record = Packer.of(_without_window(self.shapes)).unpack([words.view(WORD)])
+        return {**record, "window": windows.reshape(-1, *self.shapes["window"].shape)}
+
+    def pack(self, record: Record) -> list[Lane]:
+        """Return the lanes of a NumPy record that has a first axis of lanes."""
+        [words] = Packer.of(_without_window(self.shapes)).pack(_without_window(record))
+        return _lanes(words, record["window"].reshape(len(words), -1))
+
+    def check(self, record: Record) -> None:
+        """Refuse what was read from a file, unless it is a record that `pack` can take."""
+        ranges = RANGES | {"queued": (0, np.shape(record.get("queue", [[]]))[1])}
+        ranges |= {} if self.signed else {"weights": (-SLACK, 1 + SLACK)}
+        for name, like in self.shapes.items():
+            values, (low, high) = record[name], ranges.get(name, (-LARGEST, LARGEST))
+            fits = values.shape[1:] == like.shape and np.can_cast(values.dtype, like.dtype)
+            is_sound = fits and low <= values.min() and values.max() <= high
+            require(is_sound, f"its lanes' {name!r} has a wrong shape, or a number out of range")
+
+    def blank(self, founders: np.ndarray) -> Lane:
+        """Return a lane with no rows, whose weight is shared equally by a mask of the experts."""
+        prior = padded(founders / founders.sum(), self.experts + self.signed)
+        return self._made(records.from_prior, prior.astype(np.float32))
+
+    def from_offline_rows(self, blank: Lane, agreement: np.ndarray, settings: Settings) -> Lane:
+        """Return the lane that new users start from, given the offline rows' agreements.
+
+        One tableau with no prior share starts at the optimum of the last rows, as published. For
+        any other learner the rows give the prior, and the window is left for the user's own rows.
+        """
+        if not isinstance(self.learner, Tableau) or self.learner.prior_share:
+            rows = padded(agreement, bucket(len(agreement), 1024, 4))
+            return self._made(records.from_offline_rows, rows, settings, self.signed)
+        rows = agreement[-self.learner.window :]
+        window = {"window": padded(rows, self.learner.window)[None], "entered": np.r_[len(rows)]}
+        lanes = self.pack({**self.unpack([blank]), **window})
+        return next(self.advance(lanes, lanes, None))
+
+    def advance(
+        self, lanes: Sequence[Lane], starts: Sequence[Lane], rows: Sequence[np.ndarray] | None
+    ) -> Iterator[Lane]:
+        """Begin to teach each lane one row, and return an iterator over the new lanes.
+
+        Args:
+            lanes: The lanes as they are.
+            starts: For each, the lane that it started from.
+            rows: For each, a float32 agreement. With None, each lane is `records.solved` instead.
+        """
+        (program, room, numbers), size = _program(self, rows is not None), self.record_bytes
+
+        def call(first: int) -> tuple[Array, int]:
+            given, own = bytearray(), range(len(lanes))[first : first + room]
+            for at in own:
+                window = np.frombuffer(lanes[at], self._window_dtype(lanes[at]), offset=size)
+                given += lanes[at][:size] + window.astype(np.float32).tobytes() + starts[at][:size]
+                given += b"" if rows is None else rows[at].tobytes()
+            given += bytes(len(given) // len(own) * (room - len(own)))
+            given += numbers + np.int32(len(own)).tobytes()
+            return program(np.frombuffer(given, WORD)), len(own)
+
+        def results(running: tuple[Array, int] | None) -> Iterator[Lane]:
+            while running:
+                ahead = next(calls, None)  # It runs while the earlier call's lanes are read.
+                words, split = np.asarray(running[0])[: running[1]], size // WORD.itemsize
+                yield from _lanes(words[:, :split], words[:, split:].view(np.float32))
+                running = ahead
+
+        calls = map(call, range(0, len(lanes), room))
+        return results(next(calls, None))
+
+    def _made(self, function: Callable[..., Record], *arguments: Any) -> Lane:
+        check_not_forked()
+        record = jax.device_get(function(self.learner, *arguments))
+        return self.pack({name: values[None] for name, values in record.items()})[0]
+
+    def _window_dtype(self, lane: Lane) -> type:
+        return np.int8 if len(lane) == self.lane_bytes(soft=False) else np.float32
+
+
+def _without_window(record: Record) -> Record:
+    """Put a record's arrays in the order of a lane's bytes."""
+    names = [*FIRST, *sorted(record.keys() - {*FIRST, "window"})]
+    return OrderedDict((name, record[name]) for name in names)
+
+
+def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
+    """Join packed records to their flat windows, which become int8 where that loses nothing."""
+    hard = windows.astype(np.int8, copy=False)
+    return [
+        words[at].tobytes() + (hard if is_hard else windows)[at].tobytes()
+        for at, is_hard in enumerate((hard == windows).all(1).tolist())
+    ]
+
+
+@functools.lru_cache(16)
+def _program(kind: LaneKind, teaches: bool) -> tuple[Callable[..., Array], int, bytes]:
+    """Return the compiled program, the number of lanes that it takes, and the learner's numbers."""
+    check_not_forked()
+    numbers, structure = jax.tree.flatten(kind.learner)
+    record, row = _without_window(kind.shapes), kind.shapes["weights"] if teaches else None
+    packer = Packer.of((record, kind.shapes["window"], record, row))
+    room = min(max(MOST_WORDS // packer.words, 1), MOST_LANES)
+    return _compiled(packer, structure, room), room, np.array(numbers, np.float32).tobytes()
+
+
+if hasattr(os, "register_at_fork"):  # A forked process must come to `check_not_forked` again.
+    os.register_at_fork(after_in_child=_program.cache_clear)
+
+
+@functools.lru_cache(16)
+def _compiled(packer: Packer, structure: Any, room: int) -> Callable[..., Array]:
+    """Return the program for learners of one structure, whatever their numbers are."""
+    record, window, _, _ = packer.structure.unflatten(packer.leaves)
+    result = Packer.of((record, window))
+
+    def one_lane(learner: Learner, words: Array) -> Array:
+        record, window, start, row = packer.unpack([words])
+        given = learner, {**record, "window": window}, start
+        after = records.solved(*given) if row is None else records.taught(*given, row)
+        return result.pack((_without_window(after), after["window"]))[0]
+
+    def every_lane(words: Array) -> Array:
+        lanes, numbers, count = jnp.split(words, [room * packer.words, words.size - 1])
+        learner, lanes = structure.unflatten(numbers.view(np.float32)), lanes.reshape(room, -1)
+
+        def turn(at: Array, done: Array) -> Array:
+            return put(done, at, one_lane(learner, take(lanes, at)))
+
+        return lax.fori_loop(0, count[0], turn, jnp.zeros((room, result.words), WORD))
+
+    # The program is small and has many branches, so an accelerator would only add latency.
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # `JAX_PLATFORMS` leaves out the CPU.
+        device = jax.local_devices()[0]
+    on_device = jax.sharding.make_single_device_sharding(device)
+    program = functools.partial(fused, every_lane, max(like.size for like in record.values()))
+    return jax.jit(program, in_shardings=on_device, out_shardings=on_device)

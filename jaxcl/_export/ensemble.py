@@ -20,7 +20,7 @@ def network(model: Any, user: Any = None) -> Network:
     if len(classes) > 1:
         signs = contrasts.signs(len(classes), model.contrasts)
         outputs = _shares(X, len(experts), len(classes)) @ signs[:-1]  # (rows, experts, contrasts)
-        odds = ((outputs * weights.T).sum(1) + model.bias(user)) * float(model._fitted().sharpness)
+        odds = ((outputs * weights.T).sum(1) + model.bias(user)) * model.state_.settings.sharpness
         logits = contrasts.logits(odds, contrasts.membership(signs))
     return Network([X], logits, classes, {"experts": experts})
 

@@ -21,7 +21,7 @@ from jaxcl.rules.fitted import ABSENT
 
 def network(model: Any) -> Network:
     """Record what `predict_proba` gives."""
-    learned = model._fitted()
+    learned = model.state_
     state, inputs = learned.stream.state, FileInputs(learned.columns, learned.encoding)
     members, columns = state.members, state.members.columns
     order = [learned.numbers[label] for label in learned.classes]

@@ -53,13 +53,13 @@ class FileInputs:
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
         indicators = self.encoding.indicators
         # Each feature first takes the cell that it is made from.
-        sources = [*range(self.columns.width), *(each.column for each in indicators)]
+        sources = [*range(self.columns.width), *(column for column, _ in indicators)]
         cell: Tensor = cells[:, [place[each] for each in sources]]
         values = cell
         if len(self.floats) < len(sources):
             # A number stays as it is. A category's indicator is one where the cell holds that
             # indicator's position. All other features are zero, since NaN matches nothing.
-            wanted = [np.nan if x.category is None else at for at, x in enumerate(indicators)]
+            wanted = [np.nan if x is None else at for at, (_, x) in enumerate(indicators)]
             matches = cell == np.r_[np.full(self.columns.width, np.nan), wanted]
             is_number = np.isin(range(len(sources)), self.floats)
             values = np.where(is_number, cell, matches.astype(np.float32))

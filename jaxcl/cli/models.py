@@ -17,6 +17,7 @@ import jaxcl
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters import ADAPTERS, Adapter
 from jaxcl.cli.startup import start_jax
+from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.files.saving import load, load_to_predict, save
 
@@ -79,7 +80,11 @@ def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
         model.set_params(missing="impute")
     for setting in settings:
         _apply(setting, model)
-    model._check()  # Otherwise a table that is skipped would not show a wrong option.
+    # Otherwise a table that is skipped would not show a wrong option.
+    if hasattr(model, "_check"):
+        model._check()
+    else:
+        checked_options(model, getattr(model, "state_", None))
     return adapter
 
 

@@ -14,6 +14,16 @@ class Fitted:
         raise NotImplementedError
 
     @property
+    def state_(self) -> Any:
+        """The state that has been learned."""
+        return self._fitted()
+
+    @property
+    def batches_(self) -> Any:
+        """The ids of the batches that have been learned."""
+        return self._fitted().batches
+
+    @property
     def classes_(self) -> np.ndarray:
         """The labels, sorted: the columns of `predict_proba`."""
         return as_array(self._fitted().classes)

@@ -8,12 +8,13 @@ import functools
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import field
+from typing import Any
 
 import numpy as np
 
 from jaxcl._core.codes import positions
+from jaxcl._core.containers import container
 
 
 def category_code(category: str) -> float:
@@ -22,18 +23,15 @@ def category_code(category: str) -> float:
     return float(int.from_bytes(digest))
 
 
-class Indicator(NamedTuple):
-    """It is one in the rows whose column holds this category; or with None, a gap."""
-
-    column: int
-    category: str | None
+# A column and a category. It is one in the rows that hold that category; or with None, a gap.
+Indicator = tuple[int, str | None]
 
 
 def _sorted(indicators: Iterable[Indicator]) -> tuple[Indicator, ...]:
-    return tuple(sorted(set(indicators), key=lambda each: (each.column, each.category or "")))
+    return tuple(sorted(set(indicators), key=lambda each: (each[0], each[1] or "")))
 
 
-@dataclass(frozen=True)
+@container
 class Encoding:
     """With no indicators, rows are their own features."""
 
@@ -45,10 +43,10 @@ class Encoding:
     def of(X: np.ndarray, categories: Mapping[int, Mapping[float, str]]) -> "Encoding":
         """Just what some rows need. `categories` names the codes in some of their columns."""
         gaps = np.isnan(X)
-        found = [Indicator(column, None) for column in np.flatnonzero(gaps.any(0)).tolist()]
+        found = [(column, None) for column in np.flatnonzero(gaps.any(0)).tolist()]
         for column, names in categories.items():
             codes = np.unique(X[~gaps[:, column], column]).tolist()
-            found += [Indicator(column, names[each]) for each in codes]
+            found += [(column, names[each]) for each in codes]
         return Encoding(
             _sorted(found), frozenset(np.flatnonzero(gaps.any(0) & gaps.all(0)).tolist())
         )
@@ -65,7 +63,7 @@ class Encoding:
     @functools.cached_property
     def flags(self) -> dict[int, int]:
         """For each column that has had gaps, their indicator's position."""
-        return {each.column: at for at, each in enumerate(self.indicators) if each.category is None}
+        return {column: at for at, (column, name) in enumerate(self.indicators) if name is None}
 
     @property
     def filled(self) -> list[int]:
@@ -81,7 +79,7 @@ class Encoding:
         """For rows whose columns are taken in this order. The indicators keep theirs."""
         new = positions(order)
         return Encoding(
-            tuple(Indicator(new[column], category) for column, category in self.indicators),
+            tuple((new[column], category) for column, category in self.indicators),
             frozenset(new[column] for column in self.blank),
             {new[column]: value for column, value in self.fill.items()},
         )
@@ -95,7 +93,7 @@ class Encoding:
         """How a message names a feature."""
         at = feature - columns.width
         return columns.describe(
-            self.indicators[at].column if 0 <= at < len(self.indicators) else feature
+            self.indicators[at][0] if 0 <= at < len(self.indicators) else feature
         )
 
     def features(self, X: np.ndarray, usual: np.ndarray | None = None) -> np.ndarray:
@@ -140,5 +138,5 @@ class Encoding:
         """That in a model's saved state."""
         if (own := state.get("encoding")) is None:
             return Encoding()
-        indicators = tuple(Indicator(*each) for each in own["indicators"])
+        indicators = tuple(tuple(each) for each in own["indicators"])
         return Encoding(indicators, frozenset(own["blank"]), dict(own["fill"]))

@@ -25,10 +25,8 @@ from jaxcl.tables.schema import Schema, TextColumns, listed
 
 ESTIMATORS = {
     "ContinualClassifier": _soundness.check_classifier,
-    "PersonalizedEnsemble": _soundness.check_ensemble,
-    "OnlineClassifier": _soundness.check_online,
 }
-PACKAGES = dict(zip(ESTIMATORS, ("continual", "personal", "online"), strict=True))
+PACKAGES = {"ContinualClassifier": "continual"}
 CONTAINERS = (
     "stats.Cells",
     "features.FourierMap",

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._host import ids
-from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
 from jaxcl.files._store_codec import under
 from jaxcl.stats.store import FORMS, KEY_LENGTHS
@@ -203,91 +202,3 @@ def _sample(tensors: Tensors, parts: np.ndarray | None, columns: int) -> None:
     _tensor(tensors, "copies", "i", rows, low=1)
     _tensor(tensors, "weights", "f", rows, low=1 / LARGEST)
     return None
-
-
-def check_ensemble(state: dict[str, Any], tensors: Tensors, columns: Schema) -> None:
-    """A `PersonalizedEnsemble`'s."""
-    # Only an ensemble's file loads its solver.
-    from jaxcl.estimators._ensemble_recipe import Recipe
-    from jaxcl.ist.methods import METHODS
-
-    recipe = Recipe.from_fields(state["recipe"])
-    check_count("window", recipe.window)
-    check_limit("window", recipe.window, "")
-    check_choice("method", recipe.method, METHODS)
-    _require(recipe.experts == columns.count, "its experts are not its columns")
-    _require(all(0 <= each <= 1 for each in recipe.single or ()), "its margin is out of range")
-    users, classes = _ids(state, "users"), _ids(state, "classes")
-    check_limit("ensemble classes", classes, "")
-    _batches(state, tensors, users)
-    tallies = _tensor(tensors, "tallies", "i", users, 3, low=[1, 0, 0])
-    _require((tallies <= tallies[:, :1]).all(), "a user has more mistakes than rows")
-    met = _tensor(tensors, "met", "b", users, classes, low=0, high=1)
-    named = {state["classes"][number] for number in np.flatnonzero(met.any(0))}
-    _require(ids.ordered(named.union(state["declared"])) == state["classes"], "its classes differ")
-
-    contrasts = classes - 1 if state["tree"] else classes * (classes - 1) // 2
-    count, last = len(tensors.get("lanes", ())), [users - 1, contrasts - 1, 1]
-    lanes = _tensor(tensors, "lanes", "i", count, 3, low=[-1, 0, 0], high=last)
-    _require(len(np.unique(lanes[:, 0] * contrasts + lanes[:, 1])) == count, "its lanes repeat")
-    soft, window, most = int(lanes[:, 2].sum()), (recipe.window, recipe.experts), 1 + 1e-5
-    _tensor(tensors, "hard_windows", "i", count - soft, *window, low=-1, high=1)
-    _tensor(tensors, "soft_windows", "f", soft, *window, low=-most, high=most)
-    ranges: dict[str, Any] = dict.fromkeys(["entered", "seen", "status", "squares"], (0, LARGEST))
-    ranges |= {"basis": (-1, 1), "queued": (0, recipe.gate[0] if recipe.gate else 0)}
-    ranges |= {} if recipe.signed else {"weights": (-1e-3, 1 + 1e-3)}
-    for name in recipe.fields.names or ():
-        field, (low, high) = recipe.fields[name], ranges.get(name, (-LARGEST, LARGEST))
-        _tensor(tensors, f"record.{name}", field.base.kind, count, *field.shape, low=low, high=high)
-
-
-def check_online(state: dict[str, Any], tensors: Tensors, columns: Schema) -> None:
-    """An `OnlineClassifier`'s."""
-    # Only its own file loads these.
-    import jax
-
-    from jaxcl import online
-    from jaxcl.estimators import _online_layout as _layout
-    from jaxcl.estimators import _online_options as _options
-    from jaxcl.estimators import _online_record as _record
-    from jaxcl.estimators import online_state as _learned
-    from jaxcl.files import _trees
-
-    check_tree(state["stream"], tensors)
-    stream = _trees.decode(state["stream"], tensors)
-    _ids(state, "batches")
-    _require(0 < _ids(state, "classes") <= stream.classes, "its classes are not its stream's")
-    features = _features(state, columns)
-    _require(features <= stream.columns, "its columns are not its stream's")
-    if "places" in tensors:
-        places = _tensor(tensors, "places", "i", features, low=0, high=features - 1)
-        _require(len(np.unique(places)) == features, "its columns' places repeat")
-    _learned.check_sizes(stream.columns, stream.classes)
-    settings, delay = (
-        _options.read_settings(stream.design.settings),
-        _options.read_delay(stream.delay),
-    )
-    blank = jax.eval_shape(
-        lambda: online.init(stream.columns, stream.classes, settings, delay=delay, dtype=np.float32)
-    )
-    for leaf, like in zip(jax.tree.leaves(stream), jax.tree.leaves(blank), strict=True):
-        _require((leaf.shape, leaf.dtype) == (like.shape, like.dtype), "a tensor has a wrong shape")
-        has_gaps = stream.late is not None and leaf is stream.late.X
-        _require((np.isfinite(leaf) | (np.isnan(leaf) & has_gaps)).all(), "its stream holds NaN")
-
-    places = tensors.get("places", np.arange(features))
-    for name in ("origin", "opening"):
-        tensors = _without_gaps(tensors, name, places[[*Encoding.loaded(state).flags]].tolist())
-    _tensor(tensors, "origin", "f", features)
-    if "opening" in tensors:
-        _tensor(tensors, "opening", "f", len(tensors["opening"]) % _layout.OPENING_ROWS, features)
-    rows, mistakes, span = state["record"]
-    for name, value, least in [
-        ("mistakes", mistakes, 0),
-        ("rows", rows, mistakes),
-        ("span", span, 1),
-    ]:
-        check_count(f"its {name}", value, least)
-    _tensor(tensors, "recent", "u", min(rows, _record.RECENT_ROWS), low=0, high=1)
-    _tensor(tensors, "totals", "i", rows // span, low=0, high=mistakes)
-    _tensor(tensors, "drifts", "i", len(tensors["drifts"]), low=0, high=rows - 1)

@@ -15,7 +15,7 @@ Tensors = Mapping[str, np.ndarray]
 
 # For each estimator, the module whose `read(state, tensors, columns, options, version)` returns its
 # `Learned`.
-READERS: dict[str, str] = {}
+READERS = {"OnlineClassifier": "_legacy_online", "PersonalizedEnsemble": "_legacy_ensemble"}
 # Containers that have another name today. Their fields are the same.
 RENAMED: dict[str, str] = {
     "ist.Tableau": "ist.SimplexTableau",

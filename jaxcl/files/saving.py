@@ -98,7 +98,15 @@ def read(path: Path) -> tuple[str, Any]:
         return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
 
 
-load_to_predict = _old_saving.load_to_predict
+def load_to_predict(path: Path, **reading: Any) -> Any:
+    """Do as `load`, but give a classifier of tables these options."""
+    contents = disk_format.read(path)
+    with as_damage(path):
+        is_continual = contents.description["kind"] == "ContinualClassifier"
+    if is_continual:
+        return _old_saving.load_to_predict(path, **reading)
+    model = load(path)
+    return model.set_params(**reading) if hasattr(model, "missing") else model
 
 
 def _taken_apart(model: Any) -> tuple[str, Any]:

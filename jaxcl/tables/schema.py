@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
 
+from jaxcl._core.checks import NONE, Constraint
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import container, static
 from jaxcl._host.ids import check_known, listing
@@ -27,6 +28,10 @@ def column_names(option: str, names: Names) -> list[Any]:
         if isinstance(name, bool) or not isinstance(name, str | Integral):
             raise ValueError(f"{option} takes columns' names or positions, not {name!r}")
     return listed(names)
+
+
+# The constraint on the options `text` and `categorical`.
+COLUMN_NAMES = NONE | Constraint("columns' names or positions", lambda _: True, column_names)
 
 
 def repeats(names: Iterable[Any]) -> list[Any]:

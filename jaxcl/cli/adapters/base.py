@@ -62,19 +62,19 @@ class Adapter(ABC):
     @property
     def batches(self) -> Collection[Id]:
         """The ids of the batches that were learned."""
-        return self.model._fitted().batches if self.has_learned else ()
+        return self.model.batches_ if self.has_learned else ()
 
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""
         names = {"classes": self.classes, f"{self.owner}s": self.owners}
-        if self.has_learned and hasattr(state := self.model._fitted(), "encoding"):
+        if self.has_learned and hasattr(state := self.model.state_, "encoding"):
             for column, categories in state.encoding.categories.items():
                 names[f"categories of {state.columns.describe(column)}"] = list(categories)
         return names
 
     def kinds(self) -> str:
         """Say how each of a classifier's columns was read, unless all are plain numbers."""
-        state = self.model._fitted() if self.has_learned else None
+        state = self.model.state_ if self.has_learned else None
         return describe_kinds(state.columns, state.encoding) if state else ""
 
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)

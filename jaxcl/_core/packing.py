@@ -66,20 +66,22 @@ class Packer:
                 continue
             xp, leading = leaf.__array_namespace__(), leaf.shape[: leaf.ndim - like.ndim]
             spare = _words(like) * WORD.itemsize // like.dtype.itemsize - like.size
-            flat = leaf.reshape(*leading, like.size).astype(like.dtype)
-            pieces.append(xp.concat([flat, xp.zeros((*leading, spare), like.dtype)], axis=-1))
-        return xp.concat([piece.view(WORD) for piece in pieces], axis=-1), *large
+            flat = leaf.astype(like.dtype).reshape(*leading, like.size)
+            if spare:
+                flat = xp.concat([flat, xp.zeros((*leading, spare), like.dtype)], axis=-1)
+            pieces.append(flat.view(WORD))
+        return xp.concat(pieces, axis=-1), *large
 
     def unpack(self, packed: Sequence[Any]) -> Any:
         """Return the tree that `pack` was given."""
-        words, large, leaves = packed[0], iter(packed[1:]), []
+        words, large, leaves, end = packed[0], iter(packed[1:]), [], 0
         for like in self.leaves:
             if like.size > self.largest:
                 leaves.append(next(large))
                 continue
-            own, words = words[..., : _words(like)], words[..., _words(like) :]
-            flat = own.view(like.dtype)[..., : like.size]
-            leaves.append(flat.reshape(own.shape[:-1] + like.shape))
+            start, end = end, end + _words(like)
+            flat = words[..., start:end].view(like.dtype)[..., : like.size]
+            leaves.append(flat.reshape(words.shape[:-1] + like.shape))
         return self.structure.unflatten(leaves)
 
 

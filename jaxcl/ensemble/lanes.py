@@ -11,6 +11,7 @@ each call takes several lanes.
 
 import functools
 import os
+import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,11 +51,13 @@ class LaneKind:
     Attributes:
         learner: A `Tableau` or a `Committee`, whose numbers are Python's own.
         experts: The number of experts.
+        window: The number of rows in a window.
         signed: Whether the weights end with a bias.
     """
 
     learner: Learner
     experts: int
+    window: int
     signed: bool
 
     @functools.cached_property
@@ -70,7 +73,7 @@ class LaneKind:
 
     def lane_bytes(self, soft: bool) -> int:
         """Return the length of a lane whose votes are hard, or soft."""
-        return self.record_bytes + (4 if soft else 1) * self.shapes["window"].size
+        return self.record_bytes + (4 if soft else 1) * self.window * self.experts
 
     def weights(self, lanes: Sequence[Lane]) -> np.ndarray:
         """Return the weights (lanes, experts), followed by the bias if there is one."""
@@ -80,7 +83,7 @@ class LaneKind:
 
     def status(self, lane: Lane) -> int:
         """Return a lane's `ist.Status` flags."""
-        return int(np.frombuffer(lane, np.int32, 1, 4 * (self.experts + self.signed))[0])
+        return struct.unpack_from("i", lane, 4 * (self.experts + self.signed))[0]
 
     def unpack(self, lanes: Sequence[Lane]) -> Record:
         """Return some lanes of equal length as one record, with a first axis of lanes."""
@@ -88,7 +91,7 @@ class LaneKind:
         words, windows = np.split(data, [self.record_bytes], axis=1)
         windows = windows.view(self._window_dtype(lanes[0]))
         record = Packer.of(_without_window(self.shapes)).unpack([words.view(WORD)])
-        return {**record, "window": windows.reshape(-1, *self.shapes["window"].shape)}
+        return {**record, "window": windows.reshape(-1, self.window, self.experts)}
 
     def pack(self, record: Record) -> list[Lane]:
         """Return the lanes of a NumPy record that has a first axis of lanes."""
@@ -119,8 +122,8 @@ class LaneKind:
         if not isinstance(self.learner, Tableau) or self.learner.prior_share:
             rows = padded(agreement, bucket(len(agreement), 1024, 4))
             return self._made(records.from_offline_rows, rows, settings, self.signed)
-        rows = agreement[-self.learner.window :]
-        window = {"window": padded(rows, self.learner.window)[None], "entered": np.r_[len(rows)]}
+        rows = agreement[-self.window :]
+        window = {"window": padded(rows, self.window)[None], "entered": np.r_[len(rows)]}
         lanes = self.pack({**self.unpack([blank]), **window})
         return next(self.advance(lanes, lanes, None))
 

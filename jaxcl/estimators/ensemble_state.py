@@ -79,12 +79,13 @@ def lane_kind(options: Mapping[str, Any], settings: ensemble.Settings, experts: 
     check_limit("window", options["window"], "A pivot's cost grows with it.")
     check_limit("experts", experts, "Are the columns all votes?")
     shared = {name: options[name] for name in ("window", "max_pivots", "method")}
+    sizes = experts, options["window"], options["signed"]
     if options["margin"] == "auto":
-        return LaneKind(settings.committee(options["signed"], **shared), experts, options["signed"])
+        return LaneKind(settings.committee(options["signed"], **shared), *sizes)
     threshold = options["gate_threshold"]
     gate = None if threshold is None else ist.Gate(options["gate_batch"], float(threshold))
     tableau = ensemble.Tableau(options["margin"], options["prior_share"], gate, **shared)
-    return LaneKind(tableau, experts, False)
+    return LaneKind(tableau, *sizes)
 
 
 def check_classes(kind: LaneKind, classes: int, contrasts: str) -> None:
@@ -174,8 +175,8 @@ class Population(Roster):
         users = [self.members.get(name, NEWCOMER) for name in names]
         logits = np.zeros((len(codes), len(self.classes)))
         for rows in self._passes(np.argsort(codes, kind="stable")):
-            distinct, position = np.unique(codes[rows], return_inverse=True)
-            weights = self.weights([users[code] for code in distinct])[position]
+            whose = codes[rows]  # They are sorted, so these users stand side by side.
+            weights = self.weights(users[whose[0] : whose[-1] + 1])[whose - whose[0]]
             logits[rows] = self.contrasts.logits(self._odds(self._outputs(votes, rows), weights))
         return logits
 
@@ -345,8 +346,8 @@ class StoredPopulation:
         for table in self.tables:
             columns = table.owners.tolist(), table.contrasts.tolist(), self.kind.pack(table.record)
             for owner, at, lane in zip(*columns, strict=True):
-                require(contrasts.all[at] not in owned[owner], "its lanes repeat")
                 owned[owner][contrasts.all[at]] = lane
+        require(sum(map(len, owned)) == sum(len(x.owners) for x in self.tables), "its lanes repeat")
         met = (frozenset(itertools.compress(self.classes, row)) for row in self.met.tolist())
         users = map(User, owned[1:], met, *self.tallies.T.tolist())
         [blank] = self.kind.pack(self.blank)

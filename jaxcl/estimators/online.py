@@ -300,11 +300,10 @@ class OnlineClassifier(BaseClassifier):
         return classes, logits[:, [state.numbers[label] for label in classes]]
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
-        if self._learned is None:
+        if (learned := self._learned) is None:
             return {}
-        options, learned = self._to_predict()
-        state = learned.state
-        row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=False)
+        state = learned.state  # Checking the options again would add a twentieth to the time.
+        row = read_dict(x, state.columns, state.encoding, self, sparse=self.sparse, grow=False)
         logits = state.stream.logits_of_one(state.layout.centred(row.X)[0])
         return dict(zip(state.numbers, logits, strict=False))  # There is room for more classes.
 

@@ -72,10 +72,11 @@ class FeatureLayout:
 
         Unless the rows are `sparse`, a new column will be measured from its first value.
         """
-        columns, needed, old = rows.schema, rows.encoding(self.encoding), self.columns.count
-        if columns == self.columns and not needed.indicators and not self.encoding.blank:
+        columns, old = rows.schema, self.columns.count
+        is_plain = not (rows.categories or rows.has_gaps or self.encoding.blank)
+        if is_plain and columns == self.columns:
             return self
-        new = range(old, columns.count)
+        needed, new = rows.encoding(self.encoding), range(old, columns.count)
         undecided = new if self.known_encoding else range(columns.count)
         known = replace(self.encoding, blank=self.encoding.blank.union(undecided))
         check_encodings(columns, known, needed)
@@ -194,8 +195,8 @@ class OnlineState:
 
     def check(self) -> None:
         """Refuse fields that contradict each other."""
-        stream, numbers = self.stream, list(self.numbers.values())
-        settings = SETTINGS.check("its settings", stream.state.design.settings)
+        stream, numbers = self.stream.state, list(self.numbers.values())
+        settings = SETTINGS.check("its settings", stream.design.settings)
         _check_limits(settings, stream.columns, stream.classes, stream.delay)
         is_numbered = numbers == list(range(len(numbers))) and None not in self.numbers
         require(is_numbered and 0 < len(numbers) <= stream.classes, "its classes do not fit")

@@ -52,7 +52,7 @@ class Lifted:
         # A column that has not varied yet may be in any unit. Pixels at least share one.
         scale = np.where(varies, scale, np.median(scale[varies]) if varies.any() else 1)
         width, count = columns.width, count or self.count or FEATURES
-        owners = [*range(width), *(each.column for each in encoding.indicators)]
+        owners = [*range(width), *(column for column, _ in encoding.indicators)]
         centre, variances = view.centre[:width].copy(), view.moments.variances
         centre[list(encoding.fill)] = list(encoding.fill.values())
         variances = np.bincount(owners, variances).astype(variances.dtype)

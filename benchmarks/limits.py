@@ -13,6 +13,7 @@ import jaxcl
 from benchmarks.common import harness
 from benchmarks.memory import apart, noise
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
+from jaxcl.estimators.learned import BatchLog, Learned
 
 
 def classifier(rows, features, classes, task=None, **options):
@@ -94,11 +95,8 @@ def batches(more):
     names = np.char.add("user", np.arange(100_000).astype(str))
     model, votes = ensemble(len(names), 5, 2, names, window=20)
     # Learning 14 million rows would take half an hour, and add nothing else to the file.
-    population, taught = model._learned, dict(model._learned.users.items())
-    for batch in range(140):
-        population = population.with_users(taught, population.declared, population.contrasts, batch)
-    model._learned = population
-    return model, votes
+    batches = BatchLog(dict.fromkeys(range(140), tuple(model.users_)))
+    return model.from_snapshot(model.get_params(), Learned(model.state_, batches)), votes
 
 
 def stream(features, classes, **options):

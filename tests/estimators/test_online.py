@@ -228,7 +228,7 @@ def test_a_sparse_row_may_leave_out_a_category():
     model = OnlineClassifier(sparse=True, missing="impute", categorical=7)
     for x in [{5: 1.0, "c": None}, {5: 2.0}, {5: 2.0, "c": "y", 7: 3}, {5: 1.0}]:
         model.learn_one(x, 0)
-    assert model._learned.encoding.indicators == ((1, None), (1, "y"), (2, None), (2, "3"))
+    assert model.state_.encoding.indicators == ((1, None), (1, "y"), (2, None), (2, "3"))
 
 
 def test_a_constant_column_is_one_in_float32_too():

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble
-from jaxcl.estimators import _ensemble_program as _program
-from jaxcl.estimators._ensemble_ledger import Ledger
+from jaxcl.ensemble import lanes
+from jaxcl.estimators.by_id import ById
 from tests.estimators.samples import ballots, blobs
 
 (X, Y, _), (VOTES, LABELS, _) = blobs(12), ballots(12)
@@ -27,8 +27,8 @@ def test_a_forgotten_user_leaves_no_trace_in_anothers_summary():
     assert alone.summary()["offline_error"].item() > 0
 
 
-def test_a_ledger_is_a_dict_whose_earlier_copies_stay_as_they_were():
-    random, history = np.random.default_rng(0), [(Ledger(), {})]
+def test_a_store_by_id_is_a_dict_whose_earlier_copies_stay_as_they_were():
+    random, history = np.random.default_rng(0), [(ById(), {})]
     for value in range(200):
         changes = dict.fromkeys(random.integers(0, 150, 3).tolist(), value)
         history.append((history[-1][0].updated(changes), history[-1][1] | changes))
@@ -74,7 +74,7 @@ def test_an_ensemble_learns_where_jax_has_no_cpu(monkeypatch):
         return devices
 
     monkeypatch.setattr(jax, "local_devices", only_an_accelerator)
-    monkeypatch.setattr(_program, "_compiled", _program._compiled.__wrapped__)
-    _program.program.cache_clear()
+    monkeypatch.setattr(lanes, "_compiled", lanes._compiled.__wrapped__)
+    lanes._program.cache_clear()
     found = PersonalizedEnsemble().partial_fit(VOTES, LABELS)
     np.testing.assert_array_equal(found.weights(), expected.weights())

@@ -225,7 +225,9 @@ REFUSALS = {
     "setting memory must": lambda m: clone(m).set_params(settings={"memory": 2}).fit(VOTES, Y),
     "unknown setting": lambda m: clone(m).set_params(settings={"rate": 2}).fit(VOTES, Y),
     "need margin='auto'": lambda m: clone(m).set_params(margin=0.3, signed=True).fit(VOTES, Y),
-    "signed was False while learning": lambda m: copy.copy(m).set_params(signed=True).partial_fit(VOTES, Y),
+    "signed was False while learning": lambda m: (
+        copy.copy(m).set_params(signed=True).partial_fit(VOTES, Y)
+    ),
     "has 2 experts": lambda m: m.partial_fit(VOTES[:, :2], Y),
     "must have shape": lambda m: m.partial_fit(Y, Y),
     "0.5 in row 0, column 'a'": lambda m: m.partial_fit(VOTES * 0 + 0.5, Y),

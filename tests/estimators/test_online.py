@@ -162,7 +162,7 @@ def test_river_is_not_needed():
         (lambda m: copy.copy(m).set_params(settings={"noise": 1}).fit(X, Y), "noises"),
         (
             lambda m: copy.copy(m).set_params(settings={"noises": -1}).fit(X, Y),
-            "noises must be from 0",
+            "noises must be .*100",
         ),
         (lambda m: copy.copy(m).set_params(settings={"features": 2000}).fit(X, Y), "4,096"),
     ],

@@ -28,6 +28,10 @@ class CellError(ValueError):
         self.subject, self.complaint, self.remedies = subject, complaint, remedies
         self.row, self.column = row, column
 
+    def in_column(self, column: int) -> "CellError":
+        """Return the same fault with its column's position, which a parser does not know."""
+        return CellError(self.subject, self.complaint, self.row, column, self.remedies)
+
 
 class ColumnsError(ValueError):
     """Some columns cannot be used. `faults` has the first fault of each."""

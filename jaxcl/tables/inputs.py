@@ -17,7 +17,7 @@ from jaxcl.tables.kinds import ROWS_TO_JUDGE
 from jaxcl.tables.numbers import is_number
 from jaxcl.tables.readers import Chunk, Table, TableError, map_distinct
 from jaxcl.tables.roles import like, looks_of
-from jaxcl.tables.rows import Rows, read_columns
+from jaxcl.tables.rows import Rows, check_count, read_columns
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.sentences import TEXTS_WITHOUT_A_BAR
 
@@ -86,7 +86,7 @@ class Features(InputColumns):
 
 
 class ChunkFeatures:
-    """A chunk's features, which wait until `read_rows` brings what the model knows of each column.
+    """A chunk's features. They wait until `read_rows` brings what the model knows of each column.
 
     So a file's columns are judged and parsed by the same code as a data frame's, and only once.
     """
@@ -95,37 +95,28 @@ class ChunkFeatures:
         self._inputs, self._chunk = inputs, chunk
         self._rows: Rows | None = None
 
-    def read_rows(self, schema: Schema | None, encoding: Encoding | None, options: Any) -> Rows:
+    def read_rows(
+        self, schema: Schema | None, encoding: Encoding | None, options: Any, estimator: str
+    ) -> Rows:
         """Do as `rows.read_rows`, with errors that name places in the file."""
         if self._rows is not None:
             return self._rows
-        inputs, chunk = self._inputs, self._chunk
-        schema = schema or Schema(len(inputs.columns), inputs.names)
-        columns = (
-            [inputs.columns[at] for at in schema.order_in(inputs.names)]
-            if schema.names
-            else inputs.columns
-        )
-        if len(columns) != schema.count:
-            raise ValueError(
-                f"it has {len(columns)} features, but the model is expecting {schema.count}"
-            )
-        cells, faults = [*map(chunk.cells, columns)], {x.column: x for x in inputs.unnamed}
+        inputs, chunk, columns = self._inputs, self._chunk, self._inputs.columns
+        schema = schema or Schema(len(columns), inputs.names)
+        if schema.names:  # A new model has names already if it shares another's feature map.
+            columns = [columns[at] for at in schema.order_in(inputs.names)]
+        check_count(len(columns), schema, estimator)
+
+        def as_typed(at: int) -> np.ndarray:
+            return chunk.text(columns[at])
+
+        cells, faults = [*map(chunk.cells, columns)], list(inputs.unnamed)
         try:
-            rows = read_columns(
-                cells,
-                schema,
-                encoding,
-                options,
-                chunk.table.decimal,
-                lambda at: chunk.text(columns[at]),
-            )
+            rows = read_columns(cells, schema, encoding, options, chunk.table.decimal, as_typed)
         except ColumnsError as error:
-            for fault in error.faults:
-                fault.column = columns[fault.column]
-                faults.setdefault(fault.column, fault)
+            faults += [fault.in_column(columns[fault.column]) for fault in error.faults]
         if faults:
-            raise chunk.error(*faults.values())
+            raise chunk.error(*faults)
         _warn_of_slips(rows, encoding, inputs.is_predicting)
         self._rows = rows
         return rows
@@ -140,9 +131,8 @@ def _warn_of_slips(rows: Rows, encoding: Encoding | None, is_predicting: bool) -
         gappy = set(np.flatnonzero(np.isnan(rows.X).any(0)).tolist())
         if new := gappy.difference(encoding.flags, rows.categories, rows.schema.text_columns):
             names = ", ".join(map(name, sorted(new)))
-            warn(
-                NewGapWarning(f"Gaps were never learned in {names}, and are filled with the mean.")
-            )
+            message = f"Gaps were never learned in {names}, and are filled with the mean."
+            warn(NewGapWarning(message))
 
 
 class VoteColumns(InputColumns):
@@ -150,7 +140,7 @@ class VoteColumns(InputColumns):
 
     def read(self, chunk: Chunk, classes: list[Id]) -> Any:
         """Return the votes (rows, experts), spelled like `classes`. An empty cell is None."""
-        labels, faults = set(classes), {fault.column: fault for fault in self.unnamed}
+        labels, faults = set(classes), list(self.unnamed)
         spellings = {each.removesuffix(".0"): each for each in classes if isinstance(each, str)}
         labels_have_points = any(each.endswith(".0") for each in spellings.values())
 
@@ -163,18 +153,17 @@ class VoteColumns(InputColumns):
         votes = np.column_stack([map_distinct(respelled, chunk.text(at)) for at in self.columns])
         for column, own in zip(self.columns, votes.T, strict=True):
             given, row = own[~pd.isna(own)], int(pd.isna(own).argmin())
-            if column in faults or not len(given) or not labels.isdisjoint(given):
+            if not len(given) or not labels.isdisjoint(given):
                 continue
             looks = looks_of(given[0])
-            if isinstance(looks, Decimal) and (
-                twins := [x for x in classes if looks_of(x) == looks]
-            ):
+            twins = [label for label in classes if looks_of(label) == looks]
+            if twins and isinstance(looks, Decimal):
                 complaint = f"is not spelled like the label {twins[0]!r}"
-                faults[column] = CellError(f"the vote {given[0]!r}", complaint, row, column)
+                faults.append(CellError(f"the vote {given[0]!r}", complaint, row, column))
             elif len(given) >= ROWS_TO_JUDGE and len(set(given)) > len(labels) > 1:
-                faults[column] = CellError("no value in it", "is a label", row, column, ["ignore"])
+                faults.append(CellError("no value in it", "is a label", row, column, ["ignore"]))
         if faults:
-            raise chunk.error(*faults.values())
+            raise chunk.error(*faults)
         return pd.DataFrame(votes, columns=self.names, dtype=object) if self.names else votes
 
 

@@ -64,8 +64,7 @@ def weights(chunk: Chunk, column: int) -> np.ndarray:
         if (values < 0).any():
             raise CellError("a weight", "cannot be negative", int((values < 0).argmax()))
     except CellError as fault:
-        fault.column = column
-        raise chunk.error(fault) from None
+        raise chunk.error(fault.in_column(column)) from None
     return values
 
 

@@ -5,7 +5,6 @@ read a column at a time, by `read_columns`. A small array of floats stays within
 a stream pays for every further step on every row.
 """
 
-import contextlib
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,13 +18,11 @@ from jaxcl._host.limits import check_limit
 from jaxcl._host.notices import NewCategoryWarning, warn
 from jaxcl.features.encoding import Encoding
 from jaxcl.tables import sentences
-from jaxcl.tables.faults import CellError, ColumnsError, WrongTypeError
-from jaxcl.tables.frames import Frame
+from jaxcl.tables.faults import CellError, ColumnsError
+from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, texts_as_frame
 from jaxcl.tables.kinds import MOST_NUMBERS, code_categories, infer_kind
 from jaxcl.tables.numbers import LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
-
-FLOATS = (np.float64, np.float32)
 
 
 @container
@@ -96,28 +93,30 @@ def read_rows(
     if isinstance(X, Rows):
         return X
     if hasattr(type(X), "read_rows"):
-        return X.read_rows(schema, encoding, options)
-    X = X if options.text is None else _texts_as_column(X, listed(options.text))
+        return X.read_rows(schema, encoding, options, estimator)
+    X = X if options.text is None else texts_as_frame(X, listed(options.text))
     frame = None if type(X) is np.ndarray else Frame.of(X)
-
-    matrix = None
-    if expects_only_numbers(schema, encoding, options):
-        numbers = frame.numbers() if frame else X
-        matrix = None if numbers is None else _as_floats(numbers, estimator)
-    cells = [] if matrix is not None else frame.columns() if frame else _array_columns(X)
-    count = len(cells) if matrix is None else matrix.shape[1]
     order = schema.among(frame) if schema and frame else slice(None)
-    schema = schema or Schema.of(frame, count)
+
+    if expects_only_numbers(schema, encoding, options):
+        is_ready = type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]
+        matrix = X if is_ready else frame.numbers() if frame else array_numbers(X, estimator)
+        if matrix is not None:
+            schema = schema or Schema.of(frame, matrix.shape[1])
+            check_count(matrix.shape[1], schema, estimator)
+            return _checked(Rows(matrix[:, order], schema, {}, False), options)
+
+    cells = frame.columns() if frame else array_columns(X)
+    schema = schema or Schema.of(frame, len(cells))
+    check_count(len(cells), schema, estimator)
+    return read_columns([cells[at] for at in np.r_[: len(cells)][order]], schema, encoding, options)
+
+
+def check_count(count: int, schema: Schema, estimator: str) -> None:
+    """Refuse the wrong number of columns, in the words that scikit-learn's users know."""
     if count != schema.count:
-        raise ValueError(
-            f"X has {count} features, but {estimator} is expecting {schema.count} features "
-            "as input."
-        )
-    if matrix is None:
-        return read_columns(
-            [cells[at] for at in np.arange(count)[order]], schema, encoding, options
-        )
-    return _checked(Rows(matrix[:, order], schema, {}, False), options)
+        expected = f"{estimator} is expecting {schema.count} features as input"
+        raise ValueError(f"X has {count} features, but {expected}.")
 
 
 def read_rows_to_predict(
@@ -162,17 +161,16 @@ def read_columns(
         as_typed: For a file, a function that gives a column's text. `cells` may have 7 for "007".
     """
     as_typed = as_typed or cells.__getitem__
-    text_columns = schema.named_by("text", options.text)
     asked = schema.named_by("categorical", options.categorical)
-    if encoding and tuple(text_columns) != schema.text_columns:
-        raise ValueError(
-            "text has changed since learning began; only fit, or a new model, can change it"
-        )
+    texts: dict[int, list[str]] = {column: [] for column in schema.named_by("text", options.text)}
+    if encoding and tuple(texts) != schema.text_columns:
+        advice = "only fit, or a new model, can change it"
+        raise ValueError(f"text has changed since learning began; {advice}")
 
-    X, categories, texts, faults = np.zeros((len(cells[0]), schema.count)), {}, {}, []
+    X, categories, faults = np.zeros((len(cells[0]), schema.count)), {}, []
     for column, own in enumerate(cells):
         try:
-            if column in text_columns:
+            if column in texts:
                 texts[column] = ["" if pd.isna(x) else str(x).strip() for x in as_typed(column)]
                 X[:, column] = [0 if text else np.nan for text in texts[column]]
             elif _kind(own, column, encoding, asked) == "numbers":
@@ -180,27 +178,19 @@ def read_columns(
             else:
                 X[:, column], categories[column] = code_categories(as_typed(column))
         except CellError as fault:
-            fault.column = column
-            faults.append(fault)
+            faults.append(fault.in_column(column))
         except TypeError:  # pandas cannot hash a cell.
             faults.append(CellError("it", "holds lists or objects", None, column, ["ignore"]))
     if faults:
-        advice = (
-            ""
-            if encoding
-            else " Drop or mend such a column, or name it in the option text or categorical."
-        )
-        places = "; ".join(_describe(fault, schema) for fault in faults)
-        raise ColumnsError(
-            f"X, {places}.{advice}", faults + bad_values(X, options.missing == "impute")
-        )
+        message = f"X, {'; '.join(_describe(fault, schema) for fault in faults)}."
+        if encoding is None:
+            message += " Drop or mend such a column, or name it in the option text or categorical."
+        raise ColumnsError(message, faults + bad_values(X, options.missing == "impute"))
 
     rows = _checked(Rows(X, schema, categories, False, asked), options)
     if not texts:
         return rows
-    text, embeddings = sentences.embed(
-        {at: texts[at] for at in text_columns}, options.text_model, schema.text
-    )
+    text, embeddings = sentences.embed(texts, options.text_model, schema.text)
     return replace(rows, X=np.hstack([rows.X, *embeddings]), schema=replace(schema, text=text))
 
 
@@ -210,9 +200,7 @@ def _kind(cells: Any, column: int, encoding: Encoding | None, asked: list[int]) 
         is_declared = column in asked or isinstance(cells, pd.Categorical)
         return "categories" if is_declared else infer_kind(cells)
     if column in asked and column not in encoding.categories:
-        raise CellError(
-            "it", "was learned as numbers, and only a new model can make it categorical"
-        )
+        raise CellError("it", "was learned as numbers. Only a new model can make it categorical")
     return "categories" if column in encoding.categories else "numbers"
 
 
@@ -229,56 +217,13 @@ def _checked(rows: Rows, options: Any) -> Rows:
             return rows
     if faults := bad_values(X, options.missing == "impute"):
         row, column = min((fault.row, fault.column) for fault in faults)
-        value, place = X[row, column], f"row {row}, column {rows.schema.describe(column)}"
+        value = X[row, column]
+        advice = f"Values must be finite and at most {LARGEST_VALUE:g} in size"
+        found = "infinity" if np.isinf(value) else f"{value:g}"
         if np.isnan(value):
-            raise ColumnsError(
-                f"X holds NaN in {place}. To take gaps, set missing='impute'.", faults
-            )
-        message = f"X holds {'infinity' if np.isinf(value) else f'{value:g}'} in {place}."
-        raise ColumnsError(
-            f"{message} Values must be finite and at most {LARGEST_VALUE:g} in size.", faults
-        )
+            found, advice = "NaN", "To take gaps, set missing='impute'"
+        place = f"row {row}, column {rows.schema.describe(column)}"
+        raise ColumnsError(f"X holds {found} in {place}. {advice}.", faults)
     # Rows are hashed by their bits, so every gap must be the same NaN.
     gaps = np.isnan(X)
     return replace(rows, X=np.where(gaps, np.nan, X), has_gaps=bool(gaps.any()))
-
-
-def _as_floats(X: Any, estimator: str) -> np.ndarray | None:
-    """Return a matrix of floats, or None if X holds text that is not plain numbers."""
-    if type(X) is np.ndarray and X.dtype in FLOATS and X.ndim == 2 and X.shape[1]:
-        return X
-    from sklearn.utils.validation import check_array  # `jaxcl predict` starts without it.
-
-    if getattr(getattr(X, "dtype", None), "kind", None) in ("m", "M"):
-        raise ValueError("X holds dates or times. Encode them as numbers.")
-    try:
-        X = np.ma.filled(X.astype(float), np.nan) if isinstance(X, np.ma.MaskedArray) else X
-        allowed = {"ensure_all_finite": False, "ensure_min_samples": 0}
-        return check_array(X, dtype=FLOATS, estimator=estimator, input_name="X", **allowed)
-    except TypeError as error:
-        raise WrongTypeError(str(error)) from None
-    except ValueError:
-        with contextlib.suppress(ValueError):
-            cells = np.asarray(X, object)
-            if cells.ndim == 2 and any(isinstance(cell, str) for cell in cells.flat):
-                return None
-        raise
-
-
-def _array_columns(X: Any) -> list[np.ndarray]:
-    """Split an array or a list of rows into columns. Among objects, a gap is None."""
-    cells = np.asarray(X, None if hasattr(X, "dtype") else object)
-    if cells.ndim != 2 or not cells.shape[1]:
-        raise ValueError(f"X must have rows and columns, not the shape {cells.shape}")
-    if cells.dtype.kind not in "biuf" or np.ma.is_masked(X):
-        cells = cells.astype(str if cells.dtype.kind in "mM" else object).astype(object)
-        cells[pd.isna(cells) | np.ma.getmask(X)] = None
-    return list(cells.T)
-
-
-def _texts_as_column(X: Any, names: list[Any]) -> Any:
-    """Turn a flat list of texts into a frame, where text is the only column."""
-    is_flat_list = isinstance(X, list | tuple) and all(np.ndim(each) == 0 for each in X[:1])
-    if len(names) == 1 and (is_flat_list or len(getattr(X, "shape", ())) == 1):
-        return pd.DataFrame({names[0]: pd.Series(list(X), dtype=object)})
-    return X

@@ -22,7 +22,7 @@ from jaxcl._core.containers import container
 from jaxcl._host.ids import listing
 from jaxcl._host.terminal import printable, progress
 from jaxcl.tables.faults import CellError
-from jaxcl.tables.numbers import is_number
+from jaxcl.tables.numbers import decimal_mark, is_number
 from jaxcl.tables.schema import repeats
 
 # Saved models know a learned chunk by its number, so its size is part of the file format.
@@ -129,6 +129,7 @@ class Table(ABC):
         with progress() as bars:
             bar = bars.add_task(escape(printable(self.name)), total=1)
             for chunk, done in self._read_chunks():
+                self.decimal = self.decimal or decimal_mark(chunk.input_cells())
                 yield chunk
                 bars.update(bar, completed=done)
 
@@ -202,13 +203,17 @@ class Chunk:
         cells = self._columns[column] if column < len(self._columns) else self._list_places[column]
         return cells if cells.dtype.kind in "biufO" else cells.astype(str).astype(object)
 
+    def input_cells(self) -> Iterator[Any]:
+        """Yield the cells that the format left as objects, in columns that may be inputs."""
+        for column, cells in enumerate(self._columns):
+            if cells.dtype.kind in "OU" and column not in self.table.ignored | self.table.roles:
+                yield from cells
+
     def text(self, column: int) -> np.ndarray:
         """Return a column as it was typed, less any padding, with None for an empty cell."""
-        cells = (
-            self._as_typed(column)
-            if self._as_typed and column < len(self._columns)
-            else self.cells(column)
-        )
+        cells = self.cells(column)
+        if self._as_typed and column < len(self._columns):
+            cells = self._as_typed(column)
         try:
             return map_distinct(lambda x: x.strip() or None if isinstance(x, str) else x, cells)
         except TypeError:  # pandas cannot hash a cell.
@@ -234,36 +239,27 @@ class Chunk:
         name = f"column {self.table.columns[column]!r}"
         return name if row is None else f"row {self.rows[row]}, {name}"
 
-    def error(self, *faults: CellError) -> TableError:
-        """Return one error that names the file, every fault's place, and the options that help."""
-        names = self.table.columns
-        places = [
-            f"{self.where(x.row, x.column)}: {x.subject} {x.complaint}"
-            for x in faults[:FAULTS_SHOWN]
-        ]
-        if rest := [names[fault.column] for fault in faults[FAULTS_SHOWN:]]:
+    def error(self, *found: CellError) -> TableError:
+        """Return one error with the file, each column's first fault, and the options that help."""
+        first_faults = {fault.column: fault for fault in reversed(found)}
+        faults, names = [first_faults[at] for at in sorted(first_faults)], self.table.columns
+        shown, rest = faults[:FAULTS_SHOWN], [names[each.column] for each in faults[FAULTS_SHOWN:]]
+        places = [f"{self.where(x.row, x.column)}: {x.subject} {x.complaint}" for x in shown]
+        if rest:
             places.append(f"and there are faults in {listing(rest, COLUMNS_NAMED)}")
-
-        def options(*remedies: str) -> str:
-            helped = [(each, x.column) for x in faults for each in remedies if each in x.remedies]
-            return " ".join(
-                f"--{each} {names[column]!r}" for each, column in helped[:COLUMNS_NAMED]
-            )
-
         message = f"{self.table.name}, {'; '.join(places)}."
-        if any(fault.row == 0 for fault in faults) and self._starts_with_units():
-            return TableError(f"{message} If that row holds units or a second header, delete it.")
-        if options("decimal"):
-            message += " Say which mark it is, with --decimal . or --decimal ,"
-        if ignoring := options("ignore"):
-            message += f" Leave out what is not an input with {ignoring}."
-        if learning := options("text", "categorical"):
-            message += f" Or learn it with {learning}."
-        return TableError(message)
 
-    def _starts_with_units(self) -> bool:
-        """Return whether the first row has no number, and the second has one."""
-        numbers = [
-            any(is_number(own[row]) for own in self._columns) for row in range(len(self))[:2]
-        ]
-        return numbers == [False, True]
+        has_number = [any(is_number(x[row]) for x in self._columns) for row in range(len(self))[:2]]
+        if has_number == [False, True] and any(fault.row == 0 for fault in faults):
+            return TableError(f"{message} If that row holds units or a second header, delete it.")
+        options = defaultdict(list)
+        for fault in faults[:COLUMNS_NAMED]:
+            for remedy in fault.remedies:
+                options[remedy].append(f"--{remedy} {names[fault.column]!r}")
+        if options["decimal"]:
+            message += " Say which mark it is, with --decimal . or --decimal ,"
+        if ignoring := options["ignore"]:
+            message += f" Leave out what is not an input with {' '.join(ignoring)}."
+        if learning := options["text"] + options["categorical"]:
+            message += f" Or learn it with {' '.join(learning)}."
+        return TableError(message)

@@ -141,6 +141,12 @@ def test_text_that_is_taken_for_windows_1252_is_shown(jaxcl, label, encoding, sh
     assert re.search(f"'{shown}'.*--encoding", jaxcl("learn model - --label kind", table).err)
 
 
+def test_a_workbooks_text_takes_its_decimal_mark_from_any_column(jaxcl):
+    rows = [["a", "b", "kind"], ["0,5", "1.250", "x"], ["0,5", "900", "y"]]
+    jaxcl("learn model - --label kind", workbook(sheet=rows))
+    assert jaxcl("predict model -", b"a,b\n0.5,1250\n0.5,2\n").out.split()[1:] == ["x", "y"]
+
+
 def test_long_cells_cut_characters_and_repeated_names(jaxcl, monkeypatch):
     jaxcl("learn model - --label y --ignore t", b"a,a,a.1,t,y\n1,2,3," + b"z" * 140_000 + b",p\n")
     assert load("model").feature_names_in_.tolist() == ["a", "a.2", "a.1"]

@@ -230,3 +230,23 @@ def test_a_column_of_gaps_takes_anything_at_prediction():
         assert_array_equal(
             blank.predict_proba(X.assign(late="a")), blank.predict_proba(X.assign(late=3))
         )
+
+
+@pytest.mark.parametrize("spell", [int, str])
+def test_a_categorical_type_holds_categories_even_if_they_are_numbers(spell):
+    codes = np.random.default_rng(0).integers(6, size=200)
+    frame = pd.DataFrame({"code": pd.Categorical([*map(spell, codes)])})
+    assert ContinualClassifier("discriminant").fit(frame, codes % 2).score(frame, codes % 2) == 1
+
+
+@pytest.mark.parametrize("date", ["05JAN2024", "2024-01", "Jan-24", pd.Period("2024Q1")], ids=str)
+def test_months_and_periods_are_dates(date):
+    with pytest.raises(ValueError, match=r"'when'.*dates"):
+        model().fit(X.assign(when=date), Y)
+
+
+def test_a_frame_has_the_numbers_that_a_file_would():
+    commas = X.assign(size=[str(each).replace(".", ",") for each in X["size"]])
+    assert_allclose(model().fit(commas, Y).predict_proba(X), model().fit(X, Y).predict_proba(X))
+    with pytest.raises(ValueError, match="decimal mark of '1,250' in row 0 is in doubt"):
+        model().fit(X.assign(size="1,250"), Y)

@@ -1,6 +1,7 @@
 """Text, with the real sentence model, which is fetched once."""
 
 import io
+import os
 import shutil
 
 import huggingface_hub
@@ -91,3 +92,12 @@ def test_the_commands(command, folder):  # noqa: F811
     folder.rename("moved")
     predicted = command("predict m b.csv --novel --text-model moved").out
     assert pd.read_csv(io.StringIO(predicted))["prediction"].tolist() == list(SAID)
+
+
+@pytest.mark.parametrize("given", [None, "0"])
+def test_telemetry_is_off_unless_the_user_chose(given, monkeypatch):
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    if given is None:
+        monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    sentences.SentenceEncoder(sentences.DEFAULT_MODEL)
+    assert os.environ["ORT_DISABLE_TELEMETRY"] == (given or "1")

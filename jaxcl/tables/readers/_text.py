@@ -120,6 +120,8 @@ class TextTable(RecordTable):
         """
         separator, lines = self._separator.encode(), io.BytesIO(block).readlines()
         marks = block.translate(None, bytes(range(256)).translate(None, separator + b'"\r\n'))
+        if b"\r" in marks and marks.count(b"\r") != block.count(b"\r\n"):
+            return None  # A carriage return on its own ends a line too.
         outline = b"".join(marks.split(b'"')[::2])  # What stands in quotes does not count.
         perfect_row = separator * (len(self.header) - 1) + (b"\r\n" if b"\r" in marks else b"\n")
         are_filled = all(map(bytes.lstrip, lines, itertools.repeat(separator + BLANKS)))

@@ -24,6 +24,17 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
 
 
 @pytest.fixture
+def optimised():
+    """Turn the machine-code optimiser on, for a test that runs far longer than it compiles."""
+    import jax
+
+    before = jax.config.values["jax_disable_most_optimizations"]
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
+@pytest.fixture
 def data_folder():
     """The data sets, which are no part of the project."""
     folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[1] / "shared" / "data")

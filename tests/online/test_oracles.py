@@ -59,6 +59,7 @@ def test_blocks_follow_kalmans_equations(block):
         assert_allclose(found.covariance, P, atol=1e-4 * P.max())
 
 
+@pytest.mark.usefixtures("optimised")
 def test_float32_holds_over_a_million_rows_with_a_constant_column_and_long_runs():
     rows, settings = 1_000_000, online.Settings(noises=(0.0, 0.3), features=14, fixed_scales=True)
     random = np.random.default_rng(2)

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core import empirical
-from jaxcl._core.containers import container, static
+from jaxcl._core.checks import number, one_of, whole
+from jaxcl._core.containers import array, container, static
+from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats.view import Statistics
 
 LEAST_WEIGHT = 1e-18  # A smaller share of the largest weight counts as zero.
@@ -24,7 +26,7 @@ def relative(weights: np.ndarray) -> tuple[float, ...]:
 class Request:
     """The estimator's options that bear on its rule. Equal requests give equal choices."""
 
-    rule: str = static()
+    rule: str = static(one_of(*FAMILIES))
     options: Pairs = static()  # those that only some rules read
     strangers: bool = static()  # whether the rule must serve tasks that were never learned
     all_classes: bool = static()  # whether a known task chooses among all classes, or its own
@@ -39,7 +41,7 @@ class Request:
 class Settings:
     """A rule's name, and the keywords of its `fit`."""
 
-    rule: str = static()
+    rule: str = static(one_of(*FAMILIES))
     pairs: Pairs = static(default=())
 
     @staticmethod
@@ -74,13 +76,13 @@ class Outcomes:
     The arrays have one entry for each outcome. Only measured outcomes have `weight` and `odds`.
     """
 
-    label: np.ndarray
-    predicted: np.ndarray
-    task: np.ndarray
-    fold: np.ndarray  # -1 if the class is in no other fold, so that it cannot be judged
-    rows: int = static()  # the number of real rows behind them
+    label: np.ndarray = array(None, kind="i", low=0)
+    predicted: np.ndarray = array("label", kind="i", low=0)
+    task: np.ndarray = array("label", kind="i", low=0)
+    fold: np.ndarray = array("label", kind="i", low=-1)  # -1 if its class is in no other fold
+    rows: int = static(whole(0))  # the number of real rows behind them
     allowance: float = static()  # how far off their error may be, as surrogates are not real rows
-    weight: np.ndarray | None = None
+    weight: np.ndarray | None = array("label", low=0, default=None)
     odds: np.ndarray | None = None  # the log odds that the rule gave the true class
 
     @property
@@ -94,7 +96,7 @@ class Choice:
     """A rule's settings, its calibration, and its outcomes with them."""
 
     settings: Settings
-    temperature: float = static(default=1.0)
+    temperature: float = static(number("(0, inf)"), default=1.0)
     outcomes: Outcomes | None = None  # None if there were too few rows to try it
     baseline: Settings | None = None  # the best linear rule, from which a mixture's gain counts
     spread: float = static(default=1.0)  # how much wider that rule's real margins are
@@ -120,7 +122,7 @@ class KnownTask:
 class Extent:
     """How much has been learned. Learning more rows never lowers any of the numbers."""
 
-    rows: int = static()
+    rows: int = static(whole(1))
     tasks: int = static()
     classes: int = static()
     classes_with_rows: int = static()

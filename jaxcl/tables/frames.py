@@ -69,7 +69,7 @@ class Frame:
         return dtypes if are_plain else set()
 
 
-def _cells(series: nw.Series[Any]) -> Any:
+def _cells(series: Any) -> Any:
     # As floats, long ids would be rounded.
     if (series.dtype.is_integer() or series.dtype == nw.Boolean) and not series.null_count():
         return series.to_numpy()

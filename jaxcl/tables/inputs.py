@@ -125,7 +125,7 @@ class ChunkFeatures:
 def _warn_of_slips(rows: Rows, encoding: Encoding | None, is_predicting: bool) -> None:
     name = rows.schema.describe
     if encoding is None and len(rows.X) >= ROWS_TO_JUDGE:
-        for counter in map(name, np.flatnonzero((np.diff(rows.X, axis=0) == 1).all(0))):
+        for counter in map(name, np.flatnonzero((np.diff(rows.X, axis=0) == 1).all(0)).tolist()):
             say(f"warning: column {counter} only counts the rows. Drop it with --ignore {counter}.")
     if encoding is not None and is_predicting and rows.has_gaps:
         gappy = set(np.flatnonzero(np.isnan(rows.X).any(0)).tolist())

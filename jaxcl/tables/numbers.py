@@ -76,8 +76,9 @@ def plain_numbers(cells: np.ndarray) -> np.ndarray | None:
 
 def parse_numbers(cells: np.ndarray, decimal: str | None = None) -> np.ndarray:
     """Return a column as numbers, with NaN for a gap, or raise a `CellError`."""
-    points_are_decimal = decimal in (".", None) or cells.dtype != object
-    if points_are_decimal and (plain := plain_numbers(cells)) is not None:
+    plain = plain_numbers(cells)
+    # pandas takes a point for the decimal mark. That is safe where it is, or where there is none.
+    if plain is not None and (decimal in (".", None) or plain is cells or plain.dtype.kind != "f"):
         return plain
     codes, distinct = pd.factorize(cells)
     mark = decimal if decimal in THOUSANDS_MARK else decimal_mark(distinct)

@@ -3,10 +3,9 @@
 import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from numbers import Integral
 from typing import Any
 
-from jaxcl._core.checks import NONE, Constraint
+from jaxcl._core.checks import NONE, TEXT, Constraint, require, several, whole
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import container, static
 from jaxcl._host.ids import check_known, listing
@@ -24,10 +23,7 @@ def listed(names: Names) -> list[Any]:
 
 def column_names(option: str, names: Names) -> list[Any]:
     """Return `listed(names)`, after checking that each is a column's name or its position."""
-    for name in listed(names):
-        if isinstance(name, bool) or not isinstance(name, str | Integral):
-            raise ValueError(f"{option} takes columns' names or positions, not {name!r}")
-    return listed(names)
+    return [(TEXT | whole(0)).check(f"a column in {option}", name) for name in listed(names)]
 
 
 # The constraint on the options `text` and `categorical`.
@@ -50,10 +46,10 @@ class TextColumns:
         width: The length of one embedding.
     """
 
-    columns: tuple[int, ...] = static()
-    model: str = static()
-    digest: str = static()
-    width: int = static()
+    columns: tuple[int, ...] = static(several(whole(0)))
+    model: str = static(TEXT)
+    digest: str = static(TEXT)
+    width: int = static(whole(1))
 
     def check_same(self, other: "TextColumns") -> None:
         """Refuse another sentence model. The same files under another name are the same model."""
@@ -76,10 +72,16 @@ class Schema:
         text: The columns of free text, if there are any.
     """
 
-    count: int = static()
-    names: tuple[str, ...] | None = static()
-    odd_names: tuple[str, ...] | None = static(default=None)
+    count: int = static(whole(1))
+    names: tuple[str, ...] | None = static(NONE | several(TEXT))
+    odd_names: tuple[str, ...] | None = static(NONE | several(TEXT), default=None)
     text: TextColumns | None = static(default=None)
+
+    def check(self) -> None:
+        """Refuse fields that contradict each other, as those of a damaged file may."""
+        for names in (self.names, self.odd_names):
+            require(names is None or len(names) == self.count, "it lacks a name for each column")
+        require(all(at < self.count for at in self.text_columns), "its text is in no column")
 
     @staticmethod
     def of(frame: Frame | None, count: int) -> "Schema":

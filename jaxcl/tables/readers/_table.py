@@ -229,8 +229,10 @@ class Chunk:
                 if not isinstance(cell, list | np.ndarray) or len(cell) != len(places):
                     complaint = f"is not a list of {len(places)} numbers, as the first is"
                     raise self.error(CellError("it", complaint, row, column, ["ignore"]))
-            are_arrays = isinstance(lists[0], np.ndarray)
-            matrix = np.stack(lists) if are_arrays else pd.DataFrame(lists, dtype=object).to_numpy()
+            try:
+                matrix = np.array(lists, float)
+            except (TypeError, ValueError, OverflowError):  # The parser of numbers will say where.
+                matrix = np.stack([np.fromiter(cell, object) for cell in lists])
             found.update(zip(places, matrix.T, strict=True))
         return found
 

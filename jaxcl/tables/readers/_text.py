@@ -140,7 +140,8 @@ class TextTable(RecordTable):
         From the next chunk on, it is kept as text from the start.
         """
         data, everything = b"".join(rows), range(len(self.header))
-        as_text = everything if self.decimal == LIKELY_COMMA else set(self.roles)
+        points_in_doubt = self.decimal == LIKELY_COMMA and b"." in data
+        as_text = everything if points_in_doubt else set(self.roles)
         columns = self._parse(data, as_text)
         parse_as_text = functools.cache(lambda: self._parse(data, everything))
 

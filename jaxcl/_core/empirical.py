@@ -94,3 +94,18 @@ WORTH_A_ROUND = 0.98  # Go on while a round brings the goal below this share of 
 
 # In deciding which members to trust, all the offline rows count as this many of a user's own.
 OFFLINE_HEAD_START = 10
+
+# --- Few rows and wild rows ------------------------------------------------------------------
+# `python -m benchmarks.few_rows` measures both.
+
+FEW_ROWS = 20  # With at most this many rows for each class, a column's span is mostly chance.
+# Columns' variances must then differ this many times more than sampling would make them, for their
+# units to be half believed.
+EVIDENCE_OF_UNITS = 8
+# A fold is wild if a row lies this many standard deviations out, and the fold adds this many times
+# more to a column's scatter than all ordinary rows do. Nearer rows cost less than a lost fold.
+WILD_DEVIATIONS, WILD_OUTWEIGHS = 20, 4
+PLENTY_OF_ROWS = 30  # These may stand for a cell, even if most of its rows are set aside.
+SMALL_CELL = 15  # Of so few rows, one fold may well hold most.
+WORTH_A_FOLD = 0.05  # A spoiled column must hold this share of all that is known of the classes.
+WILD_STEP = 10  # A value gets a warning if it lies this many times further out than any other.

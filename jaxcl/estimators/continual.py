@@ -1,89 +1,105 @@
-"""The estimator for new tasks and classes."""
+"""The estimator that learns new tasks and classes.
 
+Learning reads a batch, turns its ids into numbers, and hands it to `stats.summary`. Predictions are
+the work of a `Predictor`, which is kept until the state or an option changes.
+"""
+
+import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
-from jaxcl._core.codes import positions
+from jaxcl._core.checks import whole
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators import _continual_editing as _editing
-from jaxcl.estimators import _continual_slips as _slips
-from jaxcl.estimators import _continual_start as _start
-from jaxcl.estimators._base import TableClassifier, update
-from jaxcl.estimators._batches import is_repeat
-from jaxcl.estimators._continual_given import Given
-from jaxcl.estimators.continual_options import Options
-from jaxcl.estimators.continual_state import Learned
+from jaxcl._host.limits import LIMITS
+from jaxcl._host.notices import WildRowWarning, warn
+from jaxcl.estimators.base import BaseClassifier, update
+from jaxcl.estimators.continual_options import ContinualOptions, budget_of
+from jaxcl.estimators.continual_state import ContinualState
+from jaxcl.estimators.learned import BatchLog, Learned
+from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
-from jaxcl.stats.budget import check_counts
-from jaxcl.tables.schema import Names
-from jaxcl.tables.sentences import DEFAULT_MODEL
+from jaxcl.stats.batch import RowsByPart, folds_of_groups, folds_of_rows, list_by_part
+from jaxcl.stats.store import Store, key_of
+from jaxcl.stats.wild import wild_values
+from jaxcl.tables.batch import MOST_WEIGHT, Batch, read_batch
+from jaxcl.tables.numbers import LARGEST_VALUE
+from jaxcl.tables.rows import Rows, read_rows
+from jaxcl.tables.schema import Schema
 
 
-class ContinualClassifier(TableClassifier):
+class ContinualClassifier(ContinualOptions, BaseClassifier):
     """Learns new tasks and classes at any time, from their means and covariances.
 
-    >>> model = ContinualClassifier()
-    >>> model = model.partial_fit([[0, 0], [0, 1], [4, 4]], ["a", "a", "b"], task="monday")
-    >>> model = model.partial_fit([[9, 0]], ["c"], task="tuesday")
-    >>> model.predict([[4, 3], [8, 1]]).tolist()
-    ['b', 'c']
+    A *cell* is one class of one task. The model keeps each cell's statistics, and fits its rule to
+    them at the next prediction. So neither the order of the rows nor their batching matters. By
+    default it keeps no rows, but the statistics of a cell with few rows still reveal them.
 
-    Every option may be changed after learning, except `folds`, `rank`, `random_features`, `text`
-    and `seed`. `covariance` may only move to a cheaper form, `keep_rows` may only fall, and `rule`
-    may become `"kernel"` only if it began so. Any threads may learn and predict.
-
-    By default it keeps no rows as such, but the statistics of a cell with few rows reveal them.
+    Any threads may learn and predict. Options may be changed after learning, with these exceptions:
+    `folds`, `rank`, `random_features`, `text` and `seed` are fixed; `covariance` may only move to a
+    cheaper form; `keep_rows` may only fall; and `rule` may be `"kernel"` only if it began so.
 
     Args:
-        rule: `"auto"` chooses among `"discriminant"`, `"mixture"` and, for a known task,
-            `"transfer"`. `"ridge"` is least squares, `"oscl"` the published method and `"spca"` its
-            baseline. `"kernel"` is ridge on random Fourier features, for curved boundaries. It
-            keeps its first 4,000 rows until they have come, and then fixes its feature map by
-            their columns' scales, so it gives up independence of order.
-        keep_rows: Keep up to this many real rows of each cell, in memory and in files, to choose,
-            calibrate and forecast with. `predict_set` needs them.
-        feature_map: For `"kernel"`: another model's `feature_map_`, so that the two can merge.
-            Then no rows wait, and order does not matter.
-        missing: A gap is an `"error"`, or `"impute"` fills it with its column's mean and flags it.
-        categorical: Columns that hold categories, whatever they look like. Others are judged by
-            their first values.
-        text: The column, or columns, of free text to embed. It needs the `text` extra.
-        text_model: What embeds it: a name on huggingface.co, or a folder.
-        shrinkage: Of the Gaussian rules' pooled covariance, in (0, 1]; by default it is chosen.
+        rule: How to classify. `"auto"`, the default, chooses among `"discriminant"`, `"mixture"`
+            and, for a known task, `"transfer"`. `"ridge"` is least squares. `"oscl"` is the
+            published method, and `"spca"` is its baseline. `"kernel"` is ridge on random Fourier
+            features, for curved boundaries. It keeps its first rows until 4,000 have come, and
+            scales its features by those, so for it the order of the rows does matter.
+        shrinkage: How far the Gaussian rules shrink the pooled covariance, in (0, 1]. By default it
+            is chosen from the data.
+        task_classes: Whether a known task chooses among its `"own"` classes, or among `"all"`.
+        unknown_task: Whether predicting for a task never learned is an `"error"`, or uses the
+            `"shared"` rule. That rule then never has a Gaussian for each cell.
+        memory: The most that the statistics may take, as bytes or as text such as `"2GiB"`.
+        covariance: Which covariances are stored: one for each `"cell"`, a `"low_rank"` one for each
+            cell, one for each `"task"`, one `"shared"` by all, or a `"diagonal"` for each task.
+            `"auto"` moves along that list as `memory` requires, but never to `"diagonal"`.
+        rank: The number of directions that `"low_rank"` keeps for each fold of a cell.
+        forgettable: Whether `covariance="auto"` must stay able to `forget`, as `"shared"` is not.
+        folds: The number of folds that the statistics are kept in. Folds are held out in turn to
+            choose the settings, to calibrate and to forecast.
+        random_features: The number of random ReLU features to append, for columns of like scale.
+            For `"kernel"` it is the number of Fourier features, and 0 stands for 3,072.
+        seed: Picks the random features.
+        task_weights: A dict with a weight for each task id; a task that is not named has 1. It
+            multiplies the weights of the task's rows or, for `"oscl"`, the task's error.
+        class_weight: A dict with a weight for each label, or `"balanced"`. With that, all classes
+            weigh the same, and a class with few rows does not lose for the noise in its mean.
         retune: Keep the chosen settings until the rows have grown by this share, or a class or a
-            task is new. Above 0 this gives up independence of order: the settings then depend on
-            when predictions were made. The rule is still fitted to all rows.
-        task_weights: A number for each task id, 1 if not named. It multiplies the weights of the
-            task's rows or, for `"oscl"`, the task's error.
-        class_weight: Likewise for each label; or `"balanced"`, so that all classes weigh the same,
-            and one with few rows does not lose for its mean's noise.
-        task_classes: A known task chooses among its `"own"` classes, or `"all"`.
-        unknown_task: Predicting for a task never seen is an `"error"`, or uses the `"shared"` rule,
-            which then has no Gaussian for each cell, since those know only the tasks seen.
-        memory: The most that the statistics may take, folds included.
-        covariance: What is stored: one for each `"cell"`, a `"low_rank"` one for each cell, one
-            for each `"task"`, one `"shared"` by all, or a `"diagonal"` for each task. `"auto"`
-            moves along that list as `memory` requires, but never to `"diagonal"`.
-        rank: The directions that `"low_rank"` keeps for each fold of a cell.
-        forgettable: Whether `"auto"` must stay able to `forget`, which `"shared"` is not.
-        folds: The statistics are kept in this many folds, to choose, calibrate and forecast with.
-        random_features: Append this many random ReLU features, for columns of like scale. For
-            `"kernel"`, it is the number of Fourier features, 3,072 if 0.
-        seed: Picks those features.
-        span: For `"oscl"`, as in `oscl.problem`.
-        contrasts: For `"oscl"` and `"spca"`, as in `oscl.problem`.
-        priors: Likewise.
-        correction: Likewise.
-        placement: For `"spca"`, as in `oscl.classifier`.
-        optimizer: For `"oscl"`: `"lbfgs"`, or `"adam"` or `"sgd"` before it.
+            task is new. The rule is still fitted to all rows. Above 0, the settings depend on when
+            predictions were made.
+        keep_rows: Keep up to this many real rows of each cell, in memory and in files. They are
+            used to choose, to calibrate and to forecast, and `predict_set` needs them.
+        feature_map: For `"kernel"`: another model's `feature_map_`, so that the two can merge. The
+            model then keeps no first rows, and their order does not matter.
+        missing: Whether a gap is an `"error"`. `"impute"` fills a gap with its column's mean, and
+            adds a feature that marks it.
+        categorical: The columns that hold categories, whatever they look like. Other columns are
+            judged by their first values.
+        text: The column, or columns, of free text to embed. It needs the `text` extra.
+        text_model: The sentence model that embeds them: a name on huggingface.co, or a folder.
+        span: For `"oscl"` and `"spca"`: which cells' means a direction may use. See `oscl.problem`.
+        contrasts: For `"oscl"` and `"spca"`: `"one-vs-one"` or `"one-vs-all"`.
+        priors: For `"oscl"` and `"spca"`: whether the two sides of a contrast are `"equal"`, or
+            weigh as their `"counts"`.
+        correction: For `"oscl"` and `"spca"`: how the noise of the means is taken out of their
+            products. See `oscl.problem`.
+        placement: For `"spca"`: where a contrast's threshold lies. See `oscl.classifier`.
+        optimizer: For `"oscl"`: `"lbfgs"` alone, or `"adam"` or `"sgd"` before it.
+
+    Example:
+        >>> model = ContinualClassifier()
+        >>> model = model.partial_fit([[0, 0], [0, 1], [4, 4]], ["a", "a", "b"], task="monday")
+        >>> model = model.partial_fit([[9, 0]], ["c"], task="tuesday")
+        >>> model.predict([[4, 3], [8, 1]]).tolist()
+        ['b', 'c']
     """
 
     __metadata_request__fit = {"task": True, "groups": True}  # noqa: RUF012
@@ -91,80 +107,21 @@ class ContinualClassifier(TableClassifier):
     __metadata_request__predict = __metadata_request__predict_proba = {"task": True}  # noqa: RUF012
     __metadata_request__score = {"task": True}  # noqa: RUF012
 
-    # For a model that was pickled before it had these options.
-    class_weight: Mapping[Id, float] | str | None = None
-    retune: float = 0.0
-    keep_rows: int = 0
-    feature_map: FourierMap | None = None
-
-    def __init__(
-        self,
-        rule: str = "auto",
-        *,
-        shrinkage: float | None = None,
-        task_classes: str = "own",
-        unknown_task: str = "error",
-        memory: int | str = "2GiB",
-        covariance: str = "auto",
-        rank: int = 32,
-        forgettable: bool = True,
-        folds: int = 5,
-        random_features: int = 0,
-        seed: int = 0,
-        task_weights: Mapping[Id, float] | None = None,
-        class_weight: Mapping[Id, float] | str | None = None,
-        retune: float = 0.0,
-        keep_rows: int = 0,
-        feature_map: FourierMap | None = None,
-        missing: str = "error",
-        categorical: Names = None,
-        text: Names = None,
-        text_model: str = DEFAULT_MODEL,
-        span: str = "pair",
-        contrasts: str = "one-vs-one",
-        priors: str = "equal",
-        correction: str = "trace",
-        placement: str = "midpoint",
-        optimizer: str = "lbfgs",
-    ) -> None:
-        self.rule = rule
-        self.shrinkage = shrinkage
-        self.task_classes = task_classes
-        self.unknown_task = unknown_task
-        self.memory = memory
-        self.covariance = covariance
-        self.rank = rank
-        self.forgettable = forgettable
-        self.folds = folds
-        self.random_features = random_features
-        self.seed = seed
-        self.task_weights = task_weights
-        self.class_weight = class_weight
-        self.retune = retune
-        self.keep_rows = keep_rows
-        self.feature_map = feature_map
-        self.missing = missing
-        self.categorical = categorical
-        self.text = text
-        self.text_model = text_model
-        self.span = span
-        self.contrasts = contrasts
-        self.priors = priors
-        self.correction = correction
-        self.placement = placement
-        self.optimizer = optimizer
-
     @update
     def fit(
         self, X: Any, y: Any, task: Any = None, *, groups: Any = None, sample_weight: Any = None
     ) -> Self:
-        """Start afresh from these rows. The arguments are `partial_fit`'s."""
-        learned = self._learn(None, X, y, None, task, groups, sample_weight, None)
-        if learned is None:
+        """Forget everything, and learn these rows. The arguments are those of `partial_fit`.
+
+        Returns:
+            The model itself.
+        """
+        options, _, batches = self._to_learn(afresh=True)
+        state, _ = self._learn(options, None, X, y, None, task, groups, sample_weight)
+        if state is None:
             cause = "sample_weight is zero for every row" if np.size(y) else "X has 0 rows"
             raise ValueError(f"{cause}, and fit needs at least one row to learn")
-        self._learned = learned
-        return self
+        return self._commit(state, batches)
 
     @update
     def partial_fit(
@@ -178,88 +135,135 @@ class ContinualClassifier(TableClassifier):
         sample_weight: Any = None,
         batch_id: Any = None,
     ) -> Self:
-        """Learn more rows. No rule is chosen until the next prediction.
+        """Learn more rows. No rule is fitted until the next prediction.
 
         Args:
             X: (rows, features): an array, or a data frame whose columns are matched by name.
-            y: Labels: text, whole numbers or booleans.
-            classes: Labels to list in `classes_` before their rows come. Never required.
-            task: Nothing, one id, or one for each row.
-            groups: Ids of rows that depend on each other, and so must share a fold.
-            sample_weight: How much each row counts, beside rows learned with the default of 1.
-                Only ratios matter. A row with weight zero is not learned.
-            batch_id: A batch with an id that was learned before is skipped, with a warning.
+            y: (rows,) labels: text, whole numbers or booleans.
+            classes: Labels to list in `classes_` before their rows come. They are never required.
+            task: None, one task id, or an id for each row.
+            groups: (rows,) ids. Rows that depend on each other, such as one person's, should have
+                the same id, so that they are held out together.
+            sample_weight: (rows,) how much each row counts; by default 1. Only ratios matter. A row
+                with weight zero is not learned.
+            batch_id: An id for this batch. If it was learned before, it is skipped with a warning.
+
+        Returns:
+            The model itself.
         """
-        if not is_repeat(batch_id, self._learned.batches if self._learned else {}):
-            self._learned = self._learn(
-                self._learned, X, y, classes, task, groups, sample_weight, batch_id
-            )
-        return self
+        if self._is_repeat(batch_id):
+            return self
+        options, state, batches = self._to_learn()
+        state, taught = self._learn(options, state, X, y, classes, task, groups, sample_weight)
+        if not taught:
+            return self
+        return self._commit(state, batches.with_batch(batch_id, taught), self._retained(options))
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
-        """The label of each row, for a `task` that is unknown, one id, or one for each row."""
-        return self._predictor().predict(X, task)
+        """Predict each row's label.
+
+        Args:
+            X: (rows, features), as for `partial_fit`.
+            task: None if the task is unknown; else one task id, or an id for each row.
+
+        Returns:
+            (rows,) labels.
+        """
+        return self.predictor().predict(X, task)
 
     def predict_proba(self, X: Any, task: Any = None) -> np.ndarray:
-        """Calibrated probabilities (rows, `classes_`). The largest is `predict`'s answer."""
-        return self._predictor().predict_proba(X, task)
+        """Predict calibrated probabilities. The arguments are those of `predict`.
+
+        Returns:
+            (rows, classes), in the order of `classes_`. The largest is `predict`'s answer.
+        """
+        return self.predictor().predict_proba(X, task)
 
     def predict_set(self, X: Any, coverage: float = 0.9, task: Any = None) -> np.ndarray:
-        """Booleans (rows, `classes_`): sets that hold the true class for that share of new rows.
+        """Predict a set of labels for each row. This needs the option `keep_rows`.
 
-        It needs `keep_rows`. The share is over all rows, and not for each class or task. Where
-        `predict` is right more often than that, a doubtful row's set is empty.
+        Args:
+            X: (rows, features).
+            coverage: The share of new rows whose set should hold the true class. It is a share of
+                all rows, and not of each class or task. If `predict` is right more often than
+                that, the most doubtful rows get empty sets.
+            task: As for `predict`.
+
+        Returns:
+            (rows, classes) booleans, in the order of `classes_`.
         """
-        return self._predictor().predict_set(X, coverage, task)
+        return self.predictor().predict_set(X, coverage, task)
 
     def novelty(self, X: Any) -> np.ndarray:
-        """Each row's squared distance from the nearest class, so higher is stranger."""
-        return self._predictor().novelty(X)
+        """Measure how unlike every learned class each row of `X` is.
+
+        Returns:
+            (rows,) squared distances from the nearest class, so higher is stranger.
+        """
+        return self.predictor().novelty(X)
 
     def is_novel(self, X: Any, false_alarms: float = 0.05) -> np.ndarray:
-        """Whether each row's `novelty` is above that of all but this share of rows like the old."""
-        predictor = self._predictor()
+        """Mark the rows that seem to belong to no learned class.
+
+        Args:
+            X: (rows, features).
+            false_alarms: The share of rows like those learned that may be marked too.
+
+        Returns:
+            (rows,) booleans.
+        """
+        predictor = self.predictor()
         return predictor.usual_novelty(false_alarms) < predictor.novelty(X)
 
     def score(self, X: Any, y: Any, task: Any = None, sample_weight: Any = None) -> float:
-        """The accuracy on these rows."""
+        """Return the accuracy of `predict(X, task)` against the labels `y`, with these weights."""
         return self._accuracy(self.predict(X, task), y, sample_weight)
 
     def forecast(self, *, known_task: bool = False) -> Forecast:
-        """The error to expect from `predict`, without its `task` or with it.
+        """Estimate the error of `predict` on new rows, with no test set.
 
         It assumes that rows, or their groups, are independent, and that new rows are like the old.
-        Rows count by their `sample_weight`; task and class weights change only the rule.
+        Rows count by their `sample_weight`. Task and class weights change only the rule.
+
+        Args:
+            known_task: Whether `predict` will be told the task.
+
+        Returns:
+            The `error`, its interval from `low` to `high`, the errors `per_task`, and `confusion`.
         """
-        return self._predictor().forecast(known_task)
+        return self.predictor().forecast(known_task)
 
     @update
     def forget(self, *tasks: Any) -> Self:
-        """Become the model that never saw these tasks."""
-        learned = self._fitted()
-        gone = {ids.plain(task, "task") for task in tasks}
-        ids.check_known("task", gone, learned.store.limits)
-        return self._become(_editing.without_tasks(learned, gone)) if gone else self
+        """Become the model that never saw the tasks with these ids, and return it."""
+        state, gone = self.state_, {ids.plain(task, "task") for task in tasks}
+        ids.check_known("task", gone, dict.fromkeys(state.tasks))
+        return self._become(state.without_tasks(gone), self.batches_) if gone else self
 
     @update
     def forget_classes(self, *labels: Any) -> Self:
-        """Become the model that never saw these classes, in any task."""
-        learned = self._fitted()
-        gone = {ids.plain(label, "class") for label in labels}
-        _check_classes(gone, learned)
-        rest = _editing.without_classes(learned, gone) if gone else learned
-        return self._become(rest, dict.fromkeys(gone))
+        """Become the model that never saw these classes in any task, and return it."""
+        state, gone = self.state_, {ids.plain(label, "class") for label in labels}
+        _check_classes(gone, state)
+        return self._become(state.without_classes(gone), self.batches_, dict.fromkeys(gone))
 
     @update
     def rename_classes(self, names: Mapping[Id, Id]) -> Self:
-        """Become the model whose rows had new labels, `{old: new}`. Two may become one."""
-        learned = self._fitted()
+        """Become the model whose rows had other labels.
+
+        Args:
+            names: `{old: new}`. Two classes that are given the same label become one.
+
+        Returns:
+            The model itself.
+        """
+        state = self.state_
         if not isinstance(names, Mapping):
             raise ValueError(f"names must map old labels to new, not be a {type(names).__name__}")
         names = {ids.plain(old, "class"): ids.plain(new, "class") for old, new in names.items()}
-        _check_classes(names, learned)
-        ids.encode_labels([names.get(x, x) for x in learned.classes], len(learned.classes), self)
-        return self._become(_editing.renamed(learned, names), names)
+        _check_classes(names, state)
+        ids.encode_labels([names.get(x, x) for x in state.classes], len(state.classes), self)
+        return self._become(state.renamed(names), self.batches_, names)
 
     @update
     def unlearn(
@@ -272,36 +276,52 @@ class ContinualClassifier(TableClassifier):
         sample_weight: Any = None,
         batch_id: Any = None,
     ) -> Self:
-        """Become the model that never saw these rows. Give them just as they were learned.
+        """Become the model that never saw these rows. Give them just as `partial_fit` had them.
 
-        Rows that cannot have been learned are refused. But a large cell's statistics cannot tell
-        a row from others like it, and taking out one that was never there leaves them wrong.
-        A `batch_id` is forgotten too, so that its batch can be learned again.
+        Rows that cannot have been learned are refused. But a large cell cannot tell one row from
+        others like it, and unlearning a row that was never learned corrupts the model.
+
+        If a `batch_id` is given, it is forgotten too, so that its batch can be learned again.
+
+        Returns:
+            The model itself.
         """
-        learned = self._fitted()
-        options = self._options(learned)
-        rows = Given.read(self, learned, learned.columns, X, y, task, groups, sample_weight)
-        known = {} if batch_id is None else {ids.plain(batch_id, "batch_id"): None}
-        ids.check_known("batch_id", known, learned.batches)
-        if not (batch := rows.batch(learned.store.folds)).rows_of:
+        state, batches = self.state_, self.batches_
+        options = checked_options(self, state)
+        rows, given = self._read(options, state, X, y, None, task, sample_weight)
+        named = [] if batch_id is None else [ids.plain(batch_id, "batch_id")]
+        ids.check_known("batch_id", named, batches)
+        if not len(used := _used(given)):
             return self
-        batches = {name: learned.batches[name] for name in learned.batches if name not in known}
-        learned = replace(learned, batches=batches)
-        return self._become(_editing.without_rows(learned, batch, rows.encoding, options.keep_rows))
+        state, batch, _ = _by_part(state, rows, given, groups, used)
+        rest = state.without_rows(batch, rows.encoding(state.encoding, used), options.keep_rows)
+        return self._become(rest, batches.without(named))
 
     @update
     def merge(self, other: "ContinualClassifier") -> Self:
-        """Become the model of both models' rows: exactly, or in the low-rank form approximately."""
-        if not isinstance(other, ContinualClassifier):
-            kind = type(other).__name__
-            raise TypeError(f"only another ContinualClassifier can be merged, not {kind}")
-        options, theirs = self._options(self._learned), other._fitted()
-        columns = _start.columns(self._learned, options, self.feature_map) or theirs.columns
-        if self._learned is None:
-            columns = _start.with_text_of(theirs.columns, columns, options)
-        ours = _start.state(self._learned, columns, options, self.feature_map)
-        self._learned = _editing.merged(ours, theirs, options.budget, options.keep_rows)
-        return self
+        """Become the model of both models' rows. That is exact, except in the low-rank form.
+
+        Args:
+            other: A model with the same columns, `folds`, `random_features` and `seed`. It is left
+                as it is.
+
+        Returns:
+            The model itself.
+        """
+        theirs = self._learned_by(other)
+        options, state, batches = self._to_learn()
+        if repeated := [batch for batch in theirs.batches if batch in batches]:
+            raise ValueError(
+                f"both models have learned batch {ids.listing(repeated)}, which would count twice"
+            )
+        if state is None:
+            columns = theirs.state.columns
+            if (columns.text is None) != (options.text is None):
+                raise ValueError("the models differ in which columns hold text")
+            columns = replace(_columns_of_map(options) or columns, text=columns.text)
+            state = ContinualState.blank(columns, options)
+        state = state.prepared(options).merged(theirs.state, options)
+        return self._commit(state, batches.merged(theirs.batches), self._retained(options))
 
     @update
     def tune_task_weights(
@@ -313,21 +333,23 @@ class ContinualClassifier(TableClassifier):
         known_task: bool = False,
         errors: str = "auto",
     ) -> dict[Id, float]:
-        """Set `task_weights` by gradient, and return each judged task's error with them.
+        """Set the option `task_weights` by gradient descent.
 
         Args:
             goal: Minimise the `"worst"` task's error, or the `"mean"` over tasks.
-            caps: The most error allowed for some judged tasks. If they cannot be met, this raises.
-            held_out: A model fitted to other rows, whose tasks are then the ones judged. They may
-                be any, so a few trusted rows can show which tasks do harm. By default the model's
-                own tasks are judged, on its folds.
+            caps: The most error allowed for some tasks. If that cannot be met, this raises.
+            held_out: A model fitted to other rows. Errors are then measured on its tasks, which may
+                be any, so a few trusted rows can show which tasks do harm. By default errors are
+                measured on this model's own folds.
             known_task: Whether `predict` will be told the task.
-            errors: Over all `"classes"`, as `score` counts them; or for OSCL, the much smaller
-                means over `"pairs"` of classes that `oscl.task_errors` gives. `"auto"` is pairs for
-                OSCL, unless `held_out` has cells that the model lacks.
+            errors: `"classes"` counts errors as `score` does. For OSCL, `"pairs"` is the much
+                smaller mean over pairs of classes that `oscl.task_errors` gives. `"auto"` is pairs
+                for OSCL, unless `held_out` has cells that the model lacks.
+
+        Returns:
+            Each measured task's error with the new weights, by id.
         """
-        tuner = self._tuner(held_out, known_task, errors)
-        self.task_weights, found = tuner.tune(goal, caps or {})
+        self.task_weights, found = self._tuning(held_out, known_task, errors).tune(goal, caps or {})
         return found
 
     def trade_off(
@@ -340,116 +362,222 @@ class ContinualClassifier(TableClassifier):
         known_task: bool = False,
         errors: str = "auto",
     ) -> np.ndarray:
-        """Both tasks' errors (shares, 2) as `first` takes each share of the task weights.
+        """Trace how the errors of two tasks move as weight shifts from one to the other.
 
-        `second` takes the rest, and other tasks none. The options are `tune_task_weights`'s.
+        Args:
+            first: A task id.
+            second: Another task id. It takes the weight that `first` does not, and others get none.
+            shares: The shares of the weight to try for `first`, each in [0, 1].
+            held_out: As for `tune_task_weights`.
+            known_task: As for `tune_task_weights`.
+            errors: As for `tune_task_weights`.
+
+        Returns:
+            (shares, 2): the errors of `first` and `second`.
         """
         with without_mesh():
-            return self._tuner(held_out, known_task, errors).trade_off(first, second, shares)
+            return self._tuning(held_out, known_task, errors).trade_off(first, second, shares)
 
     @property
     def tasks_(self) -> list[Id]:
         """The task ids, sorted. Rows learned without one belong to the task `None`."""
-        return list(self._fitted().tasks)
+        return list(self.state_.tasks)
 
     @property
     def counts_(self) -> np.ndarray:
-        """The rows learned (`tasks_`, `classes_`)."""
-        learned = self._fitted()
-        return np.array([learned.task_rows(task) for task in range(len(learned.tasks))])
+        """The number of rows learned in each cell: (`tasks_`, `classes_`)."""
+        state = self.state_
+        return np.array([state.task_rows(task) for task in range(len(state.tasks))])
 
     @property
     def covariance_form_(self) -> str:
         """The form in which the covariances are stored now."""
-        return self._fitted().store.form
+        return self.state_.summary.store.form
 
     @property
     def feature_map_(self) -> FourierMap:
         """The kernel rule's features: as they are fixed, or as the rows so far would fix them."""
-        learned = self._fitted()
-        if learned.lifted is None:
+        summary = self.state_.summary
+        if summary.kernel is None:
             raise AttributeError("only a model that was begun with rule='kernel' has a feature map")
-        return learned.lifted.map_for(learned.store, learned.columns, learned.encoding)
+        return summary.kernel.map_for(summary.store, summary.encoding)
 
     def describe_rule(self) -> str:
-        """The rule that predicts when the task is unknown, and its settings, in words."""
-        return self._predictor().describe_rule()
+        """Return the rule that predicts when the task is unknown, and its settings, in words."""
+        return self.predictor().describe_rule()
 
-    def _become(self, learned: Learned | None, names: Mapping[Id, Id] | None = None) -> Self:
-        """Store an edited state. Weights follow classes' new `names`, and go with what is gone."""
-        before, tasks, classes = self._fitted(), self.task_weights, self.class_weight
-        if isinstance(tasks, Mapping):
-            gone = set(before.tasks).difference(learned.tasks if learned else ())
-            tasks = {task: weight for task, weight in tasks.items() if task not in gone}
-        if isinstance(classes, Mapping) and names:
-            moved = {names[old]: classes[old] for old in classes if names.get(old) is not None}
-            classes = moved | {label: classes[label] for label in classes if label not in names}
-        self.__dict__.update(_learned=learned, task_weights=tasks, class_weight=classes)
-        return self
+    def predictor(self) -> Predictor:
+        """Return what answers queries now. The commands and `export` use it; it is not public."""
+        options, learned = self._to_predict()
+        if getattr(learned.fitted, "options", None) is not options:
+            options._warn_of_unused()
+        return Predictor.of(learned, options)
+
+    def snapshot(self) -> tuple[dict[str, Any], Learned | None]:
+        """Return the options and what to save: only the rows and rules that those options keep."""
+        options, learned = super().snapshot()
+        if learned is None:
+            return options, None
+        state, fitted = learned.state, None
+        with contextlib.suppress(ValueError):  # Wrong options can be saved, and mended later.
+            state = state.keeping(whole(0).check("keep_rows", options["keep_rows"]))
+            if learned.fitted:
+                fitted = Predictor.of(learned, checked_options(self, state, options)).fitted
+        return options, Learned(state, learned.batches, fitted)
+
+    def _read(
+        self,
+        options: ContinualOptions,
+        state: ContinualState | None,
+        X: Any,
+        y: Any,
+        classes: Any,
+        task: Any,
+        sample_weight: Any,
+    ) -> tuple[Rows, Batch]:
+        options._warn_of_unused()
+        known = (state.columns, state.summary.encoding) if state else (_columns_of_map(options), None)
+        rows = read_rows(X, *known, options, type(self).__name__)
+        given = read_batch(
+            self,
+            len(rows.X),
+            y,
+            classes=classes,
+            weights=sample_weight,
+            owners=task,
+            known_classes=state.classes[-1:] if state else (),
+            known_owners=state.tasks[-1:] if state else (),
+        )
+        if (weights := given.weights) is None:
+            return rows, given
+        largest = np.fmax.reduce(np.abs(_numbers(rows)), axis=1)
+        if (too_large := np.sqrt(weights) * largest > LARGEST_VALUE).any():
+            raise ValueError(
+                f"sample_weight {weights[too_large.argmax()]:g} is too large for the values in row "
+                f"{too_large.argmax()}. Scale all weights down: only their ratios matter."
+            )
+        return rows, replace(given, weights=np.where(weights < 1 / MOST_WEIGHT, 0, weights))
 
     def _learn(
         self,
-        learned: Learned | None,
+        options: ContinualOptions,
+        state: ContinualState | None,
         X: Any,
         y: Any,
         classes: Any,
         task: Any,
         groups: Any,
         sample_weight: Any,
-        batch_id: Any,
-    ) -> Learned | None:
-        options = self._options(learned)
-        columns = _start.columns(learned, options, self.feature_map)
-        rows = Given.read(self, learned, columns, X, y, task, groups, sample_weight)
-        declared = [] if classes is None else ids.encode_labels(classes, len(classes), self)[0]
-        if len(rows.used) == 0:
-            return learned
-        before = _start.state(learned, rows.columns, options, self.feature_map)
-        ids.check_kinds("y", rows.y[0] + declared, before.classes)
-        # Going through very many cells would take a while, so first they are only counted.
-        count, cells = len({*declared, *before.classes, *rows.taught(rows.y)}), rows.cells
-        check_counts(count, cells, max(count, cells) * before.store.least_part_size)
-        named = (
-            {} if batch_id is None else {ids.plain(batch_id, "batch_id"): rows.taught(rows.task)}
-        )
-        learned = before.with_rows(
-            rows.batch(before.store.folds), rows.encoding, options.budget, options.keep_rows
-        )
-        _slips.warn_of_wild_rows(
-            rows.numbers[:, : rows.columns.count],
-            rows.y[1],
-            rows.weights,
-            rows.columns,
-            before.store,
-        )
-        return replace(
-            learned,
-            declared=before.declared.union(declared),
-            batches={**before.batches, **named} if named else before.batches,
-            grouped=before.grouped.union(() if groups is None else rows.taught(rows.task)),
-        )
+    ) -> tuple[ContinualState | None, list[Id]]:
+        """Return the state with these rows, and the tasks that they taught."""
+        rows, given = self._read(options, state, X, y, classes, task, sample_weight)
+        if not len(used := _used(given)):
+            return state, []
+        needed = rows.encoding(state and state.summary.encoding, used)
+        state = state or ContinualState.blank(rows.schema, options)
+        if options.feature_map or options.keep_rows < state.summary.kept.most:
+            state = state.prepared(options)
+        state, batch, taught = _by_part(state, rows, given, groups, used)
+        encoding = state.summary.encoding
+        if needed.indicators or encoding.indicators:
+            encoding = state.encoding_with(needed)
+        summary = state.summary.learn(batch, encoding, budget_of(options))
+        _warn_of_wild_rows(rows, given, state.summary.store)
+        declared = state.declared.union(given.declared)
+        grouped = state.grouped if groups is None else state.grouped.union(taught)
+        return replace(state, summary=summary, declared=declared, grouped=grouped), taught
 
-    def _check(self) -> None:
-        Options.of(self).checked(self._learned)
+    def _retained(self, options: ContinualOptions) -> Any:
+        """Return the chosen settings that `retune` lets the next state keep, if any."""
+        fitted = self._learned and self._learned.fitted
+        return fitted.lasting() if fitted and options.retune else None
 
-    def _options(self, learned: Learned | None) -> Options:
-        return Options.of(self).checked(learned).noting_unused()
+    def _become(
+        self, state: ContinualState | None, batches: BatchLog, names: Mapping[Id, Id] | None = None
+    ) -> Self:
+        """Commit an edit. Weights and batches follow the classes' new `names`, or go with them."""
+        gone = set(self.state_.tasks).difference(state.tasks if state else ())
+        tasks, classes = self.task_weights, self.class_weight
+        if isinstance(tasks, Mapping):
+            tasks = {task: weight for task, weight in tasks.items() if task not in gone}
+        if isinstance(classes, Mapping) and names:
+            moved = {names[old]: classes[old] for old in classes if names.get(old) is not None}
+            classes = moved | {label: classes[label] for label in classes if label not in names}
+        batches = batches.forgetting(gone)
+        return self._commit(state, batches, task_weights=tasks, class_weight=classes)
 
-    def _predictor(self) -> Predictor:
-        now = self._snapshot()
-        return now._fitted().predictor(Options.of(now))
-
-    def _tuner(self, held_out: Any, known_task: bool, errors: str) -> Any:
-        from jaxcl.estimators.tuning import Tuning
+    def _tuning(self, held_out: Any, known_task: bool, errors: str) -> Any:
+        from jaxcl.estimators.tuning import Tuning  # It loads optax.
 
         if not isinstance(held_out, ContinualClassifier | None):
             kind = type(held_out).__name__
             raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
         check_not_forked()
-        other = None if held_out is None else held_out._fitted()
-        return Tuning(self._predictor(), other, known_task, errors)
+        return Tuning(self.predictor(), held_out and held_out.state_, known_task, errors)
 
 
-def _check_classes(labels: Collection[Id], learned: Learned) -> None:
-    ids.check_kinds("the classes", labels, learned.classes)
-    ids.check_known("class", labels, positions(learned.classes))
+def _check_classes(labels: Collection[Id], state: ContinualState) -> None:
+    ids.check_kinds("the classes", labels, state.classes)
+    ids.check_known("class", labels, dict.fromkeys(state.classes))
+
+
+def _columns_of_map(options: ContinualOptions) -> Schema | None:
+    """Return the columns that a shared feature map requires of a new model, if it names them."""
+    names = options.feature_map and options.feature_map.names
+    return Schema(len(names), names) if names else None
+
+
+def _used(given: Batch) -> np.ndarray:
+    """Return the positions of the rows that have any weight."""
+    weights = given.weights
+    return np.arange(len(given.label_codes)) if weights is None else np.flatnonzero(weights)
+
+
+def _numbers(rows: Rows) -> np.ndarray:
+    """Return the rows with zeros in place of the codes of categories."""
+    if not rows.categories:
+        return rows.X
+    return np.where(np.isin(range(rows.X.shape[1]), list(rows.categories)), 0, rows.X)
+
+
+def _by_part(
+    state: ContinualState, rows: Rows, given: Batch, groups: Any, used: np.ndarray
+) -> tuple[ContinualState, RowsByPart, list[Id]]:
+    """List the `used` rows by part. Also return the state with their ids, and their tasks."""
+    tasks = [given.owners[at] for at in np.flatnonzero(np.bincount(given.owner_codes[used]))]
+    labels = [given.labels[at] for at in np.flatnonzero(np.bincount(given.label_codes[used]))]
+    if not ({*tasks} <= {*state.tasks} and {*labels, *given.declared} <= {*state.classes}):
+        state = state.with_ids(tasks, labels + given.declared)
+    task = _positions(given.owners, state.tasks)[given.owner_codes]
+    label = _positions(given.labels, state.classes)[given.label_codes]
+    store = state.summary.store
+    if len(store.parts) + len(used) > LIMITS["cells"]:  # Counting is far quicker than listing.
+        state.check_cells(key_of(task, label, 0)[used])
+
+    if groups is None:
+        fold = folds_of_rows(rows.X, store.folds, rows.has_gaps)
+    else:
+        names, codes = ids.encode(groups, "groups", len(rows.X))
+        fold = folds_of_groups(list(map(str, names)), store.folds)[codes]
+    arrival = given.owner_codes * len(given.labels) + given.label_codes
+    rows_of = list_by_part(used, task, label, fold, arrival)
+    return state, RowsByPart(rows.X, rows_of, given.weights), tasks
+
+
+def _positions(some: list[Id], known: list[Id]) -> np.ndarray:
+    position = dict(zip(known, range(len(known)), strict=True))
+    return np.array([position.get(each, -1) for each in some], np.int64)
+
+
+def _warn_of_wild_rows(rows: Rows, given: Batch, store: Store) -> None:
+    X = _numbers(rows)[:, : rows.schema.count]
+    found, (low, high) = wild_values(X, given.label_codes, store)
+    if wild := [row for row in found if given.weights is None or given.weights[row]]:
+        row, column = min(wild), found[min(wild)]
+        others = f", and {len(wild):,} rows in all hold such values" * (len(wild) > 1)
+        what = (
+            f"{X[row, column]:g} lies far outside the column's usual {low[column]:.3g} to "
+            f"{high[column]:.3g}{others}. If it stands for a missing value, make it a gap"
+        )
+        where = f"row {row}, column {rows.schema.describe(column)}"
+        warn(WildRowWarning(f"X, {where}: {what}.", row, column, what))

@@ -1,197 +1,313 @@
-"""A classifier's whole state, as one value."""
+"""What a `ContinualClassifier` has learned: its columns, its ids, and a summary of its rows.
+
+The summary knows tasks and classes only as numbers, which are their positions in the sorted lists
+here. This file keeps those numbers right, and refuses in the user's words what cannot be done.
+"""
 
 import functools
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Iterable, Mapping, Set
+from dataclasses import replace
+from typing import Self
 
 import numpy as np
 
-from jaxcl import features
+from jaxcl._core.checks import format_bytes, require
 from jaxcl._core.codes import positions
+from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.estimators import _continual_recoding as _recoding
-from jaxcl.estimators._batches import Batches
-from jaxcl.estimators._statistics import StoreStatistics
-from jaxcl.estimators.learned import BatchLog
-from jaxcl.estimators.learned import Learned as Slot
-from jaxcl.estimators.predictor import Fitted, Predictor
+from jaxcl._host.limits import check_limit
+from jaxcl._host.notices import warn
+from jaxcl.estimators.continual_options import ContinualOptions, budget_of
 from jaxcl.features.encoding import Encoding
-from jaxcl.rules.fitted import expanded
-from jaxcl.stats import gaps
-from jaxcl.stats.batch import Batch
-from jaxcl.stats.budget import Budget
-from jaxcl.stats.kernel import Lifted
-from jaxcl.stats.parts import pooled
+from jaxcl.rules.registry import FAMILIES
+from jaxcl.stats import editing
+from jaxcl.stats.batch import RowsByPart
+from jaxcl.stats.kernel import FEATURES, KernelStats
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import Store
+from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.store import BOOKKEEPING, CELL, Store, label_of, pooled, task_of
+from jaxcl.stats.summary import Summary
 from jaxcl.tables.rows import check_encodings
 from jaxcl.tables.schema import Schema
 
-if TYPE_CHECKING:
-    from jaxcl.estimators.continual_options import Options
 
+@container
+class ContinualState:
+    """A classifier's whole state. Each method that changes it returns a new one.
 
-@dataclass(frozen=True)
-class Learned:
-    """A model's whole state. Only the cache of what is derived from it ever changes."""
+    Attributes:
+        columns: The input columns.
+        summary: The statistics.
+        tasks: The task ids, sorted.
+        classes: The labels, sorted.
+        declared: The labels that `classes=` named. They stay even if they have no rows.
+        grouped: The tasks whose rows came with `groups=`.
+        rearranged: The tasks that were merged in from a model with another order of columns.
+    """
 
     columns: Schema
-    store: Store
-    projection: tuple[int, int]  # the number of random ReLU features, and their seed
-    declared: frozenset[Id] = frozenset()  # classes named before any of their rows
-    batches: Batches = field(default_factory=dict)
-    kept: Fitted | None = None  # chosen for fewer rows, and kept by `retune`
-    sample: Sample = field(default_factory=Sample)  # the rows of `keep_rows`
-    lifted: Lifted | None = None  # if it was begun with the kernel rule
-    grouped: frozenset[Id] = frozenset()  # the tasks that were given `groups`
-    rearranged: frozenset[Id] = frozenset()  # those whose rows were hashed in another column order
-    encoding: Encoding = Encoding()  # noqa: RUF009
-    cache: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
+    summary: Summary
+    tasks: list[Id]
+    classes: list[Id]
+    declared: frozenset[Id] = frozenset()
+    grouped: frozenset[Id] = frozenset()
+    rearranged: frozenset[Id] = frozenset()
 
-    @functools.cached_property
-    def classes(self) -> list[Id]:
-        """All labels, sorted."""
-        return ids.ordered(self.declared | {key[2] for key in self.store.parts})
+    def check(self) -> None:
+        """Refuse a file whose ids or columns are not those of its statistics."""
+        ids.check_saved("tasks", self.tasks)
+        tasks, classes = self._ids_in_use(self.summary.store)
+        require(tasks and ids.ordered(tasks) == self.tasks, "its tasks differ")
+        require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
+        require(self.grouped | self.rearranged <= tasks, "a task is unknown")
+        require(self.summary.width == self.columns.width, "its features are not its columns")
+        self.encoding.check_columns(self.columns.count)
+        check_encodings(self.columns, self.encoding)
 
-    @functools.cached_property
-    def tasks(self) -> list[Id]:
-        """All task ids, sorted."""
-        return ids.ordered(self.store.limits)
+    @staticmethod
+    def blank(columns: Schema, options: ContinualOptions) -> "ContinualState":
+        """Return the state of no rows."""
+        count, seed, kernel = options.random_features, options.seed, None
+        if FAMILIES[options.rule].learns_from == "fourier":
+            count, kernel = 0, KernelStats(count, seed, columns.names)
+        most = columns.width + ((kernel.count or FEATURES) if kernel else count)
+        check_limit("features", most, "Reduce them first, for instance by a random projection.")
+        store = Store(columns.width + count, options.folds, "cell", options.rank, {}, {}, {})
+        kept = Sample(options.keep_rows, {})
+        summary = Summary(columns.width, count, seed, Encoding(), store, kept, kernel)
+        return ContinualState(columns, summary, [], [])
 
-    def task_rows(self, task: int) -> np.ndarray:
-        """The rows of each class in the task with this number."""
-        labels, rows = self._rows_by_task[task]
-        return np.bincount(labels, rows, len(self.classes)).astype(int)
-
-    @functools.cached_property
-    def class_rows(self) -> np.ndarray:
-        """The rows of each class, over all tasks."""
-        labels, rows = np.concatenate(self._rows_by_task, axis=1)
-        return np.bincount(labels, rows, len(self.classes)).astype(int)
-
-    @functools.cached_property
-    def _rows_by_task(self) -> list[np.ndarray]:
-        """Each task's parts' classes and rows. A table of all tasks and classes could be huge."""
-        number, parts = positions(self.classes), defaultdict(list)
-        for (_, task, label), part in self.store.parts.items():
-            parts[task].append((number[label], part.rows))
-        return [np.transpose(parts[task]) for task in self.tasks]
+    # What predictions read.
 
     @property
-    def selection(self) -> Fitted | None:
-        """The latest settings that were chosen, for these rows or for some of them."""
-        found = self.cache["slot"].fitted if "slot" in self.cache else self.kept
-        return found and found.lasting()
+    def encoding(self) -> Encoding:
+        """The categories and gaps that were learned."""
+        return self.summary.encoding
 
     @property
     def relu_weights(self) -> np.ndarray | None:
-        """The projection behind the random features, if there are any."""
-        return _relu_weights(self.columns.width, *self.projection) if self.projection[0] else None
-
-    @property
-    def stores(self) -> list[Store]:
-        """That of the columns, and the kernel rule's if it has one."""
-        return [self.store, *([self.lifted.store] if self.lifted and self.lifted.store else [])]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Without `retune` the selection follows from the rest, so predicting changes no pickle.
-        kept = self.selection
-        fields = self.columns, self.store, self.projection, self.declared, self.batches
-        rest = self.sample, self.lifted, self.grouped, self.rearranged, self.encoding
-        return Learned, (*fields, kept, *rest)
+        """The projection behind the random ReLU features, if there are any."""
+        return self.summary.relu_weights
 
     @functools.cached_property
     def usual(self) -> np.ndarray:
-        """Each encoded feature's mean. It stands in for a gap of a kind that was never learned."""
-        count = self.columns.width + len(self.encoding.indicators)
-        return pooled(list(self.store.parts.values())).mean[:count]
+        """The mean of each column and indicator. It stands in for a kind of gap never learned."""
+        store = self.summary.store
+        return pooled(store.ordered).mean[: store.features - self.summary.relu_features]
 
-    def expand(self, X: np.ndarray) -> np.ndarray:
-        """Rows as the features that `store` holds."""
-        return expanded(self.encoding.features(X), self.relu_weights)
+    @functools.cached_property
+    def class_rows(self) -> np.ndarray:
+        """The number of rows of each class, over all tasks."""
+        return np.bincount(*np.hstack(self._parts_by_task), len(self.classes)).astype(int)
 
-    def describe_feature(self, index: int) -> str:
-        """How a message names one."""
-        return self.encoding.describe(index, self.columns)
+    def task_rows(self, task: int) -> np.ndarray:
+        """Return the number of rows of each class, in the task that has this number."""
+        return np.bincount(*self._parts_by_task[task], len(self.classes)).astype(int)
 
-    def statistics(self, options: "Options") -> StoreStatistics:
-        """The store as the search sees it."""
-        return StoreStatistics(self, options)
+    def statistics(self, options: ContinualOptions) -> Statistics:
+        """Return the statistics as the search for a rule reads them."""
+        classes, grouped = len(self.classes), bool(self.grouped)
+        return Statistics(self.summary, classes, grouped, options.keep_rows, budget_of(options))
 
-    def predictor(self, options: "Options") -> Predictor:
-        """The predictor that is kept until the options change."""
-        slot = self.cache.setdefault("slot", Slot(self, BatchLog(), self.kept))
-        if getattr(slot.fitted, "options", None) != options:
-            options.checked(self).noting_unused()
-        return Predictor.of(slot, options)
+    @functools.cached_property
+    def _parts_by_task(self) -> list[np.ndarray]:
+        """The classes and the rows of each task's parts. A table of all cells could be huge."""
+        store = self.summary.store
+        starts = np.flatnonzero(np.diff(task_of(store.keys))) + 1
+        return np.split(np.array([label_of(store.keys), store.rows]), starts, axis=1)
 
-    def with_rows(self, batch: Batch, needs: Encoding, budget: Budget, keep_rows: int) -> "Learned":
-        """The state once these rows, which have these needs, are learned."""
-        sample, store = self.sample.at_most(keep_rows).learn(batch), self.store
-        budget, counts = budget.less(sample.size), store.counts() + batch.counts()
-        if store.parts:
-            check_encodings(self.columns, self.encoding, needs)
-        encoding = self.encoding.joined(needs) if store.parts else needs
-        features = store.features + len(encoding.indicators) - len(self.encoding.indicators)
-        form = budget.form(replace(store, features=features), counts)
-        ready = _recoding.recoded(replace(self, store=store.in_form(form)), encoding)
-        if encoding.filled:
-            ready = _recoding.settled(ready, gaps.Values.in_batch(batch, np.array(encoding.filled)))
-        store = ready.store.learn(batch, ready.expand)
-        if encoding.filled:
-            store = gaps.after_learning(ready.store, store, batch, _recoding.gaps_of(ready))
-        lifted = ready.lifted and ready.lifted.learn(
-            batch, store, self.columns, ready.encoding, budget.less(store.size(counts))
+    # Making room for more.
+
+    def keeping(self, keep_rows: int) -> Self:
+        """Return the state with at most this many kept rows in each cell."""
+        return self._with(kept=self.summary.kept.at_most(keep_rows))
+
+    def prepared(self, options: ContinualOptions) -> Self:
+        """Return the state with the `keep_rows` and the `feature_map` that the options now give."""
+        state, kernel, feature_map = self.keeping(options.keep_rows), self.summary.kernel, options.feature_map
+        if feature_map is None or kernel is None:
+            return state
+        ours, theirs = self.columns.names, feature_map.names
+        if self.columns.width != len(feature_map.centre) or (ours and theirs and ours != theirs):
+            raise ValueError("feature_map is for other columns than this model's, or in another order")
+        budget = replace(budget_of(options), for_kernel=True)
+        return state._with(kernel=kernel.holding(*kernel.fixed(feature_map, self.encoding, budget)))
+
+    def with_ids(self, tasks: Iterable[Id], classes: Iterable[Id]) -> Self:
+        """Return the state that has numbers for these tasks and classes too."""
+        classes = {*self.classes, *classes}
+        self._check_count("classes", len(classes))
+        return self._renumbered({*self.tasks, *tasks}, classes)
+
+    def check_cells(self, keys: np.ndarray) -> None:
+        """Refuse parts with these keys, if there would then be too many cells."""
+        self._check_count("cells", len(np.union1d(self.summary.store.keys & CELL, keys & CELL)))
+
+    def encoding_with(self, needed: Encoding) -> Encoding:
+        """Return the encoding for our rows and for others, or refuse if there can be none."""
+        encoding = needed
+        if self.summary.store.parts:
+            check_encodings(self.columns, self.encoding, needed)
+            encoding = self.encoding.joined(needed)
+        more = len(encoding.indicators) - len(self.encoding.indicators)
+        check_limit("features", self.summary.stores[-1].features + more, "Each category is one.")
+        return encoding
+
+    # Taking things out. None is the state of no rows.
+
+    def without_tasks(self, tasks: Set[Id]) -> Self | None:
+        """Return the state that never saw these tasks."""
+        if len(tasks) < len(self.tasks) and any(x.form == "shared" for x in self.summary.stores):
+            raise ValueError("one covariance is shared by all tasks, so no task can be forgotten")
+        return self._renumbered({*self.tasks} - tasks, self.classes)._tidied()
+
+    def without_classes(self, labels: Set[Id]) -> Self | None:
+        """Return the state that never saw these classes."""
+        numbers = [number for number, label in enumerate(self.classes) if label in labels]
+        for store in self.summary.stores:
+            if entangled := [self.classes[x] for x in editing.entangled_classes(store, numbers)]:
+                raise ValueError(
+                    f"in the {store.form!r} form class {ids.listing(entangled)} shares a covariance "
+                    "with others, so it cannot be forgotten. If you have its rows, unlearn them; or "
+                    "forget its tasks."
+                )
+        summary = self.summary.edited(lambda store: editing.without_classes(store, numbers))
+        self._warn_of_ranges(summary.store)
+        return replace(self, summary=summary, declared=self.declared - labels)._tidied()
+
+    def without_rows(self, batch: RowsByPart, needed: Encoding, keep_rows: int) -> Self | None:
+        """Return the state that never saw these rows, which need the encoding `needed`."""
+        for column, category in set(needed.indicators).difference(self.encoding.indicators):
+            what, name = repr(category) if category else "a gap", self.columns.describe(column)
+            raise ValueError(f"some of these rows were never learned: none had {what} in column {name}")
+        if tasks := self.rearranged & {self.tasks[task_of(key)] for key in batch.rows_of}:
+            raise ValueError(
+                f"task {ids.listing(tasks)} was merged in from a model with its columns in another "
+                "order, so its rows cannot be found again. Forget the task instead."
+            )
+        try:
+            summary = self.summary.unlearn(batch)
+        except editing.NeverLearnedError as error:
+            task, label = self.tasks[task_of(*error.args)], self.classes[label_of(*error.args)]
+            where = "" if task is None else f" in task {task!r}"
+            raise ValueError(
+                f"some rows of class {label!r}{where} were never learned, or have been unlearned. "
+                "Give them with the task, groups and sample_weight that they were learned with."
+            ) from None
+        if (feature := editing.lost_feature(self.summary.store, summary.store)) is not None:
+            columns = [*range(self.columns.width), *(at for at, _ in self.encoding.indicators)]
+            name = self.columns.describe(columns[feature] if feature < len(columns) else feature)
+            raise ValueError(
+                f"in column {name} these rows outweigh all others so far that rounding has lost "
+                "those. Forget the class or the task, and learn its other rows again."
+            )
+        if summary.kept.most < keep_rows:
+            raise ValueError(
+                "some of these rows are among those kept, and the rows that would have been kept in "
+                f"their place are gone. Set keep_rows to at most {summary.kept.most}, and unlearn "
+                "them again."
+            )
+        self._warn_of_ranges(summary.store)
+        return replace(self, summary=summary).keeping(keep_rows)._tidied()
+
+    def renamed(self, names: Mapping[Id, Id]) -> Self:
+        """Return the state whose rows came with other labels, `{old: new}`."""
+        new = [names.get(label, label) for label in self.classes]
+        declared = frozenset(names.get(label, label) for label in self.declared)
+        return replace(self, classes=new, declared=declared)._renumbered(self.tasks, {*new})
+
+    # Two models.
+
+    def merged(self, other: "ContinualState", options: ContinualOptions) -> Self:
+        """Return the state of both models' rows."""
+        if (folds := other.summary.store.folds) != options.folds:
+            raise ValueError(f"the models differ in folds: {options.folds} and {folds}")
+        theirs = self._aligned(other)
+        if (most := theirs.summary.kept.most) < options.keep_rows:
+            raise ValueError(f"the other model has keep_rows={most}, so this one may have no more")
+        if self.summary.kernel and not theirs.summary.kernel:
+            raise ValueError(
+                "the other model was not made with rule='kernel', or has its columns in another "
+                "order, so it has not learned this one's features"
+            )
+        ids.check_kinds("the classes", theirs.classes, self.classes)
+        ids.check_kinds("the tasks", theirs.tasks, self.tasks)
+        ours = self.with_ids(theirs.tasks, theirs.classes)
+        theirs = theirs._renumbered(ours.tasks, ours.classes)
+        ours.check_cells(theirs.summary.store.keys)
+        encoding = ours.encoding_with(theirs.encoding)
+        return replace(
+            ours,
+            summary=ours.summary.merge(theirs.summary, encoding, budget_of(options)),
+            declared=ours.declared | theirs.declared,
+            grouped=ours.grouped | theirs.grouped,
+            rearranged=ours.rearranged | theirs.rearranged,
         )
-        return replace(ready, store=store, kept=self.selection, sample=sample, lifted=lifted)
 
-    def edited(
-        self, of_store: Callable[[Store], Store], of_sample: Callable[[Sample], Sample]
-    ) -> "Learned":
-        """With the same change made to all its statistics, and to all its rows."""
-        store, sample = of_store(self.store), of_sample(self.sample)
-        lifted = self.lifted and self.lifted.edited(of_store, of_sample)
-        return replace(self, store=store, sample=sample, lifted=lifted)
+    def beside(self, other: "ContinualState") -> "ContinualState":
+        """Return another model's state with our classes and features, to judge our rules on it."""
+        other = self._aligned(other)._renumbered(other.tasks, self.classes)
+        check_encodings(self.columns, self.encoding, other.encoding)
+        return replace(other, summary=other.summary.encoded_like(self.summary))
 
-    def aligned(self, other: "Learned", *, same_folds: bool = True) -> "Learned":
-        """Another model's state, with its columns in our order."""
-        differences = {
-            "columns": (self.columns.count, other.columns.count),
-            "random_features and seed": (self.projection, other.projection),
-            "folds": (self.store.folds, other.store.folds if same_folds else self.store.folds),
-        }
-        for name, (ours, theirs) in differences.items():
+    def _aligned(self, other: "ContinualState") -> "ContinualState":
+        """Return another model's state with its columns in our order, if they are the same ones."""
+        sizes = [(x.columns.count, (x.summary.relu_features, x.summary.seed)) for x in (self, other)]
+        for name, ours, theirs in zip(("columns", "random_features and seed"), *sizes, strict=True):
             if ours != theirs:
                 raise ValueError(f"the models differ in {name}: {ours} and {theirs}")
-        order = self.columns.order_in(other.columns.names) if other.columns.names else []
-        order = order or list(range(self.columns.count))
+        names = other.columns.names
+        order = self.columns.order_in(names) if names else list(range(self.columns.count))
         self.columns.check_same_text(other.columns, order)
         if order == sorted(order):
             return other
-        if self.projection[0]:
+        if self.summary.relu_features:
             raise ValueError(
                 "the models' columns are in different orders, so their random features differ"
             )
-        if other.lifted and other.lifted.map:
-            other = replace(other, lifted=None)  # Its features cannot be rearranged.
-        encoding, index = other.encoding.renumbered(order), np.arange(other.store.features)
-        index[: len(order)] = order
-        other = replace(
-            other, columns=self.columns, encoding=encoding, rearranged=frozenset(other.tasks)
-        )
-        return other.edited(
-            lambda x: x.with_columns(index), lambda x: x.with_columns(index[: self.columns.width])
-        )
+        summary = other.summary.with_columns(order)
+        return replace(other, columns=self.columns, summary=summary, rearranged=frozenset(other.tasks))
 
-    def beside(self, other: "Learned") -> "Learned":
-        """Another model's state with just our features, so that our rules can be judged on it."""
-        other = self.aligned(other, same_folds=False)
-        check_encodings(self.columns, self.encoding, other.encoding)
-        wider = _recoding.recoded(other, self.encoding)
-        return _recoding.with_fill(wider, _recoding.gaps_of(self).fill)
+    def _with(self, **fields: object) -> Self:
+        return replace(self, summary=replace(self.summary, **fields))  # type: ignore[arg-type]
+
+    def _renumbered(self, tasks: Collection[Id], classes: Collection[Id]) -> Self:
+        """Return the state that has just these ids. The rows of any others go."""
+        tasks, classes = ids.ordered(tasks), ids.ordered(classes)
+        numbers = _numbers(self.tasks, tasks), _numbers(self.classes, classes)
+        summary = self.summary.edited(*[lambda each: each.renumbered(*numbers)] * 2)
+        return replace(self, summary=summary, tasks=tasks, classes=classes)
+
+    def _ids_in_use(self, store: Store) -> tuple[set[Id], set[Id]]:
+        taught = {self.classes[label] for label in np.unique(label_of(store.keys))}
+        return {self.tasks[task] for task in store.limits}, taught | self.declared
+
+    def _tidied(self) -> Self | None:
+        """Leave no trace of the tasks, classes and categories that have no more rows."""
+        tasks, classes = self._ids_in_use(self.summary.store)
+        if not tasks:
+            return None
+        state = self._renumbered(tasks, classes)
+        grouped, rearranged = self.grouped & tasks, self.rearranged & tasks
+        return replace(state, summary=state.summary.pruned(), grouped=grouped, rearranged=rearranged)
+
+    def _check_count(self, what: str, count: int) -> None:
+        least = count * (8 * self.summary.store.features + BOOKKEEPING)
+        advice = "Are the labels and the tasks (--label, --task, classes=) the right ones?"
+        check_limit(what, count, f"They would need at least {format_bytes(least)}. {advice}")
+
+    def _warn_of_ranges(self, after: Store) -> None:
+        before = self.summary.store.parts
+        changed = {task_of(key) for key, part in before.items() if after.parts.get(key) is not part}
+        if any(task_of(key) in changed and not x.has_spread for key, x in after.parts.items()):
+            warn(
+                "this model began in an earlier release, which scales columns by their ranges. The "
+                "statistics are now without these rows, but the ranges still include them."
+            )
 
 
-_relu_weights = functools.lru_cache(1)(features.relu_weights)
+def _numbers(old: list[Id], new: list[Id]) -> np.ndarray:
+    """Return each old id's position among the new ones, or -1."""
+    position = positions(new)
+    return np.array([position.get(each, -1) for each in old], np.int64)

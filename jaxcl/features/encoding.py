@@ -1,4 +1,4 @@
-"""Features from rows: the columns, and after them an indicator for each category and each gap.
+"""Turn rows into features: the columns, followed by an *indicator* for each category and each gap.
 
 A new indicator was zero in all earlier rows, so statistics can take it on exactly. A column of
 categories is itself always zero, which keeps every column's position whatever it turns out to hold.
@@ -6,15 +6,18 @@ categories is itself always zero, which keeps every column's position whatever i
 
 import functools
 import hashlib
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import field
-from typing import Any
 
 import numpy as np
 
+from jaxcl._core.arrays import Tensor, matmul, namespace
+from jaxcl._core.checks import require
 from jaxcl._core.codes import positions
-from jaxcl._core.containers import container
+from jaxcl._core.containers import LARGEST, container
+
+# A column and a category. The feature is 1 where the column holds that category, or for None a gap.
+Indicator = tuple[int, str | None]
 
 
 def category_code(category: str) -> float:
@@ -23,8 +26,12 @@ def category_code(category: str) -> float:
     return float(int.from_bytes(digest))
 
 
-# A column and a category. It is one in the rows that hold that category; or with None, a gap.
-Indicator = tuple[int, str | None]
+def with_random_features(X: Tensor, projection: Tensor | None) -> Tensor:
+    """Append the ReLU features of a random projection to rows, if there is a projection."""
+    if projection is None:
+        return X
+    xp = namespace(X, projection)
+    return xp.hstack([X, xp.maximum(matmul(X.astype(projection.dtype), projection), 0)])
 
 
 def _sorted(indicators: Iterable[Indicator]) -> tuple[Indicator, ...]:
@@ -33,36 +40,49 @@ def _sorted(indicators: Iterable[Indicator]) -> tuple[Indicator, ...]:
 
 @container
 class Encoding:
-    """With no indicators, rows are their own features."""
+    """The categories and gaps that a model knows. Without any, rows are their own features.
+
+    Attributes:
+        indicators: The features that follow the columns.
+        blank: The columns that have had only gaps, and so may yet hold numbers or categories.
+        fill: For columns of numbers, the value that is put in their gaps.
+    """
 
     indicators: tuple[Indicator, ...] = ()
-    blank: frozenset[int] = frozenset()  # columns that have had only gaps, and may hold anything
-    fill: Mapping[int, float] = field(default_factory=dict)  # what stands in the gaps of numbers
+    blank: frozenset[int] = frozenset()
+    fill: dict[int, float] = field(default_factory=dict)
 
     @staticmethod
     def of(X: np.ndarray, categories: Mapping[int, Mapping[float, str]]) -> "Encoding":
-        """Just what some rows need. `categories` names the codes in some of their columns."""
+        """Return just what some rows need. `categories` names the codes in some of their columns."""
         gaps = np.isnan(X)
-        found = [(column, None) for column in np.flatnonzero(gaps.any(0)).tolist()]
+        found: list[Indicator] = [(column, None) for column in np.flatnonzero(gaps.any(0)).tolist()]
         for column, names in categories.items():
-            codes = np.unique(X[~gaps[:, column], column]).tolist()
-            found += [(column, names[each]) for each in codes]
-        return Encoding(
-            _sorted(found), frozenset(np.flatnonzero(gaps.any(0) & gaps.all(0)).tolist())
-        )
+            found += [(column, names[code]) for code in np.unique(X[~gaps[:, column], column])]
+        blank = np.flatnonzero(gaps.any(0) & gaps.all(0))
+        return Encoding(_sorted(found), frozenset(blank.tolist()))
+
+    def check_columns(self, count: int) -> None:
+        """Refuse a file's encoding unless it makes sense for this many columns."""
+        require(len({*self.indicators}) == len(self.indicators), "its indicators repeat")
+        for column, category in self.indicators:
+            is_sound = type(column) is int and 0 <= column < count
+            require(is_sound and isinstance(category, str | None), "an indicator is of no column")
+        require({*self.fill, *self.blank} <= {*self.filled}, "its gaps have no flags")
+        require(all(abs(x) <= LARGEST for x in self.fill.values()), "its gaps' fill is not finite")
 
     @functools.cached_property
     def categories(self) -> dict[int, dict[str, int]]:
-        """For each column of categories, each one's position among the indicators."""
-        found: dict[int, dict[str, int]] = defaultdict(dict)
+        """For each column of categories, each category's position among the indicators."""
+        found: dict[int, dict[str, int]] = {}
         for at, (column, category) in enumerate(self.indicators):
             if category is not None:
-                found[column][category] = at
-        return dict(found)
+                found.setdefault(column, {})[category] = at
+        return found
 
     @functools.cached_property
     def flags(self) -> dict[int, int]:
-        """For each column that has had gaps, their indicator's position."""
+        """For each column that has had gaps, the position of the indicator that marks them."""
         return {column: at for at, (column, name) in enumerate(self.indicators) if name is None}
 
     @property
@@ -71,12 +91,12 @@ class Encoding:
         return [column for column in self.flags if column not in self.categories]
 
     def joined(self, other: "Encoding") -> "Encoding":
-        """For the rows of both, with this one's fill."""
+        """Return the encoding for the rows of both, with this one's fill."""
         both = _sorted(self.indicators + other.indicators)
         return Encoding(both, self.blank & other.blank, self.fill)
 
     def renumbered(self, order: Sequence[int]) -> "Encoding":
-        """For rows whose columns are taken in this order. The indicators keep theirs."""
+        """Return the encoding for rows whose columns are taken in this order."""
         new = positions(order)
         return Encoding(
             tuple((new[column], category) for column, category in self.indicators),
@@ -85,21 +105,16 @@ class Encoding:
         )
 
     def places_in(self, old: "Encoding", width: int) -> np.ndarray:
-        """Where each feature stands among those of another, or -1, for rows of this width."""
+        """Return where each feature stands in another encoding of `width` columns, or -1."""
         known = {each: at for at, each in enumerate(old.indicators, width)}
         return np.array([*range(width), *(known.get(each, -1) for each in self.indicators)])
 
-    def describe(self, feature: int, columns: Any) -> str:
-        """How a message names a feature."""
-        at = feature - columns.width
-        return columns.describe(
-            self.indicators[at][0] if 0 <= at < len(self.indicators) else feature
-        )
-
     def features(self, X: np.ndarray, usual: np.ndarray | None = None) -> np.ndarray:
-        """(rows, features). A gap is given the `usual` features, unless it has its own fill.
+        """Encode rows. A category that has no indicator counts as a gap.
 
-        A category that has no indicator is a gap.
+        Args:
+            X: (rows, columns), with NaN for a gap and `category_code` for a category.
+            usual: (features,) what stands in for a gap of a kind that was never learned.
         """
         if not self.indicators and usual is None:
             return X
@@ -123,20 +138,3 @@ class Encoding:
             column: (np.array([*map(category_code, own)]), np.array([*own.values()]))
             for column, own in self.categories.items()
         }
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Encoding, (self.indicators, self.blank, self.fill)
-
-    def saved(self) -> dict[str, Any]:
-        """What it adds to a model's saved state."""
-        blank, fill = sorted(self.blank), sorted(self.fill.items())
-        own = {"indicators": self.indicators, "blank": blank, "fill": fill}
-        return {"encoding": own} if self.indicators else {}
-
-    @staticmethod
-    def loaded(state: Mapping[str, Any]) -> "Encoding":
-        """That in a model's saved state."""
-        if (own := state.get("encoding")) is None:
-            return Encoding()
-        indicators = tuple(tuple(each) for each in own["indicators"])
-        return Encoding(indicators, frozenset(own["blank"]), dict(own["fill"]))

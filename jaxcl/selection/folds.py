@@ -34,7 +34,7 @@ class Folds:
     @staticmethod
     def of(view: View) -> "Folds":
         """Take a view's folds, with no task or class weights."""
-        return Folds(view.moments, view.fold, view.rows, view.form, view.few, view.kept)
+        return Folds(view.moments, view.fold, view.store.rows, view.store.form, view.few, view.kept)
 
     def emphasised(self, emphasis: np.ndarray | None) -> "Folds":
         """Return the same rows with other task and class weights."""

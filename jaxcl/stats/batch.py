@@ -1,56 +1,163 @@
-"""Rows on their way into a store, or out of one."""
+"""Rows on their way into a store: each is given a fold, and each part's rows are summarised.
 
+A row's fold comes from a hash of the row, or of its group, so order and batching do not matter.
+The hash is part of the file format: `unlearn` must find an old model's rows in their folds.
+"""
+
+import functools
+import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._host.ids import Id
-from jaxcl.stats import parts
+from jaxcl._core.containers import container
+from jaxcl.stats.scatter import Scatter
+from jaxcl.stats.store import CELL, Part, Piece, Pieces, key_of, spread_of, widths
 
-NUMBERS_AT_ONCE = 2**23
+NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
+SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
+# A value is hashed to float32's precision, so that its type and its last digits do not move a row.
+# Far from the origin that is too coarse, and the value is hashed to this step.
+COARSEST_STEP = 1 / 16
+GAP = 12345.678  # A gap is hashed as this number.
+CROWDED = 4  # With this many different rows for each hash, rows are hashed by all their bits.
 
-Key = tuple[int, Id, Id]  # of a part: fold, task, class
-Expansion = Callable[[np.ndarray], np.ndarray]  # from rows to features
+Expansion = Callable[[np.ndarray], np.ndarray]  # from rows to their features
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Rows, listed by the part that they belong to."""
+@container
+class RowsByPart:
+    """Rows, listed by the part that they belong to. A row that is not listed is passed over.
+
+    Attributes:
+        X: (rows, columns), with NaN for a gap.
+        rows_of: For each part's key, the positions of its rows.
+        weights: Each row's weight, or None if all are 1.
+        copies: How many equal rows each one stands for, or None. Copies share the row's weight.
+    """
 
     X: np.ndarray
-    rows_of: Mapping[Key, np.ndarray]
+    rows_of: dict[int, np.ndarray]
     weights: np.ndarray | None = None
-    copies: np.ndarray | None = None  # how many equal rows each stands for; they share its weight
+    copies: np.ndarray | None = None
 
-    def counts(self) -> Counter[Key]:
-        """The rows in each part."""
-        size = len if self.copies is None else lambda rows: int(np.take(self.copies, rows).sum())
-        return Counter({key: size(rows) for key, rows in self.rows_of.items()})
+    def counts(self) -> Counter[int]:
+        """Count the rows of each part, by key."""
+        return Counter({key: self._count(rows) for key, rows in self.rows_of.items()})
 
-    def in_one_fold(self) -> "Batch":
-        """The same rows, for a store that has no folds."""
+    def in_one_fold(self) -> "RowsByPart":
+        """Return the same rows, listed for a store that has one fold."""
         members = defaultdict(list)
-        for (_, task, label), rows in self.rows_of.items():
-            members[0, task, label].append(rows)
+        for key, rows in self.rows_of.items():
+            members[key & CELL].append(rows)
         return replace(self, rows_of={key: np.concatenate(each) for key, each in members.items()})
 
-    def pieces(
-        self, key: Key, expand: Expansion, features: int
-    ) -> Iterator[tuple[np.ndarray, parts.Part, np.ndarray]]:
-        """A part's rows, some at a time: a factor of their scatter, their part, their extremes."""
-        every, length = self.rows_of[key], max(NUMBERS_AT_ONCE // features, 1)
-        for start in range(0, len(every), length):
-            some = every[start : start + length]
-            rows = expand(self.X[some])
-            extremes = np.array([rows.min(0), rows.max(0)], float)
-            weights, copies = (None if x is None else x[some] for x in (self.weights, self.copies))
-            factor, part = parts.centred(rows, weights, copies, widths(extremes))
-            yield factor[: len(some) * (len(some) > 1)], part, extremes
+    def pieces(self, expand: Expansion, features: int, filled: Sequence[int] = ()) -> Pieces:
+        """Summarise each part's rows, some at a time, and only when they are asked for.
+
+        `expand` puts a value into the gaps of the `filled` columns. That value sets no limit.
+        """
+        length = max(NUMBERS_AT_ONCE // features, 1)
+
+        def of_part(every: np.ndarray) -> Iterator[Piece]:
+            for start in range(0, len(every), length):
+                some = every[start : start + length]
+                rows = expand(self.X[some])
+                extremes = np.array([rows.min(0), rows.max(0)], float)
+                part, scatter = self._summarise(rows, some, widths(extremes))
+                if filled:
+                    given = self.X[np.ix_(some, filled)]
+                    extremes[:, filled] = np.fmin.reduce(given), np.fmax.reduce(given)
+                yield part, scatter, extremes
+
+        return [(key, of_part(rows)) for key, rows in self.rows_of.items()]
+
+    def _count(self, some: np.ndarray) -> int:
+        return len(some) if self.copies is None else int(self.copies[some].sum())
+
+    def _summarise(
+        self, rows: np.ndarray, some: np.ndarray, width: np.ndarray
+    ) -> tuple[Part, Scatter]:
+        """Turn the features of `some` rows, in place, into a factor of their scatter."""
+        weights = np.ones(len(some)) if self.weights is None else self.weights[some]
+        count, weight, spread = self._count(some), float(weights.sum()), None
+        shares = (weights / weight).astype(rows.dtype)
+        # The mean is taken off in two passes, so that a large offset costs no precision.
+        rough = rows[weights.argmax()].astype(float)
+        rows -= rough.astype(rows.dtype)
+        rest = shares @ rows
+        rows -= rest
+        if count > 1:
+            is_safe = SAFE_TO_CUBE[0] < width.min() and width.max() < SAFE_TO_CUBE[1]
+            unit, scaled = (1.0, rows) if is_safe else (width, rows / width)
+            powers = scaled * scaled
+            second = shares @ powers
+            powers *= scaled
+            spread = spread_of(second, shares @ powers, unit)
+        if self.weights is not None:
+            rows *= np.sqrt(weights)[:, None]
+        typical = weights @ (weights if self.copies is None else weights / self.copies[some])
+        part = Part(count, weight, float(typical) / weight, rough + rest, spread)
+        return part, Scatter(rows) if len(rows) > 1 else Scatter.empty(len(width))
 
 
-def widths(limits: np.ndarray) -> np.ndarray:
-    """Each column's range, from its (2, features) least and greatest values; 1 if constant."""
-    width = limits[1] - limits[0]
-    return np.where(width > 0, width, 1)
+def list_by_part(
+    used: np.ndarray, task: np.ndarray, label: np.ndarray, fold: np.ndarray, rank: np.ndarray
+) -> dict[int, np.ndarray]:
+    """List the `used` rows by the key of their part, with the cells in the order of their `rank`.
+
+    The other arguments have an entry for every row. The order matters only to the low-rank form,
+    which scales each column by the range that it has had so far.
+    """
+    codes = (rank * (fold.max() + 1) + fold)[used]
+    order = np.argsort(codes.astype(np.min_scalar_type(codes.max())), kind="stable")
+    starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
+    rows, first = used[order], used[order[starts]]
+    keys = key_of(task[first], label[first], fold[first])
+    return dict(zip(keys.tolist(), np.split(rows, starts[1:]), strict=True))
+
+
+def folds_of_rows(X: np.ndarray, folds: int, has_gaps: bool) -> np.ndarray:
+    """Return each row's fold, from a hash of its values."""
+    X = np.nan_to_num(X, nan=GAP) if has_gaps else X
+    rounded = X.astype(np.float32, copy=False)
+    hashes = _hash_bits(rounded)
+    if X is not rounded:
+        if max(X.max(), -X.min()) > COARSEST_STEP * 2**23:
+            hashes += 3 * _hash_bits(((X - rounded) / COARSEST_STEP).astype(np.int32))
+        # Columns such as 1 + 1e-9 * x are finer still, which only a batch of rows can show.
+        crowd = CROWDED * _distinct(hashes)
+        if crowd <= len(X) and crowd <= _distinct(exact := _hash_bits(X)):
+            hashes = exact
+    return _folds(hashes, folds)
+
+
+def folds_of_groups(names: Sequence[str], folds: int) -> np.ndarray:
+    """Return each group's fold, from a hash of its name."""
+    return _folds(np.array([zlib.crc32(name.encode()) for name in names], np.uint32), folds)
+
+
+def _folds(hashes: np.ndarray, folds: int) -> np.ndarray:
+    for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+        hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
+    return ((hashes >> 8) % folds).astype(np.int64)
+
+
+def _distinct(hashes: np.ndarray) -> int:
+    return 1 + int(np.count_nonzero(np.diff(np.sort(hashes))))  # `np.unique` is far slower.
+
+
+def _hash_bits(X: np.ndarray) -> np.ndarray:
+    bits = np.ascontiguousarray(X).view(np.uint32)
+    odd, length = odd_numbers(bits.shape[1]), max(2**15 // bits.shape[1], 1)
+    chunks = (bits[start : start + length] for start in range(0, len(X), length))
+    # Whole numbers have only high bits, and a product moves no bit down. So they are shifted too.
+    return np.concatenate([np.einsum("ij,j->i", each ^ (each >> 16), odd) for each in chunks])
+
+
+@functools.lru_cache(4)
+def odd_numbers(count: int) -> np.ndarray:
+    """Return fixed random odd numbers to hash with, one for each column."""
+    return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1

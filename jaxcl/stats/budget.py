@@ -1,13 +1,13 @@
-"""Which form of storage fits the memory budget."""
+"""Choose the form of a store, so that it fits the memory allowed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from jaxcl._host.limits import check_limit, format_bytes
-from jaxcl.stats.batch import Key
+from jaxcl._core.checks import format_bytes
+from jaxcl._core.containers import container
 from jaxcl.stats.store import Store
 
-# What each form can still be turned into, the most informative first.
+# What each form can still be turned into, the most detailed first.
 CHEAPER = {
     "cell": ("cell", "low_rank", "task", "shared", "diagonal"),
     "low_rank": ("low_rank", "task", "shared", "diagonal"),
@@ -15,56 +15,43 @@ CHEAPER = {
     "shared": ("shared",),
     "diagonal": ("diagonal",),
 }
-ROOM_TO_GROW = 4  # Low rank is chosen only with this much room, as no later form is exact again.
+# Low rank is chosen only if this many times its size would fit, since no later form is exact again.
+ROOM_TO_GROW = 4
 
 
-def check_counts(classes: int, cells: int, needed: int) -> None:
-    """Refuse too many classes or cells, whose statistics would need at least these bytes."""
-    advice = (
-        f"They would need at least {format_bytes(needed)}. "
-        "Are the labels and the tasks (--label, --task, classes=) the right ones?"
-    )
-    check_limit("classes", classes, advice)
-    check_limit("cells", cells, advice)
-
-
-@dataclass(frozen=True)
+@container
 class Budget:
-    """The options of the same names, with `memory` in bytes."""
+    """What a store may take, and what it may give up to fit.
+
+    Attributes:
+        memory: The estimator's option of this name, in bytes.
+        covariance: The estimator's option: a form, or `"auto"`.
+        forgettable: The estimator's option.
+        taken: The bytes that the rest of the model already uses.
+        for_kernel: Whether the store is the kernel rule's. Its features are many, and the rule
+            needs their whole covariance.
+    """
 
     memory: int
     covariance: str
     forgettable: bool
-    taken: int = 0  # of the memory, by whatever else the model holds
-    thrifty: bool = False  # whether a scatter for each cell must leave room to grow
+    taken: int = 0
+    for_kernel: bool = False
 
-    def less(self, size: int) -> "Budget":
-        """What is left beside so many more bytes."""
-        return replace(self, taken=self.taken + size)
-
-    def for_features(self) -> "Budget":
-        """That of the kernel rule's features, which are many, and need their whole covariance."""
-        whole = self.covariance not in ("low_rank", "diagonal")
-        return replace(self, covariance=self.covariance if whole else "task", thrifty=True)
-
-    def form(self, store: Store, counts: Mapping[Key, int]) -> str:
-        """The form in which to hold parts with these counts, or a refusal with the options."""
+    def form(self, store: Store, counts: Mapping[int, int]) -> str:
+        """Return the form for parts with these counts, or raise `MemoryError`."""
 
         def size(form: str, at_most: bool = False) -> int:
             return self.taken + replace(store, form=form).size(counts, at_most=at_most)
 
-        needed = size(store.form)
-        check_counts(len({key[2] for key in counts}), len({key[1:] for key in counts}), needed)
-
-        forms = self._allowed(store.form)
-        crowded = self.thrifty and ROOM_TO_GROW * needed > self.memory
-        if crowded and forms[:2] == ["cell", "task"] and size("task") < needed:
+        forms, needed = self._allowed(store.form), size(store.form)
+        is_crowded = self.for_kernel and ROOM_TO_GROW * needed > self.memory
+        if is_crowded and forms[:2] == ["cell", "task"] and size("task") < needed:
             forms = forms[1:]
-        if (needed if forms[0] == store.form else size(forms[0])) <= self.memory:
-            return forms[0]
-        fitting = [form for form in forms[1:] if size(form) <= self.memory]
-        if "task" in fitting and ROOM_TO_GROW * size("low_rank", at_most=True) > self.memory:
-            return "task"
+        fitting = [form for form in forms if size(form) <= self.memory]
+        if fitting[:2] == ["low_rank", "task"] and forms[0] != "low_rank":
+            has_room = ROOM_TO_GROW * size("low_rank", at_most=True) <= self.memory
+            return "low_rank" if has_room else "task"
         if fitting:
             return fitting[0]
         others = (
@@ -75,26 +62,27 @@ class Budget:
             f"the statistics would need {format_bytes(min(map(size, forms)))}, more than "
             f"memory={format_bytes(self.memory)!r}. Raise memory, or store less: "
             f"forgettable=False ({format_bytes(size('shared'))}, one covariance for all tasks), "
-            f"{'or fewer random_features' if self.thrifty else others}."
+            f"{'or fewer random_features' if self.for_kernel else others}."
         )
 
-    def merged_form(self, ours: Store, theirs: Store) -> str:
-        """The form in which to hold both stores' rows."""
+    def merged(self, ours: Store, theirs: Store) -> Store:
+        """Return the store of both stores' rows, in a form that both can reach and that fits."""
         common = next((form for form in CHEAPER[ours.form] if form in CHEAPER[theirs.form]), None)
         if common is None or (common == "shared" != ours.form and self.forgettable):
             raise ValueError(
                 f"statistics in the {theirs.form!r} form cannot be merged into the "
                 f"{ours.form!r} form" + (" unless forgettable=False" if common else "")
             )
-        return self.form(replace(ours, form=common), ours.counts() + theirs.counts())
+        form = self.form(replace(ours, form=common), ours.counts() + theirs.counts())
+        return ours.in_form(form).plus(theirs.in_form(form).pieces())
 
     def _allowed(self, current: str) -> list[str]:
         if self.covariance == "auto":
             barred = {"diagonal", "shared"} if self.forgettable else {"diagonal"}
-            barred |= {"low_rank"} if self.thrifty else set()
+            barred |= {"low_rank"} if self.for_kernel else set()
             return [form for form in CHEAPER[current] if form == current or form not in barred]
-        if self.covariance not in CHEAPER[current]:
-            raise ValueError(
-                f"covariance={self.covariance!r} needs more than the {current!r} form has kept"
-            )
-        return [self.covariance]
+        is_partial = self.for_kernel and self.covariance in ("low_rank", "diagonal")
+        wanted = "task" if is_partial else self.covariance
+        if wanted not in CHEAPER[current]:
+            raise ValueError(f"covariance={wanted!r} needs more than the {current!r} form has kept")
+        return [wanted]

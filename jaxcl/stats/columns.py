@@ -1,58 +1,75 @@
-"""What some of a store's parts say about each column, without any matrix."""
-
-import itertools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+"""What a store says about each column alone: whether it varies, and its centre and scale."""
 
 import numpy as np
 from jax.dtypes import bfloat16
 
-from jaxcl.stats.batch import Key
-from jaxcl.stats.parts import pooled
-from jaxcl.stats.store import Store
+from jaxcl._core import empirical
+from jaxcl._core.arrays import divide, segment_sum
+from jaxcl.stats.store import Store, label_of, pooled
 
 
-class Squares(NamedTuple):
-    """Each column's weighted sums of squares."""
+def centre_and_span(store: Store, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and span, with each part's weight multiplied by its factor.
 
-    within: np.ndarray  # of the rows about their classes' means
-    between: np.ndarray  # of those means about the mean of all
-    freedom: int  # of the first
-
-
-def centre_and_scale(
-    store: Store, keys: Sequence[Key], emphasis: Callable[[Key], float]
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean of all rows, and each column's span; or its range, if no more was recorded."""
-    whole = pooled([store.parts[key].times(emphasis(key) or 1) for key in keys])
-    if whole.shape is None:
-        return whole.mean, np.ptp(store.extremes({key[1] for key in keys}), axis=0)
-    return whole.mean, np.hypot(2 * whole.shape[0].astype(float), whole.shape[1])
+    A store that began before file format 3 knows no spans, and gives ranges in their place.
+    """
+    whole = pooled([part.times(x) for part, x in zip(store.ordered, factors.tolist(), strict=True)])
+    if whole.spread is None:
+        return whole.mean, np.ptp(store.extremes(), axis=0)
+    return whole.mean, np.hypot(2 * whole.spread[0].astype(float), whole.spread[1])
 
 
-def within_parts(store: Store, keys: Sequence[Key], some: np.ndarray | None = None) -> np.ndarray:
-    """The diagonal of the scatters, or `some` of it."""
-    groups = dict.fromkeys(map(store.group, keys))
-    return np.asarray(sum(store.scatters[group].variances(some) for group in groups))
+def squares_by_class(store: Store) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's weighted sums of squares within the classes, and between them."""
+    _, first, label = np.unique(label_of(store.keys), return_index=True, return_inverse=True)
+    means, weights, totals = store.means(), store.weights, np.bincount(label, store.weights)
+    # Measured from a class's first part, a column that is constant in the class gives exactly zero.
+    offsets = means - means[first[label]]
+    shifts = divide(segment_sum(weights[:, None] * offsets, label, len(first)), totals[:, None])
+    within = store.variances() + weights @ (offsets - shifts[label]) ** 2
+    return within, totals @ (means[first] - pooled(store.ordered).mean + shifts) ** 2
 
 
-def by_class(store: Store, keys: Sequence[Key]) -> Squares:
-    """The analysis of variance."""
-    within, between, freedom = within_parts(store, keys), np.zeros(store.features), 0
-    overall = pooled([store.parts[key] for key in keys]).mean
-    for _, own in itertools.groupby(sorted(keys, key=lambda key: key[2]), lambda key: key[2]):
-        parts = [store.parts[key] for key in own]
-        weights = np.array([part.weight for part in parts])
-        offsets = np.array([part.mean - parts[0].mean for part in parts])
-        mean = weights @ offsets / weights.sum()
-        within += weights @ (offsets - mean) ** 2
-        between += weights.sum() * (parts[0].mean - overall + mean) ** 2
-        freedom += sum(part.rows for part in parts) - 1
-    return Squares(within, between, freedom)
+def has_few_rows(store: Store) -> bool:
+    """Tell whether there are few rows for each class, or only copies of one row."""
+    classes = len(np.unique(label_of(store.keys)))
+    only_copies = len(store.parts) == classes and not store.variances().any()
+    return only_copies or bool(store.rows.sum() <= empirical.FEW_ROWS * classes)
+
+
+def scale_for_few_rows(store: Store, span: np.ndarray, varies: np.ndarray) -> np.ndarray:
+    """Scale all columns alike, except as far as their variances show that their units differ.
+
+    The span of a few rows is mostly chance, or else is just what tells the classes apart.
+    """
+    within = squares_by_class(store)[0]
+    logs = np.log(within[varies & (within > 0)])
+    freedom, share = store.rows.sum() - len(np.unique(label_of(store.keys))), 0.0
+    if freedom and len(logs) > 1:
+        noise = 2 / freedom + 3 / freedom**2  # about the variance of the log of a sample variance
+        excess = max(logs.var(ddof=1) - noise, 0)
+        share = excess / (excess + empirical.EVIDENCE_OF_UNITS * noise)
+    return span**share * span[varies].max() ** (1 - share)
+
+
+def varying(store: Store) -> np.ndarray:
+    """Mark the columns that vary. One number that was rounded in two ways does not count."""
+    least, greatest = limits = store.extremes()
+    size, width = np.abs(limits).max(0), greatest - least
+    varies = width > 4 * np.finfo(float).eps * size
+    narrow = np.flatnonzero(varies & (width < size / 2**7))
+    # A limit that looks like the other one rounded may also be a round origin, with real values
+    # just beside it. Then some rows lie strictly between the limits.
+    if some := [column for column in narrow if _is_rounding(*limits[:, column])]:
+        means = store.means(some)
+        inside = store.weights @ ((means - least[some]) * (greatest[some] - means))
+        inside -= store.variances(some)  # This leaves the sum of (x - least) * (greatest - x).
+        varies[some] = inside > 1e-4 * store.weights.sum() * width[some] ** 2
+    return varies
 
 
 def _is_rounding(least: float, greatest: float) -> bool:
-    """Whether one is the other in a narrower type, or printed with fewer digits."""
+    """Tell whether one number is the other in a narrower type, or printed with fewer digits."""
     for exact, rounded in ((least, greatest), (greatest, least)):
         with np.errstate(over="ignore"):
             typed = [float(dtype(exact)) for dtype in (np.float32, np.float16)]
@@ -61,22 +78,3 @@ def _is_rounding(least: float, greatest: float) -> bool:
         if rounded in typed and exact != round(exact):
             return True
     return False
-
-
-def varying(store: Store, keys: Sequence[Key], limits: np.ndarray) -> np.ndarray:
-    """Which columns, with these least and greatest values, hold more than one number rounded."""
-    size, width = np.abs(limits).max(0), limits[1] - limits[0]
-    varies = width > 4 * np.finfo(float).eps * size
-    # One limit may be the other rounded. It may also be an origin with real rows just
-    # beside it, and then they are whole numbers, or are not all at the two limits.
-    narrow = np.flatnonzero(varies & (width < size / 2**7))
-    some = (
-        narrow[[_is_rounding(*limits[:, column]) for column in narrow]] if len(narrow) else narrow
-    )
-    if len(some):
-        weights = np.array([store.parts[key].weight for key in keys])
-        means = np.array([store.parts[key].mean[some] for key in keys])
-        inside = weights @ ((means - limits[0, some]) * (limits[1, some] - means))
-        inside -= within_parts(store, keys, some)  # the sum of (x - least) * (greatest - x)
-        varies[some] = inside > 1e-4 * weights.sum() * width[some] ** 2
-    return varies

@@ -1,149 +1,133 @@
-"""Taking rows or classes out of a store, so that it is as if they had never come."""
+"""Take rows or classes out of a store, so that it is as if they had never come."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._host.ids import Id, listing
-from jaxcl.stats.batch import Batch, Expansion, Key, widths
-from jaxcl.stats.parts import Part, pooled
-from jaxcl.stats.sample import NeverLearnedError
+from jaxcl.stats.batch import Expansion, RowsByPart
 from jaxcl.stats.scatter import ROUNDING, Scatter, total
-from jaxcl.stats.store import Group, Store
+from jaxcl.stats.store import Part, Store, combine, label_of, pooled, task_of, widths
 
 # A float32 sum that falls to this share of what it was has about three digits left.
 LEAST_REMAINDER = 1e-4
 
 
-def without_classes(store: Store, labels: Collection[Id]) -> Store:
-    """A scatter can stay if none of its rows go, or only ones that were alone in their parts."""
-    parts = {key: part for key, part in store.parts.items() if key[2] not in labels}
-    groups, gone = set(map(store.group, parts)), store.parts.keys() - parts.keys()
-    if mixed := {
-        key[2] for key in gone if store.group(key) in groups and store.parts[key].rows > 1
-    }:
-        raise ValueError(
-            f"in the {store.form!r} form class {listing(mixed)} shares a covariance with others, "
-            "so it cannot be forgotten. If you have its rows, unlearn them; or forget its tasks."
-        )
-    scatters = {group: each for group, each in store.scatters.items() if group in groups}
-    everywhere = np.ones(store.features, bool)
-    return _limited(
-        replace(store, parts=parts, scatters=scatters), {k[1]: everywhere for k in gone}
-    )
+class NeverLearnedError(ValueError):
+    """Some rows to unlearn cannot be among those of their cell. Its argument is the cell's key."""
 
 
-def without_rows(store: Store, batch: Batch, expand: Expansion, *, checked: bool = True) -> Store:
-    """The statistics of all other rows: Chan's update run backward.
+def entangled_classes(store: Store, labels: list[int]) -> np.ndarray:
+    """Return those of these classes that have added to a scatter which other classes share."""
+    label, groups = label_of(store.keys), store.group(store.keys)
+    goes = np.isin(label, labels)
+    return np.unique(label[goes & (store.rows > 1) & np.isin(groups, groups[~goes])])
 
-    Unless it is `checked`, the rows are known to have been learned, and the limits are left alone.
+
+def without_classes(store: Store, labels: list[int]) -> Store:
+    """Return the store without some classes, none of which may be entangled."""
+    goes = np.isin(label_of(store.keys), labels)
+    suspect = dict.fromkeys(task_of(store.keys[goes]).tolist(), True)
+    return _with_narrower_limits(store.only(store.keys[~goes]), suspect)
+
+
+def without_rows(store: Store, batch: RowsByPart, expand: Expansion, *, known: bool = False) -> Store:
+    """Return the store without a batch's rows.
+
+    If the rows are `known` to have been learned, nothing is checked and the limits stay.
     """
-    parts, scatters, members = dict(store.parts), dict(store.scatters), defaultdict(list)
-    for key, rows in batch.counts().items():
-        if key not in parts or rows > parts[key].rows:
-            raise NeverLearnedError(key[1:])
-        members[store.group(key)].append(key)
-    touched: dict[Id, np.ndarray] = defaultdict(lambda: np.zeros(store.features, bool))
-    freedom = _freedom(store, store.counts() - batch.counts())
-    whole = pooled(list(parts.values()))
+    parts, scatters, left = dict(store.parts), dict(store.scatters), store.counts()
+    left.subtract(batch.counts())
+    ranks: dict[int, int] = {}  # the most that the rank of each remaining scatter can be
+    for key, rows in left.items():
+        _expect(rows >= 0, key)
+        if rows:
+            ranks[store.group(key)] = ranks.get(store.group(key), 0) + rows - 1
+    whole = pooled(store.ordered)
     # A few rows' worth of each column's variance, or of its rounding if it is constant.
     floor = 4 * whole.typical * (np.ptp(whole.ends, axis=0) ** 2 / 4 + (1e-6 * whole.mean) ** 2)
-    for group, keys in members.items():
+    at_limit: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(store.features, bool))
+
+    for group, members in store.by_group(batch.pieces(expand, store.features)):
         if store.form == "low_rank" and scatters[group].diagonal is not None:
             raise ValueError("the 'low_rank' form has not kept enough to unlearn these rows")
-        pieces = []
-        for key in keys:
-            limits = store.limits[key[1]]
-            for factor, part, extremes in batch.pieces(key, expand, store.features):
-                pieces += [Scatter(factor), _take(parts, key, part, limits, checked)]
-                touched[key[1]] |= (extremes[0] <= limits[0]) | (extremes[1] >= limits[1])
-            pieces = [total(pieces, store.features)]
-        rest = scatters.pop(group).minus(pieces[0], freedom.get(group, 0), floor, checked=checked)
-        if rest is None:
-            raise NeverLearnedError(keys[0][1:])
-        scatters |= {group: rest} if group in freedom else {}
-    return _limited(replace(store, parts=parts, scatters=scatters), touched if checked else {})
+        gone = Scatter.empty(store.features)
+        for key, own in members:
+            limits = store.limits[task_of(key)]
+            for part, scatter, extremes in own:
+                at_limit[task_of(key)] |= (extremes[0] <= limits[0]) | (extremes[1] >= limits[1])
+                old, lost = parts.pop(key), [scatter]
+                _expect(known or _may_hold(old, part, limits), key)
+                if old.rows > part.rows and old.weight - part.weight > 1e-12 * old.weight:
+                    rest, shift = combine(old, part, -1)
+                    parts[key] = _without_rounding(rest, old, limits)
+                    lost.append(Scatter(shift))
+                gone = total(lost, store.features, start=gone)
+        remainder, possible = scatters.pop(group).minus(gone, ranks.get(group, 0), floor)
+        _expect(known or possible, key)
+        scatters |= {group: remainder} if group in ranks else {}
+    result = replace(store, parts=parts, scatters=scatters)
+    return result if known else _with_narrower_limits(result.only(result.keys), at_limit)
 
 
-def check_precision(before: Store, after: Store, describe: Callable[[int], str]) -> None:
-    """Refuse a result that is mostly rounding, as it is once a wild row is taken out."""
-    changed = [
-        group
-        for group, each in before.scatters.items()
-        if after.scatters.get(group, each) is not each
-    ]
-    whole = pooled(list(after.parts.values()))
-    if not changed or whole.shape is None:
-        return
-    left = whole.weight * whole.shape[0].astype(float) ** 2
-    had = sum(before.scatters[group].variances() for group in changed)
-    if (lost := (left > 0) & (left < LEAST_REMAINDER * had)).any():
-        raise ValueError(
-            f"in column {describe(int(lost.argmax()))} these rows outweigh all others so far that "
-            "rounding has lost those. Forget the class or the task, and learn its other rows again."
-        )
+def lost_feature(before: Store, after: Store) -> int | None:
+    """Find a feature of which only rounding is left, as happens when a wild row is taken out."""
+    changed = [x for group, x in before.scatters.items() if after.scatters.get(group, x) is not x]
+    if not changed or (whole := pooled(after.ordered)).spread is None:
+        return None
+    left = whole.weight * whole.spread[0].astype(float) ** 2
+    lost = (left > 0) & (left < LEAST_REMAINDER * sum(each.variances() for each in changed))
+    return int(lost.argmax()) if lost.any() else None
 
 
-def _freedom(store: Store, counts: Mapping[Key, int]) -> dict[Group, int]:
-    """The most that each scatter's rank can be."""
-    freedom: dict[Group, int] = defaultdict(int)
-    for key, rows in counts.items():
-        freedom[store.group(key)] += rows - 1
-    return dict(freedom)
+def _with_narrower_limits(store: Store, suspect: Mapping[int, np.ndarray | bool]) -> Store:
+    """Replace limits that may be the values of rows now gone by the `ends` of the remaining rows.
 
-
-def _take(
-    parts: dict[Key, Part], key: Key, gone: Part, limits: np.ndarray, checked: bool
-) -> Scatter:
-    """Take some rows out of a part, in place. Returns what their mean had added to the scatter."""
-    old = parts.pop(key)
-    weight = old.weight - gone.weight
-    if old.rows == gone.rows:
-        # A mean's rounding grows as its rows go, and a column that is now constant gives no scale.
-        width = limits[1] - limits[0]
-        moved = (width > 0) & (np.abs(old.mean - gone.mean) > 0.05 * width)
-        if checked and (abs(weight) > 1e-3 * old.weight or moved.mean() > 1 / 3):
-            raise NeverLearnedError(key[1:])
-        return Scatter.empty(len(old.mean))
-    if weight <= 1e-12 * old.weight:
-        if checked:
-            raise NeverLearnedError(key[1:])
-        return Scatter.empty(len(old.mean))
-    rest = pooled([old, gone._replace(rows=-gone.rows)])
-    # The weights' squares cancel sooner than the weights do, so they are kept within their bounds.
-    typical = float(np.clip(rest.typical, rest.mean_weight, rest.weight))
-    parts[key] = _settled(rest._replace(typical=typical), old, limits)
-    return Scatter(np.sqrt(weight * gone.weight / old.weight) * (gone.mean - rest.mean)[None])
-
-
-def _settled(rest: Part, old: Part, limits: np.ndarray) -> Part:
-    """A column that is now constant must be exactly so, or its rounding would seem to tell."""
-    if old.shape is None:
-        return rest
-    noise = old.shape[0].astype(float) * np.sqrt(ROUNDING * old.weight / rest.weight)
-    constant = (noise > 0) & (True if rest.shape is None else rest.shape[0] < noise)
-    near = np.where(constant, noise, 1) * np.sqrt(ROUNDING * old.weight / rest.weight)
-    step = 10 ** np.floor(np.log10(near))
-    value = np.select(
-        list(np.abs(limits - rest.mean) < near), limits, (rest.mean / step).round() * step
-    )
-    shape = None if rest.shape is None else rest.shape * ~constant
-    return rest._replace(mean=np.where(constant, value, rest.mean), shape=shape)
-
-
-def _limited(store: Store, touched: Mapping[Id, np.ndarray]) -> Store:
-    """Limits that may have been the lost rows' own values give way to the ends of what is left."""
-    of_task = defaultdict(list)
+    `suspect` marks those features for each task that has lost rows.
+    """
+    limits, parts_of = dict(store.limits), defaultdict(list)
     for key, part in store.parts.items():
-        of_task[key[1]].append(part)
-    limits = {task: each for task, each in store.limits.items() if task in of_task}
-    for task in touched.keys() & limits.keys():
-        if (rest := pooled(of_task[task])).has_shape:
+        parts_of[task_of(key)].append(part)
+    for task in suspect.keys() & limits.keys():
+        if (rest := pooled(parts_of[task])).has_spread:
             old = limits[task]
-            # A column that holds one number, rounded in two ways, is known by its very limits.
+            # A column that holds one number, rounded in two ways, is known by its exact limits.
             wide = widths(old) > ROUNDING * np.abs(old).max(0)
             moved = np.abs(rest.ends - old) > ROUNDING * widths(old)  # A binary column's do not.
-            limits[task] = np.where(touched[task] & wide & moved, np.clip(rest.ends, *old), old)
+            limits[task] = np.where(suspect[task] & wide & moved, np.clip(rest.ends, *old), old)
     return replace(store, limits=limits)
+
+
+def _expect(was_learned: bool, key: int) -> None:
+    if not was_learned:
+        raise NeverLearnedError(key)
+
+
+def _may_hold(part: Part, gone: Part, limits: np.ndarray) -> bool:
+    """Tell whether a part's weight and mean allow that some rows are among its own."""
+    left = (part.weight - gone.weight) / part.weight
+    if part.rows > gone.rows:
+        return left > 1e-12
+    # A mean's rounding grows as its rows go, and a column that is now constant gives no scale.
+    width = limits[1] - limits[0]
+    moved = (width > 0) & (np.abs(part.mean - gone.mean) > 0.05 * width)
+    return abs(left) <= 1e-3 and bool(moved.mean() <= 1 / 3)
+
+
+def _without_rounding(rest: Part, old: Part, limits: np.ndarray) -> Part:
+    """Make a column that is now constant exactly so, or its rounding would look like a signal."""
+    # The weights' squares cancel sooner than the weights do, so they are kept within their bounds.
+    typical = float(np.clip(rest.typical, rest.weight / rest.rows, rest.weight))
+    if old.spread is None:
+        return replace(rest, typical=typical)
+    share = np.sqrt(ROUNDING * old.weight / rest.weight)
+    noise = share * old.spread[0].astype(float)
+    constant = (noise > 0) & (True if rest.spread is None else rest.spread[0] < noise)
+    # Its value is taken to be a limit if it lies near one, and otherwise a round number.
+    near = share * np.where(constant, noise, 1)
+    step = 10 ** np.floor(np.log10(near))
+    rounded = (rest.mean / step).round() * step
+    value = np.select(list(np.abs(limits - rest.mean) < near), limits, rounded)
+    spread = None if rest.spread is None else rest.spread * ~constant
+    return Part(rest.rows, rest.weight, typical, np.where(constant, value, rest.mean), spread)

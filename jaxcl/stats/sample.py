@@ -1,149 +1,148 @@
-"""Rows that are kept: in each cell, those with the smallest hashes.
+"""A sample of real rows: in each cell, the rows with the smallest fingerprints.
 
-That is a fair sample which does not depend on order, merges exactly, and goes with its cell. Equal
-rows are kept once, with their number, so that a common row cannot crowd out all others.
+That is a fair sample which does not depend on order, merges exactly, and goes when its cell does.
+Equal rows are kept once, with their number, so that a common row cannot crowd out all others.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._core.codes import positions, rows_by_code
-from jaxcl._host import ids
-from jaxcl._host.ids import Id
-from jaxcl.stats.batch import Batch
-from jaxcl.stats.hashing import fingerprints
-
-Cell = tuple[Id, Id]  # task, class
-
-
-class Rows(NamedTuple):
-    """One cell's different rows, by rising hash."""
-
-    hashes: np.ndarray
-    X: np.ndarray
-    fold: np.ndarray
-    copies: np.ndarray
-    weights: np.ndarray  # of all copies together
-
-    def take(self, index: np.ndarray | slice) -> "Rows":
-        """Some of them."""
-        return Rows(*(each[index] for each in self))
+from jaxcl._core.checks import whole
+from jaxcl._core.codes import rows_by_code
+from jaxcl._core.containers import LARGEST, array, checked, container
+from jaxcl.stats.batch import RowsByPart, odd_numbers
+from jaxcl.stats.editing import NeverLearnedError
+from jaxcl.stats.store import CELL, FOLD, key_of, label_of, task_of
 
 
-def _joined(pieces: Iterable[Rows]) -> Rows:
-    every = Rows(*map(np.concatenate, zip(*pieces, strict=True)))
-    _, first, same = np.unique(every.hashes, return_index=True, return_inverse=True)
-    copies, weights = (np.bincount(same, each) for each in (every.copies, every.weights))
-    return every.take(first)._replace(copies=copies.astype(np.int64), weights=weights)
+@container
+class CellRows:
+    """One cell's different rows, by rising fingerprint. A weight is that of all of a row's copies."""
+
+    hashes: np.ndarray = array(None, kind="u", low=0)
+    X: np.ndarray = array("hashes", "width", gaps=True)
+    fold: np.ndarray = array("hashes", kind="i", low=0)
+    copies: np.ndarray = array("hashes", kind="i", low=1)
+    weights: np.ndarray = array("hashes", low=1 / LARGEST)
+
+    def take(self, index: np.ndarray) -> "CellRows":
+        """Return a copy of some of the rows."""
+        return CellRows(*(each[index] for each in vars(self).values()))
+
+    def first(self, most: int) -> "CellRows":
+        """Return at most this many rows."""
+        return self if len(self.X) <= most else self.take(np.arange(most))
 
 
-def _by_cell(batch: Batch, most: int) -> dict[Cell, Rows]:
-    pieces = defaultdict(list)
-    for (fold, *cell), rows in batch.rows_of.items():
-        hashes = fingerprints(batch.X, rows, fold)
-        lucky = hashes <= np.unique(hashes)[:most][-1]
-        rows, ones = rows[lucky], np.ones(lucky.sum(), np.int64)
-        weights = ones if batch.weights is None else batch.weights[rows]
-        pieces[tuple(cell)].append(Rows(hashes[lucky], batch.X[rows], fold * ones, ones, weights))
-    return {cell: _joined(each) for cell, each in pieces.items()}
-
-
-@dataclass(frozen=True)
+@container
 class Sample:
-    """At most `most` different rows of each cell. It never changes."""
+    """At most `most` different rows of each cell, by the cell's key."""
 
-    most: int = 0
-    cells: Mapping[Cell, Rows] = field(default_factory=dict)
+    most: int = checked(whole(0))
+    cells: dict[int, CellRows]
 
     @property
     def rows(self) -> int:
-        """How many different rows there are."""
+        """The number of different rows."""
         return sum(len(each.X) for each in self.cells.values())
 
     @property
     def size(self) -> int:
-        """Its bytes."""
-        return sum(array.nbytes for each in self.cells.values() for array in each)
+        """The number of bytes."""
+        return sum(each.nbytes for rows in self.cells.values() for each in vars(rows).values())
 
     def at_most(self, most: int) -> "Sample":
-        """The sample that this smaller limit would have given."""
-        if most >= self.most:
-            return self
-        cells = {cell: own.take(np.arange(len(own.X))[:most]) for cell, own in self.cells.items()}
-        return Sample(most, cells if most else {})
+        """Return the sample that this limit would have given, if it is lower."""
+        return self if most >= self.most else Sample(most, {}).plus(self.cells.items())
 
-    def learn(self, batch: Batch) -> "Sample":
-        """The sample once these rows have come."""
-        return self._with(_by_cell(batch, self.most).items()) if self.most else self
-
-    def merge(self, other: "Sample") -> "Sample":
-        """The sample of both's rows. The other's limit must be no smaller."""
-        return self._with(other.cells.items()) if self.most else self
-
-    def only(self, stays: Callable[[Cell], bool]) -> "Sample":
-        """That of some cells."""
-        return replace(self, cells={cell: own for cell, own in self.cells.items() if stays(cell)})
-
-    def renamed(self, names: Mapping[Id, Id]) -> "Sample":
-        """The sample with other labels, of which some may be the same."""
-        return Sample(self.most)._with(
-            ((task, names.get(label, label)), own) for (task, label), own in self.cells.items()
-        )
-
-    def with_columns(self, order: np.ndarray) -> "Sample":
-        """The same rows with the columns rearranged."""
-        cells = {cell: own._replace(X=own.X[:, order]) for cell, own in self.cells.items()}
+    def plus(self, more: Iterable[tuple[int, CellRows]]) -> "Sample":
+        """Return the sample with more rows of some cells."""
+        cells = dict(self.cells)
+        for cell, rows in more if self.most else ():
+            cells[cell] = (_united([cells[cell], rows]) if cell in cells else rows).first(self.most)
         return replace(self, cells=cells)
 
-    def unlearn(self, batch: Batch, left: Mapping[Cell, int]) -> "Sample":
-        """The sample without some rows, given how many that leaves in each of their cells.
+    def learn(self, batch: RowsByPart) -> "Sample":
+        """Return the sample once these rows have come."""
+        return self.plus(_by_cell(batch, self.most).items())
 
-        No row can take a kept one's place, so its limit falls to what it can still vouch for.
+    def unlearn(self, batch: RowsByPart, left: Mapping[int, int]) -> "Sample":
+        """Return the sample without some rows, given how many rows are `left` in each cell.
+
+        The rows that would have been kept in their place are gone, so the limit may fall.
         """
         cells, most = dict(self.cells), self.most
         for cell, gone in _by_cell(batch, len(batch.X)).items() if most else ():
             own = cells.pop(cell)
             gone = gone.take(gone.hashes <= own.hashes[-1]) if len(own.X) == self.most else gone
-            rest = _joined([own, gone._replace(copies=-gone.copies, weights=-gone.weights)])
+            rest = _united([own, replace(gone, copies=-gone.copies, weights=-gone.weights)])
             weightless = np.abs(rest.weights) <= 1e-9 * gone.weights.max(initial=0)
-            wrong = np.where(rest.copies == 0, ~weightless, (rest.copies < 0) | (rest.weights <= 0))
-            if wrong.any():
+            sound = np.where(rest.copies == 0, weightless, (rest.copies > 0) & (rest.weights > 0))
+            if not sound.all():
                 raise NeverLearnedError(cell)
             if left[cell]:
                 cells[cell] = rest = rest.take(rest.copies > 0)
                 most = most if rest.copies.sum() == left[cell] else min(most, len(rest.X))
         return Sample(self.most, cells).at_most(most)
 
-    def as_batch(self) -> Batch:
-        """All rows, in an order that depends on nothing else."""
-        tasks = positions(ids.ordered({task for task, _ in self.cells}))
-        cells = sorted(self.cells, key=lambda cell: (tasks[cell[0]], cell[1]))
-        rows_of, start = {}, 0
-        for cell in cells:
-            for fold, rows in rows_by_code(self.cells[cell].fold):
-                rows_of[fold, *cell] = start + rows
-            start += len(self.cells[cell].X)
-        every = Rows(*map(np.concatenate, zip(*map(self.cells.get, cells), strict=True)))
-        return Batch(every.X, rows_of, every.weights, every.copies)
+    def renumbered(self, tasks: np.ndarray, classes: np.ndarray) -> "Sample":
+        """Give each task and class a new number, as `Store.renumbered` does."""
+        old = np.fromiter(self.cells, np.int64)
+        new = key_of(tasks[task_of(old)], classes[label_of(old)], 0).tolist()
+        pairs = zip(new, self.cells.values(), strict=True)
+        return Sample(self.most, {}).plus((cell, rows) for cell, rows in pairs if cell >= 0)
 
-    def _with(self, more: Iterable[tuple[Cell, Rows]]) -> "Sample":
-        cells = dict(self.cells)
-        for cell, rows in more:
-            every = _joined([cells[cell], rows]) if cell in cells else rows
-            cells[cell] = every.take(np.arange(len(every.X))[: self.most])
+    def with_columns(self, order: np.ndarray) -> "Sample":
+        """Return the same rows with their columns in this order."""
+        cells = {cell: replace(rows, X=rows.X[:, order]) for cell, rows in self.cells.items()}
         return replace(self, cells=cells)
 
+    def as_batch(self) -> RowsByPart:
+        """Return all rows, in an order that does not depend on how they came."""
+        cells = sorted(self.cells)
+        every = _stacked([self.cells[cell] for cell in cells])
+        keys = np.concatenate([cell | self.cells[cell].fold for cell in cells])
+        return RowsByPart(every.X, dict(rows_by_code(keys)), every.weights, every.copies)
 
-class NeverLearnedError(ValueError):
-    """Some rows that are to be unlearned cannot be among those of their cell."""
 
-    def __init__(self, cell: Cell) -> None:
-        task = "" if cell[0] is None else f" in task {cell[0]!r}"
-        super().__init__(
-            f"some rows of class {cell[1]!r}{task} were never learned, or have been unlearned. "
-            "Give them with the task, groups and sample_weight that they were learned with."
-        )
+def _stacked(pieces: list[CellRows]) -> CellRows:
+    return CellRows(*map(np.concatenate, zip(*(vars(x).values() for x in pieces), strict=True)))
+
+
+def _united(pieces: list[CellRows]) -> CellRows:
+    """Sort rows by fingerprint, and add up the copies and the weights of equal ones."""
+    every = _stacked(pieces)
+    _, first, same = np.unique(every.hashes, return_index=True, return_inverse=True)
+    copies, weights = np.bincount(same, every.copies), np.bincount(same, every.weights)
+    return replace(every.take(first), copies=copies.astype(np.int64), weights=weights)
+
+
+def _by_cell(batch: RowsByPart, most: int) -> dict[int, CellRows]:
+    """Return those of a batch's rows that may be among the first `most` of their cell."""
+    pieces: dict[int, list[CellRows]] = {}
+    for key, rows in batch.rows_of.items():
+        hashes = fingerprints(batch.X, rows, key & FOLD)
+        chosen = hashes <= np.unique(hashes)[:most][-1]
+        rows, ones = rows[chosen], np.ones(chosen.sum(), np.int64)
+        weights = ones if batch.weights is None else batch.weights[rows]
+        own = CellRows(hashes[chosen], batch.X[rows], (key & FOLD) * ones, ones, weights)
+        pieces.setdefault(key & CELL, []).append(own)
+    return {cell: _united(each) for cell, each in pieces.items()}
+
+
+def fingerprints(X: np.ndarray, rows: np.ndarray, fold: int) -> np.ndarray:
+    """Return 64 bits for each of some rows of one fold. They are part of the file format."""
+    salts = odd_numbers(X.shape[1]).astype(np.uint64) + np.uint64(fold)
+    chunks = (X[rows[start : start + 256]] for start in range(0, len(rows), 256))
+    # Adding zero turns -0.0 into 0.0.
+    bits = ((each.astype(float, order="C") + 0.0).view(np.uint64) for each in chunks)
+    return np.concatenate([_mixed(_mixed(each + salts).sum(1)) for each in bits])
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    """Apply the last step of the generator SplitMix64."""
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ (bits >> shift)) * np.uint64(multiplier)
+    return bits ^ (bits >> 31)

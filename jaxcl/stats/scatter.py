@@ -1,10 +1,17 @@
-"""Sums of centred rows' outer products, in as few numbers as their form allows. NumPy only."""
+"""Scatter matrices, in as few numbers as they need. This file uses only NumPy and SciPy.
+
+A *scatter* is the sum of the outer products of centred rows: a covariance before it is divided by
+the number of rows. That of a few rows is kept as a thin *factor* F, and stands for `F' F`.
+"""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import scipy
+
+from jaxcl._core.checks import require
+from jaxcl._core.containers import array, container
 
 MOST_FACTOR_ROWS = 256  # Past this, updating a factor costs more than the full matrix would.
 ROUNDING = 2e-5  # the share of a sum that many float32 updates may have got wrong
@@ -12,74 +19,142 @@ SURELY_NOT_ROUNDING = 1e-3
 
 
 def thin_limit(features: int) -> int:
-    """The most rows for which a factor is kept in place of the full matrix."""
+    """Return the most rows for which a factor is kept in place of the full matrix."""
     # With very many features the matrix is so large that slower updates are the lesser evil.
     return features // 4 if features > 2048 else min(features // 2, MOST_FACTOR_ROWS)
 
 
-def picked(array: np.ndarray, order: np.ndarray) -> np.ndarray:
-    """These positions of the last axis, with zeros for each that is -1."""
-    result = array.take(order, -1)
-    result[..., order < 0] = 0
-    return result
+def picked(values: Any, order: np.ndarray) -> Any:
+    """Take these positions of the last axis, with zeros for each that is -1. None stays None."""
+    return None if values is None else np.where(order < 0, 0, values.take(order, -1))
 
 
 def principal_rows(factor: np.ndarray, rank: int) -> np.ndarray:
-    """The matrix that combines a factor's rows into its `rank` longest orthogonal ones."""
+    """Return the matrix that combines a factor's rows into its `rank` longest orthogonal ones."""
     return np.linalg.eigh(factor @ factor.T)[1][:, ::-1][:, :rank].T
 
 
-@dataclass(frozen=True)
+@container
 class Scatter:
-    """The sum of `factor' factor`, `full` and `diag(diagonal)`, of which any may be absent.
+    """The matrix `factor' factor + full + diag(diagonal)`, of which any term may be absent.
 
-    A factor is always rotated, so it says no more about the rows than the matrix itself does.
+    A stored factor has been rotated, so it tells no more about the rows than the matrix does.
     """
 
-    factor: np.ndarray  # (rank, features)
-    full: np.ndarray | None = None
-    diagonal: np.ndarray | None = None
+    factor: np.ndarray = array(None, "features")
+    full: np.ndarray | None = array("features", "features", default=None)
+    diagonal: np.ndarray | None = array("features", low=0, default=None)
+
+    def check(self) -> None:
+        """Refuse a file that holds a negative variance."""
+        require(self.full is None or self.full.diagonal().min() >= 0, "a variance is negative")
 
     @staticmethod
     def empty(features: int) -> "Scatter":
-        """The sum of no rows."""
+        """Return the scatter of no rows."""
         return Scatter(np.zeros((0, features), np.float32))
 
     @property
     def dtype(self) -> np.dtype:
-        """float32, or float64 for columns whose squares are too small for that."""
-        return np.result_type(
-            *(x for x in (self.factor, self.full, self.diagonal) if x is not None)
-        )
+        """The type of its numbers: float32, or float64 if their squares are too small for that."""
+        terms = self.factor, self.full, self.diagonal
+        return np.result_type(*(term for term in terms if term is not None))
 
-    def __add__(self, other: "Scatter") -> "Scatter":
-        def add(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
-            return b if a is None else a if b is None else a + b
+    def narrowed(self, dtype: type) -> "Scatter":
+        """Return the scatter with its factor in this type."""
+        return Scatter(self.factor.astype(dtype, copy=False), self.full, self.diagonal)
 
-        factors = self.factor, other.factor
-        factor = np.vstack(factors) if all(map(len, factors)) else max(factors, key=len)
-        return Scatter(factor, add(self.full, other.full), add(self.diagonal, other.diagonal))
+    def times(self, weight: float) -> "Scatter":
+        """Return the scatter with every row's weight multiplied."""
+        if weight == 1:
+            return self
+        full, diagonal = (None if x is None else x * weight for x in (self.full, self.diagonal))
+        return Scatter(self.factor * weight**0.5, full, diagonal)
 
-    def minus(
-        self, other: "Scatter", rank: int, floor: np.ndarray, *, checked: bool
-    ) -> "Scatter | None":
-        """The sum of the other rows, which has at most this rank.
+    def with_columns(self, order: np.ndarray) -> "Scatter":
+        """Return the scatter of these columns, with zeros where `order` is -1."""
+        full = None if self.full is None else picked(picked(self.full, order).T, order)
+        return Scatter(picked(self.factor, order), full, picked(self.diagonal, order))
 
-        If it is `checked`, it is None when no rows could give it. Earlier rounding may have come
-        from sums as large as `floor` (features,), though this one has since shrunk.
+    def standardised(self, gain: np.ndarray) -> "Scatter":
+        """Return the scatter, in float32, of the columns multiplied by their gains."""
+        gain = gain.astype(float)
+        full = None if self.full is None else (self.full * gain[:, None] * gain).astype(np.float32)
+        diagonal = None if self.diagonal is None else (self.diagonal * gain**2).astype(np.float32)
+        return Scatter((self.factor * gain).astype(np.float32), full, diagonal)
+
+    def variances(self, columns: Any = slice(None)) -> np.ndarray:
+        """Return some of the matrix's diagonal, in float64."""
+        result = np.square(self.factor[:, columns], dtype=float).sum(0)
+        for each in (None if self.full is None else self.full.diagonal(), self.diagonal):
+            result += 0 if each is None else each[columns]
+        return result
+
+    def matrix(self) -> np.ndarray:
+        """Return the whole matrix, as a new array."""
+        result = (self.factor.T @ self.factor).astype(self.dtype, copy=False)
+        if self.full is not None:
+            result += self.full
+        if self.diagonal is not None:
+            result[np.diag_indices_from(result)] += self.diagonal
+        return result
+
+    def projected(self, basis: np.ndarray) -> np.ndarray:
+        """Return `basis' matrix basis`, without forming the matrix."""
+        result = Scatter(self.factor @ basis).matrix()
+        if self.full is not None:
+            result += basis.T @ self.full @ basis
+        if self.diagonal is not None:
+            result += basis.T * self.diagonal @ basis
+        return result
+
+    def exact(self) -> "Scatter":
+        """Return the same scatter as a full matrix, or as a factor if that is much smaller."""
+        rows, features = self.factor.shape
+        if self.full is None and rows <= thin_limit(features):
+            return self._triangular()
+        if rows == 0 and self.diagonal is None:
+            return self
+        return Scatter(Scatter.empty(features).factor, self.matrix())
+
+    def truncated(self, rank: int, scale: np.ndarray) -> "Scatter":
+        """Keep the leading directions of the columns divided by `scale`, and the rest's diagonal."""
+        rows, features = self.factor.shape
+        if self.full is None and rows <= rank:
+            return self._triangular()
+        variances = np.einsum("ij,ij->j", self.factor, self.factor)
+        variances = variances if self.full is None else variances + self.full.diagonal()
+        if rank == 0:
+            factor = Scatter.empty(features).factor
+        elif self.full is None and rows <= thin_limit(features):
+            factor = principal_rows(self.factor / scale, rank) @ self.factor
+        else:
+            factor = self._leading(rank, scale)
+        rest = np.maximum(variances - (factor**2).sum(0), 0)
+        return Scatter(factor, None, _add(rest, self.diagonal))
+
+    def minus(self, other: "Scatter", rank: int, floor: np.ndarray) -> tuple["Scatter", bool]:
+        """Subtract the scatter of some of the rows.
+
+        Args:
+            other: The scatter of the rows that go.
+            rank: The most that the result's rank can be.
+            floor: (features,) sums that were once this large may have left their rounding here.
+
+        Returns:
+            The difference, and whether any rows could have such a scatter.
         """
         had = self.variances()
         left, features, dtype = had - other.variances(), len(had), self.dtype
-        if checked and (left < -SURELY_NOT_ROUNDING * (had + floor)).any():
-            return None
+        possible = bool((left >= -SURELY_NOT_ROUNDING * (had + floor)).all())
         scale = np.sqrt(had + floor) * (left > ROUNDING * had)  # Some columns no longer vary.
         if self.diagonal is not None:
-            return Scatter(self.factor, None, (left * (scale > 0)).astype(dtype))
+            return Scatter(self.factor, None, (left * (scale > 0)).astype(dtype)), possible
+
         gain = np.divide(1, np.sqrt(had + floor), np.zeros(features), where=had + floor > 0)
-        if self.full is None and other.full is None:
-            both = np.vstack([self.factor, other.factor]) * gain
-            basis, rows = np.linalg.qr(both.T)
-            signs = np.where(np.arange(len(both)) < len(self.factor), 1, -1)
+        if self.full is None and other.full is None:  # Work within the span of the two factors.
+            basis, rows = np.linalg.qr((np.vstack([self.factor, other.factor]) * gain).T)
+            signs = np.repeat([1, -1], [len(self.factor), len(other.factor)])
             difference = rows * signs @ rows.T
         else:
             basis, difference = None, self.matrix().astype(float)
@@ -88,93 +163,24 @@ class Scatter:
             difference *= gain
         tolerance = SURELY_NOT_ROUNDING + ROUNDING * features**0.5
         if basis is None and rank > thin_limit(features):
-            whole = (difference * scale[:, None] * scale).astype(dtype)
+            full = (difference * scale[:, None] * scale).astype(dtype)
             difference[np.diag_indices(features)] += tolerance
-            is_sum = (
-                not checked or scipy.linalg.lapack.dpotrf(difference.T, overwrite_a=True)[1] == 0
-            )
-            return Scatter(Scatter.empty(features).factor, whole) if is_sum else None
+            possible &= scipy.linalg.lapack.dpotrf(difference.T, overwrite_a=True)[1] == 0
+            return Scatter(Scatter.empty(features).factor, full), possible
         values, vectors = np.linalg.eigh(difference)
         cut = max(len(values) - rank, 0)
-        if checked and ((values < -tolerance).any() or (values[:cut] > tolerance).any()):
-            return None
+        possible &= bool((values >= -tolerance).all() and (values[:cut] <= tolerance).all())
         root = (vectors[:, cut:] * np.sqrt(values[cut:].clip(0))).T
-        return Scatter(((root if basis is None else root @ basis.T) * scale).astype(dtype)).exact()
-
-    def times(self, weight: float) -> "Scatter":
-        """The sum with every row's weight multiplied."""
-        if weight == 1:
-            return self
-        full, diagonal = (None if x is None else x * weight for x in (self.full, self.diagonal))
-        return Scatter(self.factor * weight**0.5, full, diagonal)
-
-    def with_columns(self, order: np.ndarray) -> "Scatter":
-        """The same sum with the columns rearranged, as by `picked`."""
-        full = None if self.full is None else picked(picked(self.full, order).T, order)
-        diagonal = None if self.diagonal is None else picked(self.diagonal, order)
-        return Scatter(picked(self.factor, order), full, diagonal)
-
-    def standardised(self, gain: np.ndarray) -> "Scatter":
-        """The sum, in float32, with each column multiplied by its gain."""
-        gain = gain.astype(float)
-        full = None if self.full is None else (self.full * gain[:, None] * gain).astype(np.float32)
-        diagonal = None if self.diagonal is None else (self.diagonal * gain**2).astype(np.float32)
-        return Scatter((self.factor * gain).astype(np.float32), full, diagonal)
-
-    def variances(self, columns: np.ndarray | None = None) -> np.ndarray:
-        """The diagonal of the sum, or these columns of it, in float64."""
-        some = slice(None) if columns is None else columns
-        total = np.square(self.factor[:, some], dtype=float).sum(0)
-        for each in (None if self.full is None else self.full.diagonal(), self.diagonal):
-            total += 0 if each is None else each[some]
-        return total
-
-    def matrix(self) -> np.ndarray:
-        """The whole sum, as a new array."""
-        total = (self.factor.T @ self.factor).astype(self.dtype, copy=False)
-        if self.full is not None:
-            total += self.full
-        if self.diagonal is not None:
-            total[np.diag_indices_from(total)] += self.diagonal
-        return total
-
-    def projected(self, basis: np.ndarray) -> np.ndarray:
-        """`basis' sum basis`, without forming the sum."""
-        result = Scatter(self.factor @ basis).matrix()
-        if self.full is not None:
-            result += basis.T @ self.full @ basis
-        if self.diagonal is not None:
-            result += basis.T * self.diagonal @ basis
-        return result
+        factor = (root if basis is None else root @ basis.T) * scale
+        return Scatter(factor.astype(dtype)).exact(), possible
 
     def _triangular(self) -> "Scatter":
+        if len(self.factor) < 2:
+            return self
         return Scatter(np.asarray(np.linalg.qr(self.factor, mode="r")), None, self.diagonal)
 
-    def exact(self) -> "Scatter":
-        """The same sum, as a triangular factor if that is much smaller than the matrix."""
-        rows, features = self.factor.shape
-        if self.full is not None or rows > thin_limit(features):
-            return Scatter(np.zeros((0, features), np.float32), self.matrix())
-        return self._triangular()
-
-    def truncated(self, rank: int, scale: np.ndarray) -> "Scatter":
-        """The leading directions of the columns divided by `scale`; the rest go on the diagonal."""
-        rows, features = self.factor.shape
-        if self.full is None and rows <= rank:
-            return self._triangular()
-        variances = np.einsum("ij,ij->j", self.factor, self.factor)
-        variances = variances if self.full is None else variances + self.full.diagonal()
-        if rank == 0:
-            factor = np.zeros((0, features), np.float32)
-        elif self.full is None and rows <= thin_limit(features):
-            factor = principal_rows(self.factor / scale, rank) @ self.factor
-        else:
-            factor = self._leading(rank, scale)
-        rest = np.maximum(variances - (factor**2).sum(0), 0)
-        return Scatter(factor, None, rest if self.diagonal is None else rest + self.diagonal)
-
     def _leading(self, rank: int, scale: np.ndarray) -> np.ndarray:
-        """Subspace iteration from a fixed start, then Nystrom's factor, which never overshoots."""
+        """Iterate on a subspace from a fixed start. Nystrom's factor then never overshoots."""
 
         def apply(vectors: np.ndarray) -> np.ndarray:
             vectors = vectors / scale[:, None]
@@ -192,17 +198,19 @@ class Scatter:
         return principal_rows(factor, rank) @ factor * scale
 
 
-def total(scatters: Iterable[Scatter], features: int) -> Scatter:
-    """The sum of any number, whose factors are stacked once, or folded in if they are many."""
-    result, waiting, rows = Scatter.empty(features), [], 0
+def _add(a: np.ndarray | None, b: np.ndarray | None) -> np.ndarray | None:
+    return b if a is None else a if b is None else a + b
+
+
+def total(scatters: Iterable[Scatter], features: int, start: Scatter | None = None) -> Scatter:
+    """Add scatters to `start`. Their factors are stacked, and multiplied out once they are long."""
+    start = start or Scatter.empty(features)
+    factors, rows, full, diagonal = [start.factor], len(start.factor), start.full, start.diagonal
     for scatter in scatters:
-        result += Scatter(result.factor, scatter.full, scatter.diagonal)
-        waiting.append(scatter.factor)
+        full, diagonal = _add(full, scatter.full), _add(diagonal, scatter.diagonal)
+        factors.append(scatter.factor)
         rows += len(scatter.factor)
         if rows > 4 * max(features, MOST_FACTOR_ROWS):
-            result += Scatter(result.factor, Scatter(np.vstack(waiting)).matrix())
-            waiting, rows = [], 0
-    waiting = [factor for factor in waiting if len(factor)] or [result.factor]
-    return Scatter(
-        waiting[0] if len(waiting) == 1 else np.vstack(waiting), result.full, result.diagonal
-    )
+            full, factors, rows = Scatter(np.vstack(factors), full).matrix(), [], 0
+    factors = [factor for factor in factors if len(factor)] or [Scatter.empty(features).factor]
+    return Scatter(factors[0] if len(factors) == 1 else np.vstack(factors), full, diagonal)

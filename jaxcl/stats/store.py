@@ -1,190 +1,316 @@
-"""A model's statistics: the count, weight, mean and scatter of each fold of each cell.
+"""The store in which a `ContinualClassifier` keeps its statistics.
 
-A store never changes. Learning returns a new one that shares all untouched arrays, so a refused
-call loses nothing and a reader in another thread sees the old model or the new.
+A *cell* is one class of one task. A *part* is the rows of one cell that fell in one fold. The store
+holds a `Part` for each part, and a `Scatter` for each *group* of parts. Its *form* says which parts
+share a group. Tasks and classes are numbers here: the estimator knows their ids.
+
+A store never changes. An update returns a new store that shares every array it did not touch. So a
+refused call loses nothing, and another thread sees the old model or the new one. That is also why
+each part has its own arrays: with all means in one array, every new row would copy them all.
 """
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxcl._host.ids import Id
-from jaxcl.stats.batch import Batch, Expansion, Key, widths
-from jaxcl.stats.parts import Part, pooled
+from jaxcl._core.checks import number, one_of, require, whole
+from jaxcl._core.containers import LARGEST, array, checked, container
 from jaxcl.stats.scatter import Scatter, picked, thin_limit, total
 
-# What each form keeps a scatter for, in every fold.
-FORMS = {"cell": "cell", "low_rank": "cell", "task": "task", "shared": "all", "diagonal": "task"}
-KEY_LENGTHS = {"all": 1, "task": 2, "cell": 3}
+# A part's *key* is one integer that holds its task, class and fold, so keys sort in that order.
+# These masks pick out the fields. `key & CELL` is the key of the part's cell.
+TASK, LABEL, FOLD = 0x7FFFFF << 40, 0xFFFF << 24, 0xFFFFFF
+CELL = TASK | LABEL
+# For each form, the fields that the parts of one group have in common.
+FORMS = {
+    "cell": CELL | FOLD,
+    "low_rank": CELL | FOLD,
+    "task": TASK | FOLD,
+    "shared": FOLD,
+    "diagonal": TASK | FOLD,
+}
 BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
+PARTS_AT_ONCE = 1024  # Pooling more in one step would take much memory.
 TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
-
-Group = tuple[Id, ...]  # the start of a key
-
-
-def _joined(limits: np.ndarray | None, more: np.ndarray) -> np.ndarray:
-    if limits is None:
-        return more
-    return np.stack([np.minimum(limits[0], more[0]), np.maximum(limits[1], more[1])])
+FAINT = 1e-30  # A smaller deviation comes near to underflowing float32 itself.
 
 
-@dataclass(frozen=True)
-class Store:
-    """All that a `ContinualClassifier` keeps of its rows."""
+def key_of(task: Any, label: Any, fold: Any) -> Any:
+    """Pack numbers, or arrays of them, into keys."""
+    return task << 40 | label << 24 | fold
 
-    features: int
-    folds: int
-    form: str
-    rank: int  # of the low-rank form
-    parts: Mapping[Key, Part] = field(default_factory=dict)
-    scatters: Mapping[Group, Scatter] = field(default_factory=dict)
-    limits: Mapping[Id, np.ndarray] = field(default_factory=dict)  # each task's column ranges
 
-    def group(self, key: Group) -> Group:
-        """Whose scatter a part's rows go into."""
-        return key[: KEY_LENGTHS[FORMS[self.form]]]
+def task_of(key: Any) -> Any:
+    """Return the task's number in a key, or in each of an array of keys."""
+    return key >> 40
 
-    def extremes(self, tasks: Iterable[Id]) -> np.ndarray:
-        """Each column's least and greatest value (2, features) in these tasks."""
-        return functools.reduce(_joined, map(self.limits.__getitem__, tasks))
 
-    @functools.cached_property
-    def dtype(self) -> type:
-        """The type that holds its scatters, and the inverse of each column's range."""
-        tiny = self.limits and widths(self.extremes(self.limits)).min() < TINY
-        wide = tiny or any(each.dtype == np.float64 for each in self.scatters.values())
-        return np.float64 if wide else np.float32
+def label_of(key: Any) -> Any:
+    """Return the class's number in a key, or in each of an array of keys."""
+    return (key & LABEL) >> 24
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "dtype"}
 
-    def counts(self) -> Counter[Key]:
-        """The rows in each part."""
-        return Counter({key: part.rows for key, part in self.parts.items()})
+@container
+class Part:
+    """All that is kept of some rows, except for their scatter.
+
+    Attributes:
+        rows: How many there are.
+        weight: The sum of their weights.
+        typical: The weighted mean of their weights.
+        mean: Their weighted mean, in float64 so that a large offset costs no precision.
+        spread: Each column's standard deviation, and its *lean*: its third central moment over its
+            second. One row has none, and nor has a part that began before file format 3.
+    """
+
+    rows: int = checked(whole(1))
+    weight: float = checked(number("(0, inf)"))
+    typical: float = checked(number("(0, inf)"))
+    mean: np.ndarray = array("features")
+    spread: np.ndarray | None = array(2, "features", low=[[0], [-LARGEST]], default=None)
 
     @property
-    def least_part_size(self) -> int:
-        """The bytes that a part takes in any form."""
-        return 8 * self.features + BOOKKEEPING
+    def has_spread(self) -> bool:
+        """Whether the columns' second and third moments are known, as they are for one row."""
+        return self.spread is not None or abs(self.rows) == 1
 
-    def size(self, counts: Mapping[Key, int], *, at_most: bool = False) -> int:
-        """The bytes that parts with these counts take in this form; `at_most`, with any counts."""
-        rows: Counter[Group] = Counter()
-        for key, count in counts.items():
-            rows[self.group(key)] += count
-        sizes = np.full(len(rows), np.inf) if at_most else np.array(list(rows.values()))
+    @property
+    def ends(self) -> np.ndarray:
+        """The only two values (2, features) that a column could take and have these moments.
+
+        Their distance is the column's *span*. That is the range of a binary column, and two
+        standard deviations of a symmetric one. Unlike a range, a span can be unlearned.
+        """
+        deviation, lean = np.zeros((2, 1)) if self.spread is None else self.spread.astype(float)
+        return self.mean + (lean + np.array([[-1], [1]]) * np.hypot(2 * deviation, lean)) / 2
+
+    def times(self, factor: float) -> "Part":
+        """Return the part with every row's weight multiplied."""
+        return Part(self.rows, self.weight * factor, self.typical * factor, self.mean, self.spread)
+
+
+# Some rows of one part: their statistics, what they add to the scatter of the part's group, and
+# their least and greatest values (2, features).
+Piece = tuple[Part, Scatter, np.ndarray]
+Pieces = Iterable[tuple[int, Iterable[Piece]]]  # with the key of the part that they belong to
+
+
+def spread_of(second: np.ndarray, third: np.ndarray, unit: np.ndarray | float) -> np.ndarray:
+    """Return a part's `spread`, given the central moments of its columns divided by `unit`."""
+    lean = np.divide(third, second, np.zeros_like(third), where=second > 0)
+    spread = unit * np.array([np.sqrt(np.maximum(second, 0)), lean], float)
+    return spread if ((spread[0] > 0) & (spread[0] < FAINT)).any() else spread.astype(np.float32)
+
+
+def pooled(parts: Sequence[Part]) -> Part:
+    """Return the part that holds the rows of all these parts."""
+    if len(parts) > PARTS_AT_ONCE:
+        starts = range(0, len(parts), PARTS_AT_ONCE)
+        return pooled([pooled(parts[start : start + PARTS_AT_ONCE]) for start in starts])
+    rows, weights = sum(part.rows for part in parts), np.array([part.weight for part in parts])
+    # Measured from the heaviest part, a column that is constant stays exactly so.
+    weight, anchor = float(weights.sum()), parts[weights.argmax()].mean
+    shares, offsets = weights / weight, np.array([part.mean - anchor for part in parts])
+    shift, typical = shares @ offsets, float(shares @ [part.typical for part in parts])
+    if rows == 1 or not all(part.has_spread for part in parts):
+        return Part(rows, weight, typical, anchor + shift)
+
+    none = np.zeros((2, len(anchor)))
+    deviations, leans = np.stack([none if x.spread is None else x.spread for x in parts], 1)
+    unit = np.maximum(np.abs(offsets), deviations).max(0)  # Plain cubes could overflow or vanish.
+    unit += unit == 0
+    offsets, deviations, leans = np.array([offsets - shift, deviations, leans]) / unit
+    second = shares @ (deviations**2 + offsets**2)
+    third = shares @ (deviations**2 * (leans + 3 * offsets) + offsets**2 * offsets)
+    return Part(rows, weight, typical, anchor + shift, spread_of(second, third, unit))
+
+
+def combine(a: Part, b: Part, sign: int = 1) -> tuple[Part, np.ndarray]:
+    """Add `b`'s rows to `a`'s, or with the sign -1 take them away. This is Chan's update.
+
+    Returns:
+        The new part, and a row `shift` (1, features). The new part's scatter is `a`'s, plus `sign`
+        times the sum of `b`'s and `shift' shift`.
+    """
+    result = pooled([a, Part(sign * b.rows, sign * b.weight, b.typical, b.mean, b.spread)])
+    return result, (a.weight * b.weight / result.weight) ** 0.5 * (b.mean - a.mean)[None]
+
+
+def widths(limits: np.ndarray) -> np.ndarray:
+    """Return each column's range from its limits (2, features), or 1 if it has no range."""
+    width = limits[1] - limits[0]
+    return np.where(width > 0, width, 1)
+
+
+@container
+class Store:
+    """The statistics of every fold of every cell.
+
+    Attributes:
+        features: The length of a row.
+        folds: The number of folds.
+        form: How scatters are kept: one of `FORMS`.
+        rank: The number of directions that the low-rank form keeps.
+        parts: The parts, by key.
+        scatters: For each group, the scatter of its rows about the means of their own parts.
+        limits: For each task, the least and the greatest value of each feature. They are NaN where
+            the task has had only gaps.
+    """
+
+    features: int = checked(whole(1))
+    folds: int = checked(whole(1))
+    form: str = checked(one_of(*FORMS))
+    rank: int = checked(whole(1))
+    parts: dict[int, Part]
+    scatters: dict[int, Scatter]
+    limits: dict[int, np.ndarray] = array(2, "features", gaps=True)
+
+    def check(self) -> None:
+        """Refuse a file whose parts, scatters and limits do not belong together."""
+        keys = self.keys
+        require((keys >= 0).all() and (keys & FOLD < self.folds).all(), "a part is in no fold")
+        require({*map(self.group, self.parts)} == {*self.scatters}, "a part has no scatter")
+        require({*map(task_of, self.parts)} == {*self.limits}, "a task has no rows, or no limits")
+        for each in self.limits.values():
+            require(np.all((each[0] <= each[1]) | np.isnan(each).all(0)), "its limits cross")
+
+    @functools.cached_property
+    def keys(self) -> np.ndarray:
+        """The parts' keys, sorted. Every array over parts is in this order."""
+        return np.sort(np.fromiter(self.parts, np.int64))
+
+    @functools.cached_property
+    def ordered(self) -> list[Part]:
+        """The parts, in the order of `keys`."""
+        return [self.parts[key] for key in self.keys.tolist()]
+
+    @functools.cached_property
+    def rows(self) -> np.ndarray:
+        """The number of rows in each part."""
+        return np.array([part.rows for part in self.ordered], int)
+
+    @functools.cached_property
+    def weights(self) -> np.ndarray:
+        """The weight of each part."""
+        return np.array([part.weight for part in self.ordered])
+
+    def means(self, columns: Any = slice(None)) -> np.ndarray:
+        """Return the parts' means (parts, columns)."""
+        return np.array([part.mean[columns] for part in self.ordered])
+
+    def variances(self, columns: Any = slice(None)) -> np.ndarray:
+        """Return some of the diagonal of the sum of all scatters."""
+        return np.asarray(sum(each.variances(columns) for each in self.scatters.values()))
+
+    def extremes(self) -> np.ndarray:
+        """Return each feature's least and greatest value (2, features), over all tasks."""
+        least = greatest = np.full(self.features, np.nan)
+        for low, high in self.limits.values():
+            least, greatest = np.fmin(least, low), np.fmax(greatest, high)
+        return np.array([least, greatest])
+
+    def group(self, key: Any) -> Any:
+        """Return the key of a part's group, or of each of an array of parts."""
+        return key & FORMS[self.form]
+
+    def by_group(self, pieces: Pieces) -> Iterable[tuple[int, Pieces]]:
+        """Sort pieces by the group that they belong to."""
+        members = defaultdict(list)
+        for key, own in pieces:
+            members[self.group(key)].append((key, own))
+        return members.items()
+
+    def counts(self) -> Counter[int]:
+        """Count the rows of each part, by key."""
+        return Counter({key: part.rows for key, part in self.parts.items()})
+
+    def size(self, counts: Mapping[int, int], *, at_most: bool = False) -> int:
+        """Return the bytes that parts with these counts take; `at_most`, however they grow."""
+        keys, rows = np.fromiter(counts, np.int64), np.fromiter(counts.values(), float)
+        rows += np.inf if at_most else 0
+        sizes = np.bincount(np.unique(self.group(keys), return_inverse=True)[1], rows)
         if self.form in ("low_rank", "diagonal"):
             vectors = np.minimum(sizes, self.rank * (self.form == "low_rank")) + 1
         else:
             vectors = np.where(sizes > thin_limit(self.features), self.features, sizes)
-        shapes = len(counts) if at_most else sum(count > 1 for count in counts.values())
-        numbers = 2 * (len(counts) + shapes) + 4 * len({key[1] for key in counts}) + vectors.sum()
-        return int(4 * self.features * numbers) + BOOKKEEPING * (len(counts) + len(rows))
+        # In vectors of float32: a mean takes two, a spread two, and a task's limits four.
+        tasks = np.count_nonzero(np.bincount(task_of(keys)))
+        vectors = vectors.sum() + 2 * len(keys) + 2 * np.count_nonzero(rows > 1) + 4 * tasks
+        return int(4 * self.features * vectors) + BOOKKEEPING * (len(keys) + len(sizes))
 
-    def _compact(self, pieces: Iterable[Scatter], group: Group) -> Scatter:
-        scatter = total(pieces, self.features)
-        if self.form in ("low_rank", "diagonal"):
-            rank = self.rank if self.form == "low_rank" else 0
-            return scatter.truncated(rank, widths(self.limits[group[1]]).astype(scatter.dtype))
-        return scatter.exact()
+    def plus(self, pieces: Pieces) -> "Store":
+        """Return the store with more rows. Learning, merging and renaming all come here."""
+        parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
+
+        def absorbed(members: Pieces) -> Iterator[Scatter]:
+            """Update the parts and the limits, and yield all that the scatter must gain."""
+            for key, own in members:
+                task = task_of(key)
+                for part, scatter, extremes in own:
+                    least, greatest = limits.get(task, extremes)
+                    limits[task] = np.array(
+                        [np.fmin(least, extremes[0]), np.fmax(greatest, extremes[1])]
+                    )
+                    deviation = widths(limits[task]).min() * min(part.typical, 1) ** 0.5
+                    dtype = np.float64 if deviation < TINY else np.float32
+                    yield scatter.narrowed(dtype)
+                    if key in parts:
+                        part, shift = combine(parts[key], part)
+                        yield Scatter(shift.astype(dtype))
+                    parts[key] = part
+
+        for group, members in self.by_group(pieces):
+            scatter = total(absorbed(members), self.features, start=scatters.get(group))
+            if self.form in ("low_rank", "diagonal"):
+                scale = widths(limits[task_of(group)]).astype(scatter.dtype)
+                scatters[group] = scatter.truncated(self.rank * (self.form == "low_rank"), scale)
+            else:
+                scatters[group] = scatter.exact()
+        return replace(self, parts=parts, scatters=scatters, limits=limits)
+
+    def pieces(self, new_keys: np.ndarray | None = None) -> Pieces:
+        """Take the store apart for `plus`. A group's scatter goes with its first part."""
+        scatters, empty = dict(self.scatters), Scatter.empty(self.features)
+        new_keys = self.keys if new_keys is None else new_keys
+        for key, new in zip(self.keys.tolist(), new_keys.tolist(), strict=True):
+            scatter = scatters.pop(self.group(key), empty)
+            yield new, [(self.parts[key], scatter, self.limits[task_of(key)])]
 
     def in_form(self, form: str) -> "Store":
-        """The same statistics in a cheaper form."""
+        """Return the same statistics in a form that is no more detailed."""
         if form == self.form:
             return self
-        store, members = replace(self, form=form), defaultdict(list)
-        for group, scatter in self.scatters.items():
-            members[store.group(group)].append(scatter)
-        return replace(store, scatters={g: store._compact(each, g) for g, each in members.items()})
+        return replace(self, form=form, parts={}, scatters={}).plus(self.pieces())
 
-    def _piece(self, factor: np.ndarray, task: Id, weight: float) -> Scatter:
-        """What some of a task's rows, of about this weight, add to a scatter."""
-        tiny = widths(self.limits[task]).min() * min(weight, 1) ** 0.5 < TINY
-        return Scatter(factor.astype(np.float64 if tiny else np.float32, copy=False))
-
-    def _absorb(self, parts: dict[Key, Part], key: Key, new: Part) -> Scatter:
-        """Chan's update of a part, in place. Returns what it adds to the scatter."""
-        old = parts.get(key)
-        if old is None:
-            parts[key] = new
-            return Scatter.empty(self.features)
-        whole = parts[key] = pooled([old, new])
-        shift = np.sqrt(old.weight * new.weight / whole.weight) * (new.mean - old.mean)
-        return self._piece(shift[None], key[1], whole.mean_weight)
-
-    def learn(self, batch: Batch, expand: Expansion) -> "Store":
-        """Add some rows, as `expand` makes features of them."""
-        parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
-        store = replace(self, parts=parts, scatters=scatters, limits=limits)
-
-        def pieces(group: Group, keys: list[Key]) -> Iterator[Scatter]:
-            yield from [scatters[group]] if group in scatters else []
-            for key in keys:
-                for factor, part, extremes in batch.pieces(key, expand, self.features):
-                    limits[key[1]] = _joined(limits.get(key[1]), extremes)
-                    yield store._piece(factor, key[1], part.typical)
-                    yield store._absorb(parts, key, part)
-
-        members = defaultdict(list)
-        for key in batch.rows_of:
-            members[self.group(key)].append(key)
-        for group, keys in members.items():
-            scatters[group] = store._compact(pieces(group, keys), group)
-        return store
-
-    def merge(self, other: "Store") -> "Store":
-        """The statistics of both stores' rows. They must be in one form."""
-        limits = dict(self.limits)
-        for task, more in other.limits.items():
-            limits[task] = _joined(limits.get(task), more)
-        return replace(self, limits=limits)._with(other.parts.items(), other.scatters.items())
-
-    def renamed(self, names: Mapping[Id, Id]) -> "Store":
-        """The statistics with other labels, of which some may be the same."""
-
-        def new(key: Any) -> Any:
-            return (*key[:2], *(names.get(label, label) for label in key[2:]))
-
-        return replace(self, parts={}, scatters={})._with(
-            ((new(key), part) for key, part in self.parts.items()),
-            ((new(group), each) for group, each in self.scatters.items()),
+    def only(self, keys: np.ndarray, new_keys: np.ndarray | None = None) -> "Store":
+        """Return the store of some parts, with their scatters and limits, perhaps by new keys."""
+        new_keys = keys if new_keys is None else new_keys
+        pairs = list(zip(keys.tolist(), new_keys.tolist(), strict=True))
+        return replace(
+            self,
+            parts={new: self.parts[old] for old, new in pairs},
+            scatters={self.group(new): self.scatters[self.group(old)] for old, new in pairs},
+            limits={task_of(new): self.limits[task_of(old)] for old, new in pairs},
         )
 
-    def _with(
-        self, more: Iterable[tuple[Key, Part]], their_scatters: Iterable[tuple[Group, Scatter]]
-    ) -> "Store":
-        parts, scatters, pieces = dict(self.parts), dict(self.scatters), defaultdict(list)
-        for group, scatter in their_scatters:
-            pieces[group].append(scatter)
-        for key, part in more:
-            if len((shift := self._absorb(parts, key, part)).factor):
-                pieces[self.group(key)].append(shift)
-        for group, each in pieces.items():
-            each = [scatters[group], *each] if group in scatters else each
-            scatters[group] = each[0] if len(each) == 1 else self._compact(each, group)
-        return replace(self, parts=parts, scatters=scatters)
+    def renumbered(self, tasks: np.ndarray, classes: np.ndarray) -> "Store":
+        """Give each task and class a new number. Those given -1 go, and classes may become one."""
+        keys = self.keys
+        new = key_of(tasks[task_of(keys)], classes[label_of(keys)], keys & FOLD)
+        if len(np.unique(new[new >= 0])) < np.count_nonzero(new >= 0):
+            return replace(self, parts={}, scatters={}).plus(self.pieces(new))
+        return self.only(keys[new >= 0], new[new >= 0])
 
     def with_columns(self, order: np.ndarray) -> "Store":
-        """The same statistics with the columns rearranged, as by `picked`."""
-        return replace(
-            self,
-            features=len(order),
-            parts={key: part.with_columns(order) for key, part in self.parts.items()},
-            scatters={group: each.with_columns(order) for group, each in self.scatters.items()},
-            limits={task: picked(each, order) for task, each in self.limits.items()},
-        )
-
-    def without(self, tasks: Collection[Id]) -> "Store":
-        """The statistics of all other tasks. The form must keep tasks apart."""
-        return replace(
-            self,
-            parts={key: part for key, part in self.parts.items() if key[1] not in tasks},
-            scatters={
-                group: each for group, each in self.scatters.items() if group[1] not in tasks
-            },
-            limits={task: each for task, each in self.limits.items() if task not in tasks},
-        )
+        """Return the store with these of its features, and with zeros where `order` is -1."""
+        parts = {
+            key: replace(part, mean=picked(part.mean, order), spread=picked(part.spread, order))
+            for key, part in self.parts.items()
+        }
+        scatters = {group: each.with_columns(order) for group, each in self.scatters.items()}
+        limits = {task: picked(each, order) for task, each in self.limits.items()}
+        return Store(len(order), self.folds, self.form, self.rank, parts, scatters, limits)

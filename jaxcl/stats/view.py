@@ -1,194 +1,167 @@
-"""A store as moments: numbered in sorted order, with columns centred and scaled by their span."""
+"""A store as the rules see it: `Moments` of centred and scaled columns, without wild folds."""
 
-import copy
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import functools
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from jaxcl._core.codes import numbered, positions, rows_by_code
-from jaxcl._host.ids import Id, ordered
+from jaxcl._core.containers import container
 from jaxcl.stats import columns, editing, wild
-from jaxcl.stats.batch import Expansion, Key
+from jaxcl.stats.batch import Expansion
 from jaxcl.stats.forms import Ragged
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import FORMS, Store
+from jaxcl.stats.store import CELL, FOLD, FORMS, LABEL, TINY, Store, label_of, task_of, widths
 
-FEW_ROWS, FEWEST_ROWS, EVIDENCE = 20, 10, 8
-Statistics = Any
-
-
-def unlikeness(variances: np.ndarray, freedom: float) -> float:
-    """From 0 if columns with these variances within classes seem to share a unit, to 1 if not."""
-    logs = np.log(variances[variances > 0])
-    if freedom == 0 or len(logs) < 2:
-        return 0.0
-    noise = 2 / freedom + 3 / freedom**2  # about the variance of the log of a sample variance
-    excess = max(float(logs.var(ddof=1)) - noise, 0)
-    return excess / (excess + EVIDENCE * noise)
+FEWEST_KEPT_ROWS = 10  # Fewer measure nothing.
 
 
-@dataclass(frozen=True)
+@container
 class KeptRows:
-    """Real rows, in the moments' units: a fair sample of each cell's."""
+    """A fair sample of each cell's real rows, in the units of a view.
+
+    Attributes:
+        X: (rows, features).
+        part: Each row's position among the view's parts.
+        weight: The weight of all the rows that each stands for.
+        own_weight: The weight that each was learned with.
+        number: What `without` knows each row by.
+        without: Takes some rows' numbers. Returns the moments of all other rows, and the positions
+            of the parts that remain. It is None if rows cannot be left out one by one.
+    """
 
     X: np.ndarray
     part: np.ndarray
-    weight: np.ndarray  # of all the rows that each stands for
-    own_weight: np.ndarray  # with which it was learned
-    number: np.ndarray  # by which `without` knows it
-    # The moments without some of them, and the parts that are left; if they can be taken out.
+    weight: np.ndarray
+    own_weight: np.ndarray
+    number: np.ndarray
     without: Callable[[np.ndarray], tuple[Moments, np.ndarray]] | None
 
 
+@container
 class View:
-    """The units and the class numbers in which rules see rows."""
+    """A store, with the units in which to read it.
 
-    def __init__(
-        self,
+    Attributes:
+        store: The statistics, in the columns' own units.
+        classes: The number of classes, including any that have no rows.
+        centre: What is subtracted from each column.
+        scale: What each column is then divided by.
+        gain: The inverse of `scale`, or zero for a column that is ignored.
+        few: Whether there are only a few rows for each class.
+        kept: Real rows to judge rules on, if there are any.
+    """
+
+    store: Store
+    classes: int
+    centre: np.ndarray
+    scale: np.ndarray
+    gain: np.ndarray
+    few: bool
+    kept: KeptRows | None = None
+
+    @staticmethod
+    def of(
         store: Store,
-        classes: Sequence[Id],
-        emphasis: Callable[[Key], float] = lambda _: 1,
+        classes: int,
+        task_weights: np.ndarray | None = None,
+        class_weights: np.ndarray | None = None,
         scaled: np.ndarray | None = None,
-    ) -> None:
-        """A part's say in the units is its weight times its `emphasis`.
+    ) -> "View":
+        """Set wild folds aside, centre the columns, and scale each by its span.
 
-        If only some features are to be `scaled`, the store is the kernel rule's, and none is wild.
+        The weights bear on the centre and the scale, but not on the `moments`. The kernel rule's
+        store gives `scaled`, which marks the only features to scale. None of its folds is wild.
         """
-        self._class_number, self._whole = positions(classes), store
-        store, keys, far = (
-            self._tamed(store) if scaled is None else (store, self._sorted(store), set())
-        )
-        self._store, self._keys = store, keys
-        heeded = [key for key in keys if emphasis(key) > 0] or keys
-        heeded = [key for key in heeded if key not in far] or heeded
-        self.centre, scale = columns.centre_and_scale(store, heeded, emphasis)
-        limits = store.extremes({key[1] for key in heeded})
-        # A column that never varied says nothing, whatever it holds later.
-        varies = columns.varying(store, heeded, limits) & (scale > 0)
+        store, lone = wild.without_wild_folds(store) if scaled is None else (store, store.keys[:0])
+        factors = np.ones(len(store.keys))
+        factors *= 1 if task_weights is None else task_weights[task_of(store.keys)]
+        factors *= 1 if class_weights is None else class_weights[label_of(store.keys)]
+        factors += not factors.any()
+        heeded = (factors > 0) & ~np.isin(store.keys, lone)
+        heeded = heeded if heeded.any() else factors > 0
+        some = store if heeded.all() else store.only(store.keys[heeded])
+
+        centre, scale = columns.centre_and_span(some, factors[heeded])
+        varies = columns.varying(some) & (scale > 0)  # Otherwise it says nothing, whatever comes.
         scale = np.where(scale > 0, scale, 1)
-        few = scaled is None and _are_few(store, heeded)
+        few = scaled is None and columns.has_few_rows(some)
         if few and varies.any():
-            # A few rows' span is mostly chance, or else just what tells the classes apart.
-            squares = columns.by_class(store, heeded)
-            share = unlikeness(squares.within[varies], squares.freedom)
-            scale = scale**share * scale[varies].max() ** (1 - share)
-        scale = scale if scaled is None else np.where(scaled, scale, 1)
-        self.scale: np.ndarray = scale.astype(store.dtype)
-        self.gain: np.ndarray = np.where(varies, 1 / self.scale, 0).astype(store.dtype)
-        self.moments, self.fold, self.rows = self._folds(store, keys)
-        self.form, self.few = store.form, few
-        self.kept: KeptRows | None = None
+            scale = columns.scale_for_few_rows(some, scale, varies)
+        is_tiny = widths(store.extremes()).min() < TINY
+        is_wide = any(each.dtype == np.float64 for each in store.scatters.values())
+        dtype = np.float64 if is_tiny or is_wide else np.float32
+        scale = np.where(True if scaled is None else scaled, scale, 1).astype(dtype)
+        return View(store, classes, centre, scale, varies / scale, few)
 
-    def with_rows(self, sample: Sample, expand: Expansion, *, independent: bool) -> "View":
-        """The folds, with these of their rows. Only `independent` ones may be left out alone."""
-        store = self._store
-        inexact = store.form == "low_rank" and any(
-            x.diagonal is not None for x in store.scatters.values()
-        )
-        alone = independent and store is self._whole and not inexact
-        view = copy.copy(self)
-        view.kept = self._kept(store, self._keys, sample, expand, alone)
-        return view
-
-    def folds_of(self, other: Store, sample: Sample, expand: Expansion) -> "View":
-        """Another store with some of these classes, and its rows, in these units."""
-        store, keys, _ = self._tamed(other)
-        view = copy.copy(self)
-        view.kept = self._kept(store, keys, sample, expand, alone=False)
-        view.moments, view.fold, view.rows = self._folds(store, keys)
-        view.form, view.few = store.form, False
-        return view
-
-    def traces(self) -> np.ndarray:
-        """Of each part's own covariance, in these units; NaN where it is not known."""
-        parts = map(self._store.parts.__getitem__, self._keys)
-        return np.array(
-            [
-                np.nan
-                if x.shape is None
-                else np.square(x.shape[0] * self.gain).sum() * x.rows / (x.rows - 1)
-                for x in parts
-            ]
-        )
-
-    def standardised(self, features: np.ndarray) -> np.ndarray:
-        """Rows' features in these units."""
-        return ((features - self.centre) * self.gain).astype(np.float32)
-
-    def _sorted(self, store: Store) -> list[Key]:
-        """By task, class and fold."""
-        task_number, class_number = positions(ordered(store.limits)), self._class_number
-        return sorted(store.parts, key=lambda k: (task_number[k[1]], class_number[k[2]], k[0]))
-
-    def _tamed(self, store: Store) -> tuple[Store, list[Key], set[Key]]:
-        """As `wild.tamed`, with the keys sorted."""
-        keys = self._sorted(store)
-        store, far = wild.tamed(store, keys)
-        return store, [key for key in keys if key in store.parts], far
-
-    def _kept(
-        self, store: Store, keys: list[Key], sample: Sample, expand: Expansion, alone: bool
-    ) -> KeptRows | None:
-        if sample.rows < FEWEST_ROWS:
-            return None
-        batch, position = sample.as_batch(), positions(keys)
-        assert batch.weights is not None
-        part = np.full(len(batch.X), -1)
-        for key, rows in batch.rows_of.items():
-            part[rows] = position.get(key, -1)  # A wild fold's rows go with it.
-        number = np.flatnonzero(part >= 0)
-        _, cell = numbered([key[1:] for key in keys])
-        weights = batch.weights[number]
-        whole = np.bincount(cell, [store.parts[key].weight for key in keys])
-        its_cell = cell[part[number]]
-        stands_for = weights * whole[its_cell] / np.bincount(its_cell, weights)[its_cell]
-
-        def without(rows: np.ndarray) -> tuple[Moments, np.ndarray]:
-            rows_of = {keys[at]: rows[own] for at, own in rows_by_code(part[rows])}
-            rest = editing.without_rows(
-                store, replace(batch, rows_of=rows_of), expand, checked=False
-            )
-            left = np.flatnonzero([key in rest.parts for key in keys])
-            rest = replace(rest, limits=store.limits)  # Tasks keep their numbers.
-            return self._folds(rest, [keys[at] for at in left])[0], left
-
-        X = self.standardised(expand(batch.X[number]))
-        return KeptRows(X, part[number], stands_for, weights, number, without if alone else None)
-
-    def _folds(self, store: Store, keys: list[Key]) -> tuple[Any, ...]:
-        task_number = positions(ordered(store.limits))
-        parts, classes = [store.parts[key] for key in keys], len(self._class_number)
-        by_part = [
-            task_number[task] * classes + self._class_number[label] for _, task, label in keys
-        ]
-        codes, cell = np.unique(by_part, return_inverse=True)
-        means = np.empty((len(keys), store.features), self.gain.dtype)
-        for row, part in zip(means, parts, strict=True):
+    @functools.cached_property
+    def moments(self) -> Moments:
+        """The parts' statistics in these units, with the weights that the rows came with."""
+        store, typical = self.store, np.array([part.typical for part in self.store.ordered])
+        cells = task_of(store.keys) * self.classes + label_of(store.keys)
+        codes, cell = np.unique(cells, return_inverse=True)
+        means = np.empty((len(cell), store.features), self.gain.dtype)
+        for row, part in zip(means, store.ordered, strict=True):
             np.subtract(part.mean, self.centre, out=row, casting="unsafe")
         means *= self.gain
-        groups, group = numbered([store.group(key) for key in keys])
-        moments = Moments(
-            weights=np.array([part.weight for part in parts], np.float32),
-            counts=np.array([part.weight / part.typical for part in parts], np.float32).clip(1),
+        groups, group = numbered(store.group(store.keys).tolist())
+        return Moments(
+            weights=store.weights.astype(np.float32),
+            counts=(store.weights / typical).astype(np.float32).clip(1),
             means=means.astype(np.float32, copy=False),
             cell=cell,
             codes=codes,
             group=group,
             multipliers=np.ones(len(groups), np.float32),
             scatters=Ragged.of([store.scatters[each] for each in groups], self.scale, self.gain),
-            tasks=len(task_number),
-            classes=classes,
-            own_scatters=FORMS[store.form] == "cell",
+            tasks=len(store.limits),
+            classes=self.classes,
+            own_scatters=bool(FORMS[store.form] & LABEL),
             unbiased=True,
         )
-        fold, rows = np.array([key[0] for key in keys]), np.array([part.rows for part in parts])
-        return moments, fold, rows
 
+    @property
+    def fold(self) -> np.ndarray:
+        """Each part's fold."""
+        return self.store.keys & FOLD
 
-def _are_few(store: Store, keys: list[Key]) -> bool:
-    classes = len({key[2] for key in keys})
-    copies = len(keys) == classes and not columns.within_parts(store, keys).any()
-    return copies or sum(store.parts[key].rows for key in keys) <= FEW_ROWS * classes
+    def standardised(self, features: np.ndarray) -> np.ndarray:
+        """Convert rows' features to these units."""
+        return ((features - self.centre) * self.gain).astype(np.float32)
+
+    def traces(self) -> np.ndarray:
+        """Return the trace of each part's own covariance, or NaN where it is not known."""
+        traces = np.full(len(self.store.parts), np.nan)
+        for at, part in enumerate(self.store.ordered):
+            if part.spread is not None:
+                traces[at] = np.square(part.spread[0] * self.gain).sum() / (1 - 1 / part.rows)
+        return traces
+
+    def with_rows(self, sample: Sample, expand: Expansion, *, removable: bool) -> "View":
+        """Return the view with a sample of its rows, which may be `removable` one by one."""
+        if sample.rows < FEWEST_KEPT_ROWS:
+            return replace(self, kept=None)
+        store, batch = self.store, sample.as_batch()
+        assert batch.weights is not None
+        position, part = positions(store.keys.tolist()), np.empty(len(batch.X), int)
+        for key, rows in batch.rows_of.items():
+            part[rows] = position.get(key, -1)  # A wild fold's rows go with it.
+        number = np.flatnonzero(part >= 0)
+        _, cell = np.unique(store.keys & CELL, return_inverse=True)
+        own, its_cell = batch.weights[number], cell[part[number]]
+        weight = own * np.bincount(cell, store.weights)[its_cell] / np.bincount(its_cell, own)[its_cell]
+
+        def without(rows: np.ndarray) -> tuple[Moments, np.ndarray]:
+            rows_of = {int(store.keys[at]): rows[some] for at, some in rows_by_code(part[rows])}
+            gone = replace(batch, rows_of=rows_of)
+            rest = editing.without_rows(store, gone, expand, known=True)
+            return replace(self, store=rest).moments, np.searchsorted(store.keys, rest.keys)
+
+        is_exact = store.form != "low_rank" or all(
+            each.diagonal is None for each in store.scatters.values()
+        )
+        X = self.standardised(expand(batch.X[number]))
+        leave_out = without if removable and is_exact else None
+        return replace(self, kept=KeptRows(X, part[number], weight, own, number, leave_out))

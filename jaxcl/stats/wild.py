@@ -1,185 +1,205 @@
-"""Wild rows, such as a -9999 among values near 1: found in the statistics, and set aside.
+"""Wild rows, which hold a value such as -9999 among values near 1.
 
-No row can be taken out of a scatter, but a wild one spoils only its own fold of its cell, and the
-other folds show that. Those then stand for the whole cell. The store itself is left as it is, so
-order, batching, merging and forgetting still change nothing.
+`wild_values` names such rows while they are at hand, so that the estimator can warn of them.
+
+They are learned all the same, and no row can be taken out of a scatter afterwards. But a wild row
+spoils only one fold of its cell, and the other folds show that. So when a rule is fitted,
+`without_wild_folds` lets the other folds stand for the whole cell. The store itself is left as it
+is, so order, batching, merging and forgetting still change nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from jaxcl._core import empirical
 from jaxcl._core.arrays import divide
-from jaxcl._core.codes import numbered
-from jaxcl._host.ids import Id
 from jaxcl.stats import columns
-from jaxcl.stats.batch import Key
-from jaxcl.stats.parts import Part
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import Group, Store
+from jaxcl.stats.store import CELL, Part, Store, label_of
 
-# A wild row lies this many standard deviations out, and adds this many times more to its column's
-# scatter than all ordinary rows do. Nearer ones cost less accuracy than a lost fold would.
-DEVIATIONS, OUTWEIGHS = 20, 4
-LEAST_FREEDOM = 8  # of the ordinary rows, for their spread to be known
-PLENTY = 30  # rows, which may stand for a cell even if most of its rows are set aside
-SMALL_CELL = 15  # rows, of which one fold may well hold most
-WORTH_A_FOLD = 0.05  # of all that the columns say about the classes
-SAMPLED_PARTS = 64
+SAMPLED_ROWS, SAMPLED_PARTS = 256, 64  # enough to show what is usual
+FEWEST_ROWS = 10  # Fewer rows cannot show what is usual.
+LEAST_FREEDOM = 8  # of the ordinary rows, for their variance to be known
 REACH = 4  # standard deviations, within which ordinary rows are taken to lie
 
 
-def tamed(store: Store, keys: Sequence[Key]) -> tuple[Store, set[Key]]:
-    """The store without its wild folds; and the parts that are far out but have no replacement.
+def wild_values(
+    X: np.ndarray, label: np.ndarray, store: Store
+) -> tuple[dict[int, int], np.ndarray]:
+    """Find the rows of a batch that hold a value far beyond all others of its column.
 
-    Those are the only row of their class. `keys` are all parts', in an order that is always theirs.
+    Args:
+        X: (rows, columns), with NaN for a gap.
+        label: A number for each row's class.
+        store: What was learned before. It shows what is usual if the rows are few.
+
+    Returns:
+        The first such column of each such row, and each column's usual limits (2, columns).
     """
-    suspect = _suspect_columns(store, keys)
-    spoiled, far = _survey(store, keys, suspect) if len(suspect) else ({}, set())
-    wild: set[Group] = set()
+    extremes = np.array([np.fmin.reduce(X), np.fmax.reduce(X)])
+    low, high = usual = _usual_limits(X, extremes, store)
+    middle, width, step = (low + high) / 2, high - low, empirical.WILD_STEP
+    found: dict[int, int] = {}
+    for column in np.flatnonzero((width > 0) & (np.abs(extremes - middle).max(0) > step * width)):
+        # A heavy tail thins out gradually. Wild values lie beyond a wide step with nothing in it.
+        distances = np.abs(X[:, column] - middle[column]) / width[column]
+        ladder = np.r_[1, np.sort(distances[distances > 1])]
+        wild = distances > ladder[:-1][ladder[1:] > step * ladder[:-1]].min(initial=np.inf)
+        # A pixel that is seldom bright is not wild for being as bright as many other pixels.
+        values = X[wild, column, None]
+        wild[wild] = ((values >= low - width) & (values <= high + width))[:, width > 0].mean(1) <= 0.25
+        # A class of several rows that all lie far out is just unlike the others.
+        rows = np.bincount(label)
+        wild &= ((rows == 1) | (np.bincount(label, wild) < rows))[label]
+        found = dict.fromkeys(np.flatnonzero(wild).tolist(), int(column)) | found
+    return found, usual
+
+
+def _usual_limits(X: np.ndarray, extremes: np.ndarray, store: Store) -> np.ndarray:
+    """Return where most values lie (2, columns), or zeros if there is nothing to look for."""
+    if len(X) >= FEWEST_ROWS:
+        ranked = np.sort(X[:: -(-len(X) // SAMPLED_ROWS)], axis=0)  # Gaps come last.
+        given = np.count_nonzero(~np.isnan(ranked), axis=0)
+        deciles = np.array([given // 10, given - 1 - given // 10])
+        return np.take_along_axis(ranked, deciles, 0).astype(float)
+    limits = store.extremes()[:, : X.shape[1]]
+    is_outside = (extremes[0] < limits[0]).any() or (extremes[1] > limits[1]).any()
+    parts = list(store.parts.values())[:SAMPLED_ROWS]
+    if not is_outside or sum(part.rows for part in parts) < FEWEST_ROWS:
+        return np.zeros_like(limits)
+    # A column that is nearly always at a limit, as a rare flag is, has shown no usual spread.
+    means = np.array([part.mean[: X.shape[1]] for part in parts])
+    return np.where(((means > limits[0]) & (means < limits[1])).mean(0) > 0.5, limits, 0)
+
+
+def without_wild_folds(store: Store) -> tuple[Store, np.ndarray]:
+    """Set aside the folds that wild rows have spoiled.
+
+    Returns:
+        The store without them, and the keys of wild parts that had to stay, since each is the only
+        row of its class.
+    """
+    suspect = _suspect_columns(store)
+    spoiled, lone = _survey(store, suspect) if len(suspect) else ({}, store.keys[:0])
     if spoiled:
-        # A wild value in a column that says little is cheaper than the loss of its fold.
-        rest = _without(store, keys, spoiled)
-        within, between, _ = columns.by_class(rest, [key for key in rest.parts if key not in far])
+        # A wild value in a column that says little about the class costs less than a lost fold.
+        rest = _without_groups(store, list(spoiled))
+        within, between = columns.squares_by_class(rest.only(np.setdiff1d(rest.keys, lone)))
         says = divide(between, within + between)
-        wild = {g for g, own in spoiled.items() if says[own].sum() >= WORTH_A_FOLD * says.sum()}
-    if not wild and not far:
-        return store, set()
-    store = _without(store, keys, wild)
-    ordinary = [key for key in keys if key in store.parts and key not in far]
-    return replace(store, limits=_narrowed(store, ordinary)), far
+        worth = empirical.WORTH_A_FOLD * says.sum()
+        spoiled = {group: own for group, own in spoiled.items() if says[own].sum() >= worth}
+    if not spoiled and not len(lone):
+        return store, lone
+
+    # Cut the limits down to where the remaining ordinary rows can be expected.
+    store = _without_groups(store, list(spoiled))
+    spare, least, greatest = _spare_weights(store), np.inf, -np.inf
+    for key in np.setdiff1d(store.keys, lone).tolist():
+        group, mean = store.group(key), store.parts[key].mean
+        reach = REACH * np.sqrt(store.scatters[group].variances() / (spare[group] or np.inf))
+        least, greatest = np.minimum(least, mean - reach), np.maximum(greatest, mean + reach)
+    limits = {task: np.clip(each, least, greatest) for task, each in store.limits.items()}
+    return replace(store, limits=limits), lone
 
 
-def _spare(store: Store) -> dict[Group, float]:
-    """What each scatter is divided by to give a covariance."""
-    spare = dict.fromkeys(store.scatters, 0.0)
+def _spare_weights(store: Store) -> dict[int, float]:
+    """Return what each group's scatter is divided by to give a covariance."""
+    spare: dict[int, float] = defaultdict(float)
     for key, part in store.parts.items():
         spare[store.group(key)] += part.weight - part.typical
     return spare
 
 
-def _suspect_columns(store: Store, keys: Sequence[Key]) -> np.ndarray:
-    """Those whose range is far wider than most parts of a sample are. Usually there are none."""
-    some, spare = keys[:: -(-len(keys) // SAMPLED_PARTS)], _spare(store)
-    groups = [group for group in dict.fromkeys(map(store.group, some)) if spare[group] > 0]
+def _suspect_columns(store: Store) -> np.ndarray:
+    """Find the columns whose range is far wider than most parts are. Usually there are none."""
+    some, spare = store.keys[:: -(-len(store.keys) // SAMPLED_PARTS)], _spare_weights(store)
+    groups = [group for group in np.unique(store.group(some)).tolist() if spare[group] > 0]
     if len(groups) > 1:
         spreads = np.sqrt([store.scatters[group].variances() / spare[group] for group in groups])
     else:
-        spreads = np.abs(np.diff([store.parts[key].mean for key in some], axis=0, prepend=0))
+        spreads = np.abs(np.diff(store.only(some).means(), axis=0, prepend=0))
     usual = np.sort(spreads, axis=0)[len(spreads) // 4]
-    least, greatest = store.extremes(store.limits)
     varies = np.count_nonzero(spreads, axis=0) > len(spreads) / 2  # A rare flag is not wild.
-    return np.flatnonzero(varies & (greatest - least > DEVIATIONS * usual))
+    is_wide = np.ptp(store.extremes(), axis=0) > empirical.WILD_DEVIATIONS * usual
+    return np.flatnonzero(varies & is_wide)
 
 
-def _survey(
-    store: Store, keys: Sequence[Key], suspect: np.ndarray
-) -> tuple[dict[Group, np.ndarray], set[Key]]:
-    """The groups that others can stand for, each with the columns it spoils; and the far parts."""
-    groups, group = numbered([store.group(key) for key in keys])
-    _, siblings = numbered([each[1:] for each in groups])
-    _, label = numbered([key[2] for key in keys])
-    _, cell = numbered([key[1:] for key in keys])
-    parts = [store.parts[key] for key in keys]
-    rows, weight = np.array([(part.rows, part.weight) for part in parts]).T
+def _survey(store: Store, suspect: np.ndarray) -> tuple[dict[int, np.ndarray], np.ndarray]:
+    """Return the wild columns of each group that others can stand for, and the lone wild parts."""
+    keys, rows, weights, label = store.keys, store.rows, store.weights, label_of(store.keys)
+    groups, group = np.unique(store.group(keys), return_inverse=True)
+    # *Siblings* are the groups that differ only in their fold.
+    siblings, cell = (np.unique(each & CELL, return_inverse=True)[1] for each in (groups, keys))
 
-    squares = np.array([store.scatters[each].variances(suspect) for each in groups])
+    squares = np.array([store.scatters[each].variances(suspect) for each in groups.tolist()])
     # A part whose rows are all alike has no scatter, so only its mean shows where they lie.
-    alike = (rows == 1) | ~squares[group].any(1)
-    means = np.array([part.mean[suspect] for part in parts])
-    offsets = means - _centres(means, label, cell)
-    np.add.at(squares, group, (alike * weight)[:, None] * offsets**2)
+    alike, means = (rows == 1) | ~squares[group].any(1), store.means(suspect)
+    centres = np.median(means, axis=0)
+    for ids in (label, cell):  # Use the median of a part's cell or class, if that has three parts.
+        ranked, start, size = _ranked(means, ids)
+        medians = ranked[start + (size - 1) // 2] / 2 + ranked[start + size // 2] / 2
+        centres = np.where(size[:, None] >= 3, medians, centres)
+    np.add.at(squares, group, (alike * weights)[:, None] * (means - centres) ** 2)
 
-    totals = (np.bincount(group, each)[:, None] for each in (rows, weight))
+    totals = (np.bincount(group, each)[:, None] for each in (rows, weights))
     spoils = _outweighing(squares, siblings, *totals)
     wild = spoils[group].any(1)
-    if not wild.any():
-        return {}, set()
-    (own_rows, own_kept), (class_rows, class_kept) = (
-        [np.bincount(ids, each)[ids] for each in (rows, rows * ~wild)]
-        for ids in (siblings[group], label)
-    )
-    # A whole class or task that is unlike the others is no slip. A cell of one row may be,
-    # and so may a small one whose own rows disagree.
-    replaceable = own_kept >= np.minimum(own_rows / 2, PLENTY)
+    own_rows, own_kept = (np.bincount(siblings[group], x)[siblings[group]] for x in (rows, rows * ~wild))
+    class_rows, class_kept = (np.bincount(label, x)[label] for x in (rows, rows * ~wild))
+    # A whole class or task that is unlike the others is no mistake. A cell of one row may be one,
+    # and so may a small cell whose own rows disagree.
+    is_small = (own_rows <= empirical.SMALL_CELL) & (class_kept >= empirical.PLENTY_OF_ROWS)
+    replaceable = own_kept >= np.minimum(own_rows / 2, empirical.PLENTY_OF_ROWS)
     replaceable |= (own_rows == 1) & (class_kept > 0)
-    uneven = ~alike | (own_kept > 0)
-    replaceable |= uneven & (own_rows <= SMALL_CELL) & (class_kept >= PLENTY)
-    spoiled = np.unique(group[wild & replaceable])
-    return (
-        {groups[at]: suspect[spoils[at]] for at in spoiled},
-        {keys[at] for at in np.flatnonzero(wild & (class_rows == 1)).tolist()},
-    )
+    replaceable |= is_small & (~alike | (own_kept > 0))
+    spoiled = {int(groups[at]): suspect[spoils[at]] for at in group[wild & replaceable]}
+    return spoiled, keys[wild & (class_rows == 1)]
 
 
 def _ranked(values: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column sorted by id, then value; and for each row, its id's start and length there."""
+    """Sort each column by id and then by value. Give each row its id's start and length there."""
     order = np.lexsort(np.broadcast_arrays(values, ids[:, None]), axis=0)
     sizes = np.bincount(ids)
     return np.take_along_axis(values, order, 0), (sizes.cumsum() - sizes)[ids], sizes[ids]
 
 
-def _centres(means: np.ndarray, label: np.ndarray, cell: np.ndarray) -> np.ndarray:
-    """For each part, the median of its cell, its class or all: the first with three parts."""
-    centres = np.median(means, axis=0)
-    for ids in (label, cell):
-        ranked, start, size = _ranked(means, ids)
-        medians = ranked[start + (size - 1) // 2] / 2 + ranked[start + size // 2] / 2
-        centres = np.where(size[:, None] >= 3, medians, centres)
-    return centres
-
-
 def _outweighing(
     squares: np.ndarray, siblings: np.ndarray, rows: np.ndarray, weight: np.ndarray
 ) -> np.ndarray:
-    """Which of the groups' sums of squares (groups, columns) are wild, by lower quartiles."""
+    """Mark the sums of squares (groups, columns) that outweigh those of all ordinary groups."""
+    outweighs, far = empirical.WILD_OUTWEIGHS, empirical.WILD_DEVIATIONS**2
+    # A usual variance is the lower quartile among a group's siblings, or among all groups.
     variances = squares / weight
     ranked, start, size = _ranked(variances, siblings)
     of_siblings = np.where(size[:, None] > 1, ranked[start + (size - 1) // 4], 0)
     varying = np.count_nonzero(variances, axis=0, keepdims=True)
-    quartile = (varying - 1) // 4 - varying  # from the end, so as to leave out the zeros
+    quartile = (varying - 1) // 4 - varying  # counted from the end, to leave out the zeros
     of_all = np.take_along_axis(np.sort(variances, axis=0), quartile, 0)
-    usual = np.maximum(of_siblings, of_all)
-    ordinary = squares <= usual * weight * (OUTWEIGHS + DEVIATIONS**2 / rows)
+    ordinary = squares <= np.maximum(of_siblings, of_all) * weight * (outweighs + far / rows)
 
     rest, freedom = (squares * ordinary).sum(0), (rows * ordinary).sum(0) - 1
     known = (freedom >= LEAST_FREEDOM) & (np.count_nonzero(squares, axis=0) > len(squares) / 2)
-    limit = rest * np.maximum(OUTWEIGHS, DEVIATIONS**2 / np.maximum(freedom, 1))
-    return known & (squares > limit)
+    return known & (squares > rest * np.maximum(outweighs, far / np.maximum(freedom, 1)))
 
 
-def _without(store: Store, keys: Sequence[Key], wild: Collection[Group]) -> Store:
-    """The other folds take on the wild ones' weight, so that no class becomes rarer."""
-    before: dict[Group, float] = defaultdict(float)
-    after: dict[Group, float] = defaultdict(float)
-    for key in keys:
-        group = store.group(key)
-        before[group[1:]] += store.parts[key].weight
-        after[group[1:]] += store.parts[key].weight * (group not in wild)
-    factor = {g: before[g[1:]] / after[g[1:]] for g in store.scatters if g not in wild}
-    scatters = {group: store.scatters[group].times(factor[group]) for group in factor}
-    parts = {
-        key: store.parts[key].times(factor[store.group(key)])
-        for key in keys
-        if store.group(key) in factor
-    }
-    # A cell with nothing left keeps one row, where its class lies.
-    cells, of_class = {key[1:] for key in parts}, {key[2]: part for key, part in parts.items()}
-    for key in keys:
-        if key[1:] not in cells:
-            weight = store.parts[key].mean_weight
-            parts[key] = Part(1, of_class.get(key[2], store.parts[key]).mean, weight, weight)
-            scatters.setdefault(store.group(key), Scatter.empty(store.features))
+def _without_groups(store: Store, groups: list[int]) -> Store:
+    """Drop some groups. Their siblings take on their weight, so that no class becomes rarer."""
+    keys, weights = store.keys, store.weights
+    stays = ~np.isin(store.group(keys), groups)
+    _, siblings = np.unique(store.group(keys) & CELL, return_inverse=True)
+    factors = divide(np.bincount(siblings, weights), np.bincount(siblings, weights * stays))
+    of_part = dict(zip(keys[stays].tolist(), factors[siblings[stays]].tolist(), strict=True))
+    of_group = {store.group(key): factor for key, factor in of_part.items()}
+    parts = {key: store.parts[key].times(factor) for key, factor in of_part.items()}
+    scatters = {group: store.scatters[group].times(factor) for group, factor in of_group.items()}
+
+    # A cell with nothing left keeps one row in each of its parts, placed where its class lies.
+    of_class = {label_of(key): part for key, part in parts.items()}
+    for key in keys[~np.isin(keys & CELL, keys[stays] & CELL)].tolist():
+        own = store.parts[key]
+        weight = own.weight / own.rows
+        parts[key] = Part(1, weight, weight, of_class.get(label_of(key), own).mean)
+        scatters.setdefault(store.group(key), Scatter.empty(store.features))
     return replace(store, parts=parts, scatters=scatters)
-
-
-def _narrowed(store: Store, keys: Sequence[Key]) -> dict[Id, np.ndarray]:
-    """Each task's limits, cut down to where the rows of these parts can be expected."""
-    spare, least, greatest = _spare(store), np.inf, -np.inf
-    for key in keys:
-        group, mean = store.group(key), store.parts[key].mean
-        reach = REACH * np.sqrt(store.scatters[group].variances() / (spare[group] or np.inf))
-        least, greatest = np.minimum(least, mean - reach), np.maximum(greatest, mean + reach)
-    return {task: np.clip(limits, least, greatest) for task, limits in store.limits.items()}

@@ -1,0 +1,211 @@
+"""All the numbers that a `ContinualClassifier` has learned, and every way to update them.
+
+A `Summary` keeps a store, a sample of rows and the kernel rule's statistics in step. It also keeps
+them in step with the `Encoding`, as new categories and gaps add features and as fills move.
+"""
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcl._core.checks import require, whole
+from jaxcl._core.containers import checked, container
+from jaxcl.features import FourierMap, relu_weights
+from jaxcl.features.encoding import Encoding, with_random_features
+from jaxcl.stats import editing
+from jaxcl.stats.batch import RowsByPart
+from jaxcl.stats.budget import Budget
+from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
+from jaxcl.stats.kernel import KernelStats, expansion
+from jaxcl.stats.sample import Sample
+from jaxcl.stats.store import CELL, Store
+
+_relu_weights = functools.lru_cache(1)(relu_weights)
+
+
+@container
+class Summary:
+    """What is kept of some rows. Like a store, it never changes.
+
+    Attributes:
+        width: The length of a row before it is encoded.
+        relu_features: The number of random ReLU features that are appended to a row.
+        seed: Picks those features.
+        encoding: The indicators of categories and gaps, and the gaps' fills.
+        store: The statistics of the features.
+        kept: The real rows that the option `keep_rows` keeps.
+        kernel: The kernel rule's statistics, if the model began with that rule.
+    """
+
+    width: int = checked(whole(1))
+    relu_features: int = checked(whole(0))
+    seed: int = checked(whole(0))
+    encoding: Encoding
+    store: Store
+    kept: Sample
+    kernel: KernelStats | None
+
+    def check(self) -> None:
+        """Refuse a file whose pieces are not about the same features and cells."""
+        features, cells = self.width + len(self.encoding.indicators), {*self.store.keys & CELL}
+        require(self.store.features == features + self.relu_features, "its features do not add up")
+        for sample in (self.kept, self.kernel.waiting) if self.kernel else (self.kept,):
+            require({*sample.cells} == (cells if sample.most else set()), "it keeps the wrong rows")
+            for rows in sample.cells.values():
+                gaps = np.flatnonzero(np.isnan(rows.X).any(0))
+                require({*gaps} <= {*self.encoding.flags}, "a kept row holds NaN")
+                require(rows.fold.max() < self.store.folds, "a kept row is in no fold")
+        if (kernel := self.kernel) and (kernel.map or kernel.store or not kernel.waiting.most):
+            if not (kernel.map and kernel.store) or kernel.waiting.most:
+                raise ValueError("its kernel rule is incomplete")
+            pairs = sum(kernel.map.sizes)
+            fits = kernel.map.frequencies.shape == (self.width, pairs)
+            require(fits and kernel.store.features == features + 2 * pairs, "its map does not fit")
+            require({*kernel.store.keys} == cells, "its kernel rule has the wrong cells")
+
+    @property
+    def stores(self) -> list[Store]:
+        """The store of the features, and the kernel rule's if it has one."""
+        return [self.store, self.kernel.store] if self.kernel and self.kernel.store else [self.store]
+
+    @property
+    def relu_weights(self) -> np.ndarray | None:
+        """The projection behind the random ReLU features, if there are any."""
+        count = self.relu_features
+        return _relu_weights(self.width, count, self.seed) if count else None
+
+    def expand(self, X: np.ndarray) -> np.ndarray:
+        """Turn rows into the features that `store` holds."""
+        X = self.encoding.features(X) if self.encoding.indicators else X
+        return with_random_features(X, self.relu_weights) if self.relu_features else X
+
+    def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> "Summary":
+        """Add some rows. `encoding` must serve both them and the earlier rows."""
+        kept, counts = self.kept.learn(batch) if self.kept.most else self.kept, self.store.counts()
+        counts.update(batch.counts())
+        # The form is settled first, so that a batch which cannot fit allocates nothing large.
+        more = len(encoding.indicators) - len(self.encoding.indicators)
+        grown, ready = replace(self.store, features=self.store.features + more), self
+        taken, filled = kept.size if kept.most else 0, []
+        if taken + grown.size(counts) > budget.memory or budget.covariance not in ("auto", grown.form):
+            form = replace(budget, taken=taken).form(grown, counts)
+            ready = replace(self, store=self.store.in_form(form))
+        if encoding.indicators:
+            ready, filled = ready._recoded(encoding), encoding.filled
+            ready = ready._with_mean_fill(ready._gaps.given_in_batch(batch)) if filled else ready
+
+        store = ready.store.plus(batch.pieces(ready.expand, grown.features, filled))
+        if kernel := ready.kernel:
+            rest = replace(budget, taken=taken + store.size(counts), for_kernel=True)
+            kernel = kernel.learn(batch, store, ready.encoding, rest)
+        return replace(ready, store=store, kept=kept, kernel=kernel)
+
+    def merge(self, other: "Summary", encoding: Encoding, budget: Budget) -> "Summary":
+        """Add the rows of a summary that numbers tasks and classes as this one does."""
+        ours, theirs = self._recoded(encoding), other._recoded(encoding)
+        if encoding.filled:
+            given = theirs._gaps.given_in_store(theirs.store)
+            ours = ours._with_mean_fill(given, theirs.kernel and theirs.kernel.map)
+            theirs = theirs._with_fill(ours._gaps.fill)
+        kept, kernel = ours.kept.plus(theirs.kept.cells.items()), ours.kernel
+        store = replace(budget, taken=kept.size).merged(ours.store, theirs.store)
+        if kernel and theirs.kernel:
+            rest = replace(budget, taken=kept.size + store.size(store.counts()), for_kernel=True)
+            kernel = kernel.merge(theirs.kernel, store, ours.encoding, rest)
+        return replace(ours, store=store, kept=kept, kernel=kernel)
+
+    def unlearn(self, batch: RowsByPart) -> "Summary":
+        """Take some rows back, or raise `NeverLearnedError`. The limit of `kept` may fall."""
+        store, kernel = editing.without_rows(self.store, batch, self.expand), self.kernel
+        left: Counter[int] = Counter()
+        for key, part in store.parts.items():
+            left[key & CELL] += part.rows
+        if kernel and kernel.map and kernel.store:
+            expand = expansion(kernel.map, self.encoding)
+            rest = editing.without_rows(kernel.store, batch.in_one_fold(), expand)
+            kernel = replace(kernel, store=rest)
+        elif kernel:
+            kernel = replace(kernel, waiting=kernel.waiting.unlearn(batch, left))
+        return replace(self, store=store, kept=self.kept.unlearn(batch, left), kernel=kernel)
+
+    def edited(
+        self,
+        of_store: Callable[[Store], Store],
+        of_sample: Callable[[Sample], Sample] = lambda sample: sample,
+    ) -> "Summary":
+        """Make one change to each of its stores, and one to each of its samples."""
+        if kernel := self.kernel:
+            its_store = kernel.store and of_store(kernel.store)
+            kernel = replace(kernel, waiting=of_sample(kernel.waiting), store=its_store)
+        return replace(self, store=of_store(self.store), kept=of_sample(self.kept), kernel=kernel)
+
+    def with_columns(self, order: list[int]) -> "Summary":
+        """Put the first columns in another order. A fixed kernel map cannot follow, so it goes."""
+        index = np.r_[order, len(order) : self.store.features]
+        kernel = None if self.kernel and self.kernel.map else self.kernel
+        return replace(self, encoding=self.encoding.renumbered(order), kernel=kernel).edited(
+            lambda store: store.with_columns(index),
+            lambda sample: sample.with_columns(index[: self.width]),
+        )
+
+    def encoded_like(self, other: "Summary") -> "Summary":
+        """Return the summary with just the indicators and the fills of another."""
+        return self._recoded(other.encoding)._with_fill(other._gaps.fill)
+
+    def pruned(self) -> "Summary":
+        """Drop the indicators that no row has any longer, and move the fills to the new means."""
+        if not (old := self.encoding).indicators:
+            return self
+        shares = self.store.means(slice(self.width, None))
+        used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
+        blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
+        return self._recoded(Encoding(used, frozenset(blank))).without_stale_limits()._with_mean_fill()
+
+    def without_stale_limits(self) -> "Summary":
+        """Drop a column's limits in each task that has only gaps there."""
+        return replace(self, store=self._gaps.without_stale_limits(self.store))
+
+    @property
+    def _gaps(self) -> Gaps:
+        encoding, filled = self.encoding, self.encoding.filled
+        flags = np.array([self.width + encoding.flags[column] for column in filled], int)
+        fill = np.array([encoding.fill.get(column, 0) for column in filled], float)
+        return Gaps(np.array(filled, int), flags, fill)
+
+    def _recoded(self, encoding: Encoding) -> "Summary":
+        """Take on an encoding's indicators, but keep our fills. A new indicator was zero so far."""
+        old, kernel = self.encoding, self.kernel
+        encoding = replace(encoding, fill={x: old.fill[x] for x in old.fill.keys() & encoding.filled})
+        if encoding.indicators == old.indicators:
+            return replace(self, encoding=encoding)
+        if self.relu_features:
+            raise ValueError(
+                "random_features needs numbers without gaps. For categories or gaps use "
+                "rule='kernel'."
+            )
+        # A column that had only gaps, and turns out to hold categories, must become zero.
+        turned = [column in encoding.categories for column in old.filled]
+        store = self._with_fill(np.where(turned, 0, self._gaps.fill)).store
+        places = encoding.places_in(old, self.width)
+        if kernel and kernel.store:
+            and_waves = np.r_[places, store.features : kernel.store.features]
+            kernel = replace(kernel, store=kernel.store.with_columns(and_waves))
+        return replace(self, encoding=encoding, store=store.with_columns(places), kernel=kernel)
+
+    def _with_fill(self, fill: np.ndarray) -> "Summary":
+        fills = dict(zip(self.encoding.filled, fill.tolist(), strict=True))
+        store = self._gaps.refilled(self.store, fill) if fills else self.store
+        return replace(self, encoding=replace(self.encoding, fill=fills), store=store)
+
+    def _with_mean_fill(
+        self, more: Given | None = None, their_map: FourierMap | None = None
+    ) -> "Summary":
+        """Fill gaps with the mean of our values and `more`; but with a fixed map, at its centre."""
+        gaps = self._gaps
+        if self.kernel and (feature_map := self.kernel.map or their_map):
+            return self._with_fill(np.asarray(feature_map.centre, float)[gaps.columns])
+        own = gaps.given_in_store(self.store)
+        return self._with_fill(mean_of(own, more) if more else mean_of(own))

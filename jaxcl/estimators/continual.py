@@ -436,7 +436,9 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         sample_weight: Any,
     ) -> tuple[Rows, Batch]:
         options._warn_of_unused()
-        known = (state.columns, state.summary.encoding) if state else (_columns_of_map(options), None)
+        known = (
+            (state.columns, state.summary.encoding) if state else (_columns_of_map(options), None)
+        )
         rows = read_rows(X, *known, options, type(self).__name__)
         given = read_batch(
             self,

@@ -7,7 +7,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxcl._core import choices
-from jaxcl._core.checks import BOOLEAN, NONE, Constraint, instance, mapping_of, number, one_of, whole
+from jaxcl._core.checks import (
+    BOOLEAN,
+    NONE,
+    Constraint,
+    instance,
+    mapping_of,
+    number,
+    one_of,
+    whole,
+)
 from jaxcl._host.ids import Id, listing
 from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import warn
@@ -66,7 +75,9 @@ class ContinualOptions(Options):
             if self.keep_rows > (most := summary.kept.most):
                 raise ValueError(f"keep_rows was {most} while learning; only fit can raise it")
         if is_kernel and not has_kernel:
-            raise ValueError("rule='kernel' must be set before the first rows; only fit can begin it")
+            raise ValueError(
+                "rule='kernel' must be set before the first rows; only fit can begin it"
+            )
         if self.feature_map is not None and not has_kernel:
             raise ValueError("feature_map needs rule='kernel'")
 

@@ -125,12 +125,18 @@ class ContinualState:
 
     def prepared(self, options: ContinualOptions) -> Self:
         """Return the state with the `keep_rows` and the `feature_map` that the options now give."""
-        state, kernel, feature_map = self.keeping(options.keep_rows), self.summary.kernel, options.feature_map
+        state, kernel, feature_map = (
+            self.keeping(options.keep_rows),
+            self.summary.kernel,
+            options.feature_map,
+        )
         if feature_map is None or kernel is None:
             return state
         ours, theirs = self.columns.names, feature_map.names
         if self.columns.width != len(feature_map.centre) or (ours and theirs and ours != theirs):
-            raise ValueError("feature_map is for other columns than this model's, or in another order")
+            raise ValueError(
+                "feature_map is for other columns than this model's, or in another order"
+            )
         budget = replace(budget_of(options), for_kernel=True)
         return state._with(kernel=kernel.holding(*kernel.fixed(feature_map, self.encoding, budget)))
 
@@ -180,7 +186,9 @@ class ContinualState:
         """Return the state that never saw these rows, which need the encoding `needed`."""
         for column, category in set(needed.indicators).difference(self.encoding.indicators):
             what, name = repr(category) if category else "a gap", self.columns.describe(column)
-            raise ValueError(f"some of these rows were never learned: none had {what} in column {name}")
+            raise ValueError(
+                f"some of these rows were never learned: none had {what} in column {name}"
+            )
         if tasks := self.rearranged & {self.tasks[task_of(key)] for key in batch.rows_of}:
             raise ValueError(
                 f"task {ids.listing(tasks)} was merged in from a model with its columns in another "
@@ -253,7 +261,9 @@ class ContinualState:
 
     def _aligned(self, other: "ContinualState") -> "ContinualState":
         """Return another model's state with its columns in our order, if they are the same ones."""
-        sizes = [(x.columns.count, (x.summary.relu_features, x.summary.seed)) for x in (self, other)]
+        sizes = [
+            (x.columns.count, (x.summary.relu_features, x.summary.seed)) for x in (self, other)
+        ]
         for name, ours, theirs in zip(("columns", "random_features and seed"), *sizes, strict=True):
             if ours != theirs:
                 raise ValueError(f"the models differ in {name}: {ours} and {theirs}")
@@ -267,7 +277,9 @@ class ContinualState:
                 "the models' columns are in different orders, so their random features differ"
             )
         summary = other.summary.with_columns(order)
-        return replace(other, columns=self.columns, summary=summary, rearranged=frozenset(other.tasks))
+        return replace(
+            other, columns=self.columns, summary=summary, rearranged=frozenset(other.tasks)
+        )
 
     def _with(self, **fields: object) -> Self:
         return replace(self, summary=replace(self.summary, **fields))  # type: ignore[arg-type]
@@ -290,7 +302,9 @@ class ContinualState:
             return None
         state = self._renumbered(tasks, classes)
         grouped, rearranged = self.grouped & tasks, self.rearranged & tasks
-        return replace(state, summary=state.summary.pruned(), grouped=grouped, rearranged=rearranged)
+        return replace(
+            state, summary=state.summary.pruned(), grouped=grouped, rearranged=rearranged
+        )
 
     def _check_count(self, what: str, count: int) -> None:
         least = count * (8 * self.summary.store.features + BOOKKEEPING)

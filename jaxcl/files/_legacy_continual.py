@@ -59,7 +59,9 @@ def read(
     selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
     rules = {name: legacy.tree(rule, tensors) for name, rule in rules.items()}
     given = checked_options(ContinualOptions(**options), learned)
-    return Learned(learned, batches, Fitted(request_of(given, learned), given.retune, selection, rules))
+    return Learned(
+        learned, batches, Fitted(request_of(given, learned), given.retune, selection, rules)
+    )
 
 
 def _keys(numbers: np.ndarray) -> list[int]:
@@ -78,7 +80,11 @@ def _scattered(present: np.ndarray, values: np.ndarray) -> list[Any]:
 
 
 def _store(sizes: list[Any], prefix: str, tensors: Tensors) -> Store:
-    own = {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+    own = {
+        name.removeprefix(prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(prefix)
+    }
     (mean_weights, typical), (lengths, has_full, has_diagonal) = own["weights"].T, own["layouts"].T
     require(lengths.min() >= 0 and lengths.sum() == len(own["factors"]), "a factor is cut short")
     numbers = own["counts"].tolist(), (own["counts"] * mean_weights).tolist(), typical.tolist()
@@ -101,7 +107,10 @@ def _sample(most: int, prefix: str, tensors: Tensors) -> Sample:
     if not most:
         require(f"{prefix}X" not in tensors, "it holds rows that it should not")
         return Sample(0, {})
-    sizes, keys = tensors[f"{prefix}sizes"], _keys(np.pad(tensors[f"{prefix}cells"], ((0, 0), (1, 0))))
+    sizes, keys = (
+        tensors[f"{prefix}sizes"],
+        _keys(np.pad(tensors[f"{prefix}cells"], ((0, 0), (1, 0)))),
+    )
     names = "hashes", "X", "fold", "copies", "weights"
     require(sizes.min() > 0 and sizes.sum() == len(tensors[f"{prefix}X"]), "its rows are cut short")
     cells = map(CellRows, *(np.split(tensors[prefix + x], sizes[:-1].cumsum()) for x in names))

@@ -1,4 +1,4 @@
-"""Cell statistics: a count, a weight, a mean and a covariance for each class of each task.
+"""Statistics of rows: a count, a weight, a mean and a covariance for each class of each task.
 
 >>> import jax.numpy as jnp
 >>> cells = init(tasks=1, classes=2, features=1)
@@ -8,6 +8,16 @@
 >>> cells = update(decay(cells, 0.5), jnp.array([[8.0]]), jnp.array([0]), task=0, weights=2.0)
 >>> cells.counts.tolist(), cells.weights.tolist(), cells.means[..., 0].tolist()
 ([[3, 1]], [[3.0, 0.5]], [[6.0, 5.0]])
+
+The public `Cells` are a fixed grid in JAX. The other modules hold the statistics of
+`ContinualClassifier`, whose cells come and go, in NumPy. Read them in this order:
+
+- `store` keeps each fold of each cell, with a `scatter` for each. `batch` brings rows to it,
+  `editing` takes them out, and `budget` fits it to the memory.
+- `summary` keeps a store in step with its `gaps`, a `sample` of rows and the `kernel` rule's store.
+- `view` sets `wild` folds aside and scales the `columns`. `statistics` offers views to the search.
+
+Both kinds become `moments`, from which every rule is fitted.
 """
 
 from jaxcl.stats._cells import Cells, covariances, decay, init, merge, update

@@ -1,4 +1,8 @@
-"""A fixed grid of cells, which absorbs weighted rows by Chan's update."""
+"""A fixed grid of cells in JAX arrays, which can be jitted, sharded and differentiated.
+
+Each batch is summarised alone, and then joined to the cells by the update of Chan, Golub and
+LeVeque, "Updating Formulae and a Pairwise Algorithm for Computing Sample Variances", 1979.
+"""
 
 import functools
 from dataclasses import replace
@@ -24,20 +28,22 @@ ROWS_PER_BLOCK = 128  # Enough for an efficient product; each cell pads at most 
 
 @container
 class Cells:
-    """The statistics of every cell. `counts`, `weights`, `means` and `rejected` are public."""
+    """The statistics of each class in each task. Make them with `init`.
 
-    counts: Array  # (tasks, classes)
-    means: Array  # (tasks, classes, features)
+    Attributes:
+        counts: (tasks, classes) the number of rows.
+        weights: (tasks, classes) the sum of the rows' weights.
+        means: (tasks, classes, features) the weighted means.
+        rejected: The number of rows that were skipped, because they held NaN or infinity, or had a
+            negative weight, or a class or task out of range.
+    """
+
+    counts: Array
+    means: Array
     scatter: Array  # (tasks or 1, classes or 1, features, features), about each cell's own mean
-    rejected: Array  # rows skipped for NaN, infinity, a weight below 0, or a number out of range
-    weights: Array  # (tasks, classes) the sum of the rows' weights
+    rejected: Array
+    weights: Array
     typical: Array  # (tasks, classes) the weighted mean of the rows' weights
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Cells that were pickled before rows had weights count every row once."""
-        counts, dtype = state["counts"], state["means"].dtype
-        unweighted = {} if "weights" in state else {"weights": counts, "typical": counts > 0}
-        vars(self).update(state, **{name: each.astype(dtype) for name, each in unweighted.items()})
 
 
 @first_state
@@ -49,9 +55,22 @@ def init(
     covariance: str = "cell",
     dtype: DTypeLike | None = None,
 ) -> Cells:
-    """Make empty cells, with a `covariance` for each `"cell"`, each `"task"`, or one `"shared"`.
+    """Make cells that hold no rows.
 
-    Sums would stall in a `dtype` narrower than float32, so it gives float32. Rows may be of any.
+    Args:
+        tasks: The number of tasks.
+        classes: The number of classes.
+        features: The length of a row.
+        covariance: Keep one for each `"cell"` (the default), for each `"task"`, or one `"shared"`.
+        dtype: The type of the statistics; by default JAX's. Sums would stall in a type narrower
+            than float32, so such a type gives float32. Rows may be of any type.
+
+    Returns:
+        The empty `Cells`.
+
+    Example:
+        >>> init(tasks=1, classes=2, features=3).means.shape
+        (1, 2, 3)
     """
     for name, size in {"tasks": tasks, "classes": classes, "features": features}.items():
         check_count(name, size)
@@ -79,17 +98,25 @@ def update(
     weights: ArrayLike | None = None,
     mesh: Mesh | None = None,
 ) -> Cells:
-    """Absorb rows. Neither their order nor their batching matters, beyond rounding.
+    """Add rows to the cells. Neither their order nor their batching matters, beyond rounding.
 
     Args:
         cells: The statistics so far.
         X: (rows, features).
         y: (rows,) class numbers, from 0.
         task: A task number, from 0, or one for each row.
-        mask: (rows,), false for padding.
+        mask: (rows,) booleans. A row with false is passed over, as padding should be.
         weights: One for all rows or one for each, not negative; by default 1. Means and
             covariances are weighted, and differentiable in them. `counts` stay numbers of rows.
-        mesh: Devices to share the rows among.
+        mesh: The devices to share the rows among; by default one.
+
+    Returns:
+        New `Cells`. Rows that cannot be used are skipped, and counted in `rejected`.
+
+    Example:
+        >>> cells = update(init(1, 2, 1), [[1.0], [3.0], [5.0]], [0, 0, 1], task=0)
+        >>> cells.means[0, :, 0].tolist()
+        [2.0, 5.0]
     """
     X, y, task = jnp.asarray(X), jnp.asarray(y), jnp.asarray(task)
     check_shape("X", X, rows=None, features=cells.means.shape[-1])
@@ -119,24 +146,25 @@ def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
 
 
 def _summarise(like: Cells, X: Array, y: Array, task: Array, mask: Array, weights: Array) -> Cells:
-    """The statistics of these rows alone."""
+    """Return the statistics of these rows alone, in the shapes of `like`."""
     tasks, classes, features = like.means.shape
     sound = jnp.isfinite(X).all(1) & (y >= 0) & (y < classes) & (task >= 0) & (task < tasks)
     sound &= jnp.isfinite(weights) & (weights >= 0)
     used = mask & sound
     X, weights = jnp.where(used[:, None], X, 0), jnp.where(used, weights, 0)
-    cell = jnp.where(used, task * classes + y, tasks * classes)  # Sums drop that last number.
+    # An unused row is given a number past the last cell, which the sums drop.
+    cell = jnp.where(used, task * classes + y, tasks * classes)
 
     def total(values: Array) -> Array:
         return jax.ops.segment_sum(values, cell, tasks * classes)
 
-    # Relative to the heaviest of each cell, so that squares of weights stay in range.
+    # Weights are taken relative to the heaviest in each cell, so that their squares stay in range.
     heaviest = lax.stop_gradient(jax.ops.segment_max(weights, cell, tasks * classes))
     relative = divide(weights, heaviest[cell])[:, None]
 
     def mean(values: Array) -> Array:
         rough = divide(total(relative * values), total(relative))
-        # A second pass, for rows far from the origin. It also keeps a constant exact.
+        # A second pass restores the precision of rows far from the origin, and keeps a constant exact.
         return rough + divide(total(relative * (values - rough[cell])), total(relative))
 
     means, groups = mean(X), like.scatter.shape[0] * like.scatter.shape[1]
@@ -177,7 +205,7 @@ def _scatter(centred: Array, weights: Array, group: Array, groups: int) -> Array
 
 
 def _combine(parts: Cells) -> Cells:
-    """Chan's update, for statistics stacked on a first axis."""
+    """Join statistics that are stacked along a first axis."""
     weights = parts.weights.sum(0)
     shares, heaviest = divide(parts.weights, weights), parts.weights.argmax(0)[None, ..., None]
 
@@ -202,7 +230,15 @@ def _combine(parts: Cells) -> Cells:
 @any_mesh
 @jax.jit
 def merge(a: Cells, b: Cells) -> Cells:
-    """The statistics of both sets of rows."""
+    """Join the statistics of two sets of rows.
+
+    Args:
+        a: Some cells.
+        b: Cells of the same sizes and the same kind of covariance.
+
+    Returns:
+        The `Cells` that all the rows together would have given.
+    """
     if (a.means.shape, a.scatter.shape) != (b.means.shape, b.scatter.shape):
         raise ValueError(
             "cells to merge must have the same tasks, classes, features and covariance form, not "
@@ -215,9 +251,14 @@ def merge(a: Cells, b: Cells) -> Cells:
 
 @any_mesh
 def decay(cells: Cells, factor: ArrayLike) -> Cells:
-    """Multiply the weight of every row so far by one `factor`, so that later rows count for more.
+    """Multiply the weight of every row so far, so that later rows count for more.
 
-    It is usually in (0, 1]. Means, covariances and counts stay as they are until more rows come.
+    Args:
+        cells: The statistics so far.
+        factor: One number, usually in (0, 1].
+
+    Returns:
+        New `Cells`. Their means, covariances and counts stay as they were until more rows come.
     """
     check_shape("factor", factor)
     if isinstance(factor, Real) and not 0 <= float(factor) < float("inf"):
@@ -228,7 +269,7 @@ def decay(cells: Cells, factor: ArrayLike) -> Cells:
 
 
 def effective_rows(cells: Cells) -> Array:
-    """(tasks, classes): how many equal rows would give as sure a mean (Kish's sample size)."""
+    """Return Kish's sample sizes (tasks, classes): how many equal rows give as sure a mean."""
     return divide(cells.weights, cells.typical)
 
 
@@ -237,15 +278,22 @@ def _by_covariance(cells: Cells, values: Array) -> Array:
 
 
 def freedom(cells: Cells) -> Array:
-    """The degrees of freedom of each covariance: its rows, less one for each cell's mean."""
+    """Return each covariance's degrees of freedom: its rows, less one for each cell's mean."""
     return _by_covariance(cells, jnp.maximum(effective_rows(cells) - 1, 0))
 
 
 @any_mesh
 def covariances(cells: Cells) -> Array:
-    """Unbiased covariances (tasks or 1, classes or 1, features, features); zero below two rows.
+    """Return the unbiased covariances of some cells.
 
-    With weighted rows they are those of `numpy.cov(..., aweights=weights)`.
+    Returns:
+        (tasks or 1, classes or 1, features, features), as `init` was asked. With fewer than two
+        rows a covariance is zero. With weights it is that of `numpy.cov(..., aweights=weights)`.
+
+    Example:
+        >>> cells = update(init(1, 1, 1), [[1.0], [3.0]], [0, 0], task=0)
+        >>> covariances(cells).ravel().tolist()
+        [2.0]
     """
     spare = _by_covariance(cells, cells.weights - cells.typical)
     return divide(cells.scatter, spare[..., None, None])

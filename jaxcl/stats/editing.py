@@ -32,7 +32,9 @@ def without_classes(store: Store, labels: list[int]) -> Store:
     return _with_narrower_limits(store.only(store.keys[~goes]), suspect)
 
 
-def without_rows(store: Store, batch: RowsByPart, expand: Expansion, *, known: bool = False) -> Store:
+def without_rows(
+    store: Store, batch: RowsByPart, expand: Expansion, *, known: bool = False
+) -> Store:
     """Return the store without a batch's rows.
 
     If the rows are `known` to have been learned, nothing is checked and the limits stay.

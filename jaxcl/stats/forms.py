@@ -1,13 +1,11 @@
-"""The two forms in which `Moments` hold scatter matrices. Each has one scatter for each *group*.
+"""The two ways in which `Moments` hold their scatter matrices: `Dense` and `Ragged`.
 
-Both take `multipliers` (groups,) of the scatters. Where each part is a group of its own they also
-give the scatters of *components*: the sum, over a component's parts, of each part's scatter and
-of its weight times the outer product of its mean's offset.
+Each has one scatter for each *group* of parts, and takes a multiplier for each. If every part is a
+group of its own, each can also give the scatters of *components*, which are classes or cells. A
+component's scatter is that within its parts, plus that of the parts' means about its own mean.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -16,10 +14,11 @@ from jaxcl._core.containers import container
 from jaxcl.stats.scatter import Scatter, total
 
 
-class Members(NamedTuple):
+@container
+class Membership:
     """How parts make up components."""
 
-    component: Tensor  # (parts,)
+    component: Tensor  # (parts,) the component that each part belongs to
     components: int
     weights: Tensor  # (parts,)
     offsets: Tensor  # (parts, features) of each part's mean from its component's
@@ -33,18 +32,18 @@ class Dense:
     matrices: Tensor  # (groups, features, features)
 
     def total(self, multipliers: Tensor) -> Tensor:
-        """The sum of all (features, features)."""
+        """Return the sum of all scatters (features, features), each times its multiplier."""
         flat = matmul(multipliers, self.matrices.reshape(len(multipliers), -1))
         return flat.reshape(self.matrices.shape[1:])
 
-    def of_components(self, members: Members) -> Tensor:
-        """(components, features, features)."""
+    def of_components(self, members: Membership) -> Tensor:
+        """Return each component's scatter (components, features, features)."""
         between = (members.weights[:, None] * members.offsets)[..., None] * members.offsets[:, None]
         within = members.multipliers[:, None, None] * self.matrices
         return segment_sum(within + between, members.component, members.components)
 
-    def leading(self, members: Members, rank: int) -> Tensor:
-        """Factors (components, rank, features) of the components' leading directions."""
+    def leading(self, members: Membership, rank: int) -> Tensor:
+        """Return factors (components, rank, features) of the components' leading directions."""
         values, vectors = eigh(self.of_components(members))
         xp, values = namespace(values), values[:, -rank:]
         real = values > 16 * np.finfo(values.dtype).eps * values[:, -1:]  # The rest is rounding.
@@ -52,9 +51,9 @@ class Dense:
         return lengths[..., None] * vectors[..., -rank:].mT
 
 
-@dataclass(frozen=True)
+@container
 class Ragged:
-    """An estimator's stored scatters, each of its own size, read in place."""
+    """A store's scatters, which differ in size. They are read in place, and scaled as needed."""
 
     scatters: list[Scatter]  # in the columns' own units
     scale: np.ndarray  # (features,) what the columns are divided by
@@ -62,33 +61,28 @@ class Ragged:
 
     @staticmethod
     def of(scatters: list[Scatter], scale: np.ndarray, gain: np.ndarray) -> "Ragged":
-        """Scatters in float64 are copied, in units that suit float32."""
+        """Wrap some scatters. If any is in float64, all are copied into units that suit float32."""
         if {gain.dtype, *(each.dtype for each in scatters)} == {np.dtype(np.float32)}:
             return Ragged(scatters, scale, gain)
         ones = np.ones(len(gain), np.float32)
         return Ragged([each.standardised(gain) for each in scatters], ones, ones * (gain > 0))
 
     def total(self, multipliers: np.ndarray) -> np.ndarray:
-        """The sum of all (features, features)."""
-        return self._matrix(
-            total(self._some(np.flatnonzero(multipliers), multipliers), self._width)
-        )
+        """Return the sum of all scatters (features, features), each times its multiplier."""
+        some = self._some(np.flatnonzero(multipliers), multipliers)
+        return self._matrix(total(some, len(self.gain)))
 
-    def of_components(self, members: Members) -> np.ndarray:
-        """(components, features, features)."""
+    def of_components(self, members: Membership) -> np.ndarray:
+        """Return each component's scatter (components, features, features)."""
         return np.stack([self._matrix(each) for each in self._components(members)])
 
-    def leading(self, members: Members, rank: int) -> np.ndarray:
-        """Factors (components, rank, features) of the components' leading directions."""
-        factors = np.zeros((members.components, rank, self._width), np.float32)
+    def leading(self, members: Membership, rank: int) -> np.ndarray:
+        """Return factors (components, rank, features) of the components' leading directions."""
+        factors = np.zeros((members.components, rank, len(self.gain)), np.float32)
         for own, scatter in zip(factors, self._components(members), strict=True):
             factor = scatter.truncated(rank, self.scale).factor
             own[: len(factor)] = factor * self.gain
         return factors
-
-    @property
-    def _width(self) -> int:
-        return len(self.gain)
 
     def _matrix(self, scatter: Scatter) -> np.ndarray:
         matrix = scatter.matrix()
@@ -99,9 +93,9 @@ class Ragged:
     def _some(self, groups: np.ndarray, multipliers: np.ndarray) -> Iterator[Scatter]:
         return (self.scatters[group].times(float(multipliers[group])) for group in groups)
 
-    def _components(self, members: Members) -> Iterator[Scatter]:
+    def _components(self, members: Membership) -> Iterator[Scatter]:
         between = np.sqrt(members.weights)[:, None] * members.offsets * self.scale
         for component in range(members.components):
             parts = np.flatnonzero((members.component == component) & (members.weights > 0))
             within = self._some(parts, members.multipliers)
-            yield total([Scatter(between[parts]), *within], self._width)
+            yield total([Scatter(between[parts]), *within], len(self.gain))

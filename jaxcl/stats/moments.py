@@ -1,7 +1,8 @@
-"""What every rule is fitted from: packed, weighted statistics, on NumPy or JAX arrays.
+"""`Moments`: the weighted statistics that every rule is fitted from, in NumPy or JAX arrays.
 
-A *part* is some rows of one cell. `Cells` have one part for each cell, and an estimator has one for
-each fold of a cell. Weighting rows, tasks or classes, and holding out a fold, are all `weighted`.
+A *part* is some of the rows of one cell. `Cells` have one part for each cell, and an estimator has
+one for each fold of a cell. Weighting tasks or classes, and holding out a fold, are all done by
+multiplying the parts' weights.
 """
 
 import functools
@@ -14,18 +15,18 @@ import numpy as np
 from jaxcl._core.arrays import Tensor, diagonal, divide, matmul, namespace, segment_sum
 from jaxcl._core.containers import container, static
 from jaxcl.stats._cells import Cells, effective_rows
-from jaxcl.stats.forms import Dense, Members, Ragged
+from jaxcl.stats.forms import Dense, Membership, Ragged
 
 PARTS_PER_PRODUCT = 8192  # Bounds the copies that are made of the means.
 
 
 @container
 class Pooling:
-    """Parts put together by class or by cell. One without weight has zeros."""
+    """Parts pooled by class or by cell. A class or cell that has no weight holds zeros."""
 
-    member: Tensor  # (parts,) the class or cell of each
+    member: Tensor  # (parts,) each part's class or cell
     weights: Tensor
-    typical: Tensor  # the weighted mean of the rows' weights, which estimating a mean uses up
+    typical: Tensor  # the weighted mean of the rows' weights; estimating a mean uses up this much
     means: Tensor
 
     @property
@@ -36,7 +37,7 @@ class Pooling:
 
 @container
 class Moments:
-    """Parts' statistics, with the rows centred. What is derived from them is worked out once."""
+    """The statistics of parts of centred rows. Whatever follows from them is worked out once."""
 
     weights: Tensor  # (parts,) the sum of the rows' weights
     counts: Tensor  # (parts,) the effective number of rows, which no rescaling of weights changes
@@ -50,7 +51,7 @@ class Moments:
     classes: int = static()
     own_scatters: bool = static()  # whether each part is a group of its own
     unbiased: bool = static(default=False)  # whether covariances allow for the estimated means
-    evened: bool = static(default=False)  # whether distances do, so that small classes can win
+    evened: bool = static(default=False)  # whether distances do, so small classes can win
 
     @property
     def features(self) -> int:
@@ -69,11 +70,11 @@ class Moments:
 
     @functools.cached_property
     def spare(self) -> Tensor:
-        """Each part's weight less what its mean uses up: its scatter is this times a covariance."""
+        """Each part's weight, less what its mean uses up. Its scatter is this times a covariance."""
         return self.weights - divide(self.weights, self.counts)
 
     def weighted(self, factors: Tensor) -> "Moments":
-        """The moments with each part's rows' weights multiplied by its factor.
+        """Return the moments with each part's rows' weights multiplied by its factor.
 
         Where parts share a scatter, it is multiplied by the mean of their factors.
         """
@@ -87,16 +88,16 @@ class Moments:
 
     @functools.cached_property
     def by_class(self) -> Pooling:
-        """Each class, over all tasks."""
+        """The parts pooled by class, over all tasks."""
         return self._pool(self.label, self.classes)
 
     @functools.cached_property
     def by_cell(self) -> Pooling:
-        """Each cell in `codes`."""
+        """The parts pooled by cell, in the order of `codes`."""
         return self._pool(self.cell, len(self.codes))
 
     def pooling(self, by: str) -> Pooling:
-        """`by_class` or `by_cell`, by name."""
+        """Return the parts pooled by `"class"` or by `"cell"`."""
         return self.by_cell if by == "cell" else self.by_class
 
     @functools.cached_property
@@ -111,7 +112,7 @@ class Moments:
         return divide(diagonal(self.scatter("class")) + between, self.weights.sum())
 
     def scatter(self, by: str) -> Tensor:
-        """The scatter of all rows about their `"class"`'s or their `"cell"`'s mean."""
+        """Return the scatter of all rows about the mean of their `"class"` or their `"cell"`."""
         if ("scatter", by) not in self._memory:
             pooling, scatter = self.pooling(by), self._within_parts
             for start in range(0, len(self.weights), PARTS_PER_PRODUCT):
@@ -122,19 +123,19 @@ class Moments:
         return self._memory["scatter", by]
 
     def covariance(self, by: str) -> Tensor:
-        """The pooled covariance within classes or cells."""
+        """Return the pooled covariance within classes or cells."""
         return self.scatter(by) * divide(1, self._divisors(by).sum())
 
     def own_scatter(self, by: str) -> Tensor:
-        """Each class's or cell's own scatter (components, features, features)."""
+        """Return each class's or cell's own scatter (components, features, features)."""
         return self.scatters.of_components(self._members(by))
 
     def covariances(self, by: str) -> Tensor:
-        """Each class's or cell's own covariance (components, features, features)."""
+        """Return each class's or cell's own covariance (components, features, features)."""
         return self.own_scatter(by) * divide(1, self._divisors(by))[:, None, None]
 
     def factors(self, by: str, rank: int) -> Tensor:
-        """Their leading directions, as factors F (components, rank, features) of `F' F`."""
+        """Return factors F (components, rank, features) whose `F' F` approximate `covariances`."""
         if ("factors", by, rank) not in self._memory:
             xp, divisors = namespace(self.means), self._divisors(by)
             roots = xp.sqrt(xp.where(divisors > 0, divisors, 1))
@@ -154,11 +155,11 @@ class Moments:
         pooling = self.pooling(by)
         return pooling.weights - pooling.typical if self.unbiased else pooling.weights
 
-    def _members(self, by: str) -> Members:
+    def _members(self, by: str) -> Membership:
         assert self.own_scatters
         pooling = self.pooling(by)
         offsets = self.means - pooling.means[pooling.member]
-        return Members(
+        return Membership(
             pooling.member, len(pooling.weights), self.weights, offsets, self.multipliers
         )
 
@@ -172,7 +173,7 @@ class Moments:
 
 
 def of_cells(cells: Cells) -> tuple[Moments, Tensor]:
-    """The moments of a grid of cells, and the centre that has been taken off their means."""
+    """Return the moments of a grid of cells, and the centre that was taken off their means."""
     tasks, classes, features = cells.means.shape
     weights, means = cells.weights.ravel(), cells.means.reshape(-1, features)
     anchor = means[weights.argmax()]  # Measured from here, a constant column is exactly zero.

@@ -39,7 +39,9 @@ class Statistics:
         self.task, self.label = task_of(store.keys), label_of(store.keys)
         self.rows, self.weight, self.form = store.rows, store.weights, store.form
 
-    def view(self, by_task: Weights = None, by_class: Weights = None, *, kernel: bool = False) -> View:
+    def view(
+        self, by_task: Weights = None, by_class: Weights = None, *, kernel: bool = False
+    ) -> View:
         """Return the view under these weights. For the `kernel` rule, waiting rows count as kept."""
         summary = self._summary
         view = View.of(summary.store, self.classes, by_task, by_class)

@@ -69,7 +69,9 @@ class Summary:
     @property
     def stores(self) -> list[Store]:
         """The store of the features, and the kernel rule's if it has one."""
-        return [self.store, self.kernel.store] if self.kernel and self.kernel.store else [self.store]
+        return (
+            [self.store, self.kernel.store] if self.kernel and self.kernel.store else [self.store]
+        )
 
     @property
     def relu_weights(self) -> np.ndarray | None:
@@ -90,7 +92,10 @@ class Summary:
         more = len(encoding.indicators) - len(self.encoding.indicators)
         grown, ready = replace(self.store, features=self.store.features + more), self
         taken, filled = kept.size if kept.most else 0, []
-        if taken + grown.size(counts) > budget.memory or budget.covariance not in ("auto", grown.form):
+        if taken + grown.size(counts) > budget.memory or budget.covariance not in (
+            "auto",
+            grown.form,
+        ):
             form = replace(budget, taken=taken).form(grown, counts)
             ready = replace(self, store=self.store.in_form(form))
         if encoding.indicators:
@@ -162,7 +167,9 @@ class Summary:
         shares = self.store.means(slice(self.width, None))
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
         blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
-        return self._recoded(Encoding(used, frozenset(blank))).without_stale_limits()._with_mean_fill()
+        return (
+            self._recoded(Encoding(used, frozenset(blank))).without_stale_limits()._with_mean_fill()
+        )
 
     def without_stale_limits(self) -> "Summary":
         """Drop a column's limits in each task that has only gaps there."""
@@ -178,7 +185,9 @@ class Summary:
     def _recoded(self, encoding: Encoding) -> "Summary":
         """Take on an encoding's indicators, but keep our fills. A new indicator was zero so far."""
         old, kernel = self.encoding, self.kernel
-        encoding = replace(encoding, fill={x: old.fill[x] for x in old.fill.keys() & encoding.filled})
+        encoding = replace(
+            encoding, fill={x: old.fill[x] for x in old.fill.keys() & encoding.filled}
+        )
         if encoding.indicators == old.indicators:
             return replace(self, encoding=encoding)
         if self.relu_features:

@@ -151,7 +151,9 @@ class View:
         number = np.flatnonzero(part >= 0)
         _, cell = np.unique(store.keys & CELL, return_inverse=True)
         own, its_cell = batch.weights[number], cell[part[number]]
-        weight = own * np.bincount(cell, store.weights)[its_cell] / np.bincount(its_cell, own)[its_cell]
+        weight = (
+            own * np.bincount(cell, store.weights)[its_cell] / np.bincount(its_cell, own)[its_cell]
+        )
 
         def without(rows: np.ndarray) -> tuple[Moments, np.ndarray]:
             rows_of = {int(store.keys[at]): rows[some] for at, some in rows_by_code(part[rows])}

@@ -49,7 +49,9 @@ def wild_values(
         wild = distances > ladder[:-1][ladder[1:] > step * ladder[:-1]].min(initial=np.inf)
         # A pixel that is seldom bright is not wild for being as bright as many other pixels.
         values = X[wild, column, None]
-        wild[wild] = ((values >= low - width) & (values <= high + width))[:, width > 0].mean(1) <= 0.25
+        wild[wild] = ((values >= low - width) & (values <= high + width))[:, width > 0].mean(
+            1
+        ) <= 0.25
         # A class of several rows that all lie far out is just unlike the others.
         rows = np.bincount(label)
         wild &= ((rows == 1) | (np.bincount(label, wild) < rows))[label]
@@ -146,7 +148,9 @@ def _survey(store: Store, suspect: np.ndarray) -> tuple[dict[int, np.ndarray], n
     totals = (np.bincount(group, each)[:, None] for each in (rows, weights))
     spoils = _outweighing(squares, siblings, *totals)
     wild = spoils[group].any(1)
-    own_rows, own_kept = (np.bincount(siblings[group], x)[siblings[group]] for x in (rows, rows * ~wild))
+    own_rows, own_kept = (
+        np.bincount(siblings[group], x)[siblings[group]] for x in (rows, rows * ~wild)
+    )
     class_rows, class_kept = (np.bincount(label, x)[label] for x in (rows, rows * ~wild))
     # A whole class or task that is unlike the others is no mistake. A cell of one row may be one,
     # and so may a small cell whose own rows disagree.

@@ -98,7 +98,7 @@ def cases(arguments):
 
 def sweep(model, X, y):
     """Yield each constant's name and value, with the regret, forecast or false alarms it gives."""
-    search, errors = model._predictor().search, hindsight.errors(model, X, y)
+    search, errors = model.predictor().search, hindsight.errors(model, X, y)
     linear = [each for each in errors if each.rule == "discriminant"]
     first, _ = search.best_linear()
     trial = search.trial(search.ranking_splits, list(errors), known=False)

@@ -126,7 +126,7 @@ def test_tasks_are_taken_as_predict_takes_them(check, path):
 def test_a_file_has_only_what_its_task_needs(path, rule, task_classes):
     model = ContinualClassifier(rule, task_classes=task_classes).fit(X, Y, TASK)
     jaxcl.export(model, path, task=2)
-    before, scorer = path.read_bytes(), model._predictor().rule_for(2)[0].scorer
+    before, scorer = path.read_bytes(), model.predictor().rule_for(2)[0].scorer
     if rule == "mixture":
         scorer.centres[scorer.tasks != 2] += 1
     elif rule == "transfer":

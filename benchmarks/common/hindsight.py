@@ -10,7 +10,7 @@ from jaxcl.selection.search import scores
 
 def errors(model, X, y):
     """Return the error on these rows of each discriminant, and of mixtures with both targets."""
-    predictor = model._predictor()
+    predictor = model.predictor()
     predictor.describe_rule()  # This makes it choose.
     search, chosen = predictor.search, predictor.fitted.selection.choice
     folds, X = search.folds, search.view.standardised(X)

@@ -145,3 +145,9 @@ def require(holds: Any, complaint: str) -> None:
     """Raise `ValueError(complaint)` unless a condition holds."""
     if not holds:
         raise ValueError(complaint)
+
+
+def format_bytes(count: float) -> str:
+    """Return a number of bytes as text, such as `"1.5 GiB"`."""
+    power = min(max(int(count).bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"

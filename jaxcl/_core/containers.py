@@ -86,10 +86,16 @@ def container_name(cls: type) -> str:
     return f"{package}.{cls.__name__}"
 
 
+def _fields(value: Any) -> dict[str, Any]:
+    """Return what a pickle holds. Cached properties stay out, so using a value changes no pickle."""
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
 @dataclass_transform(frozen_default=True, field_specifiers=(static, checked, array))
 def container(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass that JAX can trace through, and that can be saved."""
     CONTAINERS[container_name(cls)] = cls
+    cls.__getstate__ = _fields  # type: ignore[assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 

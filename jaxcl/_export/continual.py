@@ -16,7 +16,8 @@ from jaxcl._core.containers import container, container_name
 from jaxcl._export.graph import Network, Value
 from jaxcl._export.table import FileInputs
 from jaxcl._host import ids
-from jaxcl.rules.fitted import ABSENT, Scorer, evaluate, expanded
+from jaxcl.features.encoding import with_random_features
+from jaxcl.rules.fitted import ABSENT, Scorer, evaluate
 
 
 @container
@@ -34,7 +35,7 @@ class TrimmedScorer:
 
 def network(model: Any, task: Any = None) -> Network:
     """Record what `predict_proba` gives for this task."""
-    predictor = model._predictor()
+    predictor = model.predictor()
     learned = predictor.state
     rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
@@ -44,7 +45,7 @@ def network(model: Any, task: Any = None) -> Network:
     X = inputs.features(rule.centre[: len(in_gaps)], in_gaps)
     if rule.projection is not None:  # Random features are made from rows that are not centred.
         random = np.arange(len(in_gaps), len(rule.centre))
-        features = expanded(inputs.features(0 * in_gaps, in_gaps), rule.projection)
+        features = with_random_features(inputs.features(0 * in_gaps, in_gaps), rule.projection)
         X = np.hstack([X, features[:, random] - rule.centre[random]])
     # The centre and the random features are done, so the rest of the rule must skip them.
     rest = replace(rule, scorer=TrimmedScorer(rule.scorer), projection=None, centre=0)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl._core.checks import format_bytes
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host import ids
 from jaxcl._host.disk import replacing
-from jaxcl._host.limits import format_bytes
 from jaxcl.files.disk_format import is_model
 
 # These are the versions of ONNX 1.8, from 2020, so that old runtimes load the file too.

@@ -17,9 +17,12 @@ import jaxcl
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters import ADAPTERS, Adapter
 from jaxcl.cli.startup import start_jax
+from jaxcl.estimators import continual_state  # noqa: F401 (`read` must find its container.)
+from jaxcl.estimators.continual_options import ContinualOptions
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
-from jaxcl.files.saving import load, load_to_predict, save
+from jaxcl.files.disk_format import as_damage
+from jaxcl.files.saving import load, read, save
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # `--set` takes either spelling.
 
@@ -57,7 +60,18 @@ def open_to_predict(path: Path, text_model: str | None, *uses: str) -> Adapter:
     """Load a model as `open_model` does, but only to predict. It accepts gaps in any column."""
     start_jax()
     options = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
-    return _require_learned(_adapter(load_to_predict(path, **options), path, uses), path)
+    kind, saved = read(path)
+    if kind == "ContinualClassifier" and (learned := saved[1]):  # It then needs no scikit-learn.
+        with as_damage(path):
+            given = ContinualOptions(**saved[0] | options)
+        model = Predictor.of(learned, checked_options(given, learned.state))
+    elif kind in ADAPTERS:
+        with as_damage(path):
+            model = getattr(jaxcl, kind).from_snapshot(*saved)
+        model = model.set_params(**options) if hasattr(model, "missing") else model
+    else:
+        model = saved
+    return _require_learned(_adapter(model, path, uses), path)
 
 
 def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
@@ -81,10 +95,7 @@ def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
     for setting in settings:
         _apply(setting, model)
     # Otherwise a table that is skipped would not show a wrong option.
-    if hasattr(model, "_check"):
-        model._check()
-    else:
-        checked_options(model, getattr(model, "state_", None))
+    checked_options(model, getattr(model, "state_", None))
     return adapter
 
 

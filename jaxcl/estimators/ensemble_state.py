@@ -15,12 +15,12 @@ import numpy as np
 import psutil
 
 from jaxcl import ensemble, ist
-from jaxcl._core.checks import number, require, settings_of, several
+from jaxcl._core.checks import format_bytes, number, require, settings_of, several
 from jaxcl._core.codes import positions, ranks, rows_by_code
 from jaxcl._core.containers import array, checked, container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit, format_bytes
+from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit
 from jaxcl.ensemble.contrasts import ContrastTable, outputs
 from jaxcl.ensemble.lanes import Lane, LaneKind
 from jaxcl.estimators.by_id import ById, Roster

@@ -21,8 +21,9 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import FewClassesWarning, warn
 from jaxcl.estimators.learned import FittedAttributes, Learned
+from jaxcl.features.encoding import with_random_features
 from jaxcl.rules import registry
-from jaxcl.rules.fitted import ABSENT, Rule, evaluate, expanded, passes, probabilities
+from jaxcl.rules.fitted import ABSENT, Rule, evaluate, passes, probabilities
 from jaxcl.selection import Search, choose, search_for, sets
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
@@ -147,7 +148,7 @@ class Predictor(FittedAttributes):
         scores = np.zeros(len(table.X))
         for some in passes(novelty, np.arange(len(scores)), len(self._labels)):
             with np.errstate(over="ignore"):
-                features = expanded(self._encoded(table, some), self.state.relu_weights)
+                features = with_random_features(self._encoded(table, some), self.state.relu_weights)
                 scores[some] = novelty.scores(novelty.view.standardised(features))
         return scores
 

@@ -7,7 +7,6 @@ import numpy as np
 from jaxcl._core.codes import positions
 from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.online_state import SETTINGS, FeatureLayout, OnlineState
-from jaxcl.features.encoding import Encoding
 from jaxcl.files import legacy
 from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import StoredStream
@@ -23,7 +22,7 @@ def read(
     log = ErrorLog(rows, mistakes, tensors["recent"].tobytes(), span, totals, drifts)
     stream: Any = StoredStream(legacy.tree(state["stream"], tensors), log)
     places = tensors.get("places", np.arange(len(origin)))
-    layout = FeatureLayout(columns, Encoding.loaded(state), places, origin, tensors.get("opening"))
+    layout = FeatureLayout(columns, legacy.encoding(state), places, origin, tensors.get("opening"))
     settings = SETTINGS.check("settings", options["settings"] or {})
     batches = BatchLog(dict.fromkeys(state["batches"], (None,)))
     return Learned(OnlineState(settings, positions(state["classes"]), layout, stream), batches)

@@ -7,15 +7,20 @@ from typing import Any
 import numpy as np
 
 from jaxcl.estimators.learned import BatchLog
+from jaxcl.features.encoding import Encoding
 from jaxcl.files import walker
-from jaxcl.files._old_saving import _columns
 from jaxcl.files.disk_format import Contents
+from jaxcl.tables.schema import Schema, TextColumns
 
 Tensors = Mapping[str, np.ndarray]
 
 # For each estimator, the module whose `read(state, tensors, columns, options, version)` returns its
 # `Learned`.
-READERS = {"OnlineClassifier": "_legacy_online", "PersonalizedEnsemble": "_legacy_ensemble"}
+READERS = {
+    "ContinualClassifier": "_legacy_continual",
+    "OnlineClassifier": "_legacy_online",
+    "PersonalizedEnsemble": "_legacy_ensemble",
+}
 # Containers that have another name today. Their fields are the same.
 RENAMED: dict[str, str] = {
     "ist.Tableau": "ist.SimplexTableau",
@@ -73,3 +78,17 @@ def batches(state: dict[str, Any], tensors: Tensors, owners: list[Any]) -> Batch
     members = np.split(tensors["batches.members"], tensors["batches.sizes"].cumsum())[:-1]
     taught = (tuple(owners[position] for position in each.tolist()) for each in members)
     return BatchLog(zip(state["batches"], taught, strict=True))
+
+
+def encoding(state: dict[str, Any]) -> Encoding:
+    """Return a state's categories and gaps, which only format 3 could hold."""
+    own = state.get("encoding", {"indicators": [], "blank": [], "fill": []})
+    return Encoding(
+        tuple(map(tuple, own["indicators"])), frozenset(own["blank"]), dict(own["fill"])
+    )
+
+
+def _columns(description: dict[str, Any]) -> Schema:
+    count, names, odd_names, text = [*description["columns"], None, None][:4]
+    text = text and TextColumns(tuple(text[0]), *text[1:])
+    return Schema(count, names and tuple(names), odd_names and tuple(odd_names), text)

@@ -16,7 +16,7 @@ from jaxcl._core.containers import container_name
 from jaxcl._core.forks import check_not_forked
 from jaxcl._host import ids
 from jaxcl.estimators.learned import BatchLog, Learned
-from jaxcl.files import _old_saving, disk_format, legacy, walker
+from jaxcl.files import disk_format, legacy, walker
 from jaxcl.files.disk_format import Contents, as_damage
 
 ESTIMATORS = [name for name in jaxcl.__all__ if name[0].isupper()]
@@ -57,8 +57,6 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         >>> jaxcl.load(path).predict([[8]]).tolist()
         ['dog']
     """
-    if hasattr(model, "_snapshot"):
-        return _old_saving.save(model, path)
     contents = _encode(*_taken_apart(model))
     with as_damage(Path(path), "was not written, as it could not be read again ({})."):
         _decode(contents, copy=False)
@@ -91,22 +89,9 @@ def read(path: Path) -> tuple[str, Any]:
     with as_damage(path):
         kind = contents.description["kind"]
         check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
-        if kind in ESTIMATORS and contents.version < 4 and kind not in legacy.READERS:
-            return "old", _old_saving._decode(_old_saving._checked(contents))
         if contents.version < disk_format.VERSION:  # It is then checked as any other file is.
             contents = _encode(kind, legacy.read(contents))
         return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
-
-
-def load_to_predict(path: Path, **reading: Any) -> Any:
-    """Do as `load`, but give a classifier of tables these options."""
-    contents = disk_format.read(path)
-    with as_damage(path):
-        is_continual = contents.description["kind"] == "ContinualClassifier"
-    if is_continual:
-        return _old_saving.load_to_predict(path, **reading)
-    model = load(path)
-    return model.set_params(**reading) if hasattr(model, "missing") else model
 
 
 def _taken_apart(model: Any) -> tuple[str, Any]:

@@ -16,6 +16,7 @@ from jaxcl._core.arrays import Tensor, matmul, namespace
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.shapes import broadcast, check_shape
+from jaxcl.features.encoding import with_random_features
 
 ABSENT = -1e30  # The logit of a class that is ruled out. Unlike -inf, zero times it is zero.
 NUMBERS_PER_PASS = 2**20  # So many intermediate numbers stay in a core's cache.
@@ -80,14 +81,6 @@ class Rule:
     knee: Tensor | None = None  # the gap to the best score at which `softened` bends
 
 
-def expanded(X: Tensor, projection: Tensor | None) -> Tensor:
-    """Append the random ReLU features to rows."""
-    if projection is None:
-        return X
-    xp = namespace(X, projection)
-    return xp.hstack([X, xp.maximum(matmul(X.astype(projection.dtype), projection), 0)])
-
-
 def softened(scores: Tensor, knee: Tensor | None) -> Tensor:
     """Shrink gaps to the best score that pass the `knee` to a logarithm, as heavy tails would."""
     if knee is None:
@@ -113,7 +106,9 @@ def passes(scorer: Any, rows: np.ndarray, classes: int) -> list[np.ndarray]:
 
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
     """Compute `logits` without checks or compiling, on arrays that are all NumPy's or all JAX's."""
-    X = ((expanded(X, rule.projection) - rule.centre) * rule.gain).astype(rule.temperature.dtype)
+    X = ((with_random_features(X, rule.projection) - rule.centre) * rule.gain).astype(
+        rule.temperature.dtype
+    )
     allowed = allowed & rule.present
     scores, xp = rule.scorer.scores(X, task, allowed), namespace(X)
     if rule.knee is not None:

@@ -11,7 +11,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxcl import sharding
-from jaxcl._host.limits import format_bytes, parse_bytes
+from jaxcl._core.checks import format_bytes
+from jaxcl._host.limits import parse_bytes
 from jaxcl._host.terminal import progress
 
 PROGRAMS_KEPT = 64  # Each holds its machine code and its constants.

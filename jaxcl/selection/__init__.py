@@ -26,7 +26,7 @@ from dataclasses import replace
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.selection.choice import Extent, Request, Selection
 from jaxcl.selection.search import Search
-from jaxcl.stats.view import Statistics
+from jaxcl.stats.statistics import Statistics
 
 # The search for each kind of statistics. Each loads on first use, since the last needs optax.
 SEARCHES = {

@@ -19,7 +19,7 @@ from jaxcl.selection.folds import Folds, Splits
 from jaxcl.selection.search import Search
 from jaxcl.selection.vote_search import VoteSearch
 from jaxcl.selection.weighting import Attempt
-from jaxcl.stats.view import Statistics
+from jaxcl.stats.statistics import Statistics
 
 
 @container

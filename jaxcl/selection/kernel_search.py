@@ -22,7 +22,7 @@ from jaxcl.selection.moment_search import MomentSearch
 from jaxcl.selection.ridge_formulas import LeaveOut, best_penalties
 from jaxcl.selection.trial import Measured, Trial
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.view import Statistics
+from jaxcl.stats.statistics import Statistics
 
 ROWS_AT_ONCE = 4096
 

@@ -23,7 +23,8 @@ from jaxcl.selection.search import HeldOutTurn, Scores, Search
 from jaxcl.selection.spread import final_spread
 from jaxcl.selection.trial import Trial
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.view import Statistics, View
+from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.view import View
 
 VERY_WIDE = 4096  # features. A search would take an hour, and a few rows could not tell much.
 

@@ -14,7 +14,8 @@ from jaxcl.selection.folds import Folds, Splits
 from jaxcl.selection.modelled import Modelled
 from jaxcl.selection.trial import Measured, Trial
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.view import Statistics, View
+from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.view import View
 
 Scores = dict[Settings, np.ndarray]
 HeldOutTurn = tuple[

@@ -15,9 +15,9 @@ from jax import Array
 
 from jaxcl import oscl
 from jaxcl._core.arrays import divide
+from jaxcl._core.checks import format_bytes
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.padding import bucket
-from jaxcl._host.limits import format_bytes
 from jaxcl.rules import registry
 from jaxcl.rules.fitted import Rule
 from jaxcl.rules.votes import PosedProblem
@@ -29,7 +29,7 @@ from jaxcl.selection.proxies import Questions
 from jaxcl.selection.search import HeldOutTurn, Scores, Search
 from jaxcl.selection.trial import answers, joined_scores
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.view import Statistics
+from jaxcl.stats.statistics import Statistics
 
 FAR_ORIGIN = 200  # spans from the origin, where products of means round off classes' differences
 

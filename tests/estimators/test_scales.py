@@ -128,7 +128,7 @@ def test_rare_pixels_and_a_class_unlike_the_others_are_not_wild():
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             model = ContinualClassifier("discriminant").fit(rows, y)
-        assert model._predictor().search.folds.rows.sum() == len(y)
+        assert model.predictor().search.folds.rows.sum() == len(y)
 
 
 @pytest.mark.parametrize("each", [1, 2, 3, 5])

@@ -136,7 +136,7 @@ def test_a_column_of_gaps_may_turn_out_to_hold_anything_and_a_constant_stays_one
         for task in range(3):
             pieces.partial_fit(frame[task == TASK], Y[task == TASK], task=task)
         assert_allclose(pieces.predict_proba(frame), whole.predict_proba(frame), atol=2e-3)
-        assert pieces._predictor().search.view.gain[5] == 0
+        assert pieces.predictor().search.view.gain[5] == 0
 
 
 ROWS = range(len(X))

@@ -25,7 +25,7 @@ class ContinualAdapter(Adapter):
     def prepare(self) -> None:
         """Choose the settings, and fit the rules."""
         if self.has_learned:
-            self.model._predictor().prepare()
+            self.model.predictor().prepare()
 
     def answer_names(self, extras: Extras) -> list[str]:
         """Add the headings for a set of labels and for novelty."""

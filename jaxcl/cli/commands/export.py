@@ -19,9 +19,9 @@ def export(
 
     Example: jaxcl export model.jaxcl model.onnx
     """
+    from jaxcl._core.checks import format_bytes
     from jaxcl._export import file, network
     from jaxcl._host.ids import listing
-    from jaxcl._host.limits import format_bytes
     from jaxcl.cli import models
     from jaxcl.tables.roles import like
 

@@ -123,7 +123,7 @@ def test_batch_sizes_compile_little(compilations):
 
 def test_groups_share_a_fold():
     model = ContinualClassifier().fit(X, Y, TASK, groups=TASK)
-    assert len({key[:2] for key in model._learned.store.parts}) == 2
+    assert len(model.state_.summary.store.parts) == 2 * 3  # Each cell is in one fold.
 
 
 def test_columns_are_matched_by_name():
@@ -168,7 +168,7 @@ REFUSALS = {
     "shrinkage must": lambda m: copy.copy(m).set_params(shrinkage=2).partial_fit(X, Y),
     "memory must": lambda m: copy.copy(m).set_params(memory="lots").partial_fit(X, Y),
     "only fit can change": lambda m: copy.copy(m).set_params(folds=3).partial_fit(X, Y),
-    "task 0 has -1": lambda m: (
+    r"task_weights\[0\] must be .* not -1": lambda m: (
         copy.copy(m).set_params(rule="oscl", task_weights={0: -1}).predict(X)
     ),
     "all zero": lambda m: (

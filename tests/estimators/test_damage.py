@@ -13,7 +13,7 @@ import pytest
 import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, ist, rules, stats
 from jaxcl.files import disk_format as _disk_format
-from jaxcl.files.saving import load_to_predict
+from jaxcl.files.saving import read
 from tests.estimators.samples import ballots, blobs
 
 (X, Y, TASK), (VOTES, LABELS, USER) = blobs(), ballots()
@@ -62,7 +62,7 @@ def test_any_spoiled_tensor_is_called_damage(kind, tmp_path):
         if name.startswith("rules.") and tensors.get(name, X).dtype == np.int64:
             continue  # A fitted rule's whole numbers have no range on record.
         _disk_format.write(path, contents._replace(tensors=tensors))
-        for load in (jaxcl.load, load_to_predict):
+        for load in (jaxcl.load, read):
             with pytest.raises(ValueError, match=f"{re.escape(str(path))} is damaged"):
                 load(path)
 
@@ -96,7 +96,7 @@ def test_a_file_is_never_replaced_by_one_that_would_not_load(tmp_path):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="was not written"):
         jaxcl.save(model.set_params(task_weights={(1, 2): 3}), path)
-    next(iter(model.set_params(task_weights=None)._learned.store.parts.values())).mean[0] = np.nan
+    next(iter(model.set_params(task_weights=None).state_.summary.store.parts.values())).mean[0] = np.nan
     with pytest.raises(ValueError, match=r"was not written.*'means'"):
         jaxcl.save(model, path)
     assert path.read_bytes() == before

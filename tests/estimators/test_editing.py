@@ -94,7 +94,7 @@ def test_a_task_and_its_batch_go_with_their_last_rows():
     model.set_params(task_weights={7: 2.0}).partial_fit(X[:60], Y[:60], task=7, groups=groups)
     model.partial_fit(QUERIES[:5], Y[:5], task=0, batch_id="late")
     model.unlearn(X[:60], Y[:60], 7, groups=groups).unlearn(QUERIES[:5], Y[:5], 0, batch_id="late")
-    assert (model.task_weights, model._learned.batches, model._learned.grouped) == ({}, {}, set())
+    assert (model.task_weights, dict(model.batches_), model.state_.grouped) == ({}, {}, set())
     assert_same(model, fitted("default"))
     assert not model.unlearn(X, Y, TASK).__sklearn_is_fitted__()
 
@@ -115,10 +115,10 @@ NEVER_LEARNED = {
 def test_rows_that_cannot_have_been_learned_are_refused(name):
     options, rows, given = NEVER_LEARNED[name]
     model = ContinualClassifier(**options).fit(rows, Y[: len(rows)])
-    before = model._learned
+    before = model.state_
     with pytest.raises(ValueError, match="never learned"):
         model.unlearn(*given)
-    assert model._learned is before
+    assert model.state_ is before
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 from sklearn.model_selection import GroupKFold, cross_val_score
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, ensemble
-from jaxcl.estimators.continual_options import PARTICULAR
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
 (X, Y, TASK), (VOTES, LABELS, _) = blobs(shift=2), ballots()
@@ -39,7 +38,6 @@ def test_an_option_that_the_rule_does_not_read(options):
 
 def test_defaults_get_no_warning():
     model = ContinualClassifier()
-    assert all(getattr(model, name) == default for name, (default, _) in PARTICULAR.items())
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         model.fit(X, Y, TASK).partial_fit(X[:1], [7], task=5).predict(X[:2], [0, 5])

@@ -32,7 +32,7 @@ def taught(rows, **options):
 
 
 def assert_same(ours, theirs):
-    assert ours._learned.encoding.indicators == theirs._learned.encoding.indicators
+    assert ours.state_.encoding.indicators == theirs.state_.encoding.indicators
     assert_allclose(ours.predict_proba(NEW), theirs.predict_proba(NEW), atol=2e-3)
 
 
@@ -49,7 +49,7 @@ def test_the_statistics_are_those_of_a_table_encoded_by_hand():
     peer = LinearDiscriminantAnalysis().fit(by_hand(X), Y)
     assert (ours.predict(X) == peer.predict(by_hand(X))).mean() > 0.99
     for label in range(3):
-        part, own = ours._learned.store.parts[0, None, label], by_hand(X)[label == Y]
+        part, own = ours.state_.summary.store.ordered[label], by_hand(X)[label == Y]
         assert_allclose(part.mean[2], own["weight"].mean(), rtol=1e-12)
         assert_allclose(part.shape[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
         centred = own["weight"] - own["weight"].mean()
@@ -90,7 +90,7 @@ def test_the_kernel_rule_learns_what_two_categories_say_together():
 
 def test_weights_count_in_the_mean_and_a_weightless_row_brings_no_category():
     weights = np.where(X["shop"] == "secret1", 0, 1 + Y)
-    encoding = model().fit(X, Y, sample_weight=weights)._learned.encoding
+    encoding = model().fit(X, Y, sample_weight=weights).state_.encoding
     given = X["weight"].notna()
     assert_allclose(encoding.fill[2], np.average(X["weight"][given], weights=weights[given]), 1e-12)
     assert list(encoding.categories[3]) == ["main", "secret0", "secret2"]
@@ -109,8 +109,8 @@ def test_any_frame_and_any_spelling_gives_one_model():
 def test_other_models_may_have_their_columns_in_another_order_or_other_categories():
     other = model().fit(X[TASK == 2].iloc[:, ::-1], Y[TASK == 2], 2)
     merged, whole = taught(TASK < 2).merge(other), taught(TASK >= 0)
-    assert merged._learned.encoding.indicators == whole._learned.encoding.indicators
-    assert_allclose(merged._learned.usual, whole._learned.usual, atol=1e-9)
+    assert merged.state_.encoding.indicators == whole.state_.encoding.indicators
+    assert_allclose(merged.state_.usual, whole.state_.usual, atol=1e-9)
     tuned = taught(TASK < 2, rule="discriminant")
     error = tuned.tune_task_weights("mean", held_out=other)[2]
     assert abs(error - (1 - tuned.score(X[TASK == 2].assign(shop="main"), Y[TASK == 2]))) < 0.1
@@ -221,7 +221,7 @@ def test_named_categories_keep_long_ids_masks_and_numeric_names():
         == 1
     )
     masked = np.ma.masked_equal([[1.0, 1], [-999, 2], [3, 1]], -999)
-    assert model(categorical=1).fit(masked, [0, 1, 0])._learned.encoding.fill == {0: 2}
+    assert model(categorical=1).fit(masked, [0, 1, 0]).state_.encoding.fill == {0: 2}
 
 
 def test_a_column_of_gaps_takes_anything_at_prediction():

@@ -124,7 +124,7 @@ def test_too_few_rows_give_every_class_and_none_a_refusal():
     assert ContinualClassifier(keep_rows=9).fit(X[:15], Y[:15]).predict_set(X, 0.99).all()
     with pytest.raises(ValueError, match="keep_rows"):
         ContinualClassifier().fit(X, Y).predict_set(X)
-    with pytest.raises(ValueError, match="between 0 and 1, not 90"):
+    with pytest.raises(ValueError, match=r"coverage must be .*\(0, 1\), not 90"):
         ContinualClassifier(keep_rows=9).fit(X, Y).predict_set(X, 90)
 
 

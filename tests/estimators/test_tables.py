@@ -51,9 +51,9 @@ def test_the_statistics_are_those_of_a_table_encoded_by_hand():
     for label in range(3):
         part, own = ours.state_.summary.store.ordered[label], by_hand(X)[label == Y]
         assert_allclose(part.mean[2], own["weight"].mean(), rtol=1e-12)
-        assert_allclose(part.shape[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
+        assert_allclose(part.spread[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
         centred = own["weight"] - own["weight"].mean()
-        assert_allclose(part.shape[1, 2], (centred**3).sum() / (centred**2).sum(), atol=1e-4)
+        assert_allclose(part.spread[1, 2], (centred**3).sum() / (centred**2).sum(), atol=1e-4)
 
 
 @pytest.mark.parametrize("options", FORMS, ids=str)

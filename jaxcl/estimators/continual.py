@@ -117,7 +117,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             The model itself.
         """
         options, _, batches = self._to_learn(afresh=True)
-        state, _ = self._learn(options, None, X, y, None, task, groups, sample_weight)
+        state, _ = self._learn(options, None, X, y, groups, owners=task, weights=sample_weight)
         if state is None:
             cause = "sample_weight is zero for every row" if np.size(y) else "X has 0 rows"
             raise ValueError(f"{cause}, and fit needs at least one row to learn")
@@ -154,7 +154,8 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         if self._is_repeat(batch_id):
             return self
         options, state, batches = self._to_learn()
-        state, taught = self._learn(options, state, X, y, classes, task, groups, sample_weight)
+        given = {"classes": classes, "owners": task, "weights": sample_weight}
+        state, taught = self._learn(options, state, X, y, groups, **given)
         if not taught:
             return self
         return self._commit(state, batches.with_batch(batch_id, taught), self._retained(options))
@@ -288,7 +289,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         """
         state, batches = self.state_, self.batches_
         options = checked_options(self, state)
-        rows, given = self._read(options, state, X, y, None, task, sample_weight)
+        rows, given = self._read(options, state, X, y, owners=task, weights=sample_weight)
         named = [] if batch_id is None else [ids.plain(batch_id, "batch_id")]
         ids.check_known("batch_id", named, batches)
         if not len(used := _used(given)):
@@ -425,31 +426,15 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
                 fitted = Predictor.of(learned, checked_options(self, state, options)).fitted
         return options, Learned(state, learned.batches, fitted)
 
-    def _read(
-        self,
-        options: ContinualOptions,
-        state: ContinualState | None,
-        X: Any,
-        y: Any,
-        classes: Any,
-        task: Any,
-        sample_weight: Any,
-    ) -> tuple[Rows, Batch]:
+    def _read(self, options: Any, state: Any, X: Any, y: Any, **others: Any) -> tuple[Rows, Batch]:
+        """Check a call's arguments. The `others` are those of `read_batch`."""
         options._warn_of_unused()
-        known = (
-            (state.columns, state.summary.encoding) if state else (_columns_of_map(options), None)
-        )
-        rows = read_rows(X, *known, options, type(self).__name__)
-        given = read_batch(
-            self,
-            len(rows.X),
-            y,
-            classes=classes,
-            weights=sample_weight,
-            owners=task,
-            known_classes=state.classes[-1:] if state else (),
-            known_owners=state.tasks[-1:] if state else (),
-        )
+        if state is None:
+            rows = read_rows(X, _columns_of_map(options), None, options, type(self).__name__)
+        else:
+            rows = read_rows(X, state.columns, state.summary.encoding, options, type(self).__name__)
+            others |= {"known_classes": state.classes[-1:], "known_owners": state.tasks[-1:]}
+        given = read_batch(self, len(rows.X), y, **others)
         if (weights := given.weights) is None:
             return rows, given
         largest = np.fmax.reduce(np.abs(_numbers(rows)), axis=1)
@@ -461,18 +446,10 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         return rows, replace(given, weights=np.where(weights < 1 / MOST_WEIGHT, 0, weights))
 
     def _learn(
-        self,
-        options: ContinualOptions,
-        state: ContinualState | None,
-        X: Any,
-        y: Any,
-        classes: Any,
-        task: Any,
-        groups: Any,
-        sample_weight: Any,
+        self, options: Any, state: Any, X: Any, y: Any, groups: Any, **others: Any
     ) -> tuple[ContinualState | None, list[Id]]:
         """Return the state with these rows, and the tasks that they taught."""
-        rows, given = self._read(options, state, X, y, classes, task, sample_weight)
+        rows, given = self._read(options, state, X, y, **others)
         if not len(used := _used(given)):
             return state, []
         needed = rows.encoding(state and state.summary.encoding, used)

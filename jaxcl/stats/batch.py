@@ -61,7 +61,8 @@ class RowsByPart:
         """
         length = max(NUMBERS_AT_ONCE // features, 1)
 
-        def of_part(every: np.ndarray) -> Iterator[Piece]:
+        def pieces_of(key: int) -> Iterator[Piece]:
+            every = self.rows_of[key]
             for start in range(0, len(every), length):
                 some = every[start : start + length]
                 rows = expand(self.X[some])
@@ -72,7 +73,7 @@ class RowsByPart:
                     extremes[:, filled] = np.fmin.reduce(given), np.fmax.reduce(given)
                 yield part, scatter, extremes
 
-        return [(key, of_part(rows)) for key, rows in self.rows_of.items()]
+        return self.rows_of, pieces_of
 
     def _count(self, some: np.ndarray) -> int:
         return len(some) if self.copies is None else int(self.copies[some].sum())

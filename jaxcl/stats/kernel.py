@@ -108,7 +108,7 @@ class KernelStats:
 def _plus(store: Store, batch: RowsByPart, expand: Expansion, budget: Budget) -> Store:
     batch = batch.in_one_fold()
     form = budget.form(store, store.counts() + batch.counts())
-    return store.in_form(form).plus(batch.pieces(expand, store.features))
+    return store.in_form(form).plus(*batch.pieces(expand, store.features))
 
 
 def expansion(feature_map: FourierMap, encoding: Encoding) -> Expansion:

@@ -11,7 +11,7 @@ each part has its own arrays: with all means in one array, every new row would c
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -96,7 +96,8 @@ class Part:
 # Some rows of one part: their statistics, what they add to the scatter of the part's group, and
 # their least and greatest values (2, features).
 Piece = tuple[Part, Scatter, np.ndarray]
-Pieces = Iterable[tuple[int, Iterable[Piece]]]  # with the key of the part that they belong to
+# The keys of some parts, and a function that gives the pieces of each when they are needed.
+Pieces = tuple[Iterable[int], Callable[[int], Iterable[Piece]]]
 
 
 def spread_of(second: np.ndarray, third: np.ndarray, unit: np.ndarray | float) -> np.ndarray:
@@ -144,6 +145,10 @@ def widths(limits: np.ndarray) -> np.ndarray:
     """Return each column's range from its limits (2, features), or 1 if it has no range."""
     width = limits[1] - limits[0]
     return np.where(width > 0, width, 1)
+
+
+def _wider(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.array([np.fmin(a[0], b[0]), np.fmax(a[1], b[1])])
 
 
 @container
@@ -208,21 +213,18 @@ class Store:
 
     def extremes(self) -> np.ndarray:
         """Return each feature's least and greatest value (2, features), over all tasks."""
-        least = greatest = np.full(self.features, np.nan)
-        for low, high in self.limits.values():
-            least, greatest = np.fmin(least, low), np.fmax(greatest, high)
-        return np.array([least, greatest])
+        return functools.reduce(_wider, self.limits.values(), np.full((2, self.features), np.nan))
 
     def group(self, key: Any) -> Any:
         """Return the key of a part's group, or of each of an array of parts."""
         return key & FORMS[self.form]
 
-    def by_group(self, pieces: Pieces) -> Iterable[tuple[int, Pieces]]:
-        """Sort pieces by the group that they belong to."""
+    def by_group(self, keys: Iterable[int]) -> dict[int, list[int]]:
+        """List some parts' keys under the keys of their groups."""
         members = defaultdict(list)
-        for key, own in pieces:
-            members[self.group(key)].append((key, own))
-        return members.items()
+        for key in keys:
+            members[self.group(key)].append(key)
+        return members
 
     def counts(self) -> Counter[int]:
         """Count the rows of each part, by key."""
@@ -242,19 +244,16 @@ class Store:
         vectors = vectors.sum() + 2 * len(keys) + 2 * np.count_nonzero(rows > 1) + 4 * tasks
         return int(4 * self.features * vectors) + BOOKKEEPING * (len(keys) + len(sizes))
 
-    def plus(self, pieces: Pieces) -> "Store":
+    def plus(self, keys: Iterable[int], pieces_of: Callable[[int], Iterable[Piece]]) -> "Store":
         """Return the store with more rows. Learning, merging and renaming all come here."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
 
-        def absorbed(members: Pieces) -> Iterator[Scatter]:
+        def absorbed(members: list[int]) -> Iterator[Scatter]:
             """Update the parts and the limits, and yield all that the scatter must gain."""
-            for key, own in members:
+            for key in members:
                 task = task_of(key)
-                for part, scatter, extremes in own:
-                    least, greatest = limits.get(task, extremes)
-                    limits[task] = np.array(
-                        [np.fmin(least, extremes[0]), np.fmax(greatest, extremes[1])]
-                    )
+                for part, scatter, extremes in pieces_of(key):
+                    limits[task] = _wider(limits.get(task, extremes), extremes)
                     deviation = widths(limits[task]).min() * min(part.typical, 1) ** 0.5
                     dtype = np.float64 if deviation < TINY else np.float32
                     yield scatter.narrowed(dtype)
@@ -263,7 +262,7 @@ class Store:
                         yield Scatter(shift.astype(dtype))
                     parts[key] = part
 
-        for group, members in self.by_group(pieces):
+        for group, members in self.by_group(keys).items():
             scatter = total(absorbed(members), self.features, start=scatters.get(group))
             if self.form in ("low_rank", "diagonal"):
                 scale = widths(limits[task_of(group)]).astype(scatter.dtype)
@@ -275,16 +274,17 @@ class Store:
     def pieces(self, new_keys: np.ndarray | None = None) -> Pieces:
         """Take the store apart for `plus`. A group's scatter goes with its first part."""
         scatters, empty = dict(self.scatters), Scatter.empty(self.features)
-        new_keys = self.keys if new_keys is None else new_keys
-        for key, new in zip(self.keys.tolist(), new_keys.tolist(), strict=True):
+        pieces, keys = defaultdict(list), self.keys.tolist()
+        for key, new in zip(keys, keys if new_keys is None else new_keys.tolist(), strict=True):
             scatter = scatters.pop(self.group(key), empty)
-            yield new, [(self.parts[key], scatter, self.limits[task_of(key)])]
+            pieces[new].append((self.parts[key], scatter, self.limits[task_of(key)]))
+        return pieces, pieces.__getitem__
 
     def in_form(self, form: str) -> "Store":
         """Return the same statistics in a form that is no more detailed."""
         if form == self.form:
             return self
-        return replace(self, form=form, parts={}, scatters={}).plus(self.pieces())
+        return replace(self, form=form, parts={}, scatters={}).plus(*self.pieces())
 
     def only(self, keys: np.ndarray, new_keys: np.ndarray | None = None) -> "Store":
         """Return the store of some parts, with their scatters and limits, perhaps by new keys."""
@@ -302,7 +302,7 @@ class Store:
         keys = self.keys
         new = key_of(tasks[task_of(keys)], classes[label_of(keys)], keys & FOLD)
         if len(np.unique(new[new >= 0])) < np.count_nonzero(new >= 0):
-            return replace(self, parts={}, scatters={}).plus(self.pieces(new))
+            return replace(self, parts={}, scatters={}).plus(*self.pieces(new))
         return self.only(keys[new >= 0], new[new >= 0])
 
     def with_columns(self, order: np.ndarray) -> "Store":

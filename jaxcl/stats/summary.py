@@ -102,7 +102,7 @@ class Summary:
             ready, filled = ready._recoded(encoding), encoding.filled
             ready = ready._with_mean_fill(ready._gaps.given_in_batch(batch)) if filled else ready
 
-        store = ready.store.plus(batch.pieces(ready.expand, grown.features, filled))
+        store = ready.store.plus(*batch.pieces(ready.expand, grown.features, filled))
         if kernel := ready.kernel:
             rest = replace(budget, taken=taken + store.size(counts), for_kernel=True)
             kernel = kernel.learn(batch, store, ready.encoding, rest)

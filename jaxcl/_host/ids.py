@@ -114,6 +114,12 @@ def ordered(ids: Iterable[Id]) -> list[Id]:
     return sorted(ids, key=lambda value: (value is not None, value))
 
 
+def positions_in(some: Iterable[Id], known: Collection[Id]) -> np.ndarray:
+    """Return each id's position among the known ones, or -1."""
+    position = dict(zip(known, range(len(known)), strict=True))
+    return np.array([position.get(each, -1) for each in some], np.int64)
+
+
 def as_array(ids: Collection[Id]) -> np.ndarray:
     """Return the ids as an array that gives each of them back unchanged."""
     array = np.array(list(ids))

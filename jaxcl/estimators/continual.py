@@ -527,8 +527,8 @@ def _by_part(
     labels = [given.labels[at] for at in np.flatnonzero(np.bincount(given.label_codes[used]))]
     if not ({*tasks} <= {*state.tasks} and {*labels, *given.declared} <= {*state.classes}):
         state = state.with_ids(tasks, labels + given.declared)
-    task = _positions(given.owners, state.tasks)[given.owner_codes]
-    label = _positions(given.labels, state.classes)[given.label_codes]
+    task = ids.positions_in(given.owners, state.tasks)[given.owner_codes]
+    label = ids.positions_in(given.labels, state.classes)[given.label_codes]
     store = state.summary.store
     if len(store.parts) + len(used) > LIMITS["cells"]:  # Counting is far quicker than listing.
         state.check_cells(key_of(task, label, 0)[used])
@@ -541,11 +541,6 @@ def _by_part(
     arrival = given.owner_codes * len(given.labels) + given.label_codes
     rows_of = list_by_part(used, task, label, fold, arrival)
     return state, RowsByPart(rows.X, rows_of, given.weights), tasks
-
-
-def _positions(some: list[Id], known: list[Id]) -> np.ndarray:
-    position = dict(zip(known, range(len(known)), strict=True))
-    return np.array([position.get(each, -1) for each in some], np.int64)
 
 
 def _warn_of_wild_rows(rows: Rows, given: Batch, store: Store) -> None:

@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 
 from jaxcl._core.checks import format_bytes, require
-from jaxcl._core.codes import positions
 from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
@@ -287,8 +286,10 @@ class ContinualState:
     def _renumbered(self, tasks: Collection[Id], classes: Collection[Id]) -> Self:
         """Return the state that has just these ids. The rows of any others go."""
         tasks, classes = ids.ordered(tasks), ids.ordered(classes)
-        numbers = _numbers(self.tasks, tasks), _numbers(self.classes, classes)
-        summary = self.summary.edited(*[lambda each: each.renumbered(*numbers)] * 2)
+        numbers = ids.positions_in(self.tasks, tasks), ids.positions_in(self.classes, classes)
+        summary = self.summary.edited(
+            lambda x: x.renumbered(*numbers), lambda x: x.renumbered(*numbers)
+        )
         return replace(self, summary=summary, tasks=tasks, classes=classes)
 
     def _ids_in_use(self, store: Store) -> tuple[set[Id], set[Id]]:
@@ -319,9 +320,3 @@ class ContinualState:
                 "this model began in an earlier release, which scales columns by their ranges. The "
                 "statistics are now without these rows, but the ranges still include them."
             )
-
-
-def _numbers(old: list[Id], new: list[Id]) -> np.ndarray:
-    """Return each old id's position among the new ones, or -1."""
-    position = positions(new)
-    return np.array([position.get(each, -1) for each in old], np.int64)

@@ -120,16 +120,13 @@ class ContinualState:
 
     def keeping(self, keep_rows: int) -> Self:
         """Return the state with at most this many kept rows in each cell."""
-        return self._with(kept=self.summary.kept.at_most(keep_rows))
+        summary = replace(self.summary, kept=self.summary.kept.at_most(keep_rows))
+        return replace(self, summary=summary)
 
     def prepared(self, options: ContinualOptions) -> Self:
         """Return the state with the `keep_rows` and the `feature_map` that the options now give."""
-        state, kernel, feature_map = (
-            self.keeping(options.keep_rows),
-            self.summary.kernel,
-            options.feature_map,
-        )
-        if feature_map is None or kernel is None:
+        state, feature_map = self.keeping(options.keep_rows), options.feature_map
+        if feature_map is None or (kernel := self.summary.kernel) is None:
             return state
         ours, theirs = self.columns.names, feature_map.names
         if self.columns.width != len(feature_map.centre) or (ours and theirs and ours != theirs):
@@ -137,7 +134,8 @@ class ContinualState:
                 "feature_map is for other columns than this model's, or in another order"
             )
         budget = replace(budget_of(options), for_kernel=True)
-        return state._with(kernel=kernel.holding(*kernel.fixed(feature_map, self.encoding, budget)))
+        kernel = kernel.holding(*kernel.fixed(feature_map, self.encoding, budget))
+        return replace(state, summary=replace(state.summary, kernel=kernel))
 
     def with_ids(self, tasks: Iterable[Id], classes: Iterable[Id]) -> Self:
         """Return the state that has numbers for these tasks and classes too."""
@@ -173,11 +171,11 @@ class ContinualState:
         for store in self.summary.stores:
             if entangled := [self.classes[x] for x in editing.entangled_classes(store, numbers)]:
                 raise ValueError(
-                    f"in the {store.form!r} form class {ids.listing(entangled)} shares a covariance "
-                    "with others, so it cannot be forgotten. If you have its rows, unlearn them; or "
-                    "forget its tasks."
+                    f"in the {store.form!r} form class {ids.listing(entangled)} shares a "
+                    "covariance with others, so it cannot be forgotten. If you have its rows, "
+                    "unlearn them; or forget its tasks."
                 )
-        summary = self.summary.edited(lambda store: editing.without_classes(store, numbers))
+        summary = self.summary.edited(lambda x: editing.without_classes(x, numbers), samples=False)
         self._warn_of_ranges(summary.store)
         return replace(self, summary=summary, declared=self.declared - labels)._tidied()
 
@@ -211,9 +209,9 @@ class ContinualState:
             )
         if summary.kept.most < keep_rows:
             raise ValueError(
-                "some of these rows are among those kept, and the rows that would have been kept in "
-                f"their place are gone. Set keep_rows to at most {summary.kept.most}, and unlearn "
-                "them again."
+                "some of these rows are among those kept, and the rows that would have been kept "
+                f"in their place are gone. Set keep_rows to at most {summary.kept.most}, and "
+                "unlearn them again."
             )
         self._warn_of_ranges(summary.store)
         return replace(self, summary=summary).keeping(keep_rows)._tidied()
@@ -228,8 +226,7 @@ class ContinualState:
 
     def merged(self, other: "ContinualState", options: ContinualOptions) -> Self:
         """Return the state of both models' rows."""
-        if (folds := other.summary.store.folds) != options.folds:
-            raise ValueError(f"the models differ in folds: {options.folds} and {folds}")
+        _check_same("folds", self.summary.store.folds, other.summary.store.folds)
         theirs = self._aligned(other)
         if (most := theirs.summary.kept.most) < options.keep_rows:
             raise ValueError(f"the other model has keep_rows={most}, so this one may have no more")
@@ -260,12 +257,9 @@ class ContinualState:
 
     def _aligned(self, other: "ContinualState") -> "ContinualState":
         """Return another model's state with its columns in our order, if they are the same ones."""
-        sizes = [
-            (x.columns.count, (x.summary.relu_features, x.summary.seed)) for x in (self, other)
-        ]
-        for name, ours, theirs in zip(("columns", "random_features and seed"), *sizes, strict=True):
-            if ours != theirs:
-                raise ValueError(f"the models differ in {name}: {ours} and {theirs}")
+        _check_same("columns", self.columns.count, other.columns.count)
+        projections = [(x.summary.relu_features, x.summary.seed) for x in (self, other)]
+        _check_same("random_features and seed", *projections)
         names = other.columns.names
         order = self.columns.order_in(names) if names else list(range(self.columns.count))
         self.columns.check_same_text(other.columns, order)
@@ -275,21 +269,14 @@ class ContinualState:
             raise ValueError(
                 "the models' columns are in different orders, so their random features differ"
             )
-        summary = other.summary.with_columns(order)
-        return replace(
-            other, columns=self.columns, summary=summary, rearranged=frozenset(other.tasks)
-        )
-
-    def _with(self, **fields: object) -> Self:
-        return replace(self, summary=replace(self.summary, **fields))  # type: ignore[arg-type]
+        summary, tasks = other.summary.with_columns(order), frozenset(other.tasks)
+        return replace(other, columns=self.columns, summary=summary, rearranged=tasks)
 
     def _renumbered(self, tasks: Collection[Id], classes: Collection[Id]) -> Self:
         """Return the state that has just these ids. The rows of any others go."""
         tasks, classes = ids.ordered(tasks), ids.ordered(classes)
         numbers = ids.positions_in(self.tasks, tasks), ids.positions_in(self.classes, classes)
-        summary = self.summary.edited(
-            lambda x: x.renumbered(*numbers), lambda x: x.renumbered(*numbers)
-        )
+        summary = self.summary.edited(lambda each: each.renumbered(*numbers))
         return replace(self, summary=summary, tasks=tasks, classes=classes)
 
     def _ids_in_use(self, store: Store) -> tuple[set[Id], set[Id]]:
@@ -302,10 +289,8 @@ class ContinualState:
         if not tasks:
             return None
         state = self._renumbered(tasks, classes)
-        grouped, rearranged = self.grouped & tasks, self.rearranged & tasks
-        return replace(
-            state, summary=state.summary.pruned(), grouped=grouped, rearranged=rearranged
-        )
+        state = replace(state, grouped=self.grouped & tasks, rearranged=self.rearranged & tasks)
+        return replace(state, summary=state.summary.pruned())
 
     def _check_count(self, what: str, count: int) -> None:
         least = count * (8 * self.summary.store.features + BOOKKEEPING)
@@ -320,3 +305,7 @@ class ContinualState:
                 "this model began in an earlier release, which scales columns by their ranges. The "
                 "statistics are now without these rows, but the ranges still include them."
             )
+
+
+def _check_same(name: str, ours: object, theirs: object) -> None:
+    require(ours == theirs, f"the models differ in {name}: {ours} and {theirs}")

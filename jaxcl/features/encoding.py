@@ -54,7 +54,7 @@ class Encoding:
 
     @staticmethod
     def of(X: np.ndarray, categories: Mapping[int, Mapping[float, str]]) -> "Encoding":
-        """Return just what some rows need. `categories` names the codes in some of their columns."""
+        """Return just what some rows need. `categories` names the codes in some columns."""
         gaps = np.isnan(X)
         found: list[Indicator] = [(column, None) for column in np.flatnonzero(gaps.any(0)).tolist()]
         for column, names in categories.items():

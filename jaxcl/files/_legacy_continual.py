@@ -43,11 +43,12 @@ def read(
 
     (count, seed), kernel = state["projection"], None
     if old := state["kernel"]:
-        waiting = _sample(0 if old["map"] else NO_ROWS.most, "waiting.", tensors)
-        store = old["store"] and _store(old["store"], "kernel.", tensors)
+        waiting = _sample(0 if old["map"] else NO_ROWS.most, _under("waiting.", tensors))
+        store = old["store"] and _store(old["store"], _under("kernel.", tensors))
         feature_map = legacy.tree(old["map"], tensors)
         kernel = KernelStats(old["count"], seed, columns.names, waiting, feature_map, store)
-    store, kept = _store(state["store"], "", tensors), _sample(state["keep_rows"], "kept.", tensors)
+    store = _store(state["store"], tensors)
+    kept = _sample(state["keep_rows"], _under("kept.", tensors))
     summary = Summary(columns.width, count, seed, legacy.encoding(state), store, kept, kernel)
     marked = (frozenset(state[name]) for name in ("declared", "grouped", "rearranged"))
     summary = summary.without_stale_limits()
@@ -59,9 +60,12 @@ def read(
     selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
     rules = {name: legacy.tree(rule, tensors) for name, rule in rules.items()}
     given = checked_options(ContinualOptions(**options), learned)
-    return Learned(
-        learned, batches, Fitted(request_of(given, learned), given.retune, selection, rules)
-    )
+    fitted = Fitted(request_of(given, learned), given.retune, selection, rules)
+    return Learned(learned, batches, fitted)
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
 
 
 def _keys(numbers: np.ndarray) -> list[int]:
@@ -79,12 +83,7 @@ def _scattered(present: np.ndarray, values: np.ndarray) -> list[Any]:
     return [next(remaining) if each else None for each in present]
 
 
-def _store(sizes: list[Any], prefix: str, tensors: Tensors) -> Store:
-    own = {
-        name.removeprefix(prefix): tensor
-        for name, tensor in tensors.items()
-        if name.startswith(prefix)
-    }
+def _store(sizes: list[Any], own: Tensors) -> Store:
     (mean_weights, typical), (lengths, has_full, has_diagonal) = own["weights"].T, own["layouts"].T
     require(lengths.min() >= 0 and lengths.sum() == len(own["factors"]), "a factor is cut short")
     numbers = own["counts"].tolist(), (own["counts"] * mean_weights).tolist(), typical.tolist()
@@ -103,15 +102,11 @@ def _store(sizes: list[Any], prefix: str, tensors: Tensors) -> Store:
     )
 
 
-def _sample(most: int, prefix: str, tensors: Tensors) -> Sample:
-    if not most:
-        require(f"{prefix}X" not in tensors, "it holds rows that it should not")
-        return Sample(0, {})
-    sizes, keys = (
-        tensors[f"{prefix}sizes"],
-        _keys(np.pad(tensors[f"{prefix}cells"], ((0, 0), (1, 0)))),
-    )
-    names = "hashes", "X", "fold", "copies", "weights"
-    require(sizes.min() > 0 and sizes.sum() == len(tensors[f"{prefix}X"]), "its rows are cut short")
-    cells = map(CellRows, *(np.split(tensors[prefix + x], sizes[:-1].cumsum()) for x in names))
+def _sample(most: int, own: Tensors) -> Sample:
+    if not own:
+        return Sample(most, {})
+    sizes, names = own["sizes"], ("hashes", "X", "fold", "copies", "weights")
+    require(sizes.min() > 0 and sizes.sum() == len(own["X"]), "its rows are cut short")
+    cells = map(CellRows, *(np.split(own[name], sizes[:-1].cumsum()) for name in names))
+    keys = _keys(np.pad(own["cells"], ((0, 0), (1, 0))))  # A cell's key has the fold 0.
     return Sample(most, dict(zip(keys, cells, strict=True)))

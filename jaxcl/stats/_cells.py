@@ -164,7 +164,7 @@ def _summarise(like: Cells, X: Array, y: Array, task: Array, mask: Array, weight
 
     def mean(values: Array) -> Array:
         rough = divide(total(relative * values), total(relative))
-        # A second pass restores the precision of rows far from the origin, and keeps a constant exact.
+        # A second pass serves rows far from the origin, and keeps a constant column exact.
         return rough + divide(total(relative * (values - rough[cell])), total(relative))
 
     means, groups = mean(X), like.scatter.shape[0] * like.scatter.shape[1]

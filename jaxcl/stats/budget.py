@@ -5,18 +5,15 @@ from dataclasses import replace
 
 from jaxcl._core.checks import format_bytes
 from jaxcl._core.containers import container
-from jaxcl.stats.store import Store
+from jaxcl.stats.store import FORMS, Store
 
-# What each form can still be turned into, the most detailed first.
-CHEAPER = {
-    "cell": ("cell", "low_rank", "task", "shared", "diagonal"),
-    "low_rank": ("low_rank", "task", "shared", "diagonal"),
-    "task": ("task", "shared", "diagonal"),
-    "shared": ("shared",),
-    "diagonal": ("diagonal",),
-}
 # Low rank is chosen only if this many times its size would fit, since no later form is exact again.
 ROOM_TO_GROW = 4
+
+
+def _reachable(form: str) -> list[str]:
+    """List what a form can still be turned into. Only the shared form has lost the tasks."""
+    return [form] if form == "shared" else list(FORMS)[list(FORMS).index(form) :]
 
 
 @container
@@ -67,7 +64,7 @@ class Budget:
 
     def merged(self, ours: Store, theirs: Store) -> Store:
         """Return the store of both stores' rows, in a form that both can reach and that fits."""
-        common = next((form for form in CHEAPER[ours.form] if form in CHEAPER[theirs.form]), None)
+        common = next((x for x in _reachable(ours.form) if x in _reachable(theirs.form)), None)
         if common is None or (common == "shared" != ours.form and self.forgettable):
             raise ValueError(
                 f"statistics in the {theirs.form!r} form cannot be merged into the "
@@ -80,9 +77,9 @@ class Budget:
         if self.covariance == "auto":
             barred = {"diagonal", "shared"} if self.forgettable else {"diagonal"}
             barred |= {"low_rank"} if self.for_kernel else set()
-            return [form for form in CHEAPER[current] if form == current or form not in barred]
+            return [form for form in _reachable(current) if form == current or form not in barred]
         is_partial = self.for_kernel and self.covariance in ("low_rank", "diagonal")
         wanted = "task" if is_partial else self.covariance
-        if wanted not in CHEAPER[current]:
+        if wanted not in _reachable(current):
             raise ValueError(f"covariance={wanted!r} needs more than the {current!r} form has kept")
         return [wanted]

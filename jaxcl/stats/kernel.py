@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxcl._core.checks import whole
+from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, fourier_map
 from jaxcl.features.encoding import Encoding, category_code
@@ -43,6 +43,11 @@ class KernelStats:
     waiting: Sample = NO_ROWS
     map: FourierMap | None = None
     store: Store | None = None
+
+    def check(self) -> None:
+        """Refuse a file that holds only half of a fixed map, or rows that still wait beside one."""
+        is_fixed = {self.map is not None, self.store is not None, self.waiting.most == 0}
+        require(len(is_fixed) == 1, "its kernel rule is incomplete")
 
     def map_for(self, plain: Store, encoding: Encoding, most: int = sys.maxsize) -> FourierMap:
         """Return the map. If none is fixed, make one for the rows so far, of at `most` features."""

@@ -70,7 +70,7 @@ class Moments:
 
     @functools.cached_property
     def spare(self) -> Tensor:
-        """Each part's weight, less what its mean uses up. Its scatter is this times a covariance."""
+        """Each part's weight, less what its mean uses up: what its scatter is divided by."""
         return self.weights - divide(self.weights, self.counts)
 
     def weighted(self, factors: Tensor) -> "Moments":
@@ -82,9 +82,8 @@ class Moments:
         if not self.own_scatters:
             sums = (self.spare * factors, self.spare)
             multipliers = divide(*(segment_sum(x, self.group, len(self.multipliers)) for x in sums))
-        return replace(
-            self, weights=self.weights * factors, multipliers=self.multipliers * multipliers
-        )
+        weights, multipliers = self.weights * factors, self.multipliers * multipliers
+        return replace(self, weights=weights, multipliers=multipliers)
 
     @functools.cached_property
     def by_class(self) -> Pooling:
@@ -158,18 +157,15 @@ class Moments:
     def _members(self, by: str) -> Membership:
         assert self.own_scatters
         pooling = self.pooling(by)
-        offsets = self.means - pooling.means[pooling.member]
-        return Membership(
-            pooling.member, len(pooling.weights), self.weights, offsets, self.multipliers
-        )
+        offsets, count = self.means - pooling.means[pooling.member], len(pooling.weights)
+        return Membership(pooling.member, count, self.weights, offsets, self.multipliers)
 
     def _pool(self, member: Tensor, size: int) -> Pooling:
         weights = segment_sum(self.weights, member, size)
         shares = divide(self.weights, weights[member])
         typical = segment_sum(shares * divide(self.weights, self.counts), member, size)
-        return Pooling(
-            member, weights, typical, segment_sum(shares[:, None] * self.means, member, size)
-        )
+        means = segment_sum(shares[:, None] * self.means, member, size)
+        return Pooling(member, weights, typical, means)
 
 
 def of_cells(cells: Cells) -> tuple[Moments, Tensor]:

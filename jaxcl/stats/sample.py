@@ -19,7 +19,7 @@ from jaxcl.stats.store import CELL, FOLD, key_of, label_of, task_of
 
 @container
 class CellRows:
-    """One cell's different rows, by rising fingerprint. A weight is that of all of a row's copies."""
+    """One cell's different rows, by rising fingerprint. A row's weight includes its copies'."""
 
     hashes: np.ndarray = array(None, kind="u", low=0)
     X: np.ndarray = array("hashes", "width", gaps=True)
@@ -95,8 +95,8 @@ class Sample:
         return Sample(self.most, {}).plus((cell, rows) for cell, rows in pairs if cell >= 0)
 
     def with_columns(self, order: np.ndarray) -> "Sample":
-        """Return the same rows with their columns in this order."""
-        cells = {cell: replace(rows, X=rows.X[:, order]) for cell, rows in self.cells.items()}
+        """Return the rows with their columns in this order, which may run on past the last."""
+        cells = {key: replace(x, X=x.X[:, order[: x.X.shape[1]]]) for key, x in self.cells.items()}
         return replace(self, cells=cells)
 
     def as_batch(self) -> RowsByPart:

@@ -118,7 +118,7 @@ class Scatter:
         return Scatter(Scatter.empty(features).factor, self.matrix())
 
     def truncated(self, rank: int, scale: np.ndarray) -> "Scatter":
-        """Keep the leading directions of the columns divided by `scale`, and the rest's diagonal."""
+        """Keep the leading directions of the columns over `scale`, and the diagonal of the rest."""
         rows, features = self.factor.shape
         if self.full is None and rows <= rank:
             return self._triangular()

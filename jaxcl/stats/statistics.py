@@ -42,7 +42,7 @@ class Statistics:
     def view(
         self, by_task: Weights = None, by_class: Weights = None, *, kernel: bool = False
     ) -> View:
-        """Return the view under these weights. For the `kernel` rule, waiting rows count as kept."""
+        """Return the view under these weights. The `kernel` rule is judged on any waiting rows."""
         summary = self._summary
         view = View.of(summary.store, self.classes, by_task, by_class)
         sample = summary.kept.at_most(self._keep_rows)
@@ -52,7 +52,7 @@ class Statistics:
         return view.with_rows(sample, summary.expand, removable=removable)
 
     def fourier(self, view: View, by_task: Weights, by_class: Weights) -> tuple[FourierMap, View]:
-        """Return the kernel rule's map of a view's standardised rows, and the view of its features."""
+        """Return the Fourier map of a view's standardised rows, and a view of its features."""
         summary, budget = self._summary, replace(self._budget, for_kernel=True)
         assert summary.kernel is not None
         feature_map, store = summary.kernel.for_now(summary.store, summary.encoding, budget)
@@ -61,7 +61,7 @@ class Statistics:
         return extended.of_standardised(view.centre, view.scale), features
 
     def beside(self, view: View) -> View:
-        """Return these statistics, and all their real rows, in the units of another model's view."""
+        """Return these statistics and their real rows, in the units of another model's view."""
         summary, kernel = self._summary, self._summary.kernel
         sample = kernel.waiting if kernel and kernel.waiting.cells else summary.kept
         view = replace(view, store=wild.without_wild_folds(summary.store)[0], few=False)

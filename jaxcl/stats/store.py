@@ -25,7 +25,7 @@ from jaxcl.stats.scatter import Scatter, picked, thin_limit, total
 # These masks pick out the fields. `key & CELL` is the key of the part's cell.
 TASK, LABEL, FOLD = 0x7FFFFF << 40, 0xFFFF << 24, 0xFFFFFF
 CELL = TASK | LABEL
-# For each form, the fields that the parts of one group have in common.
+# For each form, from the most detailed, the fields that the parts of one group have in common.
 FORMS = {
     "cell": CELL | FOLD,
     "low_rank": CELL | FOLD,

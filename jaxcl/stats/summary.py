@@ -8,6 +8,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -58,9 +59,7 @@ class Summary:
                 gaps = np.flatnonzero(np.isnan(rows.X).any(0))
                 require({*gaps} <= {*self.encoding.flags}, "a kept row holds NaN")
                 require(rows.fold.max() < self.store.folds, "a kept row is in no fold")
-        if (kernel := self.kernel) and (kernel.map or kernel.store or not kernel.waiting.most):
-            if not (kernel.map and kernel.store) or kernel.waiting.most:
-                raise ValueError("its kernel rule is incomplete")
+        if (kernel := self.kernel) and kernel.map and kernel.store:
             pairs = sum(kernel.map.sizes)
             fits = kernel.map.frequencies.shape == (self.width, pairs)
             require(fits and kernel.store.features == features + 2 * pairs, "its map does not fit")
@@ -69,9 +68,7 @@ class Summary:
     @property
     def stores(self) -> list[Store]:
         """The store of the features, and the kernel rule's if it has one."""
-        return (
-            [self.store, self.kernel.store] if self.kernel and self.kernel.store else [self.store]
-        )
+        return [x for x in (self.store, self.kernel and self.kernel.store) if x]
 
     @property
     def relu_weights(self) -> np.ndarray | None:
@@ -86,16 +83,15 @@ class Summary:
 
     def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> "Summary":
         """Add some rows. `encoding` must serve both them and the earlier rows."""
-        kept, counts = self.kept.learn(batch) if self.kept.most else self.kept, self.store.counts()
-        counts.update(batch.counts())
+        kept = self.kept.learn(batch) if self.kept.most else self.kept
+        taken = kept.size if kept.most else 0
         # The form is settled first, so that a batch which cannot fit allocates nothing large.
+        ready, counts, filled = self, self.store.counts(), []
+        counts.update(batch.counts())
         more = len(encoding.indicators) - len(self.encoding.indicators)
-        grown, ready = replace(self.store, features=self.store.features + more), self
-        taken, filled = kept.size if kept.most else 0, []
-        if taken + grown.size(counts) > budget.memory or budget.covariance not in (
-            "auto",
-            grown.form,
-        ):
+        grown = replace(self.store, features=self.store.features + more)
+        is_wanted = budget.covariance in ("auto", grown.form)
+        if not is_wanted or taken + grown.size(counts) > budget.memory:
             form = replace(budget, taken=taken).form(grown, counts)
             ready = replace(self, store=self.store.in_form(form))
         if encoding.indicators:
@@ -136,25 +132,20 @@ class Summary:
             kernel = replace(kernel, waiting=kernel.waiting.unlearn(batch, left))
         return replace(self, store=store, kept=self.kept.unlearn(batch, left), kernel=kernel)
 
-    def edited(
-        self,
-        of_store: Callable[[Store], Store],
-        of_sample: Callable[[Sample], Sample] = lambda sample: sample,
-    ) -> "Summary":
-        """Make one change to each of its stores, and one to each of its samples."""
+    def edited(self, change: Callable[[Any], Any], *, samples: bool = True) -> "Summary":
+        """Make the same change to each of its stores, and unless told not to, of its samples."""
+        of_sample = change if samples else lambda sample: sample
         if kernel := self.kernel:
-            its_store = kernel.store and of_store(kernel.store)
+            its_store = kernel.store and change(kernel.store)
             kernel = replace(kernel, waiting=of_sample(kernel.waiting), store=its_store)
-        return replace(self, store=of_store(self.store), kept=of_sample(self.kept), kernel=kernel)
+        return replace(self, store=change(self.store), kept=of_sample(self.kept), kernel=kernel)
 
     def with_columns(self, order: list[int]) -> "Summary":
         """Put the first columns in another order. A fixed kernel map cannot follow, so it goes."""
         index = np.r_[order, len(order) : self.store.features]
         kernel = None if self.kernel and self.kernel.map else self.kernel
-        return replace(self, encoding=self.encoding.renumbered(order), kernel=kernel).edited(
-            lambda store: store.with_columns(index),
-            lambda sample: sample.with_columns(index[: self.width]),
-        )
+        summary = replace(self, encoding=self.encoding.renumbered(order), kernel=kernel)
+        return summary.edited(lambda each: each.with_columns(index))
 
     def encoded_like(self, other: "Summary") -> "Summary":
         """Return the summary with just the indicators and the fills of another."""
@@ -167,9 +158,8 @@ class Summary:
         shares = self.store.means(slice(self.width, None))
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
         blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
-        return (
-            self._recoded(Encoding(used, frozenset(blank))).without_stale_limits()._with_mean_fill()
-        )
+        rest = self._recoded(Encoding(used, frozenset(blank)))
+        return rest.without_stale_limits()._with_mean_fill()
 
     def without_stale_limits(self) -> "Summary":
         """Drop a column's limits in each task that has only gaps there."""
@@ -185,9 +175,8 @@ class Summary:
     def _recoded(self, encoding: Encoding) -> "Summary":
         """Take on an encoding's indicators, but keep our fills. A new indicator was zero so far."""
         old, kernel = self.encoding, self.kernel
-        encoding = replace(
-            encoding, fill={x: old.fill[x] for x in old.fill.keys() & encoding.filled}
-        )
+        fill = {column: old.fill[column] for column in encoding.filled if column in old.fill}
+        encoding = replace(encoding, fill=fill)
         if encoding.indicators == old.indicators:
             return replace(self, encoding=encoding)
         if self.relu_features:

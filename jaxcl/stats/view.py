@@ -151,9 +151,8 @@ class View:
         number = np.flatnonzero(part >= 0)
         _, cell = np.unique(store.keys & CELL, return_inverse=True)
         own, its_cell = batch.weights[number], cell[part[number]]
-        weight = (
-            own * np.bincount(cell, store.weights)[its_cell] / np.bincount(its_cell, own)[its_cell]
-        )
+        of_cell, of_kept = np.bincount(cell, store.weights), np.bincount(its_cell, own)
+        weight = own * of_cell[its_cell] / of_kept[its_cell]
 
         def without(rows: np.ndarray) -> tuple[Moments, np.ndarray]:
             rows_of = {int(store.keys[at]): rows[some] for at, some in rows_by_code(part[rows])}
@@ -161,9 +160,8 @@ class View:
             rest = editing.without_rows(store, gone, expand, known=True)
             return replace(self, store=rest).moments, np.searchsorted(store.keys, rest.keys)
 
-        is_exact = store.form != "low_rank" or all(
-            each.diagonal is None for each in store.scatters.values()
-        )
+        if store.form == "low_rank":  # Rows cannot leave a scatter that has been cut short.
+            removable &= all(each.diagonal is None for each in store.scatters.values())
         X = self.standardised(expand(batch.X[number]))
-        leave_out = without if removable and is_exact else None
-        return replace(self, kept=KeptRows(X, part[number], weight, own, number, leave_out))
+        kept = KeptRows(X, part[number], weight, own, number, without if removable else None)
+        return replace(self, kept=kept)

@@ -6,6 +6,10 @@ They are learned all the same, and no row can be taken out of a scatter afterwar
 spoils only one fold of its cell, and the other folds show that. So when a rule is fitted,
 `without_wild_folds` lets the other folds stand for the whole cell. The store itself is left as it
 is, so order, batching, merging and forgetting still change nothing.
+
+The two need different tests. A fold is wild if it outweighs all ordinary rows. Put to single rows,
+that test missed -999 in 5% of 10,000 rows of deviation 10 in all of 20 trials, and warned of
+log-normal columns in all 20. The test for rows found -999 each time, and warned of one.
 """
 
 from collections import defaultdict
@@ -49,9 +53,8 @@ def wild_values(
         wild = distances > ladder[:-1][ladder[1:] > step * ladder[:-1]].min(initial=np.inf)
         # A pixel that is seldom bright is not wild for being as bright as many other pixels.
         values = X[wild, column, None]
-        wild[wild] = ((values >= low - width) & (values <= high + width))[:, width > 0].mean(
-            1
-        ) <= 0.25
+        is_like = (values >= low - width) & (values <= high + width)
+        wild[wild] = is_like[:, width > 0].mean(1) <= 0.25
         # A class of several rows that all lie far out is just unlike the others.
         rows = np.bincount(label)
         wild &= ((rows == 1) | (np.bincount(label, wild) < rows))[label]
@@ -148,9 +151,8 @@ def _survey(store: Store, suspect: np.ndarray) -> tuple[dict[int, np.ndarray], n
     totals = (np.bincount(group, each)[:, None] for each in (rows, weights))
     spoils = _outweighing(squares, siblings, *totals)
     wild = spoils[group].any(1)
-    own_rows, own_kept = (
-        np.bincount(siblings[group], x)[siblings[group]] for x in (rows, rows * ~wild)
-    )
+    own = siblings[group]
+    own_rows, own_kept = (np.bincount(own, x)[own] for x in (rows, rows * ~wild))
     class_rows, class_kept = (np.bincount(label, x)[label] for x in (rows, rows * ~wild))
     # A whole class or task that is unlike the others is no mistake. A cell of one row may be one,
     # and so may a small cell whose own rows disagree.

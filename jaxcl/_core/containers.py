@@ -87,7 +87,7 @@ def container_name(cls: type) -> str:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    """Return what a pickle holds. Cached properties stay out, so using a value changes no pickle."""
+    """Return what a pickle holds. It omits cached properties, so use changes no pickle."""
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 

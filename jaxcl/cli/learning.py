@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl._host.notices import WildRowWarning
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters import Adapter
 from jaxcl.cli.findings import counted
 from jaxcl.cli.messages import about_table
 from jaxcl.cli.models import save_model
-from jaxcl.estimators._continual_slips import WildRowWarning
 from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk
 from jaxcl.tables.roles import warn_of_lookalikes

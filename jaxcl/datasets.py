@@ -25,6 +25,7 @@ Folder = str | os.PathLike[str] | None
 
 IDX_STEMS = ("train-images-idx3", "t10k-images-idx3", "train-labels-idx1", "t10k-labels-idx1")
 HAR_ROOT = "UCI HAR Dataset"
+DAMAGE = ValueError, KeyError, EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error
 
 
 @container
@@ -59,14 +60,7 @@ def _reading(path: Path, source: str) -> Iterator[None]:
             f"{path.name} is missing. Download it from {source} and put it in {path.parent}, "
             "or name another data folder with --data or JAXCL_DATA."
         ) from None
-    except (
-        ValueError,
-        KeyError,
-        EOFError,
-        gzip.BadGzipFile,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as why:
+    except DAMAGE as why:
         raise ValueError(f"{path} is damaged ({why}). Download it again from {source}.") from None
 
 

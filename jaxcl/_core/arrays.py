@@ -79,7 +79,7 @@ def segment_logsumexp(values: Tensor, segment: Tensor, segments: int) -> Tensor:
 def _reduce_segments(
     operation: np.ufunc, values: np.ndarray, segment: np.ndarray, segments: int, empty: float
 ) -> np.ndarray:
-    """Reduce each segment in a loop, since NumPy's `at` and `reduceat` are slow along a first axis."""
+    """Loop over the segments, since NumPy's `at` and `reduceat` are slow along a first axis."""
     result = np.full((segments, *values.shape[1:]), empty, values.dtype)
     order = np.argsort(segment, kind="stable")
     ends = np.bincount(segment, minlength=segments).cumsum().tolist()

@@ -40,6 +40,5 @@ def descend(
         updates, state = optimizer.update(slope, state, point, **extras)
         return (optax.apply_updates(point, updates), state, notes), (point, value, notes)
 
-    return lax.scan(step, varying_like((start, optimizer.init(start), notes), start), None, steps)[
-        1
-    ]
+    first = varying_like((start, optimizer.init(start), notes), start)
+    return lax.scan(step, first, length=steps)[1]

@@ -109,3 +109,16 @@ PLENTY_OF_ROWS = 30  # These may stand for a cell, even if most of its rows are 
 SMALL_CELL = 15  # Of so few rows, one fold may well hold most.
 WORTH_A_FOLD = 0.05  # A spoiled column must hold this share of all that is known of the classes.
 WILD_STEP = 10  # A value gets a warning if it lies this many times further out than any other.
+
+# --- The online learner ----------------------------------------------------------------------
+# `python -m benchmarks.online` measures them together. No script sweeps them one by one. The
+# numbers that a user may change are the defaults of `online.Settings`.
+
+FIRST_SUM = 4.0  # The mixture's first weights sum to this, so members that agree give odds of e^4.
+FIRST_VARIANCE = 4.0  # of each of those weights
+LEAST_RELEVANCE = 0.1  # Every column is granted this share of the noise in its evidence.
+TILE_VARIANCE = 0.5  # a target's variance, as a share of that of the tiles' score before learning
+# One row adds at most this much evidence of a drift, so that a few wrong labels mark nothing.
+MOST_EVIDENCE = 2.0
+DRIFT_STANDARD_ERRORS = 2.0  # In a drift, mistakes exceed their usual number by this many.
+CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know the usual error.

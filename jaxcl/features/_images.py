@@ -48,10 +48,9 @@ def hog(images: ArrayLike, cell: int = 4, block: int = 2, orientations: int = 9)
         horizontal = jnp.pad(image[:, 2:] - image[:, :-2], ((0, 0), (1, 1)))
         bins = _orientation_bins(vertical, horizontal, orientations)
         in_bin = bins[..., None] == np.arange(orientations)
-        votes = (jnp.hypot(vertical, horizontal)[..., None] * in_bin)[
-            : down * cell, : across * cell
-        ]
-        histograms = votes.reshape(down, cell, across, cell, -1).mean((1, 3))
+        votes = jnp.hypot(vertical, horizontal)[..., None] * in_bin
+        squares = votes[: down * cell, : across * cell].reshape(down, cell, across, cell, -1)
+        histograms = squares.mean((1, 3))
         high, wide = down - block + 1, across - block + 1  # in blocks
         shifted = [histograms[i : i + high, j : j + wide] for i, j in np.ndindex(block, block)]
         return _normalise(jnp.minimum(_normalise(jnp.concatenate(shifted, -1)), HOG_CLIP)).ravel()

@@ -14,15 +14,12 @@ calm rows would hide the mistakes of a drift.
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
 from jaxcl.online._mixture import log_probabilities
 from jaxcl.online._settings import Settings
 from jaxcl.online.columns import Opinions
-
-MOST_EVIDENCE = 2.0  # One row adds no more than this, so that a few wrong labels mark nothing.
-STANDARD_ERRORS = 2.0  # Mistakes must exceed their usual number by this many standard errors.
-CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know the usual error.
 
 
 @container
@@ -40,13 +37,15 @@ class DriftWatch:
         """Take in one row and the weights that predicted it. Also return whether it is a drift."""
         now, before = (log_probabilities(each, opinions) for each in (weights, self.weights))
         wrong, was_wrong = (matmul(target, each) < each.max() for each in (now, before))
-        ratio = jnp.clip(matmul(target, now - before), -MOST_EVIDENCE, MOST_EVIDENCE)
+        most = empirical.MOST_EVIDENCE
+        ratio = jnp.clip(matmul(target, now - before), -most, most)
         sums = self.sums + jnp.stack([ratio, jnp.ones_like(ratio), was_wrong - self.error])
         evidence, rows, mistakes = sums
 
         moved = evidence > settings.threshold
-        worse = mistakes > STANDARD_ERRORS * jnp.sqrt(rows * self.error * (1 - self.error))
-        drift = moved & worse & (self.rows > rows + CALM_ROWS)
+        standard_error = jnp.sqrt(rows * self.error * (1 - self.error))
+        worse = mistakes > empirical.DRIFT_STANDARD_ERRORS * standard_error
+        drift = moved & worse & (self.rows > rows + empirical.CALM_ROWS)
         rate = jnp.maximum(1 / (self.rows + 1), 1 - settings.memory)
         average = jnp.where(moved, weights, self.weights + rate * (weights - self.weights))
         error = self.error + rate * (wrong - self.error)

@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
 from jaxcl.online.columns import Opinions
 
-FIRST_SUM = 4.0  # The first weights sum to this, so members that all agree give odds of e^4.
-FIRST_VARIANCE = 4.0
 MOST_VARIANCE = 100.0  # Without a limit, two members that never differ would raise it for ever.
 
 
@@ -41,8 +40,8 @@ class MixtureWeights:
     @staticmethod
     def equal(members: int, dtype: jnp.dtype) -> "MixtureWeights":
         """Return the first weights, by which all members count equally."""
-        weights = jnp.full(members, FIRST_SUM / members, dtype)
-        return MixtureWeights(weights, FIRST_VARIANCE * jnp.eye(members, dtype=dtype))
+        weights = jnp.full(members, empirical.FIRST_SUM / members, dtype)
+        return MixtureWeights(weights, empirical.FIRST_VARIANCE * jnp.eye(members, dtype=dtype))
 
     def learn(self, opinions: Opinions, target: Array, noise: Array) -> "MixtureWeights":
         """Take one Newton step, for a row whose class has been seen before."""

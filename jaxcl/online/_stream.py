@@ -35,15 +35,12 @@ class Status(Flags):
 
     Example:
         >>> print(Status(2).message)
-        A row was not learned, because its label is no class. Number the classes from 0.
+        A row was not learned, as its label is no class. Number the classes from 0.
     """
 
     OK = 0
     NOT_FINITE = 1, "A row with NaN or infinity was skipped. Fill its gaps, or set `valid` false."
-    BAD_CLASS = (
-        2,
-        "A row was not learned, because its label is no class. Number the classes from 0.",
-    )
+    BAD_CLASS = 2, "A row was not learned, as its label is no class. Number the classes from 0."
     EMPTY = 4, "No row has been learned. Check `valid` and the labels."
     DIVERGED = 8, "The scores are not finite. Check the settings, or use float64."
 
@@ -66,13 +63,11 @@ class State:
     def empty(design: Design, classes: int, delay: int) -> "State":
         """Return the state of a stream that has had no rows."""
         settings, dtype = design.settings, design.frequencies.dtype
-        members = len(settings.noises) + 2 + len(settings.label_memories)  # 2: tiles, regression
-        mixture, zero = MixtureWeights.equal(members, dtype), jnp.zeros((), dtype)
+        count = len(settings.noises) + 2 + len(settings.label_memories)  # 2: tiles, regression
+        mixture, zero = MixtureWeights.equal(count, dtype), jnp.zeros((), dtype)
         watch = DriftWatch(mixture.weights, zero, zero, jnp.zeros(3, dtype))
-        state = State(
-            design, StreamMembers.empty(design, classes), mixture, watch, None, jnp.int32(0)
-        )
-        return state.delayed(delay)
+        members = StreamMembers.empty(design, classes)
+        return State(design, members, mixture, watch, None, jnp.int32(0)).delayed(delay)
 
     def delayed(self, delay: int) -> "State":
         """Make labels come `delay` rows late from now on. Any that are on their way arrive now."""

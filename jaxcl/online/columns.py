@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl._core.loops import put, take
 from jaxcl._core.operations import matmul, select
@@ -21,7 +22,6 @@ from jaxcl.online.scales import Scales
 MOST_ROWS = 2**30  # The count of rows stops here, short of overflow. Nothing depends on it by then.
 CONSTANT_SHARE = 1e-6  # The relevance of a column that has never changed is multiplied by this.
 SIZE_MEAN, SIZE_DEVIATION = 0.8, 0.6  # the mean and deviation of |z|, for a standard Gaussian z
-LEAST_SHARE = 0.1  # Every column is granted this share of the noise in the evidence.
 
 
 @container
@@ -53,7 +53,8 @@ class Relevance:
 
     def shares(self) -> Array:
         """Return a positive weight for each column. Only their ratios matter."""
-        return jnp.maximum(self.evidence, 0) + 1 + LEAST_SHARE * jnp.sqrt(self.counts.sum() + 1)
+        noise = jnp.sqrt(self.counts.sum() + 1)
+        return jnp.maximum(self.evidence, 0) + 1 + empirical.LEAST_RELEVANCE * noise
 
     def learn(self, z: Array, target: Array, memory: Array) -> "Relevance":
         """Learn one standardised row, whose class is the one-hot `target`."""

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxcl._core import empirical
 from jaxcl._core.batching import by_platform
 from jaxcl._core.containers import container
 from jaxcl._core.loops import put, take
@@ -18,7 +19,6 @@ from jaxcl._core.operations import varying_like
 TILINGS, SLOTS = 32, 256
 FEWEST_CUTS, MOST_CUTS = 8, 24  # Coarse tilings learn sooner, and fine ones learn more.
 REACH = 3**0.5  # Thresholds lie within this of zero, which covers a standardised uniform column.
-VARIANCE = 0.5  # a target's variance, as a share of the variance of a score before any learning
 
 
 @container
@@ -65,7 +65,7 @@ class Tiles:
         def step(tiles: Tiles, row: tuple[Array, Array, Array]) -> tuple[Tiles, Array]:
             own, target, other = row
             learned, variances = target.sum(), tiles.variances[own] + noise
-            gains = learned * variances / (variances.sum() + VARIANCE * TILINGS)
+            gains = learned * variances / (variances.sum() + empirical.TILE_VARIANCE * TILINGS)
             weights = add(tiles.weights, own, jnp.outer(gains, target - tiles.scores(own)))
             variances = add(tiles.variances, own, learned * noise - gains * variances)
             return Tiles(weights, variances), tiles.scores(other)

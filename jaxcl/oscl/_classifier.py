@@ -15,15 +15,8 @@ from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.operations import einsum, matmul, varying_like
 from jaxcl._core.shapes import broadcast, check_shape
-from jaxcl.oscl import _error
-from jaxcl.oscl._contrast import (
-    Contrast,
-    class_mix,
-    floored,
-    map_contrasts,
-    merge_sides,
-    score_unit,
-)
+from jaxcl.oscl import _contrast, _error
+from jaxcl.oscl._contrast import Contrast, floored, map_contrasts, score_unit
 from jaxcl.oscl._labels import Fit, curvature_scale
 from jaxcl.oscl._minimize import implicit
 from jaxcl.oscl._problem import ContrastScheme, Problem, pairs, proportions
@@ -97,9 +90,8 @@ def _place(contrast: Contrast, labels: Array, task_weights: Array, placement: st
     if placement == "optimal":
         own, orientation = _error.best_thresholds(means, deviations, priors)
         # Where always predicting the likelier side is better, the threshold goes out of reach.
-        futile = _error.is_futile(
-            _error.log_side_errors(means, deviations, own, orientation), priors
-        )
+        log_errors = _error.log_side_errors(means, deviations, own, orientation)
+        futile = _error.is_futile(log_errors, priors)
         away = orientation * jnp.sign(priors[:, 1] - priors[:, 0])
         own += jnp.where(futile, away * _error.FAR * deviations.sum(1), 0)
         shared = _shared_threshold(weights, means, variances)
@@ -232,8 +224,8 @@ def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array
     variances = lax.map(lambda matrix: (matmul(directions, matrix) * directions).sum(1), each)
     variances = jnp.broadcast_to(variances.T.reshape(-1, *covariances.shape[:2]), means.shape)
     if scheme.one_vs_all:
-        mixes = jax.vmap(class_mix, (None, 0))(counts, jnp.arange(classes))
-        means, variances = jax.vmap(merge_sides)(mixes, means, variances)
+        mixes = jax.vmap(_contrast.class_mix, (None, 0))(counts, jnp.arange(classes))
+        means, variances = jax.vmap(_contrast.merge_sides)(mixes, means, variances)
     else:
         own = pairs(classes)[:, None]
         means, variances = (jnp.take_along_axis(moment, own, 2) for moment in (means, variances))

@@ -109,9 +109,8 @@ def _whitener(contrast: Contrast) -> Array:
     used = contrast.shares > 0
     both, identity = used[:, None] & used, jnp.eye(used.size, dtype=variance.dtype)
     scales = jnp.where(used, jnp.diag(variance), 1) ** -0.5
-    values, vectors = jnp.linalg.eigh(
-        jnp.where(both, variance * scales[:, None] * scales, identity)
-    )
+    correlation = jnp.where(both, variance * scales[:, None] * scales, identity)
+    values, vectors = jnp.linalg.eigh(correlation)
     values = jnp.maximum(values, jnp.finfo(values.dtype).eps * values[-1])
     return jnp.where(both, scales[:, None] * matmul(vectors * values**-0.5, vectors.T), 0)
 

@@ -82,9 +82,8 @@ def minimize(objective: Objective, x: Array, parameters: Any, *, small: bool) ->
     def run(start: Minimum, parameters: Any, *, lockstep: bool = False) -> Minimum:
         # The first trial takes no step, and only evaluates the start.
         x, value, _ = start
-        first = _LineSearch(
-            x, value, jnp.ones_like(x), jnp.zeros_like(x), lbfgs.init(x), jnp.int32(0)
-        )
+        gradient, step = jnp.ones_like(x), jnp.zeros_like(x)
+        first = _LineSearch(x, value, gradient, step, lbfgs.init(x), jnp.int32(0))
         first = varying_like(first, x, parameters)
         last = repeat(functools.partial(trial, parameters), first, unfinished, lockstep=lockstep)
         return last.x, last.value, last.converged()

@@ -165,9 +165,7 @@ def _tune(
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
     equal = varying_like(jnp.zeros_like(caps), problem, caps, held_out)
     blank = Weighting(equal, equal, jnp.int32(0)), equal[0], equal[0]
-    _, _, (results, excess, exact) = descend(
-        cost, equal, optax.chain(bound, optimizer), steps, blank
-    )
+    results, excess, exact = descend(cost, equal, optax.chain(bound, optimizer), steps, blank)[2]
 
     # The best step is the one that exceeds the caps least, and then best meets the goal.
     step = jnp.lexsort((exact, excess))[0]

@@ -72,6 +72,26 @@ def test_a_bad_row_is_flagged_and_skipped_in_its_own_stream():
     assert online.simulate(X, Y, 3, wild, ALL).status.tolist() == [Status.DIVERGED] * 3
 
 
+@pytest.mark.parametrize("delay", [0, 5])
+def test_no_rank_is_promoted(delay):
+    def loss(X):
+        state, _ = online.step(online.init(3, 3, SMALL, delay=delay), X[0, 0], 1)
+        return online.logits(state, X[0]).sum() + simulated(X, state=state).logits.sum()
+
+    with jax.numpy_rank_promotion("raise"):
+        assert jax.eval_shape(jax.grad(loss), X).shape == X.shape
+
+
+def test_a_grown_state_keeps_what_it_learned_until_new_columns_need_new_tiles():
+    state = jax.tree.map(lambda leaf: leaf[0], simulated().state)
+    before, wider = online.scores(state, X[1]), np.pad(X[1], ((0, 0), (0, 2)))
+    roomy, retiled = (online.scores(online.grow(state, 5, 4, used), wider) for used in (3, 5))
+    assert_allclose(roomy[..., :3], before, atol=1e-4)
+    tiles = len(SMALL.noises)
+    assert not retiled[:, tiles].any()
+    assert_array_equal(np.delete(retiled, tiles, 1), np.delete(roomy, tiles, 1))
+
+
 @pytest.mark.usefixtures("x64")
 def test_gradients_in_the_settings_and_the_features_match_finite_differences():
     @jax.jit

@@ -121,7 +121,7 @@ def test_gradients_in_the_settings_and_the_features_match_finite_differences():
         (lambda: simulated(y=Y[:, 1:]), "y must have"),
         (lambda: simulated(state=online.init(3, 3, SMALL), delay=2), "delay is 2"),
         (lambda: online.simulate(X, Y, 3, Settings(), state=online.init(3, 3, SMALL)), "as many"),
-        (lambda: online.step(simulated().state, X[0], Y[0]), "the call takes 1"),
+        (lambda: online.step(simulated().state, X[0], Y[0]), "this takes one"),
         (lambda: online.step(online.init(3, 3, SMALL), X[0, 0, :2], 0), "x must have"),
         (lambda: online.init(3, 0), "classes"),
         (lambda: online.init(3, 3, Settings(bandwidths=(1, 2))), "bandwidths"),

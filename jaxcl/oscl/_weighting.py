@@ -122,17 +122,7 @@ def tune_weights(
         steps: The optimiser's number of steps. The default is 100.
 
     Returns:
-        A `Weighting`.
-
-    Example:
-        The second task's classes are closer together, so it is given more weight:
-
-        >>> from jaxcl import oscl
-        >>> means = jnp.array([[[1.2, 0.0], [-1.2, 0.0]], [[0.0, 1.0], [0.0, -1.0]]])
-        >>> problem = oscl.population(means, jnp.eye(2), counts=jnp.full((2, 2), 50))
-        >>> tuned = tune_weights(problem, "worst")
-        >>> int(tuned.task_weights.argmax()), [round(error, 2) for error in tuned.errors.tolist()]
-        (1, [0.22, 0.22])
+        A `Weighting`. examples/hyper_weighting.py is a whole program that uses it.
     """
     check_choice("goal", goal, ("worst", "mean"))
     check_count("steps", steps)

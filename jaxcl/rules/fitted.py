@@ -106,9 +106,8 @@ def passes(scorer: Any, rows: np.ndarray, classes: int) -> list[np.ndarray]:
 
 def evaluate(rule: Rule, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
     """Compute `logits` without checks or compiling, on arrays that are all NumPy's or all JAX's."""
-    X = ((with_random_features(X, rule.projection) - rule.centre) * rule.gain).astype(
-        rule.temperature.dtype
-    )
+    X = with_random_features(X, rule.projection)
+    X = ((X - rule.centre) * rule.gain).astype(rule.temperature.dtype)
     allowed = allowed & rule.present
     scores, xp = rule.scorer.scores(X, task, allowed), namespace(X)
     if rule.knee is not None:

@@ -13,16 +13,11 @@ from typing import Any
 
 import filelock
 
-import jaxcl
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters import ADAPTERS, Adapter
 from jaxcl.cli.startup import start_jax
-from jaxcl.estimators import continual_state  # noqa: F401 (`read` must find its container.)
-from jaxcl.estimators.continual_options import ContinualOptions
 from jaxcl.estimators.options import checked_options
-from jaxcl.estimators.predictor import Predictor
-from jaxcl.files.disk_format import as_damage
-from jaxcl.files.saving import load, read, save
+from jaxcl.files.saving import read, save
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # `--set` takes either spelling.
 
@@ -49,53 +44,57 @@ def locked(path: Path) -> Iterator[None]:
         yield
 
 
-def open_model(path: Path, *uses: str, may_be_empty: bool = False) -> Adapter:
-    """Load a model that has all these uses. Unless it `may_be_empty`, it must have learned."""
+def open_model(
+    path: Path, *uses: str, may_be_empty: bool = False, reading: dict[str, Any] | None = None
+) -> Adapter:
+    """Load a model.
+
+    Args:
+        path: The model's file.
+        *uses: The command, and those of its options that only some estimators take.
+        may_be_empty: Whether to accept a model that has learned nothing.
+        reading: Given only if the model is just to predict: options that replace the saved ones,
+            where the estimator has them.
+    """
     start_jax()
-    adapter = _adapter(load(path), path, uses)
-    return adapter if may_be_empty else _require_learned(adapter, path)
+    kind, saved = read(path)
+    for use in uses:
+        if kind not in (kinds := _kinds_with(use)):
+            needed = " or ".join(map(_with_article, kinds))
+            raise ValueError(f"{path} holds {_with_article(kind)}, but {use} needs {needed}")
+    options, learned = saved
+    if learned is None and not may_be_empty:
+        raise ValueError(f"{path} has learned nothing")
+    options |= {name: value for name, value in (reading or {}).items() if name in options}
+    try:
+        return ADAPTERS[kind](options, learned, only_predicts=reading is not None)
+    except TypeError as error:  # The file names an option that the estimator does not have.
+        raise ValueError(f"{path} is damaged: {error}") from None
 
 
 def open_to_predict(path: Path, text_model: str | None, *uses: str) -> Adapter:
-    """Load a model as `open_model` does, but only to predict. It accepts gaps in any column."""
-    start_jax()
-    options = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
-    kind, saved = read(path)
-    if kind == "ContinualClassifier" and (learned := saved[1]):  # It then needs no scikit-learn.
-        with as_damage(path):
-            given = ContinualOptions(**saved[0] | options)
-        model = Predictor.of(learned, checked_options(given, learned.state))
-    elif kind in ADAPTERS:
-        with as_damage(path):
-            model = getattr(jaxcl, kind).from_snapshot(*saved)
-        model = model.set_params(**options) if hasattr(model, "missing") else model
-    else:
-        model = saved
-    return _require_learned(_adapter(model, path, uses), path)
+    """Load a model only to predict. It accepts gaps in any column."""
+    reading = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
+    return open_model(path, *uses, reading=reading)
 
 
 def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
     """Load a model or, if there is no file, make the first kind that has all these uses.
 
-    Args:
-        path: The model's file.
-        settings: Options to set, each as `NAME=VALUE`.
-        *uses: The command, and then those of its options that only some estimators take.
+    Each of the `settings` is one option to set, as `NAME=VALUE`.
     """
     start_jax()
     if path.exists():
-        model = load(path)
-    elif kinds := [kind for kind, each in ADAPTERS.items() if each.uses.issuperset(uses)]:
-        model = getattr(jaxcl, kinds[0])()
+        adapter = open_model(path, *uses, may_be_empty=True)
+    elif kinds := _kinds_with(*uses):
+        adapter = ADAPTERS[kinds[0]]({}, None)
     else:
         raise ValueError(f"{' and '.join(uses[1:])} cannot be used together")
-    adapter = _adapter(model, path, uses)
-    if "missing" in model.get_params():
-        model.set_params(missing="impute")
+    if "missing" in adapter.model.get_params():
+        adapter.model.set_params(missing="impute")
     for setting in settings:
-        _apply(setting, model)
-    # Otherwise a table that is skipped would not show a wrong option.
-    checked_options(model, getattr(model, "state_", None))
+        _apply(setting, adapter.model)
+    checked_options(adapter.model, adapter.state)  # A table that is skipped would not check them.
     return adapter
 
 
@@ -108,23 +107,13 @@ def save_model(adapter: Adapter, path: Path) -> None:
     save(adapter.model, path)
 
 
-def _adapter(model: Any, path: Path, uses: tuple[str, ...]) -> Adapter:
-    kind = "ContinualClassifier" if isinstance(model, Predictor) else type(model).__name__
-    for use in uses:
-        if kind not in (kinds := [kind for kind, each in ADAPTERS.items() if use in each.uses]):
-            needed = " or ".join(map(_with_article, kinds))
-            raise ValueError(f"{path} holds {_with_article(kind)}, but {use} needs {needed}")
-    return ADAPTERS[kind](model)
+def _kinds_with(*uses: str) -> list[str]:
+    return [kind for kind, adapter in ADAPTERS.items() if adapter.uses.issuperset(uses)]
 
 
-def _with_article(noun: str) -> str:
-    return f"{'an' if noun[0] in 'AEIOU' else 'a'} {noun}"
-
-
-def _require_learned(adapter: Adapter, path: Path) -> Adapter:
-    if not adapter.has_learned:
-        raise ValueError(f"{path} has learned nothing")
-    return adapter
+def _with_article(kind: str) -> str:
+    name = kind.rpartition(".")[2]  # A container's kind begins with its package.
+    return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
 
 
 def _apply(setting: str, model: Any) -> None:

@@ -1,9 +1,10 @@
 """The protocol by which the commands use a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
+import jaxcl
 from jaxcl._core.containers import container
 from jaxcl._host.ids import Id
 from jaxcl.cli.findings import Facts, Findings
@@ -28,12 +29,18 @@ class Adapter(ABC):
     The defaults suit a classifier of a table's features. An estimator that predicts something
     else also overrides `answer_names`, `answers` and `evaluate`.
 
+    Args:
+        options: The estimator's options, as in its `snapshot`.
+        learned: What it has learned, as in its `snapshot`, or None.
+        only_predicts: Whether it will be used only to predict.
+
     Attributes:
         kind: The estimator's name in `jaxcl`.
         uses: The commands that it serves, and those options that not every estimator takes.
         owner: What its rows belong to, as the keyword of its `predict`: `"task"` or `"user"`.
         inputs: The class that finds its input columns in a table.
         model: The estimator, or the `Predictor` that stands in for one.
+        batches: The ids of the batches that it had learned when it was loaded.
     """
 
     kind: ClassVar[str]
@@ -41,13 +48,18 @@ class Adapter(ABC):
     owner: ClassVar[str] = "task"
     inputs: ClassVar[Any] = Features
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, options: dict[str, Any], learned: Any, only_predicts: bool = False) -> None:
+        self.batches = learned.batches if learned else ()
+        self.model = self.make(options, learned, only_predicts)
+
+    def make(self, options: dict[str, Any], learned: Any, only_predicts: bool) -> Any:
+        """Return the estimator. If it `only_predicts`, something lighter may stand in for it."""
+        return getattr(jaxcl, self.kind).from_snapshot(options, learned)
 
     @property
-    def has_learned(self) -> bool:
-        """Whether the model has learned anything."""
-        return hasattr(self.model, "n_features_in_")
+    def state(self) -> Any:
+        """What the model has learned, or None."""
+        return getattr(self.model, "state_", None)
 
     @property
     def classes(self) -> list[Id]:
@@ -59,23 +71,17 @@ class Adapter(ABC):
         """The ids of the tasks or users that were learned."""
         return list(getattr(self.model, f"{self.owner}s_", ()))
 
-    @property
-    def batches(self) -> Collection[Id]:
-        """The ids of the batches that were learned."""
-        return self.model.batches_ if self.has_learned else ()
-
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""
         names = {"classes": self.classes, f"{self.owner}s": self.owners}
-        if self.has_learned and hasattr(state := self.model.state_, "encoding"):
+        if hasattr(state := self.state, "encoding"):
             for column, categories in state.encoding.categories.items():
                 names[f"categories of {state.columns.describe(column)}"] = list(categories)
         return names
 
     def kinds(self) -> str:
-        """Say how each of a classifier's columns was read, unless all are plain numbers."""
-        state = self.model.state_ if self.has_learned else None
-        return describe_kinds(state.columns, state.encoding) if state else ""
+        """Return a line on how each column was read, or nothing if all are plain numbers."""
+        return describe_kinds(self.state.columns, self.state.encoding) if self.state else ""
 
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
         """Do, before saving, any work that every later prediction would otherwise repeat."""

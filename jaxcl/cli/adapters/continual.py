@@ -8,6 +8,12 @@ import numpy as np
 from jaxcl.cli.adapters.base import Adapter, Extras
 from jaxcl.cli.findings import MOST_SHADED, Facts, Findings, Section, counted
 from jaxcl.cli.scoring import error_text, judge, with_interval
+
+# A file's reader must find this module's container. Searching for it would load scikit-learn.
+from jaxcl.estimators import continual_state  # noqa: F401
+from jaxcl.estimators.continual_options import ContinualOptions
+from jaxcl.estimators.options import checked_options
+from jaxcl.estimators.predictor import Predictor
 from jaxcl.selection.forecast import Forecast
 
 WHY_WORSE = "These rows may differ from those learned, or those may depend on each other."
@@ -22,9 +28,15 @@ class ContinualAdapter(Adapter):
         ["--weight", "--map-of", "--sets", "--novel", "--false-alarms"],
     )
 
+    def make(self, options: dict[str, Any], learned: Any, only_predicts: bool) -> Any:
+        """To predict, return a `Predictor`. Without scikit-learn, it starts in half the time."""
+        if not only_predicts:
+            return super().make(options, learned, only_predicts)
+        return Predictor.of(learned, checked_options(ContinualOptions(**options), learned.state))
+
     def prepare(self) -> None:
         """Choose the settings, and fit the rules."""
-        if self.has_learned:
+        if self.state:
             self.model.predictor().prepare()
 
     def answer_names(self, extras: Extras) -> list[str]:
@@ -68,7 +80,7 @@ class ContinualAdapter(Adapter):
         It rests on their share of the held-out rows, and is no surer than the forecast for all.
         """
         error = np.average([x["forecast"] for x in tasks], weights=[x["rows"] for x in tasks])
-        sizes = {x: self.model.state.task_rows(at).sum() for at, x in enumerate(self.owners)}
+        sizes = {x: self.state.task_rows(at).sum() for at, x in enumerate(self.owners)}
         share = sum(sizes[each["task"]] for each in tasks) / sum(sizes.values())
         rows = max(round(forecast.rows * share), 1)
         return with_interval(float(error), rows, (forecast.high - forecast.low) / 2)

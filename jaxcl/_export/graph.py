@@ -47,7 +47,7 @@ class Value(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: tuple[slice, Any]) -> "Value":
         """Record `self[:, positions]`."""
-        return Value("Gather", self, np.int64(key[1]), axis=1)
+        return Value("Gather", self, _integers(key[1]), axis=1)
 
     def astype(self, dtype: Any) -> "Value":
         """Convert to int64 or to float32."""
@@ -56,11 +56,11 @@ class Value(NDArrayOperatorsMixin):
     def reshape(self, rows: int, *shape: int) -> "Value":
         """Give each row another shape. `rows` must be `len(self)`."""
         assert rows == ANY_ROWS
-        return Value("Reshape", self, np.int64([0, *shape]))
+        return Value("Reshape", self, _integers([0, *shape]))
 
     def sum(self, axis: int, keepdims: bool = False) -> "Value":
         """Sum along one axis."""
-        return Value("ReduceSum", self, np.int64([axis]), keepdims=int(keepdims))
+        return Value("ReduceSum", self, _integers([axis]), keepdims=int(keepdims))
 
     def max(self, axis: int, keepdims: bool = False) -> "Value":
         """Take the largest along one axis."""
@@ -68,7 +68,7 @@ class Value(NDArrayOperatorsMixin):
 
     def columns(self, positions: Any, filler: float = 0) -> "Value":
         """Take some columns of a matrix. The position -1 gives `filler`."""
-        return Value("Pad", self, np.int64([0, 0, 0, 1]), np.float32(filler))[:, positions]
+        return Value("Pad", self, _integers([0, 0, 0, 1]), np.float32(filler))[:, positions]
 
 
 class Input(Value):
@@ -87,6 +87,10 @@ class Network:
     logits: Value  # (rows, classes)
     classes: list[Id]
     metadata: dict[str, Any]
+
+
+def _integers(numbers: Any) -> np.ndarray:
+    return np.asarray(numbers, np.int64)
 
 
 def _as_float(operand: Any) -> Any:

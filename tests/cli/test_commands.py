@@ -127,16 +127,17 @@ def test_the_cache_of_programs_stays_within_its_limit(tmp_path):
     program = """
 import jax, numpy
 from jaxcl.cli import startup
-startup.CACHE_BYTES = 20_000
+startup.CACHE_BYTES = 10_000
 startup.start_jax()
-for size in range(30):
+for size in range(12):
     jax.jit(jax.numpy.sin)(numpy.ones(size))
 """
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path), "JAX_COMPILATION_CACHE_DIR": ""}
     environment["PYTHONPATH"] = str(Path(__file__).parents[2])
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
     sizes = [each.stat().st_size for each in old.parent.rglob("*-cache") if each != old]
-    assert 10_000 < sum(sizes) <= 20_000
+    assert 1 < len(sizes) < 12
+    assert sum(sizes) <= 10_000
 
 
 def test_a_second_command_waits_and_no_update_is_lost():

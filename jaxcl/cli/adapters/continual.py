@@ -59,7 +59,8 @@ class ContinualAdapter(Adapter):
         """Set the forecast beside the error: in all, for each class and for each task."""
         known_task = "tasks" in facts
         forecast = self.model.forecast(known_task=known_task)
-        told = _forecast_facts(forecast) | {"known_task": known_task, "for_these_tasks": None}
+        told = _forecast_facts(forecast)
+        told.update(known_task=known_task, for_these_tasks=None)
         facts |= {"forecast": told, "agrees": None}
         lines = [f"Forecast{' for a known task' * known_task}: {forecast}."]
         for each in facts.get("tasks", ()):

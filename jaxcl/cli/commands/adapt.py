@@ -37,7 +37,7 @@ def adapt(
 
     source = Source(votes, tuple(ignore or ()), encoding, None, not no_header)
     with models.locked(model), read(source, [label]) as table:
-        adapter = models.open_to_learn(model, settings or [], "adapt")
+        adapter: Any = models.open_to_learn(model, settings or [], "adapt")
         if offline is not None and adapter.state:
             say(f"{model} exists, so --offline is not used: it starts a new model.")
         elif offline is not None:

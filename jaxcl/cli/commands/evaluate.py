@@ -44,7 +44,8 @@ def evaluate(
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     with read(source, [label]) as table:
         check_label_is_a_name(table, label)
-        label_at, owner_at = table.find(label), table.find(task or user) if task or user else None
+        label_at = table.find(label)
+        owner_at = table.find(owner) if (owner := task or user) else None
         inputs = adapter.inputs(table, adapter.model, [label_at, owner_at], extra_allowed=True)
         classes = adapter.classes
         table.chunk_rows = min(table.chunk_rows, PROBABILITIES_PER_CHUNK // max(len(classes), 1))

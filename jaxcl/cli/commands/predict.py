@@ -59,7 +59,7 @@ def predict(
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     expected = list(getattr(adapter.model, "feature_names_in_", ()))
     with read(source, expected) as table, tempfile.TemporaryFile() as output:
-        owner_at = table.find(task or user) if task or user else None
+        owner_at = table.find(owner) if (owner := task or user) else None
         kept = table.find_all(keep or [])
         inputs = adapter.inputs(table, adapter.model, [owner_at, *kept], extra_allowed=True)
         header = [table.columns[at] for at in kept] + adapter.answer_names(extras)

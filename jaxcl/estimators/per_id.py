@@ -92,7 +92,7 @@ class PerIdEstimator(Estimator):
         """Return the model whose `snapshot` this is, if the options in its state are sound."""
         if learned is not None:
             cls(**learned.state.options)._to_learn(afresh=True)
-            taught = {name for names in learned.batches.values() for name in names}
+            taught = set().union(*learned.batches.values())
             ids.check_known(f"{cls._role} in a batch:", taught, learned.state.members)
         return super().from_snapshot(options, learned)
 

@@ -98,13 +98,13 @@ class LaneKind:
         [words] = Packer.of(_without_window(self.shapes)).pack(_without_window(record))
         return _lanes(words, record["window"].reshape(len(words), -1))
 
-    def check(self, record: Record) -> None:
-        """Refuse what was read from a file, unless it is a record that `pack` can take."""
+    def check(self, record: Record, lanes: int) -> None:
+        """Refuse what was read from a file, unless it is a sound record of this many lanes."""
         ranges = RANGES | {"queued": (0, np.shape(record.get("queue", [[]]))[1])}
         ranges |= {} if self.signed else {"weights": (-SLACK, 1 + SLACK)}
         for name, like in self.shapes.items():
             values, (low, high) = record[name], ranges.get(name, (-LARGEST, LARGEST))
-            fits = values.shape[1:] == like.shape and np.can_cast(values.dtype, like.dtype)
+            fits = values.shape == (lanes, *like.shape) and np.can_cast(values.dtype, like.dtype)
             is_sound = fits and low <= values.min() and values.max() <= high
             require(is_sound, f"its lanes' {name!r} has a wrong shape, or a number out of range")
 
@@ -140,14 +140,14 @@ class LaneKind:
         (program, room, numbers), size = _program(self, rows is not None), self.record_bytes
 
         def call(first: int) -> tuple[Array, int]:
-            given, own = bytearray(), range(len(lanes))[first : first + room]
+            given, own = [], range(len(lanes))[first : first + room]
             for at in own:
                 window = np.frombuffer(lanes[at], self._window_dtype(lanes[at]), offset=size)
-                given += lanes[at][:size] + window.astype(np.float32).tobytes() + starts[at][:size]
-                given += b"" if rows is None else rows[at].tobytes()
-            given += bytes(len(given) // len(own) * (room - len(own)))
-            given += numbers + np.int32(len(own)).tobytes()
-            return program(np.frombuffer(given, WORD)), len(own)
+                row = b"" if rows is None else rows[at]
+                given += [lanes[at][:size], window.astype(np.float32), starts[at][:size], row]
+            given += given[-4:] * (room - len(own))  # This only fills the room, and is not taught.
+            given += [numbers, struct.pack("i", len(own))]
+            return program(np.frombuffer(b"".join(given), WORD)), len(own)
 
         def results(running: tuple[Array, int] | None) -> Iterator[Lane]:
             while running:
@@ -177,9 +177,10 @@ def _without_window(record: Record) -> Record:
 def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
     """Join packed records to their flat windows, which become int8 where that loses nothing."""
     hard = windows.astype(np.int8, copy=False)
+    is_hard = [True] * len(hard) if hard is windows else (hard == windows).all(1).tolist()
     return [
-        words[at].tobytes() + (hard if is_hard else windows)[at].tobytes()
-        for at, is_hard in enumerate((hard == windows).all(1).tolist())
+        words[at].tobytes() + (hard if is_hard[at] else windows)[at].tobytes()
+        for at in range(len(words))
     ]
 
 

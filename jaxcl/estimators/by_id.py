@@ -56,14 +56,18 @@ class ById(Mapping[Id, T]):
         """Yield the store's own objects for these ids, so that keeping them takes no new memory."""
         return (self._entries[key][1] for key in keys)
 
-    def in_any_order(self) -> list[tuple[int, Id, T]]:
-        """Return each entry's number of arrival, id and state, without the cost of sorting them."""
-        _, (pairs,) = self._entries.__reduce__()  # The map's own iterators are seven times as slow.
-        return [entry for _, entry in pairs]
+    def in_any_order(self) -> Iterator[T]:
+        """Yield the states one by one, for a search that may stop early."""
+        return (value for _, _, value in self._entries.values())
+
+    def get(self, key: Id, default: Any = None) -> Any:
+        """Return an id's state, or `default` if it has none."""
+        return self._entries.get(key, (None, None, default))[2]
 
     def items(self) -> Any:
         """Return the ids with their states, in order of arrival."""
-        entries = sorted(self.in_any_order(), key=operator.itemgetter(0))
+        _, (pairs,) = self._entries.__reduce__()  # The map's own iterators are seven times as slow.
+        entries = sorted((entry for _, entry in pairs), key=operator.itemgetter(0))
         return {key: value for _, key, value in entries}.items()
 
     def values(self) -> Any:

@@ -292,7 +292,9 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         return [member.rows, *errors, status]
 
     def _after_forgetting(self, state: Population) -> Population | None:
-        classes = state.declared.union(*(user.met for _, _, user in state.members.in_any_order()))
+        classes, users = set(state.declared), state.members.in_any_order()
+        while len(classes) < len(state.classes) and (user := next(users, None)):
+            classes |= user.met
         return state.with_classes(classes, state.declared) if classes else None
 
     def _aligned(self, ours: Population, theirs: Population) -> tuple[Population, Population]:

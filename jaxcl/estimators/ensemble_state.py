@@ -228,8 +228,8 @@ class Population(Roster):
             owners, contrasts, packed = zip(*group, strict=True)
             record = self.kind.unpack(packed)
             tables.append(LaneTable(np.array(owners), np.array(contrasts), record))
-        tallies = [(x.rows, x.mistakes, x.offline_mistakes) for x in users.values()]
-        met = [[label in user.met for label in self.classes] for user in users.values()]
+        tallies = [n for x in users.values() for n in (x.rows, x.mistakes, x.offline_mistakes)]
+        met = [label in user.met for user in users.values() for label in self.contrasts.classes]
         return StoredPopulation(
             *(self.options, self.columns, self.settings, self.classes, self.declared, list(users)),
             tallies=np.array(tallies, np.int64).reshape(-1, 3),
@@ -244,13 +244,14 @@ class Population(Roster):
         """Teach each of some different users one row, and count their mistakes on it."""
         contrasts, outputs = self.contrasts, self._outputs(votes, rows)
         met, foreseeable, owners, work, agreements = [], [], [], [], []
-        absent = np.zeros((len(users), len(self.classes)), bool)
+        absent = None  # For each row, the classes that its user does not know, if there are any.
         for at, (user, row, label) in enumerate(zip(users, rows.tolist(), y, strict=True)):
             named, true_class = user.met.union(votes.named_in(row)), contrasts.classes[label]
             foreseeable.append(true_class in named or true_class in self.declared)
-            met.append(named | {true_class})
+            met.append(named if true_class in named else named | {true_class})
             known = met[at] | self.declared
             if len(known) < len(contrasts.classes):
+                absent = np.zeros((len(y), len(self.classes)), bool) if absent is None else absent
                 absent[at] = [each not in known for each in contrasts.classes]
             for column in contrasts.of_class[label]:
                 first, second = contrast = contrasts.all[column]
@@ -262,7 +263,7 @@ class Population(Roster):
 
         # While that runs, the users' old weights and the offline ones predict the rows.
         weights = self.weights([*users, *[NEWCOMER] * len(users)]).reshape(2, *outputs.shape)
-        logits = contrasts.logits(self._odds(outputs, weights), absent if absent.any() else None)
+        logits = contrasts.logits(self._odds(outputs, weights), absent)
         wrong, offline_wrong = ((logits.argmax(-1) != y) | np.logical_not(foreseeable)).tolist()
 
         lanes, after = [dict(user.lanes) for user in users], []
@@ -329,6 +330,11 @@ class StoredPopulation:
         """The kind of its lanes."""
         return lane_kind(self.options, self.settings, self.columns.count)
 
+    @functools.cached_property
+    def contrasts(self) -> ContrastTable:
+        """The contrasts of its classes."""
+        return ContrastTable(self.classes, self.options["contrasts"])
+
     def check(self) -> None:
         """Refuse fields that contradict each other."""
         ids.check_saved("users", self.users)
@@ -336,21 +342,23 @@ class StoredPopulation:
         require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
         check_classes(self.kind, len(classes), self.options["contrasts"])
         require((self.tallies <= self.tallies[:, :1]).all(), "a user has more mistakes than rows")
-        for record in (self.blank, *(table.record for table in self.tables)):
-            self.kind.check(record)
+        self.kind.check(self.blank, 1)
+        sizes, keys = (len(self.users) + 1, len(self.contrasts.all)), [np.zeros(0, int)]
+        for table in self.tables:
+            self.kind.check(table.record, len(table.owners))
+            keys.append(np.ravel_multi_index((table.owners, table.contrasts), sizes))
+        require(np.diff(np.sort(np.concatenate(keys))).all(), "its lanes repeat")
 
     def restored(self) -> Population:
         """Return the population that was stored."""
-        contrasts = ContrastTable(self.classes, self.options["contrasts"])
         owned: list[dict[Contrast, Lane]] = [{} for _ in range(len(self.users) + 1)]
         for table in self.tables:
             columns = table.owners.tolist(), table.contrasts.tolist(), self.kind.pack(table.record)
             for owner, at, lane in zip(*columns, strict=True):
-                owned[owner][contrasts.all[at]] = lane
-        require(sum(map(len, owned)) == sum(len(x.owners) for x in self.tables), "its lanes repeat")
+                owned[owner][self.contrasts.all[at]] = lane
         met = (frozenset(itertools.compress(self.classes, row)) for row in self.met.tolist())
         users = map(User, owned[1:], met, *self.tallies.T.tolist())
         [blank] = self.kind.pack(self.blank)
-        shared = self.settings, self.kind, contrasts, self.declared, owned[0], blank
+        shared = self.settings, self.kind, self.contrasts, self.declared, owned[0], blank
         members = ById(zip(self.users, users, strict=True))
         return Population(self.options, self.columns, *shared, members=members)

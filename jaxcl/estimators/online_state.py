@@ -1,5 +1,6 @@
 """All that an `OnlineClassifier` has learned: a stream, and what its columns and classes mean."""
 
+import functools
 import warnings
 from dataclasses import replace
 
@@ -67,6 +68,11 @@ class FeatureLayout:
         """The encoding, or None if no row has come, as when classes were only declared."""
         return None if self.opening is not None and len(self.opening) == 0 else self.encoding
 
+    @functools.cached_property
+    def has_origin(self) -> bool:
+        """Whether every column's origin is fixed."""
+        return self.opening is None and not np.isnan(self.origin).any()
+
     def with_room(self, rows: Rows, sparse: bool) -> "FeatureLayout":
         """Return a layout that has any new columns, categories and gaps of these rows.
 
@@ -74,7 +80,7 @@ class FeatureLayout:
         """
         columns, old = rows.schema, self.columns.count
         is_plain = not (rows.categories or rows.has_gaps or self.encoding.blank)
-        if is_plain and columns == self.columns:
+        if is_plain and columns is self.columns:
             return self
         needed, new = rows.encoding(self.encoding), range(old, columns.count)
         undecided = new if self.known_encoding else range(columns.count)
@@ -93,14 +99,14 @@ class FeatureLayout:
     def centred(self, X: np.ndarray) -> np.ndarray:
         """Return rows as the stream takes them."""
         # The origin is rounded as X is, so that a constant column does not seem to have changed.
-        return self._placed(X) - self.origin.astype(X.dtype)
+        return self._placed(X) - self.origin.astype(X.dtype, copy=False)
 
     def centred_to_learn(self, X: np.ndarray) -> tuple["FeatureLayout", np.ndarray]:
         """Return the layout after these rows have helped to set the origin, and the centred rows.
 
         A row that comes before the origin is fixed is taken to lie on it.
         """
-        if self.opening is None and not np.isnan(self.origin.sum()):
+        if self.has_origin:
             return self, self.centred(X)
         X, origin, opening, early = self._placed(X), self.origin, None, 0
         if self.opening is not None:

@@ -82,9 +82,9 @@ class PerIdEstimator(Estimator):
     def summary(self) -> pd.DataFrame:
         """Return a table with a row for each user or series, in their order of arrival."""
         state = self.state_
-        members = dict(state.members.items())
-        rows = [self._summarise(state, member) for member in members.values()]
-        index = pd.Index(list(members), dtype=object, name=self._role)
+        members = state.members.items()
+        rows = [self._summarise(state, member) for _, member in members]
+        index = pd.Index([name for name, _ in members], dtype=object, name=self._role)
         return pd.DataFrame(rows, index, list(self._summary))
 
     @classmethod

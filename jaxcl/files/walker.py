@@ -152,7 +152,8 @@ class Decoder:
         tensors: The file's tensors.
         convert: Is applied to each array, as `jax.numpy.asarray` might be.
         copy: Whether arrays that were saved together are copied apart, so that dropping one
-            user's array frees its memory.
+            user's array frees its memory. Without it the values are fit only to be checked, and
+            `restored` is not called.
     """
 
     tensors: Mapping[str, np.ndarray]
@@ -205,7 +206,8 @@ class Decoder:
         column = [kind(**dict(zip(columns, row, strict=True))) for row in rows]
         for each in column if hasattr(kind, "check") else ():
             each.check()
-        return [each.restored() for each in column] if hasattr(kind, "restored") else column
+        restores = self.copy and hasattr(kind, "restored")
+        return [each.restored() for each in column] if restores else column
 
     def _arrays(self, node: Node, sizes: Sizes, spec: ArraySpec | None) -> list[Any]:
         tensor = tensor_of(node, self.tensors)

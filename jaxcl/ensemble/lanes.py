@@ -140,7 +140,8 @@ class LaneKind:
         (program, room, numbers), size = _program(self, rows is not None), self.record_bytes
 
         def call(first: int) -> tuple[Array, int]:
-            given, own = [], range(len(lanes))[first : first + room]
+            given: list[Any] = []
+            own = range(len(lanes))[first : first + room]
             for at in own:
                 window = np.frombuffer(lanes[at], self._window_dtype(lanes[at]), offset=size)
                 row = b"" if rows is None else rows[at]
@@ -164,7 +165,7 @@ class LaneKind:
         record = jax.device_get(function(self.learner, *arguments))
         return self.pack({name: values[None] for name, values in record.items()})[0]
 
-    def _window_dtype(self, lane: Lane) -> type:
+    def _window_dtype(self, lane: Lane) -> Any:
         return np.int8 if len(lane) == self.lane_bytes(soft=False) else np.float32
 
 

@@ -3,7 +3,6 @@
 This file does not import scikit-learn, so that reading a saved model need not.
 """
 
-import dataclasses
 import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping
@@ -66,7 +65,7 @@ class ById(Mapping[Id, T]):
 
     def items(self) -> Any:
         """Return the ids with their states, in order of arrival."""
-        _, (pairs,) = self._entries.__reduce__()  # The map's own iterators are seven times as slow.
+        pairs: Any = self._entries.__reduce__()[1][0]  # Its iterators are seven times as slow.
         entries = sorted((entry for _, entry in pairs), key=operator.itemgetter(0))
         return {key: value for _, key, value in entries}.items()
 
@@ -107,7 +106,7 @@ class Roster:
 
     options: dict[str, Any]
     columns: Any
-    members: ById[Any] = dataclasses.field(default_factory=ById, kw_only=True)
+    members: ById[Any]
 
     def check(self) -> None:
         """Refuse a file whose ids are of several kinds."""

@@ -32,6 +32,10 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
 
     Once a model has learned, only `fit` can change its options. Any threads may learn and predict.
 
+    `summary()` has these columns for each user: their number of `rows`; the `error` of predicting
+    each row just before it was learned; the offline model's `offline_error` on the same rows; and
+    a `status` of `ist.Status` flags.
+
     Args:
         margin: The default, `"auto"`, uses a committee. It mixes several tableaus with smoother
             learners, by how well each has predicted that user. A number in [0, 1] gives one

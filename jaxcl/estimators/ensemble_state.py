@@ -129,7 +129,7 @@ class Population(Roster):
         check_classes(kind, len(declared), options["contrasts"])
         contrasts = ContrastTable(ids.ordered(declared), options["contrasts"])
         blank = kind.blank(np.ones(columns.count, bool))
-        return Population(options, columns, settings, kind, contrasts, declared, {}, blank)
+        return Population(options, columns, ById(), settings, kind, contrasts, declared, {}, blank)
 
     @property
     def classes(self) -> list[Id]:
@@ -165,7 +165,7 @@ class Population(Roster):
         return weights.reshape(len(users), len(self.contrasts.all), weights.shape[1])
 
     def weights_of(self, user: Any) -> np.ndarray:
-        """Return the `weights` of one user, by id. A user who is not known gets the offline ones."""
+        """Return the `weights` of one user, by id. An unknown user gets the offline ones."""
         name = ids.plain(user, "user")
         ids.check_kinds("user", [name], self.members.examples())
         return self.weights([self.members.get(name, NEWCOMER)])[0]
@@ -338,7 +338,7 @@ class StoredPopulation:
     def check(self) -> None:
         """Refuse fields that contradict each other."""
         ids.check_saved("users", self.users)
-        classes = self.declared.union(itertools.compress(self.classes, self.met.any(0)))
+        classes = self.declared.union(self.classes[at] for at in np.flatnonzero(self.met.any(0)))
         require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
         check_classes(self.kind, len(classes), self.options["contrasts"])
         require((self.tallies <= self.tallies[:, :1]).all(), "a user has more mistakes than rows")
@@ -361,4 +361,4 @@ class StoredPopulation:
         [blank] = self.kind.pack(self.blank)
         shared = self.settings, self.kind, self.contrasts, self.declared, owned[0], blank
         members = ById(zip(self.users, users, strict=True))
-        return Population(self.options, self.columns, *shared, members=members)
+        return Population(self.options, self.columns, members, *shared)

@@ -128,8 +128,8 @@ class FeatureLayout:
         check_encodings(self.columns, self.encoding)
         features = range(self.columns.width + len(self.encoding.indicators))
         require(sorted(self.places) == list(features), "its places are not its features'")
-        opening = [] if self.opening is None else self.opening
-        gaps = np.isnan([self.origin, *opening]).any(0)[self.places].nonzero()[0]
+        opening = () if self.opening is None else self.opening
+        gaps = np.flatnonzero(np.isnan([self.origin, *opening])[:, self.places].any(0))
         require(set(gaps) <= set(self.encoding.flags), "its origin holds NaN")
         require(len(opening) < OPENING_ROWS, "it has too many opening rows")
 

@@ -80,7 +80,10 @@ class PerIdEstimator(Estimator):
         return self._commit(state, batches.merged(learned.batches))
 
     def summary(self) -> pd.DataFrame:
-        """Return a table with a row for each user or series, in their order of arrival."""
+        """Return a table with a row for each user or series, in their order of arrival.
+
+        The estimator's own docstring describes the columns.
+        """
         state = self.state_
         members = state.members.items()
         rows = [self._summarise(state, member) for _, member in members]

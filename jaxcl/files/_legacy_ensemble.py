@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from jaxcl.ensemble import Settings
 from jaxcl.estimators.ensemble_state import SETTINGS, LaneTable, StoredPopulation, lane_kind
 from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.files import legacy
 from jaxcl.tables.schema import Schema
 
 # A model that recorded no settings was learned with these, whatever the defaults become.
-FIRST_SETTINGS = {"margins": (0.5, 0.3), "prior_shares": (0.5, 0.0), "rates": (0.04, 0.01)}
-FIRST_SETTINGS |= {"least_averaging_rate": 0.01, "slope": 4.0, "trust": 0.3, "memory": 0.998}
-FIRST_SETTINGS |= {"sharpness": 8.0}
+FIRST_SETTINGS = Settings(
+    (0.5, 0.3), (0.5, 0.0), 0.01, (0.04, 0.01), slope=4.0, trust=0.3, memory=0.998, sharpness=8.0
+)
 
 
 def read(

@@ -8,7 +8,7 @@ from jaxcl._core.checks import number, whole
 from jaxcl._core.containers import checked, container
 from jaxcl._host.limits import LIMITS
 from jaxcl.estimators.base import update
-from jaxcl.estimators.by_id import Roster
+from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.estimators.options import option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
 from jaxcl.files import saving
@@ -36,7 +36,7 @@ class RunningMean(PerIdEstimator):
         if self._is_repeat(batch_id):
             return self
         options, state, batches = self._to_learn()
-        state = state or Roster(options._fixed_options(), columns=None)
+        state = state or Roster(options._fixed_options(), None, ById())
         users, codes = self._read_ids(state, user, len(y))
         self._check_room(state, users)
         means = [state.members.get(each, Mean()) for each in users]

@@ -108,8 +108,13 @@ class LaneKind:
             is_sound = fits and low <= values.min() and values.max() <= high
             require(is_sound, f"its lanes' {name!r} has a wrong shape, or a number out of range")
 
-    def blank(self, founders: np.ndarray) -> Lane:
-        """Return a lane with no rows, whose weight is shared equally by a mask of the experts."""
+    @functools.lru_cache(16)  # noqa: B019
+    def blank(self, added: tuple[int, ...] = ()) -> Lane:
+        """Return a lane with no rows and equal weights, but none for experts `added` later.
+
+        It is cached, because a model that has not learned yet needs it for every prediction.
+        """
+        founders = ~np.isin(np.arange(self.experts), added)
         prior = padded(founders / founders.sum(), self.experts + self.signed)
         return self._made(records.from_prior, prior.astype(np.float32))
 
@@ -167,6 +172,9 @@ class LaneKind:
 
     def _window_dtype(self, lane: Lane) -> Any:
         return np.int8 if len(lane) == self.lane_bytes(soft=False) else np.float32
+
+
+shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds work out their shapes only once.
 
 
 def _without_window(record: Record) -> Record:

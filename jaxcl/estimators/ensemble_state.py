@@ -22,7 +22,7 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit
 from jaxcl.ensemble.contrasts import ContrastTable, outputs
-from jaxcl.ensemble.lanes import Lane, LaneKind
+from jaxcl.ensemble.lanes import Lane, LaneKind, shared_kind
 from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.votes import ExpertVotes
@@ -81,11 +81,11 @@ def lane_kind(options: Mapping[str, Any], settings: ensemble.Settings, experts: 
     shared = {name: options[name] for name in ("window", "max_pivots", "method")}
     sizes = experts, options["window"], options["signed"]
     if options["margin"] == "auto":
-        return LaneKind(settings.committee(options["signed"], **shared), *sizes)
+        return shared_kind(settings.committee(options["signed"], **shared), *sizes)
     threshold = options["gate_threshold"]
     gate = None if threshold is None else ist.Gate(options["gate_batch"], float(threshold))
     tableau = ensemble.Tableau(options["margin"], options["prior_share"], gate, **shared)
-    return LaneKind(tableau, *sizes)
+    return shared_kind(tableau, *sizes)
 
 
 def check_classes(kind: LaneKind, classes: int, contrasts: str) -> None:
@@ -128,8 +128,8 @@ class Population(Roster):
         kind, declared = lane_kind(options, settings, columns.count), frozenset(classes)
         check_classes(kind, len(declared), options["contrasts"])
         contrasts = ContrastTable(ids.ordered(declared), options["contrasts"])
-        blank = kind.blank(np.ones(columns.count, bool))
-        return Population(options, columns, ById(), settings, kind, contrasts, declared, {}, blank)
+        shared: Any = settings, kind, contrasts, declared, {}, kind.blank()
+        return Population(options, columns, ById(), *shared)
 
     @property
     def classes(self) -> list[Id]:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from jaxcl.ensemble import Settings
 from jaxcl.estimators.ensemble_state import SETTINGS, LaneTable, StoredPopulation, lane_kind
 from jaxcl.estimators.learned import BatchLog, Learned
@@ -29,7 +27,7 @@ def read(
     fixed |= {"contrasts": "tree" if state["tree"] else "pairs"}
     settings = SETTINGS.check("settings", recipe.get("settings", FIRST_SETTINGS))
     kind = lane_kind(fixed, settings, columns.count)
-    blank = kind.blank(~np.isin(np.arange(columns.count), recipe.get("added", ())))
+    blank = kind.blank(tuple(recipe.get("added", ())))
 
     tables, (owners, contrasts, is_soft) = [], tensors["lanes"].T
     for rows, windows in [(is_soft == 0, "hard_windows"), (is_soft == 1, "soft_windows")]:

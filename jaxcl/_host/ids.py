@@ -75,7 +75,8 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
     if array.dtype.kind not in "biuU" and (codes < 0).any():
         raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
     ids = [plain(value, name) for value in distinct]
-    if array.dtype == object:  # Hashing takes True for 1, so look at every type that is there.
+    # Hashing takes True for 1, so look at every type that is there. Text hides nothing.
+    if array.dtype == object and not all(isinstance(each, str) for each in ids):
         check_kinds(name, [plain(value, name) for value in {type(v): v for v in array}.values()])
     return ids, codes
 

@@ -15,7 +15,7 @@ from jaxcl.features.encoding import Encoding
 from jaxcl.tables.faults import CellError, ColumnsError
 from jaxcl.tables.kinds import ROWS_TO_JUDGE
 from jaxcl.tables.numbers import is_number
-from jaxcl.tables.readers import Chunk, Table, TableError, map_distinct
+from jaxcl.tables.readers import Chunk, Table, TableError
 from jaxcl.tables.roles import like, looks_of
 from jaxcl.tables.rows import Rows, check_count, read_columns
 from jaxcl.tables.schema import Schema
@@ -32,6 +32,11 @@ class InputColumns:
         model: The model, which may be new. Only its public attributes are read.
         roles: The columns that have another role, such as the label.
         extra_allowed: Whether to pass over columns that the model does not have, as in predicting.
+
+    Attributes:
+        columns: The inputs' positions in the table, in the model's order.
+        names: The inputs' names, unless the model was learned from an array.
+        unnamed: A fault for each input that has no name.
     """
 
     def __init__(
@@ -40,6 +45,7 @@ class InputColumns:
         self.table, self.is_predicting = table, extra_allowed
         taken = table.ignored.union(roles)
         written = [column for column in range(len(table.header)) if column not in taken]
+        # A column of lists stands for the columns that it adds.
         spare = [at for x in written for at in table.places.get(x, [x]) if at not in taken]
         self.columns, self.names = spare, tuple(getattr(model, "feature_names_in_", ()))
         if self.names:
@@ -62,7 +68,8 @@ class InputColumns:
             for column in spare
             if UNNAMED.match(table.columns[column])
         ]
-        if getattr(getattr(model, "options", model), "text", None) is not None:
+        options = getattr(model, "options", model)  # A `Predictor` keeps its options apart.
+        if getattr(options, "text", None) is not None:
             # Embedding is slow, and the progress bar moves only with the chunks.
             table.chunk_rows = min(table.chunk_rows, TEXTS_WITHOUT_A_BAR)
 
@@ -150,7 +157,7 @@ class VoteColumns(InputColumns):
                 vote = spellings.get(whole[1], vote if labels_have_points else whole[1])
             return like(vote, classes)
 
-        votes = np.column_stack([map_distinct(respelled, chunk.text(at)) for at in self.columns])
+        votes = np.column_stack([chunk.text(column, respelled) for column in self.columns])
         for column, own in zip(self.columns, votes.T, strict=True):
             given, row = own[~pd.isna(own)], int(pd.isna(own).argmin())
             if not len(given) or not labels.isdisjoint(given):

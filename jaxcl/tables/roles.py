@@ -18,7 +18,7 @@ from jaxcl._host.ids import Id, listing
 from jaxcl._host.terminal import say
 from jaxcl.tables.faults import CellError
 from jaxcl.tables.numbers import BOOLEANS, bad_values, parse_numbers
-from jaxcl.tables.readers import Chunk, map_distinct
+from jaxcl.tables.readers import Chunk
 
 NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?(e[-+]\d\d?)?")  # as a spreadsheet may have written it
 
@@ -44,7 +44,7 @@ def like(value: Id, known: Iterable[Id]) -> Id:
 def ids(chunk: Chunk, column: int, known: Iterable[Id]) -> np.ndarray:
     """Read a column of labels or ids, in the type of the `known` ones. It may have no gaps."""
     examples = [each for each in known if each is not None][:1]
-    values = map_distinct(lambda value: like(value, examples), chunk.text(column))
+    values = chunk.text(column, lambda value: like(value, examples))
     if (gaps := pd.isna(values)).any():
         raise chunk.error(CellError("the value", "is missing", int(gaps.argmax()), column))
     return values

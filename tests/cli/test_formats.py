@@ -96,6 +96,7 @@ REFUSED = {
     "row 3, column 'x': it is not a list of 2": pd.DataFrame(
         {"x": [[1, 2], [3, 4], [5]], "kind": 0}
     ).to_parquet(),
+    ", row 2: it has 3 cells": workbook(s=[["a", "kind"], [1, 0, 5]]),
     "row 3, column 'a': 'x' is not a number": workbook(s=[["a", "kind"], [1, 0], ["x", 1]]),
     "row 2, .* units or a second header": b"a,b,kind\ncm,kg,\n1,2,x\n",
     "'#1'.*column 'day'.*column 'note'.*--ignore '#1' --ignore 'day' --ignore 'note'": (

@@ -17,10 +17,10 @@ from typing import IO
 
 from jaxcl.tables.readers._arrays import NpzTable, ParquetTable
 from jaxcl.tables.readers._records import JsonLines, Workbook
-from jaxcl.tables.readers._table import Chunk, Source, Table, TableError, map_distinct, reading_as
+from jaxcl.tables.readers._table import Chunk, Source, Table, TableError, reading_as
 from jaxcl.tables.readers._text import TextTable
 
-__all__ = ["Chunk", "Source", "Table", "TableError", "map_distinct", "read"]
+__all__ = ["Chunk", "Source", "Table", "TableError", "read"]
 
 ZIP = b"PK\x03\x04"
 ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"

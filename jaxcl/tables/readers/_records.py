@@ -17,14 +17,14 @@ import pandas as pd
 from jaxcl._host.terminal import say
 from jaxcl.tables.readers._table import Chunk, Table, TableError, folded, reading_as
 
-SAMPLE_ROWS = 200  # The header is looked for among the first rows, in 50 that are not empty.
-HEADER_CANDIDATES = 50
+SAMPLE_ROWS = 200  # The header must stand among these first rows,
+HEADER_CANDIDATES = 50  # and among the first so many that are not empty.
 
 Record = tuple[int, Sequence[Any]]  # a row's number, as the user would count it, and its cells
 Block = tuple[Sequence[int], list[Any]]  # some rows' numbers, and the rows
 
 
-def _used(cells: Sequence[Any]) -> int:
+def _used_width(cells: Sequence[Any]) -> int:
     """Count a row's cells, without the empty ones at its end."""
     count = len(cells)
     while count and (cells[count - 1] is None or not str(cells[count - 1]).strip()):
@@ -33,15 +33,16 @@ def _used(cells: Sequence[Any]) -> int:
 
 
 def _names(cells: Sequence[Any]) -> Iterator[str]:
-    return ("" if cell is None else str(cell) for cell in cells[: _used(cells)])
+    return ("" if cell is None else str(cell) for cell in cells[: _used_width(cells)])
 
 
 def find_header(records: Sequence[Record], expected: Sequence[str]) -> tuple[tuple[int, ...], int]:
     """Return a score for the row that is most like a header, and its position among the records.
 
     That is the row with the most `expected` names, or else the first one of the usual width.
+    Scores can be compared between separators, or between sheets. No rows give the score ().
     """
-    filled = [at for at, (_, cells) in enumerate(records) if _used(cells)][:HEADER_CANDIDATES]
+    filled = [at for at, (_, cells) in enumerate(records) if _used_width(cells)][:HEADER_CANDIDATES]
     wanted, widths = set(map(folded, expected)), Counter(len(records[at][1]) for at in filled)
 
     def score(at: int) -> tuple[int, ...]:
@@ -60,7 +61,9 @@ class RecordTable(Table):
         """Yield the rows of data, any number at a time."""
 
     def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
-        size, numbers, rows = self.chunk_rows, list[int](), list[Any]()
+        size = self.chunk_rows
+        numbers: list[int] = []
+        rows: list[Any] = []
         with self.path.open("rb") as file:
             for more_numbers, more_rows in self._read_blocks(file):
                 numbers += more_numbers
@@ -74,9 +77,11 @@ class RecordTable(Table):
 
     def _chunk(self, rows: Sequence[Any], numbers: Sequence[int]) -> Chunk:
         columns = list(pd.DataFrame(rows, dtype=object).to_numpy().T)
-        return Chunk(
-            self, columns, numbers, lambda at: np.fromiter(map(_as_typed, columns[at]), object)
-        )
+
+        def as_typed(column: int) -> np.ndarray:
+            return np.fromiter(map(_spelled, columns[column]), object)
+
+        return Chunk(self, columns, numbers, as_typed)
 
     def _take_header(self, sample: Sequence[Record], at: int) -> list[str]:
         """Return the names in a row of the sample, and note the number of rows to skip.
@@ -87,30 +92,29 @@ class RecordTable(Table):
             self._skipped = sample[at][0]
             return list(_names(sample[at][1]))
         self._skipped = sample[at - 1][0] if at else 0
-        width = max((_used(cells) for _, cells in sample[at:]), default=0)
+        width = max((_used_width(cells) for _, cells in sample[at:]), default=0)
         return [str(column + 1) for column in range(width)]
 
     def _is_data(self, number: int, cells: Sequence[Any]) -> bool:
         """Return False for an empty row or a repeated header, and refuse a row of another width."""
-        used, width = _used(cells), len(self.header)
+        used, width = _used_width(cells), len(self.header)
         if used and not used <= width <= len(cells):
             message = f"it has {len(cells)} cells, but the header has {width}"
             raise TableError(f"{self.name}, row {number}: {message}")
         # Comparing one name at a time stops at the first that differs.
         are_alike = map(str.__eq__, map(folded, _names(cells)), map(folded, self.header))
-        return used > 0 and not (self._header_word and used == width and all(are_alike))
+        return used > 0 and not (self._header_words and used == width and all(are_alike))
 
     @functools.cached_property
-    def _header_word(self) -> str:
-        """The longest name that is a word, by which a repeat of the header is spotted.
+    def _header_words(self) -> list[str]:
+        """The names that are words, by which a repeat of the header is spotted.
 
         A header of bare numbers has none, since it may well equal a row of data.
         """
-        names = map(str.strip, self.header)
-        return max((name for name in names if name[:1].isalpha()), key=len, default="")
+        return [name for name in map(str.strip, self.header) if name[:1].isalpha()]
 
 
-def _as_typed(cell: Any) -> Any:
+def _spelled(cell: Any) -> Any:
     """Spell a number or a date as a text file would. A workbook keeps a date as its midnight."""
     if isinstance(cell, datetime) and cell.time() == time.min:
         return str(cell.date())

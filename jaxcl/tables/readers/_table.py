@@ -61,6 +61,8 @@ def reading_as(source: Source, what: str) -> Iterator[None]:
     """Name the file in whatever a library raises for a damaged one, which may be any error."""
     try:
         yield
+    except TableError:
+        raise
     except Exception as error:
         raise TableError(f"{source} cannot be read as {what}: {error}") from None
 
@@ -68,12 +70,6 @@ def reading_as(source: Source, what: str) -> Iterator[None]:
 def folded(name: str) -> str:
     """Return a column's name without its case or padding."""
     return " ".join(name.split()).casefold()
-
-
-def map_distinct(function: Callable[[Any], Any], cells: np.ndarray) -> np.ndarray:
-    """Map a column, with one call for each distinct value. A missing cell becomes None."""
-    codes, distinct = pd.factorize(cells)
-    return np.array([*map(function, distinct.tolist()), None], object)[codes]
 
 
 class Table(ABC):
@@ -209,16 +205,23 @@ class Chunk:
             if cells.dtype.kind in "OU" and column not in self.table.ignored | self.table.roles:
                 yield from cells
 
-    def text(self, column: int) -> np.ndarray:
-        """Return a column as it was typed, less any padding, with None for an empty cell."""
+    def text(self, column: int, convert: Callable[[Any], Any] | None = None) -> np.ndarray:
+        """Return a column as it was typed, less any padding, with None for an empty cell.
+
+        `convert`, if given, is applied to each distinct value that is not empty.
+        """
         cells = self.cells(column)
         if self._as_typed and column < len(self._columns):
             cells = self._as_typed(column)
         try:
-            return map_distinct(lambda x: x.strip() or None if isinstance(x, str) else x, cells)
+            codes, distinct = pd.factorize(cells)
         except TypeError:  # pandas cannot hash a cell.
             row = [cell.__hash__ for cell in cells].index(None)
             raise self.error(CellError("it", "holds a list or an object", row, column)) from None
+        values = [(x.strip() or None) if isinstance(x, str) else x for x in distinct.tolist()]
+        if convert:
+            values = [None if value is None else convert(value) for value in values]
+        return np.array([*values, None], object)[codes]  # A missing cell has the code -1.
 
     @functools.cached_property
     def _list_places(self) -> dict[int, np.ndarray]:

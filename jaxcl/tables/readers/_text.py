@@ -125,7 +125,8 @@ class TextTable(RecordTable):
         outline = b"".join(marks.split(b'"')[::2])  # What stands in quotes does not count.
         perfect_row = separator * (len(self.header) - 1) + (b"\r\n" if b"\r" in marks else b"\n")
         are_filled = all(map(bytes.lstrip, lines, itertools.repeat(separator + BLANKS)))
-        may_hold_header = self._header_word and self._header_word.encode() in block
+        words = self._header_words
+        may_hold_header = words and all(word.encode() in block for word in words)
         is_regular = outline == perfect_row * len(lines) and are_filled and not may_hold_header
         return lines if is_regular else None
 
@@ -160,7 +161,7 @@ class TextTable(RecordTable):
             decimal="," if self.decimal == "," else ".",
             na_values=[""],
             keep_default_na=False,
-            skipinitialspace=True,
+            skipinitialspace=b" " in data,  # It slows the parser by a quarter.
             low_memory=False,
         )
         return [column.to_numpy() for _, column in frame.items()]

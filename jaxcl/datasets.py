@@ -142,14 +142,14 @@ def _unzipped(archive: bytes) -> zipfile.Path:
 
 
 def _read_har(root: Path | zipfile.Path) -> Dataset:
-    def read(name: str, dtype: type) -> tuple[np.ndarray, int]:
+    def read(name: str, dtype: type[np.number]) -> tuple[np.ndarray, int]:
         """Return a table's training rows and then its test rows, and the number of the first."""
         paths = [root / part / f"{name}_{part}.txt" for part in ("train", "test")]
         require(all(path.exists() for path in paths), f"it lacks a file of {name}")
         train, test = (np.loadtxt(io.BytesIO(path.read_bytes()), dtype, ndmin=2) for path in paths)
         return np.vstack([train, test]), len(train)
 
-    tables = read("X", np.float32), read("y", int), read("subject", int)
+    tables = read("X", np.float32), read("y", np.int_), read("subject", np.int_)
     sizes = {(len(table), training_rows) for table, training_rows in tables}
     require(len(sizes) == 1, "its features, labels and subjects differ in number")
     (X, training_rows), (y, _), (subject, _) = tables

@@ -73,7 +73,7 @@ def check_unchanged(name: str, given: Any, own: Any) -> None:
         raise ValueError(f"{name} is {given!r}, but the state was made with {own!r}")
 
 
-def flags_of(faults: Mapping[int, Array]) -> Array:
+def flags_of(faults: Mapping[Any, Array]) -> Array:
     """Return a status that has each flag whose mask of rows is true anywhere."""
     raised = (jnp.int32(flag) * rows.any() for flag, rows in faults.items())
     return functools.reduce(jnp.bitwise_or, raised)

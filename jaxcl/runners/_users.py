@@ -124,6 +124,7 @@ def simulate_users(
 def _simulate_one(rows: Any, options: dict[str, Any]) -> UserResults:
     """Simulate one user, whose rows have a first axis of length one."""
     run: Any
+    error: Any  # Here the results are JAX's arrays.
     if isinstance(rows, tuple | list):
         require("classes" in options, "for votes and labels, give the number of classes")
         run, y = ensemble.simulate(*rows, **options), rows[1]

@@ -26,10 +26,8 @@ __all__ = [
     "votes_of",
 ]
 
+# Each function's module. The other names are estimators.
 _HOMES = {
-    "ContinualClassifier": "estimators.continual",
-    "OnlineClassifier": "estimators.online",
-    "PersonalizedEnsemble": "estimators.ensemble",
     "votes_of": "tables.votes",
     "load": "files.saving",
     "save": "files.saving",
@@ -38,9 +36,11 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'jaxcl' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jaxcl.{_HOMES[name]}"), name)
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"jaxcl.{_HOMES[name]}"), name)
+    return importlib.import_module("jaxcl.estimators").estimator_named(name)
 
 
 def __dir__() -> list[str]:

@@ -9,10 +9,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-import jaxcl
 from jaxcl._core.meshes import without_mesh
 from jaxcl._export import continual, ensemble, file, online
 from jaxcl._export.graph import Network
+from jaxcl.estimators import kind_of
 
 # For each estimator: what records it, and which one of `export`'s options that takes.
 EXPORTERS: dict[str, tuple[Any, str | None]] = {
@@ -42,7 +42,7 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
             gets the offline weights, as in `predict`.
 
     Example:
-        >>> import tempfile, onnxruntime
+        >>> import jaxcl, onnxruntime, tempfile
         >>> model = jaxcl.ContinualClassifier().fit([[0, 0], [0, 1], [4, 4]], ["a", "a", "b"])
         >>> with tempfile.TemporaryDirectory() as folder:
         ...     jaxcl.export(model, f"{folder}/model.onnx")
@@ -55,12 +55,12 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
 
 def network(model: Any, **options: Any) -> Network:
     """Record what the file computes. The options are those of `export`."""
-    kinds = [kind for kind in EXPORTERS if isinstance(model, getattr(jaxcl, kind))]
-    if not kinds:
+    if (kind := kind_of(model)) not in EXPORTERS:
         raise ValueError(f"only jaxcl's estimators can be exported, not {type(model).__name__}")
+    record, own_option = EXPORTERS[kind]
     given = {name: value for name, value in options.items() if value is not None}
-    for kind, (_, option) in EXPORTERS.items():
-        if option in given and option != EXPORTERS[kinds[0]][1]:
-            raise ValueError(f"{option} is only for a {kind}")
+    for other, (_, option) in EXPORTERS.items():
+        if option in given and option != own_option:
+            raise ValueError(f"{option} is only for a {other}")
     with without_mesh():  # A shallow copy stays as it is, even if another thread goes on learning.
-        return EXPORTERS[kinds[0]][0](copy.copy(model), **given)
+        return record(copy.copy(model), **given)

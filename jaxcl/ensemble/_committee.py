@@ -100,7 +100,7 @@ class Committee(StreamLearner):
 class AveragedState:
     """The state of an `Averaged` learner."""
 
-    inner: Any  # the inner learner's state
+    inner: Any | None  # the inner learner's state
     averages: Array  # the running mean of its weights
     entered: Array  # how many rows have been learned
 

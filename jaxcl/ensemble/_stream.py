@@ -32,7 +32,7 @@ class State:
     """
 
     learner: Learner
-    learned: Any  # the learner's states, with an axis of contrasts
+    learned: Any | None  # the learner's states, with an axis of contrasts
     weights: Array  # (contrasts, experts), followed in a signed ensemble by the bias
     seen: Array  # how many rows were learned
     status: Array

@@ -1,28 +1,40 @@
-"""Read files of formats 1 to 3, as docs/file-format.md describes them."""
+"""Read files of formats 1 to 3, which docs/file-format.md describes.
 
-import importlib
+Each function here returns today's containers. They are then checked as any other file's are.
+"""
+
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxcl.estimators.learned import BatchLog
+from jaxcl._core.checks import require
+from jaxcl._core.codes import positions
+from jaxcl.ensemble import Settings
+from jaxcl.estimators import ensemble_state, online_state
+from jaxcl.estimators.continual_options import ContinualOptions
+from jaxcl.estimators.continual_state import ContinualState
+from jaxcl.estimators.learned import BatchLog, Learned
+from jaxcl.estimators.options import checked_options
+from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
 from jaxcl.files import walker
 from jaxcl.files.disk_format import Contents
+from jaxcl.online.error_log import ErrorLog
+from jaxcl.online.packed import StoredStream
+from jaxcl.selection.choice import Extent, Selection
+from jaxcl.stats.kernel import NO_ROWS, KernelStats
+from jaxcl.stats.sample import CellRows, Sample
+from jaxcl.stats.scatter import Scatter
+from jaxcl.stats.store import Part, Store, key_of
+from jaxcl.stats.summary import Summary
 from jaxcl.tables.schema import Schema, TextColumns
 
+Json = dict[str, Any]
 Tensors = Mapping[str, np.ndarray]
 
-# For each estimator, the module whose `read(state, tensors, columns, options, version)` returns its
-# `Learned`.
-READERS = {
-    "ContinualClassifier": "_legacy_continual",
-    "OnlineClassifier": "_legacy_online",
-    "PersonalizedEnsemble": "_legacy_ensemble",
-}
-# Containers that have another name today. Their fields are the same.
-RENAMED: dict[str, str] = {
+# Containers that have another name today.
+RENAMED = {
     "ist.Tableau": "ist.SimplexTableau",
     "ist.Rows": "ist.HingeRows",
     "ist.Queue": "ist.GateQueue",
@@ -37,34 +49,43 @@ RENAMED: dict[str, str] = {
     "online.Watch": "online.DriftWatch",
     "online.Late": "online.LateLabels",
 }
+# An ensemble that recorded no settings was learned with these, whatever the defaults become.
+FIRST_SETTINGS = Settings(
+    (0.5, 0.3), (0.5, 0.0), 0.01, (0.04, 0.01), slope=4.0, trust=0.3, memory=0.998, sharpness=8.0
+)
 
 
 def read(contents: Contents) -> Any:
     """Return the container in an old file, or its estimator's options and what that had learned."""
-    description, tensors, version = contents.description, contents.tensors, contents.version
+    description, tensors = contents.description, contents.tensors
     if "value" in description:
-        return tree(description["value"], tensors)
+        return _tree(description["value"], tensors)
     options = dict(description["options"])
     for name, value in options.items():
         if isinstance(value, dict):
-            options[name] = tree(value, tensors)
+            options[name] = _tree(value, tensors)
         elif name in ("task_weights", "class_weight", "settings") and isinstance(value, list):
             options[name] = dict(value)
     if (state := description["state"]) is None:
         return options, None
-    reader = importlib.import_module(f"jaxcl.files.{READERS[description['kind']]}")
-    return options, reader.read(state, tensors, _columns(description), options, version)
+    count, names, odd_names, text = [*description["columns"], None, None][:4]
+    text = text and TextColumns(tuple(text[0]), *text[1:])
+    columns = Schema(count, names and tuple(names), odd_names and tuple(odd_names), text)
+    if description["kind"] == "OnlineClassifier":
+        return options, _online(state, tensors, columns, options)
+    reader = _classifier if description["kind"] == "ContinualClassifier" else _ensemble
+    return options, reader(state, tensors, columns, options, contents.version)
 
 
-def tree(node: Any, tensors: Tensors) -> Any:
+def _tree(node: Any, tensors: Tensors) -> Any:
     """Return the containers, tuples and arrays that an old file's JSON describes."""
     if isinstance(node, list):
-        return tuple(tree(each, tensors) for each in node)
+        return tuple(_tree(each, tensors) for each in node)
     if not isinstance(node, dict):
         return node
     if "tensor" in node:
         return walker.tensor_of(node, tensors)
-    fields = {name: tree(each, tensors) for name, each in node["fields"].items()}
+    fields = {name: _tree(each, tensors) for name, each in node["fields"].items()}
     if node["container"] == "ist.Tableau":  # The first tableaus had no costs and no scale.
         scale, unscaled = fields.pop("zoom", None), np.ones_like(fields["norms"][..., 0])
         fields = {"costs": None, "scale": unscaled if scale is None else scale, **fields}
@@ -73,22 +94,163 @@ def tree(node: Any, tensors: Tensors) -> Any:
     return walker.container_named(RENAMED.get(node["container"], node["container"]))(**fields)
 
 
-def batches(state: dict[str, Any], tensors: Tensors, owners: list[Any]) -> BatchLog:
-    """Return the batches of format 2 or 3, which give each task or user by its position."""
-    members = np.split(tensors["batches.members"], tensors["batches.sizes"].cumsum())[:-1]
-    taught = (tuple(owners[position] for position in each.tolist()) for each in members)
+def _split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    """Cut lists that were saved end to end."""
+    fits = lengths.ndim == 1 and (lengths >= 0).all() and lengths.sum() == len(values)
+    require(fits, "a list is cut short")
+    return np.split(values, lengths.cumsum())[:-1]
+
+
+def _batches(state: Json, tensors: Tensors, owners: list[Any]) -> BatchLog:
+    """Read the batches of format 2 or 3, which give each task or user by its position."""
+    owner = dict(enumerate(owners))
+    members = _split(tensors["batches.members"], tensors["batches.sizes"])
+    taught = (tuple(owner[position] for position in each.tolist()) for each in members)
     return BatchLog(zip(state["batches"], taught, strict=True))
 
 
-def encoding(state: dict[str, Any]) -> Encoding:
-    """Return a state's categories and gaps, which only format 3 could hold."""
+def _encoding(state: Json) -> Encoding:
     own = state.get("encoding", {"indicators": [], "blank": [], "fill": []})
-    return Encoding(
-        tuple(map(tuple, own["indicators"])), frozenset(own["blank"]), dict(own["fill"])
+    indicators = tuple(map(tuple, own["indicators"]))
+    return Encoding(indicators, frozenset(own["blank"]), dict(own["fill"]))
+
+
+# ContinualClassifier
+
+
+def _classifier(
+    state: Json, tensors: Tensors, columns: Schema, options: Json, version: int
+) -> Learned:
+    parts = len(tensors["counts"])
+    if version < 3:  # There were no kept rows, no kernel rule and no spreads.
+        state = state | {"grouped": [], "rearranged": [], "keep_rows": 0, "kernel": None}
+        tensors = {**tensors, "shaped": np.zeros(parts, bool), "shapes": np.zeros(0)}
+    if version == 1:  # Rows had no weights, and nothing that was chosen was saved.
+        state = state | {"selection": None, "rules": {}}
+        tensors = {**tensors, "weights": np.ones((parts, 2))}
+        batches = BatchLog((batch, tuple(tasks)) for batch, tasks in state["batches"])
+    else:
+        batches = _batches(state, tensors, state["tasks"])
+
+    (count, seed), kernel = state["projection"], None
+    if old := state["kernel"]:
+        waiting = _sample(0 if old["map"] else NO_ROWS.most, _under("waiting.", tensors))
+        store = old["store"] and _store(old["store"], _under("kernel.", tensors))
+        feature_map = _tree(old["map"], tensors)
+        kernel = KernelStats(old["count"], seed, columns.names, waiting, feature_map, store)
+    store = _store(state["store"], tensors)
+    kept = _sample(state["keep_rows"], _under("kept.", tensors))
+    summary = Summary(columns.width, count, seed, _encoding(state), store, kept, kernel)
+    marked = (frozenset(state[name]) for name in ("declared", "grouped", "rearranged"))
+    summary = summary.without_stale_limits()
+    learned = ContinualState(columns, summary, state["tasks"], state["classes"], *marked)
+
+    chosen, rules = _tree(state["selection"], tensors), state["rules"]
+    if not chosen and not rules:
+        return Learned(learned, batches)
+    selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
+    rules = {name: _tree(rule, tensors) for name, rule in rules.items()}
+    given = checked_options(ContinualOptions(**options), learned)
+    fitted = Fitted(request_of(given, learned), given.retune, selection, rules)
+    return Learned(learned, batches, fitted)
+
+
+def _under(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+
+
+def _keys(numbers: np.ndarray) -> list[int]:
+    """Pack rows of (fold, task, class). A group's row may stop after its fold or its task."""
+    fold, task, label = np.pad(numbers, ((0, 0), (0, 3 - numbers.shape[1]))).T
+    keys = key_of(task, label, fold).tolist()
+    require(len(set(keys)) == len(keys), "its parts repeat")
+    return keys
+
+
+def _where_present(values: np.ndarray, present: np.ndarray) -> list[Any]:
+    """Return the next of the values for each entry that is present, and None for the others."""
+    return [each[0] if len(each) else None for each in _split(values, present)]
+
+
+def _store(sizes: list[Any], own: Tensors) -> Store:
+    (mean_weights, typical), (lengths, has_full, has_diagonal) = own["weights"].T, own["layouts"].T
+    numbers = own["counts"].tolist(), (own["counts"] * mean_weights).tolist(), typical.tolist()
+    parts = zip(*numbers, own["means"], _where_present(own["shapes"], own["shaped"]), strict=True)
+    scatters = map(
+        Scatter,
+        _split(own["factors"], lengths),
+        _where_present(own["fulls"], has_full),
+        _where_present(own["diagonals"], has_diagonal),
+    )
+    return Store(
+        *sizes,
+        {key: Part(*part) for key, part in zip(_keys(own["parts"]), parts, strict=True)},
+        dict(zip(_keys(own["groups"]), scatters, strict=True)),
+        dict(enumerate(own["limits"])),
     )
 
 
-def _columns(description: dict[str, Any]) -> Schema:
-    count, names, odd_names, text = [*description["columns"], None, None][:4]
-    text = text and TextColumns(tuple(text[0]), *text[1:])
-    return Schema(count, names and tuple(names), odd_names and tuple(odd_names), text)
+def _sample(most: int, own: Tensors) -> Sample:
+    if not own:
+        return Sample(most, {})
+    names = "hashes", "X", "fold", "copies", "weights"
+    cells = map(CellRows, *(_split(own[name], own["sizes"]) for name in names))
+    keys = _keys(np.pad(own["cells"], ((0, 0), (1, 0))))  # A cell's key has the fold 0.
+    return Sample(most, dict(zip(keys, cells, strict=True)))
+
+
+# OnlineClassifier, which only format 3 could hold
+
+
+def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Learned:
+    (rows, mistakes, span), origin = state["record"], tensors["origin"]
+    totals, drifts = (tuple(tensors[name].tolist()) for name in ("totals", "drifts"))
+    log = ErrorLog(rows, mistakes, bytes(tensors["recent"].tolist()), span, totals, drifts)
+    stream: Any = StoredStream(_tree(state["stream"], tensors), log)
+    places, opening = tensors.get("places", np.arange(len(origin))), tensors.get("opening")
+    layout = online_state.FeatureLayout(columns, _encoding(state), places, origin, opening)
+    settings = online_state.SETTINGS.check("settings", options["settings"] or {})
+    learned = online_state.OnlineState(settings, positions(state["classes"]), layout, stream)
+    return Learned(learned, BatchLog(dict.fromkeys(state["batches"], (None,))))
+
+
+# PersonalizedEnsemble
+
+
+def _ensemble(
+    state: Json, tensors: Tensors, columns: Schema, options: Json, version: int
+) -> Learned:
+    recipe, users = state["recipe"], state["users"]
+    margin, prior_share = recipe["single"] or ("auto", 0.0)
+    batch, threshold = recipe["gate"] or (options["gate_batch"], None)
+    fixed = {name: recipe[name] for name in ("window", "method", "max_pivots")}
+    fixed |= {"margin": margin, "prior_share": prior_share, "signed": recipe.get("signed", False)}
+    fixed |= {"gate_batch": batch, "gate_threshold": None if threshold is None else int(threshold)}
+    fixed |= {"contrasts": "tree" if state["tree"] else "pairs"}
+    settings = ensemble_state.SETTINGS.check("settings", recipe.get("settings", FIRST_SETTINGS))
+    kind = ensemble_state.lane_kind(fixed, settings, columns.count)
+    blank = kind.blank(~np.isin(np.arange(columns.count), recipe.get("added", ())))
+
+    tables, (owners, contrasts, is_soft) = [], tensors["lanes"].T
+    require(np.isin(is_soft, (0, 1)).all(), "a window is of no kind")
+    for rows, windows in [(is_soft == 0, "hard_windows"), (is_soft == 1, "soft_windows")]:
+        record = {x: tensors[f"record.{x}"][rows] for x in kind.shapes if x != "window"}
+        record["window"] = tensors[windows]
+        if rows.any():
+            tables.append(ensemble_state.LaneTable(owners[rows] + 1, contrasts[rows], record))
+    population = ensemble_state.StoredPopulation(
+        options=fixed,
+        columns=columns,
+        settings=settings,
+        classes=state["classes"],
+        declared=frozenset(state["declared"]),
+        users=users,
+        tallies=tensors["tallies"],
+        met=tensors["met"],
+        tables=tuple(tables),
+        blank=kind.unpack([blank]),
+    )
+    if version > 1:
+        return Learned(population, _batches(state, tensors, users))
+    batches = {name: tuple(users[at] for at in taught) for name, taught in state["batches"]}
+    return Learned(population, BatchLog(batches))

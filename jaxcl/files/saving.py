@@ -10,16 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-import jaxcl
 from jaxcl._core.checks import check_choice, require
 from jaxcl._core.containers import container_name
 from jaxcl._core.forks import check_not_forked
 from jaxcl._host import ids
+from jaxcl.estimators import ESTIMATORS, estimator_named, kind_of
 from jaxcl.estimators.learned import BatchLog, Learned
-from jaxcl.files import disk_format, legacy, walker
+from jaxcl.files import disk_format, walker
 from jaxcl.files.disk_format import Contents, as_damage
 
-ESTIMATORS = [name for name in jaxcl.__all__ if name[0].isupper()]
 # The public containers, and whether each loads with JAX's arrays, as its functions return it.
 CONTAINERS = {
     "stats.Cells": True,
@@ -52,7 +51,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         ValueError: If the model is unsound, so that the file could not be loaded again.
 
     Example:
-        >>> path = getfixture("tmp_path") / "pets.jaxcl"
+        >>> import jaxcl, tempfile
+        >>> path = Path(tempfile.mkdtemp(), "pets.jaxcl")
         >>> jaxcl.save(jaxcl.ContinualClassifier().fit([[0], [9]], ["cat", "dog"]), path)
         >>> jaxcl.load(path).predict([[8]]).tolist()
         ['dog']
@@ -77,7 +77,7 @@ def load(path: str | os.PathLike[str]) -> Any:
     """
     kind, value = read(Path(path))
     with as_damage(Path(path)):
-        return getattr(jaxcl, kind).from_snapshot(*value) if kind in ESTIMATORS else value
+        return estimator_named(kind).from_snapshot(*value) if kind in ESTIMATORS else value
 
 
 def read(path: Path) -> tuple[str, Any]:
@@ -89,7 +89,9 @@ def read(path: Path) -> tuple[str, Any]:
     with as_damage(path):
         kind = contents.description["kind"]
         check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
-        if contents.version < disk_format.VERSION:  # It is then checked as any other file is.
+        if contents.version < disk_format.VERSION:
+            from jaxcl.files import legacy  # It imports every learner.
+
             contents = _encode(kind, legacy.read(contents))
         return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
 
@@ -98,9 +100,8 @@ def _taken_apart(model: Any) -> tuple[str, Any]:
     """Return a model's kind, and what `read` would return beside that."""
     if (kind := container_name(type(model))) in CONTAINERS:
         return kind, model
-    for kind in ESTIMATORS:
-        if kind in (each.__name__ for each in type(model).__mro__) and hasattr(model, "snapshot"):
-            return kind, model.snapshot()
+    if estimator := kind_of(model):
+        return estimator, model.snapshot()
     raise TypeError(
         f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
         f"not {type(model).__name__}"
@@ -139,7 +140,7 @@ def _plain(option: Any) -> Any:
     if isinstance(option, os.PathLike):
         return os.fspath(option)
     if isinstance(option, Mapping):
-        return {_plain(key): _plain(value) for key, value in option.items()}
+        return {ids.plain(key, "an option's keys"): _plain(value) for key, value in option.items()}
     if hasattr(option, "tolist"):
         return option.tolist()
     if isinstance(option, Iterable) and not isinstance(option, str):

@@ -6,8 +6,8 @@ numbers and None. It becomes JSON and tensors, as docs/file-format.md describes.
 The walker takes all the values at one place in the tree together, as a *column*. So a million
 users' arrays become one tensor, and are checked in one step.
 
-Loading checks what each field declares (see `jaxcl._core.containers`). A container may also have
-these methods:
+Loading checks what each field declares (see `jaxcl._core.containers`), and that a field holds None
+only if its annotation allows that. A container may also have these methods:
 
 - `check()` raises `ValueError` if its fields contradict each other.
 - `stored()` returns another container to save in its place, if it holds what cannot be saved.
@@ -38,7 +38,7 @@ Sizes = dict[str, np.ndarray]  # for each name, the size that it stands for at e
 SEQUENCES = {kind.__name__: kind for kind in (tuple, list, frozenset)}
 MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (BatchLog, ById, dict)}
 PLAIN = (str, bool, int, float, type(None))
-LONGEST_LIST = 64  # A longer column of integers becomes a tensor, and one of text is numbered.
+LONGEST_LIST = 64  # A longer column of numbers becomes a tensor, and one of text is numbered.
 
 
 def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
@@ -59,7 +59,7 @@ def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
     if kind == "plain":
         return {"values": column}
     if kind == "container":
-        names = [field.name for field in dataclasses.fields(first) if field.init]
+        names = [field.name for field in dataclasses.fields(first)]
         fields = {
             name: encode([getattr(each, name) for each in column], f"{path}.{name}", tensors)
             for name in names
@@ -102,13 +102,17 @@ def _form(value: Any) -> tuple[Any, ...]:
 
 
 def _encode_plain(column: list[Any], types: set[type], path: str, tensors: Tensors) -> Node:
-    if len(column) > LONGEST_LIST and types == {str}:
+    if len(column) <= LONGEST_LIST:
+        return {"values": column}
+    if types == {str}:
         words, which = numbered(column)
         if len(words) < len(column):
             return {"words": words, "which": encode(which.tolist(), f"{path}.which", tensors)}
-    elif len(column) > LONGEST_LIST and types == {int} and 0 <= min(column) <= max(column) < 2**63:
+    elif types == {int} and 0 <= min(column) <= max(column) < 2**63:
         integers = np.array(column, np.min_scalar_type(max(column)))
-        return _tensor_node("int", integers, path, tensors)
+        return _tensor_node("number", integers, path, tensors)
+    elif types == {float} and np.isfinite(column).all():
+        return _tensor_node("number", np.array(column), path, tensors)
     return {"values": column}
 
 
@@ -192,14 +196,13 @@ class Decoder:
 
     def _containers(self, node: Node, count: int, sizes: Sizes) -> list[Any]:
         kind, columns, sizes = container_named(node["container"]), {}, dict(sizes)
-        fields = {field.name: field for field in dataclasses.fields(kind)}
-        for name, child in node["fields"].items():
-            field = fields[name]
+        for field in dataclasses.fields(kind):
+            name, child = field.name, node["fields"][field.name]
             columns[name] = column = self.column(child, count, sizes, field.metadata.get("array"))
             if constraint := field.metadata.get("allowed"):
                 for value in column:
                     constraint.check(f"its {name}", value)
-            elif not re.search("None|Optional|Any", str(field.type)):
+            elif field.default is not None and not re.search("None|Optional", str(field.type)):
                 require(all(value is not None for value in column), f"its {name} is null")
             sizes[name] = np.array(list(map(_size, column)))
         rows = zip(*columns.values(), strict=True) if columns else [()] * count
@@ -218,7 +221,7 @@ class Decoder:
             return [self.convert(np.array(tensor[i, ...], copy=copy)) for i in range(len(tensor))]
         if node["type"] == "bytes":
             return [row.tobytes() for row in tensor]
-        return tensor.tolist() if node["type"] == "int" else list(tensor)
+        return tensor.tolist() if node["type"] == "number" else list(tensor)
 
     def _collections(
         self, node: Node, count: int, sizes: Sizes, spec: ArraySpec | None

@@ -5,18 +5,19 @@ import os
 import re
 import stat
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, ist, rules, stats
-from jaxcl.files import disk_format as _disk_format
-from jaxcl.files.saving import read
+from jaxcl.files import disk_format
 from tests.estimators.samples import ballots, blobs
 
-(X, Y, TASK), (VOTES, LABELS, USER) = blobs(), ballots()
+(X, Y, TASK), (VOTES, LABELS, USER) = blobs(), ballots(classes=3)
 posix = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's files")
 
 
@@ -38,11 +39,32 @@ MODELS = {
 }
 
 
+OLD_FILES = [
+    "classifier-format-1",
+    "committee-format-1",
+    "weighted-format-2",
+    "signed-format-2",
+    "waiting-format-3",
+    "kernel-format-3",
+    "online-format-3",
+]
+
+
+@pytest.fixture(params=[*MODELS, *OLD_FILES])
+def path(request, tmp_path):
+    """A sound file."""
+    if request.param in OLD_FILES:
+        return Path(__file__).parents[1] / "data" / f"{request.param}.jaxcl"
+    jaxcl.save(MODELS[request.param](), tmp_path / "model")
+    return tmp_path / "model"
+
+
 def spoiled(tensors):
     """Each way to spoil one tensor."""
     for name, tensor in tensors.items():
         yield name, {other: tensors[other] for other in tensors if other != name}
-        yield name, tensors | {name: tensor[None]}
+        if tensor.size:
+            yield name, tensors | {name: tensor[None]}
         if tensor.size > 1:
             yield name, tensors | {name: tensor[1:]}
         if tensor.size and tensor.dtype.kind == "f":
@@ -53,51 +75,65 @@ def spoiled(tensors):
             yield name, tensors | {name: np.full_like(tensor, -7)}
 
 
-@pytest.mark.parametrize("kind", MODELS)
-def test_any_spoiled_tensor_is_called_damage(kind, tmp_path):
-    path = tmp_path / "model"
-    jaxcl.save(MODELS[kind](), path)
-    contents = _disk_format.read(path)
-    for name, tensors in spoiled(contents.tensors):
-        if name.startswith("rules.") and tensors.get(name, X).dtype == np.int64:
-            continue  # A fitted rule's whole numbers have no range on record.
-        _disk_format.write(path, contents._replace(tensors=tensors))
-        for load in (jaxcl.load, read):
-            with pytest.raises(ValueError, match=f"{re.escape(str(path))} is damaged"):
-                load(path)
+def is_called_damage(path, contents):
+    """Whether `load` refuses these contents, as if they were in a file whose checksum holds."""
+    try:
+        with mock.patch.object(disk_format, "read", return_value=contents):
+            jaxcl.load(path)
+    except ValueError as error:
+        return f"{path} is damaged" in str(error)
+    return False
+
+
+def is_on_record(name, tensor, version):
+    """A fitted rule's whole numbers have no range on record, and in format 2 nothing of it has."""
+    is_fitted = "rules" in name or (version == 2 and name.startswith("selection"))
+    return not (is_fitted and (version == 2 or tensor.dtype == np.int64))
+
+
+def test_any_spoiled_tensor_is_called_damage(path):
+    contents = disk_format.read(path)
+    missed = [
+        (name, tensors.get(name, X).shape)
+        for name, tensors in spoiled(contents.tensors)
+        if is_on_record(name, tensors.get(name, X), contents.version)
+        and not is_called_damage(path, replace(contents, tensors=tensors))
+    ]
+    assert missed == []
 
 
 @pytest.mark.parametrize("kind", ["classifier", "ensemble", "online"])
 def test_any_missing_or_wrong_entry_is_called_damage(kind, tmp_path):
     path = tmp_path / "model"
     jaxcl.save(MODELS[kind](), path)
-    description, tensors, _ = _disk_format.read(path)
-    state = description["state"]
+    contents = disk_format.read(path)
+    description, text = contents.description, json.dumps(contents.description)
+    state, fields = description["state"], description["state"]["fields"]
     wrong = [description | {name: 7} for name in description]
+    for name in fields:
+        others = {other: fields[other] for other in fields if other != name}
+        wrong.append(description | {"state": state | {"fields": others}})
+    edits = [(r"\[0, 1, 2\]", "[NaN, 1, 2]"), (r"\[0, 1, 2\]", "[1, 1, 2]")]
     if kind != "online":  # whose classes are in their order of arrival
-        wrong += [description | {"state": state | {"classes": state["classes"][::-1]}}]
-    wrong += [description | {"state": {x: state[x] for x in state if x != name}} for name in state]
-    wrong += [description | {"state": state | {"classes": [np.nan, *state["classes"][1:]]}}]
+        edits.append((r"\[0, 1, 2\]", "[2, 1, 0]"))
     if kind == "classifier":
-        wrong += [
-            json.loads(re.sub(f'"{name}": ([\\d.]+|{{.*?}})', f'"{name}": {value}', text))
-            for text in [json.dumps(description)]
-            for name, value in [("temperature", "NaN"), ("temperature", "null"), ("gain", "null")]
-        ]
+        for name, value in [("temperature", "NaN"), ("temperature", "null"), ("gain", "null")]:
+            edits.append((f'"{name}": {{.*?}}', f'"{name}": {{"values": [{value}]}}'))
+    for old, new in edits:
+        assert re.search(old, text)
+        wrong.append(json.loads(re.sub(old, new, text)))
     for each in [*wrong, []]:
-        _disk_format.write(path, _disk_format.Contents(each, tensors))
-        with pytest.raises(ValueError, match="is damaged"):
-            jaxcl.load(path)
+        assert is_called_damage(path, replace(contents, description=each))
 
 
 def test_a_file_is_never_replaced_by_one_that_would_not_load(tmp_path):
     model, path = ContinualClassifier().fit(X, Y), tmp_path / "model"
     jaxcl.save(model, path)
     before = path.read_bytes()
-    with pytest.raises(ValueError, match="was not written"):
+    with pytest.raises(ValueError, match="keys must be text, numbers or booleans, not tuple"):
         jaxcl.save(model.set_params(task_weights={(1, 2): 3}), path)
-    next(iter(model.set_params(task_weights=None).state_.summary.store.parts.values())).mean[0] = np.nan
-    with pytest.raises(ValueError, match=r"was not written.*'means'"):
+    model.set_params(task_weights=None).state_.summary.store.ordered[0].mean[0] = np.nan
+    with pytest.raises(ValueError, match=r"was not written.*mean' holds NaN"):
         jaxcl.save(model, path)
     assert path.read_bytes() == before
 

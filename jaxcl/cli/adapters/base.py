@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
 
-import jaxcl
 from jaxcl._core.containers import container
 from jaxcl._host.ids import Id
 from jaxcl.cli.findings import Facts, Findings
 from jaxcl.cli.scoring import Tally, arrange
+from jaxcl.estimators import estimator_named
 from jaxcl.tables.inputs import Features
 from jaxcl.tables.kinds import describe_kinds
 from jaxcl.tables.readers import Chunk
@@ -54,7 +54,7 @@ class Adapter(ABC):
 
     def make(self, options: dict[str, Any], learned: Any, only_predicts: bool) -> Any:
         """Return the estimator. If it `only_predicts`, something lighter may stand in for it."""
-        return getattr(jaxcl, self.kind).from_snapshot(options, learned)
+        return estimator_named(self.kind).from_snapshot(options, learned)
 
     @property
     def state(self) -> Any:

@@ -105,7 +105,7 @@ class Roster:
     """
 
     options: dict[str, Any]
-    columns: Any
+    columns: Any | None
     members: ById[Any]
 
     def check(self) -> None:

@@ -229,7 +229,7 @@ def _ensemble(
     fixed |= {"contrasts": "tree" if state["tree"] else "pairs"}
     settings = ensemble_state.SETTINGS.check("settings", recipe.get("settings", FIRST_SETTINGS))
     kind = ensemble_state.lane_kind(fixed, settings, columns.count)
-    blank = kind.blank(~np.isin(np.arange(columns.count), recipe.get("added", ())))
+    blank = kind.blank(tuple(recipe.get("added", ())))
 
     tables, (owners, contrasts, is_soft) = [], tensors["lanes"].T
     require(np.isin(is_soft, (0, 1)).all(), "a window is of no kind")

@@ -98,11 +98,13 @@ class ContinualState:
     @functools.cached_property
     def class_rows(self) -> np.ndarray:
         """The number of rows of each class, over all tasks."""
-        return np.bincount(*np.hstack(self._parts_by_task), len(self.classes)).astype(int)
+        store = self.summary.store
+        return np.bincount(label_of(store.keys), store.rows, len(self.classes)).astype(int)
 
     def task_rows(self, task: int) -> np.ndarray:
         """Return the number of rows of each class, in the task that has this number."""
-        return np.bincount(*self._parts_by_task[task], len(self.classes)).astype(int)
+        labels, rows = self._parts_by_task[task]
+        return np.bincount(labels, rows, len(self.classes)).astype(int)
 
     def statistics(self, options: ContinualOptions) -> Statistics:
         """Return the statistics as the search for a rule reads them."""

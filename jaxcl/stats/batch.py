@@ -69,7 +69,7 @@ class RowsByPart:
                 extremes = np.array([rows.min(0), rows.max(0)], float)
                 part, scatter = self._summarise(rows, some, widths(extremes))
                 if filled:
-                    given = self.X[np.ix_(some, filled)]
+                    given = self.X[some[:, None], filled]
                     extremes[:, filled] = np.fmin.reduce(given), np.fmax.reduce(given)
                 yield part, scatter, extremes
 

@@ -114,7 +114,7 @@ def pooled(parts: Sequence[Part]) -> Part:
         return pooled([pooled(parts[start : start + PARTS_AT_ONCE]) for start in starts])
     rows, weights = sum(part.rows for part in parts), np.array([part.weight for part in parts])
     # Measured from the heaviest part, a column that is constant stays exactly so.
-    weight, anchor = float(weights.sum()), parts[weights.argmax()].mean
+    weight, anchor = float(weights.sum()), parts[int(weights.argmax())].mean
     shares, offsets = weights / weight, np.array([part.mean - anchor for part in parts])
     shift, typical = shares @ offsets, float(shares @ [part.typical for part in parts])
     if rows == 1 or not all(part.has_spread for part in parts):

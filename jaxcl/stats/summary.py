@@ -109,7 +109,7 @@ class Summary:
         ours, theirs = self._recoded(encoding), other._recoded(encoding)
         if encoding.filled:
             given = theirs._gaps.given_in_store(theirs.store)
-            ours = ours._with_mean_fill(given, theirs.kernel and theirs.kernel.map)
+            ours = ours._with_mean_fill(given, theirs.kernel.map if theirs.kernel else None)
             theirs = theirs._with_fill(ours._gaps.fill)
         kept, kernel = ours.kept.plus(theirs.kept.cells.items()), ours.kernel
         store = replace(budget, taken=kept.size).merged(ours.store, theirs.store)

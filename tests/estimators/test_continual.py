@@ -121,6 +121,16 @@ def test_batch_sizes_compile_little(compilations):
     assert len(compilations) <= 12
 
 
+def test_one_row_copies_only_its_own_part():
+    model = ContinualClassifier().fit(X, Y, TASK)
+    before = model.state_.summary.store
+    # The new task sorts first, so that all the old tasks get new numbers.
+    model.partial_fit(X[:1], Y[:1], task=0).partial_fit(X[:1], Y[:1], task=-1)
+    after = model.state_.summary.store
+    for old, new in [(before.parts, after.parts), (before.scatters, after.scatters)]:
+        assert len({*map(id, old.values())} - {*map(id, new.values())}) == 1
+
+
 def test_groups_share_a_fold():
     model = ContinualClassifier().fit(X, Y, TASK, groups=TASK)
     assert len(model.state_.summary.store.parts) == 2 * 3  # Each cell is in one fold.

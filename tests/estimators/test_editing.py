@@ -160,3 +160,12 @@ def test_another_weight_or_order_of_columns_is_no_way_to_unlearn():
     model.merge(ContinualClassifier().fit(frame.iloc[:, ::-1], Y, 1)).unlearn(frame[:1], Y[:1], 0)
     with pytest.raises(ValueError, match="task 1 was merged in"):
         model.unlearn(frame[:1], Y[:1], 1)
+
+
+def test_a_tasks_last_given_values_leave_no_trace(tmp_path):
+    rows = np.where((TASK == 1)[:, None] & (np.arange(6) == 0), np.nan, X)
+    late = np.c_[[4.123456, 4.654321], X[:2, 1:]]
+    model = ContinualClassifier(missing="impute").fit(rows, Y, TASK)
+    jaxcl.save(model.partial_fit(late, [8, 9], task=1).forget_classes(8, 9), tmp_path / "model")
+    assert not any(x.tobytes() in (tmp_path / "model").read_bytes() for x in late[:, 0])
+    assert_same(model, ContinualClassifier(missing="impute").fit(rows, Y, TASK))

@@ -277,6 +277,8 @@ class ContinualState:
     def _renumbered(self, tasks: Collection[Id], classes: Collection[Id]) -> Self:
         """Return the state that has just these ids. The rows of any others go."""
         tasks, classes = ids.ordered(tasks), ids.ordered(classes)
+        if (tasks, classes) == (self.tasks, self.classes):
+            return self
         numbers = ids.positions_in(self.tasks, tasks), ids.positions_in(self.classes, classes)
         summary = self.summary.edited(lambda each: each.renumbered(*numbers))
         return replace(self, summary=summary, tasks=tasks, classes=classes)

@@ -71,7 +71,7 @@ class Budget:
                 f"{ours.form!r} form" + (" unless forgettable=False" if common else "")
             )
         form = self.form(replace(ours, form=common), ours.counts() + theirs.counts())
-        return ours.in_form(form).plus(*theirs.in_form(form).pieces())
+        return ours.in_form(form).merged(theirs.in_form(form))
 
     def _allowed(self, current: str) -> list[str]:
         if self.covariance == "auto":

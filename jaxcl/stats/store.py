@@ -272,13 +272,26 @@ class Store:
         return replace(self, parts=parts, scatters=scatters, limits=limits)
 
     def pieces(self, new_keys: np.ndarray | None = None) -> Pieces:
-        """Take the store apart for `plus`. A group's scatter goes with its first part."""
+        """Take the store apart for `plus`, perhaps with a new key for each entry of `parts`.
+
+        A group's scatter goes with its first part.
+        """
         scatters, empty = dict(self.scatters), Scatter.empty(self.features)
-        pieces, keys = defaultdict(list), self.keys.tolist()
+        pieces, keys = defaultdict(list), list(self.parts)
         for key, new in zip(keys, keys if new_keys is None else new_keys.tolist(), strict=True):
             scatter = scatters.pop(self.group(key), empty)
             pieces[new].append((self.parts[key], scatter, self.limits[task_of(key)]))
         return pieces, pieces.__getitem__
+
+    def merged(self, other: "Store") -> "Store":
+        """Return the store with the rows of another, which must be in the same form."""
+        shared = np.isin(other.group(other.keys), list(self.scatters))
+        new, limits = other.only(other.keys[~shared]), dict(self.limits)
+        for task, theirs in other.limits.items():
+            limits[task] = _wider(limits.get(task, theirs), theirs)
+        parts, scatters = self.parts | new.parts, self.scatters | new.scatters
+        both = replace(self, parts=parts, scatters=scatters, limits=limits)
+        return both.plus(*other.only(other.keys[shared]).pieces())
 
     def in_form(self, form: str) -> "Store":
         """Return the same statistics in a form that is no more detailed."""
@@ -289,17 +302,19 @@ class Store:
     def only(self, keys: np.ndarray, new_keys: np.ndarray | None = None) -> "Store":
         """Return the store of some parts, with their scatters and limits, perhaps by new keys."""
         new_keys = keys if new_keys is None else new_keys
-        pairs = list(zip(keys.tolist(), new_keys.tolist(), strict=True))
-        return replace(
-            self,
-            parts={new: self.parts[old] for old, new in pairs},
-            scatters={self.group(new): self.scatters[self.group(old)] for old, new in pairs},
-            limits={task_of(new): self.limits[task_of(old)] for old, new in pairs},
-        )
+
+        def moved(entries: dict[int, Any], old: np.ndarray, new: np.ndarray) -> dict[int, Any]:
+            return dict(zip(new.tolist(), map(entries.__getitem__, old.tolist()), strict=True))
+
+        parts = moved(self.parts, keys, new_keys)
+        scatters = moved(self.scatters, self.group(keys), self.group(new_keys))
+        limits = moved(self.limits, task_of(keys), task_of(new_keys))
+        return replace(self, parts=parts, scatters=scatters, limits=limits)
 
     def renumbered(self, tasks: np.ndarray, classes: np.ndarray) -> "Store":
         """Give each task and class a new number. Those given -1 go, and classes may become one."""
-        keys = self.keys
+        # The parts keep their order, so that a file shows no sign of what was forgotten.
+        keys = np.fromiter(self.parts, np.int64)
         new = key_of(tasks[task_of(keys)], classes[label_of(keys)], keys & FOLD)
         if len(np.unique(new[new >= 0])) < np.count_nonzero(new >= 0):
             return replace(self, parts={}, scatters={}).plus(*self.pieces(new))

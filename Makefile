@@ -5,7 +5,7 @@ VENV ?= .venv
 WORKERS ?= auto
 BIN := $(VENV)/bin
 
-# Only what is imported gets compiled to bytecode, once.
+# Keep bytecode, so that each module is compiled once, when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 export UV := $(abspath $(BIN))/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python
@@ -15,7 +15,9 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 demo: $(VENV)/installed
 	$(BIN)/jaxcl demo
 
-test: lint pytest
+# The linters use one core, so they run beside the tests.
+test: $(VENV)/installed-test
+	$(MAKE) --jobs 2 --keep-going lint pytest
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .
@@ -23,9 +25,11 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# TESTS holds more arguments for pytest.
+# TESTS holds more arguments for pytest. conftest.py groups the tests and orders the groups.
+# Compiling frees and allocates many small blocks, so glibc is told to keep more of them at hand.
 pytest: $(VENV)/installed-test
-	$(BIN)/pytest -q -n $(WORKERS) --maxprocesses 4 --dist loadfile $(TESTS)
+	GLIBC_TUNABLES=glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=16777216 $(BIN)/pytest -q \
+		-n $(WORKERS) --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(TESTS)
 
 # Installs the wheel where nothing else is, and runs the demo from outside the checkout.
 wheel: | $(BIN)/uv

@@ -1,26 +1,73 @@
-"""Settings for every test, the docstrings' and the docs' examples included."""
+"""Settings for every test, including the examples in docstrings and in the docs.
+
+The tests spend most of their time tracing and compiling JAX programs, so most of this file is there
+to make that cheap. `tests/test_default_flags.py` runs each learner without these settings.
+"""
 
 import gc
 import os
+import re
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 
-# Tests spend their time compiling, so they skip the machine-code optimiser, and the workers and
-# their subprocesses share one cache. Two devices let them test sharding.
+# These passes of XLA only make loops run faster. They take longer than the tests' short loops do.
+SKIPPED_PASSES = (
+    "simplify-while-loops",
+    "while-loop-invariant-code-motion",
+    "while-loop-trip-count-annotator",
+    "cpu-parallel-task-assigner",
+)
+QUICK_COMPILING = (
+    f"--xla_disable_hlo_passes={','.join(SKIPPED_PASSES)}",
+    "--xla_cpu_use_fusion_emitters=false",  # The older emitter compiles sooner.
+    "--xla_cpu_parallel_codegen_split_count=1",  # Other workers already keep the cores busy.
+)
+# Each process traces a program again, even when it finds the compiled one in the cache. So tests
+# that share programs go to one worker. A test joins the first group whose pattern is in its id.
+# These groups are the slowest, and start first, so that no worker is left alone at the end.
+GROUPS = {
+    "default flags": "test_default_flags",
+    "ensemble": "ensemble|personal|committee|gated|signed|expert|users",
+    "oscl": "oscl|spca|weight|estimators/test_rules|mathematics",
+    "simplex": r"\bist/|tableau|runners|meshes|platforms|devices",
+    "online": "online|stream|drift",
+    "rules": r"\brules\b",
+}
+
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
-os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
-if version("jaxlib").startswith("0.10."):  # It still has an older emitter, which is quicker.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+if version("jaxlib").startswith("0.10."):  # XLA's flags come and go, and an unknown one is fatal.
+    os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILING))
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # Sharding needs more than one.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 gc.set_threshold(100_000)  # Tracing makes many objects and few cycles.
+
+# The workers and their subprocesses share one cache of compiled programs, which lasts for one run.
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """In a worker of pytest-xdist, put each test in one of `GROUPS`, or in its file's own group."""
+    if not hasattr(config, "workerinput"):
+        return
+    places = {}
+    for item in items:
+        matches = (name for name in GROUPS if re.search(GROUPS[name], item.nodeid.lower()))
+        group = next(matches, item.nodeid.partition("::")[0])
+        item.add_marker(pytest.mark.xdist_group(group))
+        places[item] = list(GROUPS).index(group) if group in GROUPS else len(GROUPS)
+    items.sort(key=places.get)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # All that is imported stays to the end, so the collector need not look at it.
 
 
 @pytest.fixture
@@ -36,7 +83,7 @@ def optimised():
 
 @pytest.fixture
 def data_folder():
-    """The data sets, which are no part of the project."""
+    """The folder of data sets. They are not in the repository, so a test skips without them."""
     folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[1] / "shared" / "data")
     if not folder.is_dir():
         pytest.skip("there is no data folder: set JAXCL_DATA")
@@ -45,7 +92,7 @@ def data_folder():
 
 @pytest.fixture(autouse=True)
 def _pages_find_their_data(request, monkeypatch):
-    """A page that reads `data/` runs where that is the data folder."""
+    """Run a page of the docs that reads `data/` in a folder that links to the data sets."""
     if request.path.suffix == ".md" and '"data' in request.path.read_text():
         place = request.getfixturevalue("tmp_path")
         (place / "data").symlink_to(request.getfixturevalue("data_folder"))

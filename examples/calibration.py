@@ -1,4 +1,8 @@
-"""Learn each expert's bias by gradient, through every user's optimal weights."""
+"""Learn each expert's bias by gradient descent, through the solver that finds each user's weights.
+
+Four experts add an unknown bias to their logits. The loss is the hinge loss that is left when every
+user has their best weights, and `ist.simulate` can be differentiated, so optax can lower it.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -7,23 +11,26 @@ import optax
 
 from jaxcl import ist
 
+USERS, ROWS, EXPERTS = 8, 30, 4
 random = np.random.default_rng(0)
 true_bias = np.array([1.5, 1.0, 2.0, 0.5])
-labels = random.choice([-1, 1], (8, 30, 1))  # users, rows
-logits = labels + true_bias + random.normal(size=(8, 30, 4))
+labels = random.choice([-1, 1], (USERS, ROWS, 1))
+logits = labels + true_bias + random.normal(size=(USERS, ROWS, EXPERTS))
 
 
-@jax.value_and_grad
 def loss(bias):
-    agreement = labels * jnp.tanh(logits - bias)
-    return ist.simulate(agreement, window=30, margin=0.5, history=False).objective.mean()
+    agreement = labels * jnp.tanh(logits - bias)  # Near 1 where an expert is right and sure.
+    return ist.simulate(agreement, window=ROWS, margin=0.5, history=False).objective.mean()
 
 
-bias, optimizer, losses = jnp.zeros(4), optax.adam(0.1), []
-state, value_and_gradient = optimizer.init(bias), jax.jit(loss)
+loss_and_gradient = jax.jit(jax.value_and_grad(loss))
+optimizer = optax.adam(0.1)
+bias, losses = jnp.zeros(EXPERTS), []
+state = optimizer.init(bias)
 for _ in range(60):
-    value, gradient = value_and_gradient(bias)
+    value, gradient = loss_and_gradient(bias)
     updates, state = optimizer.update(gradient, state)
     bias = optax.apply_updates(bias, updates)
     losses.append(value)
-print(f"loss {losses[0]:.2f} to {losses[-1]:.2f}; biases {bias.round(1)}, truly {true_bias}")
+print(f"the loss fell from {losses[0]:.2f} to {losses[-1]:.2f}")
+print(f"learned biases: {bias.round(1)}; true biases: {true_bias}")

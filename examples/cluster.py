@@ -1,4 +1,6 @@
-"""Users over every device of a cluster. Run the same command on each host, with its own rank.
+"""Simulate many users on every device of a cluster.
+
+Run the same command on each host, and give each its own rank:
 
     python examples/cluster.py --coordinator HOST:PORT --processes 4 --rank 0
 
@@ -14,11 +16,11 @@ from jaxcl.evaluation import simulations
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--coordinator", help="the address of rank 0")
-parser.add_argument("--processes", type=int)
-parser.add_argument("--rank", type=int)
+parser.add_argument("--processes", type=int, help="how many hosts there are")
+parser.add_argument("--rank", type=int, help="this host's number, from 0")
 arguments = parser.parse_args()
 
-sharding.use_all_cores()
+sharding.use_all_cores()  # This must come before JAX computes anything.
 if arguments.coordinator:
     jax.distributed.initialize(
         arguments.coordinator,
@@ -29,6 +31,7 @@ if arguments.coordinator:
 
 
 def stream(key):
+    """Make one user's rows. Each device makes its own users', so no host holds them all."""
     return simulations.shifted_users(key, users=1, steps=100).agreement[0]
 
 

@@ -1,4 +1,8 @@
-"""Train a small network through a rule, so that its features suit a classifier made of means."""
+"""Train a small network so that its features suit a linear discriminant.
+
+The network has no last layer. At each step a discriminant is fitted to one batch's features and
+tested on another's, and the gradient passes through that fit.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,15 +22,15 @@ def embed(layers, X):
 
 
 def logits(layers, X, y, queries):
-    """The network has no last layer of its own: the rule is fitted to these rows' features."""
+    """Fit a discriminant to the features of `X`, and apply it to those of `queries`."""
     cells = stats.update(stats.init(1, 10, FEATURES), embed(layers, X), y, task=0)
     return rules.logits(rules.discriminant(cells), embed(layers, queries))
 
 
 def loss(layers, key):
-    shown, asked = jax.random.choice(key, len(X), (2, BATCH), replace=False)
-    answers = logits(layers, X[shown], y[shown], X[asked])
-    return optax.softmax_cross_entropy_with_integer_labels(answers, y[asked]).mean()
+    fitted, tested = jax.random.choice(key, len(X), (2, BATCH), replace=False)
+    answers = logits(layers, X[fitted], y[fitted], X[tested])
+    return optax.softmax_cross_entropy_with_integer_labels(answers, y[tested]).mean()
 
 
 def step(carry, key):
@@ -40,11 +44,12 @@ def accuracy(layers):
     return (logits(layers, X, y, X_test).argmax(1) == y_test).mean()
 
 
-keys, adam = jax.random.split(jax.random.key(0), 2 + STEPS), optax.adam(0.01)
+adam = optax.adam(0.01)
+keys = jax.random.split(jax.random.key(0), 2 + STEPS)
 start = [
     jax.random.normal(keys[0], (64, HIDDEN)) / 8,
     jax.random.normal(keys[1], (HIDDEN, FEATURES)) / 6,
 ]
 (trained, _), _ = jax.lax.scan(step, (start, adam.init(start)), keys[2:])
 before, after = accuracy(start), accuracy(trained)
-print(f"accuracy with {FEATURES} features: {before:.1%} at random, {after:.1%} once trained")
+print(f"accuracy with {FEATURES} features: {before:.1%} untrained, {after:.1%} trained")

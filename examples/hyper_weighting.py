@@ -1,14 +1,20 @@
-"""Choose task weights by gradient, so that a small task is not sacrificed to two that are alike."""
+"""Choose task weights that lower the worst task's error.
+
+Two large tasks are nearly alike, and a small one is unrelated to them. With equal weights the
+classifier suits the large tasks, and the small one pays for it.
+"""
 
 import jax.numpy as jnp
 
 from jaxcl import oscl
 from jaxcl.evaluation import simulations
 
-means = 1.5 * simulations.related_means([1.0, 0.95, 0.0], features=30)
-problem = oscl.population(means, jnp.eye(30), counts=jnp.array([[500, 500], [500, 500], [40, 40]]))
+FEATURES = 30
+means = 1.5 * simulations.related_means([1.0, 0.95, 0.0], FEATURES)
+counts = jnp.array([[500, 500], [500, 500], [40, 40]])  # (tasks, classes)
+problem = oscl.population(means, jnp.eye(FEATURES), counts)
 
 equal = oscl.task_errors(problem, oscl.optimize(problem))
 tuned = oscl.tune_weights(problem, "worst")
 print("errors with equal weights:", equal.round(3))
-print("errors with weights", tuned.task_weights.round(2), "are", tuned.errors.round(3))
+print(f"errors with the weights {tuned.task_weights.round(2)}:", tuned.errors.round(3))

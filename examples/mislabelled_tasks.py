@@ -1,4 +1,8 @@
-"""Find the tasks whose labels are wrong, by the gradient of the error on a few trusted rows."""
+"""Find the tasks whose labels are wrong, with the help of a few trusted rows.
+
+Three of nine tasks have every label shifted by one. Gradient descent on the trusted rows' error
+lowers the weights of those tasks. It needs only the tasks' statistics, and none of their rows.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +22,8 @@ trusted = stats.update(stats.init(1, 10, 64), X_rest[:100], y_rest[:100], task=0
 
 
 def cost(log_odds):
-    """Free weights would overfit so few rows, so they are bounded, and pulled toward one."""
+    """Return the error on the trusted rows, plus a penalty for each weight below one."""
+    # Unbounded weights would overfit so few rows.
     weights = jax.nn.sigmoid(log_odds)
     error = rules.error(rules.discriminant(cells, weights), trusted, jax.random.key(0), draws=64)
     return error[0] + 0.005 * (1 - weights).sum()
@@ -35,10 +40,11 @@ def test_error(weights):
     return (predicted != y_rest[100:]).mean()
 
 
-adam, start = optax.adam(0.3), jnp.zeros(TASKS)
+adam = optax.adam(0.3)
+start = jnp.zeros(TASKS)
 (log_odds, _), _ = jax.lax.scan(step, (start, adam.init(start)), length=STEPS)
 weights = jax.nn.sigmoid(log_odds)
 suspects = np.flatnonzero(weights < 0.5).tolist()
 before, after = test_error(jnp.ones(TASKS)), test_error(weights)
 print(f"weights {weights.round(2)}, so the suspects are tasks {suspects}")
-print(f"test error: {before:.1%} with every row alike, {after:.1%} with those weights")
+print(f"test error: {before:.1%} with equal weights, {after:.1%} with those weights")

@@ -1,4 +1,8 @@
-"""A new person gives one labelled row a class. Each person's scanner has its own smudge."""
+"""Adapt to a new person from one labelled row of each class.
+
+Twelve people scan digits, and each one's scanner adds its own smudge. Each person is a task. The
+model learns from eleven of them, and then meets person 0.
+"""
 
 import numpy as np
 from sklearn.datasets import load_digits
@@ -15,7 +19,8 @@ model = jaxcl.ContinualClassifier(task_classes="all", unknown_task="shared")
 model.fit(X[known], y[known], task=person[known])
 
 X, y = X[~known], y[~known]
-given = np.isin(np.arange(len(y)), np.unique(y, return_index=True)[1])
+_, first_of_each_class = np.unique(y, return_index=True)
+given = np.isin(np.arange(len(y)), first_of_each_class)
 before = model.score(X[~given], y[~given], task=0)
 after = model.partial_fit(X[given], y[given], task=0).score(X[~given], y[~given], task=0)
-print(f"accuracy for the new person: {before:.1%}, then {after:.1%}")
+print(f"accuracy for the new person: {before:.1%} before those rows, {after:.1%} after")

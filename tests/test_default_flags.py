@@ -1,6 +1,7 @@
-"""Both solvers against their oracles, and a wide stream, compiled as they are for users.
+"""Each learner gives the right answers when it is compiled as it is for users.
 
-The other tests turn off XLA's optimiser and may choose its older emitter, in `conftest.py`.
+`conftest.py` turns off XLA's optimiser for the other tests. The flags are read once in a process,
+so this file runs a few of those tests again in a new one.
 """
 
 import os
@@ -8,40 +9,60 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = [
-    "tests/ist/test_exactness.py::test_awkward_streams[primal-8-12-float32]",
-    "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
-    "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
-    "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
-]
-# It looks at the flags after the tests, when every `conftest.py` has had its turn.
+import pytest
+
+PREDICTIONS = "tests/releases/test_predictions.py::test_answers_are_those_of_the_release"
+CONTAINERS = (
+    "tests/estimators/test_released_files.py::"
+    "test_a_released_container_is_whole_and_can_be_saved_again"
+)
+TESTS = {
+    "ist": "tests/ist/test_exactness.py::test_awkward_streams[primal-8-12-float32]",
+    "ist's gradient": "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
+    "oscl": "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
+    "online": "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
+    "ensemble": f"{CONTAINERS}[users-committee]",
+    "PersonalizedEnsemble": f"{PREDICTIONS}[973cd4c-ensemble, probabilities]",
+    "stats": f"{CONTAINERS}[cells]",
+    "rules": f"{CONTAINERS}[rule-mixture]",
+}
+# It looks at the flags after the tests, when every `conftest.py` has had its chance to set them.
 PROGRAM = """
 import os, sys, pytest
-assert pytest.main(["-q", "-p", "no:cacheprovider", *sys.argv[1:]]) == 0
+pytest.main(["-q", "-rA", "-p", "no:cacheprovider", *sys.argv[1:]])
 import jax
 assert not jax.config.values["jax_disable_most_optimizations"], "the optimiser was off"
 assert os.environ["XLA_FLAGS"] == "", "XLA had flags"
 """
 
 
-def test_the_solvers_are_exact_under_xlas_default_flags(tmp_path):
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """What pytest prints when it runs `TESTS` under the default flags."""
+    cache = tmp_path_factory.mktemp("programs")
     defaults = {
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "0",
         "XLA_FLAGS": "",
         "JAXCL_FUSE": "1",
-        "JAX_COMPILATION_CACHE_DIR": str(tmp_path),
+        "JAX_COMPILATION_CACHE_DIR": str(cache),
         "PYTEST_ADDOPTS": "",
     }
     result = subprocess.run(
-        [sys.executable, "-c", PROGRAM, *TESTS],
+        [sys.executable, "-c", PROGRAM, *TESTS.values()],
         cwd=Path(__file__).parents[1],
         env=os.environ | defaults,
         capture_output=True,
         text=True,
     )
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert f"{len(TESTS)} passed" in result.stdout
-    # The cache began empty, so these programs were compiled under those flags.
-    compiled = " ".join(path.name for path in tmp_path.iterdir())
-    assert "jit_trajectory" in compiled
-    assert "jit_optimize" in compiled
+    output = result.stdout + result.stderr
+    assert result.returncode == 0, output
+    # The cache began empty, so what is in it now was compiled under those flags.
+    compiled = " ".join(path.name for path in cache.iterdir())
+    assert "jit_trajectory" in compiled, output
+    assert "jit_optimize" in compiled, output
+    return output
+
+
+@pytest.mark.parametrize("learner", TESTS)
+def test_a_learner_is_right_under_the_default_flags(learner, report):
+    assert f"PASSED {TESTS[learner]}" in report, report

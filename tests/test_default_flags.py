@@ -21,8 +21,7 @@ TESTS = {
     "ist's gradient": "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
     "oscl": "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
     "online": "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
-    "ensemble": f"{CONTAINERS}[users-committee]",
-    "PersonalizedEnsemble": f"{PREDICTIONS}[973cd4c-ensemble, probabilities]",
+    "ensemble": f"{PREDICTIONS}[973cd4c-ensemble, probabilities]",
     "stats": f"{CONTAINERS}[cells]",
     "rules": f"{CONTAINERS}[rule-mixture]",
 }

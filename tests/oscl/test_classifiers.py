@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import oscl, sharding
 from jaxcl.oscl import _contrast
-from tests.oscl.worlds import CLASSES, FEATURES, TASKS, cells_of, world
+from tests.oscl.worlds import CLASSES, FEATURES, TASKS, cells_of, error, optimize, world
 
 TRUTH = world()
 ROWS = TRUTH.draw(np.random.default_rng(0))
@@ -18,9 +18,9 @@ FRESH = TRUTH.draw(np.random.default_rng(1), 4000)
 @pytest.mark.parametrize("options", [{}, {"span": "all"}, {"contrasts": "one-vs-all"}])
 def test_held_out_errors_are_those_of_the_scores(options):
     problem = oscl.problem(cells_of(*ROWS), **options)
-    fit = oscl.optimize(problem, diagnose=True)
+    fit = optimize(problem, diagnose=True)
     assert not fit.status.any()
-    classifier, (X, y, task) = oscl.classifier(problem, fit), FRESH
+    classifier, (X, y, task) = jax.device_get(oscl.classifier(problem, fit)), FRESH
     for known in (True, False):
         columns = task if known else np.full(len(y), -1)
         margins = (
@@ -35,9 +35,8 @@ def test_held_out_errors_are_those_of_the_scores(options):
             / 2
             for t in range(TASKS)
         ]
-        assert_allclose(
-            oscl.evaluate(classifier, cells_of(*FRESH), known_task=known)[0], counted, atol=0.012
-        )
+        found = np.asarray(oscl.evaluate(classifier, cells_of(*FRESH), known_task=known))
+        assert_allclose(found[0], counted, atol=0.012)
 
     scores = np.asarray(oscl.scores(classifier, X, task))
     if "contrasts" in options:
@@ -54,8 +53,8 @@ def test_held_out_errors_are_those_of_the_scores(options):
 def test_a_wider_span_is_no_worse_and_plain_spca_no_better():
     narrow, wide = oscl.population(*TRUTH), oscl.population(*TRUTH, span="all")
     plain, pair, every = (
-        oscl.error(p, fit(p).labels).mean(1)
-        for p, fit in [(narrow, oscl.plain), (narrow, oscl.optimize), (wide, oscl.optimize)]
+        error(p, fit(p).labels).mean(1)
+        for p, fit in [(narrow, oscl.plain), (narrow, optimize), (wide, optimize)]
     )
     assert (every < pair).all()
     assert (pair < plain).all()
@@ -71,12 +70,12 @@ def test_tasks_that_lack_classes():
         [1, -1, -1, 5, -1, -1],
     ]
     assert np.argwhere(problem.valid).tolist() == [[0, 0]]
-    fit = oscl.optimize(problem, np.array([1.0, 0, 0]))
+    fit = optimize(problem, np.array([1.0, 0, 0]))
     assert not fit.status.any()
-    assert not fit.labels[problem.cell_index < 0].any()
-    assert not oscl.error(problem, fit.labels)[~problem.valid].any()
-    classifier, X = oscl.classifier(problem, oscl.optimize(problem)), X + 2 * TRUTH.means[task, y]
-    assert (oscl.predict(classifier, X) == y)[has[task, y]].mean() > 0.9
+    assert not fit.labels[np.asarray(problem.cell_index) < 0].any()
+    assert not error(problem, fit.labels)[~np.asarray(problem.valid)].any()
+    classifier, X = oscl.classifier(problem, optimize(problem)), X + 2 * TRUTH.means[task, y]
+    assert (np.asarray(oscl.predict(classifier, X)) == y)[has[task, y]].mean() > 0.9
     assert has[task, oscl.predict(classifier, X, task)][task < 2].all()
 
 
@@ -89,8 +88,8 @@ def test_a_pooled_covariance_is_that_covariance_in_every_cell(form, span):
     large = oscl.population(
         TRUTH.means, np.broadcast_to(pooled, TRUTH.covariances.shape), TRUTH.counts, span
     )
-    labels = oscl.optimize(large).labels
-    assert_allclose(oscl.error(small, labels), oscl.error(large, labels), rtol=1e-4)
+    labels = optimize(large).labels
+    assert_allclose(error(small, labels), error(large, labels), rtol=1e-4)
 
 
 def test_sweeps_chunks_and_shards_equal_a_loop(monkeypatch):
@@ -98,31 +97,37 @@ def test_sweeps_chunks_and_shards_equal_a_loop(monkeypatch):
         oscl.population(*TRUTH),
         np.random.default_rng(0).dirichlet(np.ones(TASKS), 4),
     )
-    expected = [oscl.optimize(problem, each).labels for each in weights]
+    expected = [optimize(problem, each).labels for each in weights]
 
     def sweep(weights):
         fits = jax.vmap(oscl.optimize, (None, 0))(problem, weights)
         return fits.labels, jax.vmap(oscl.classifier, (None, 0))(problem, fits).thresholds
 
     monkeypatch.setattr(_contrast, "NUMBERS_PER_CHUNK", 1200)
-    jax.clear_caches()
+    chunked, plain_map = [], jax.lax.map
+
+    def counted_map(*arguments, **options):
+        chunked.append("batch_size" in options)
+        return plain_map(*arguments, **options)
+
+    monkeypatch.setattr(jax.lax, "map", counted_map)
     split = PartitionSpec("batch")
     labels, _ = jax.jit(
         jax.shard_map(sweep, mesh=sharding.mesh(), in_specs=split, out_specs=split)
     )(weights)
-    jax.clear_caches()
+    assert sum(chunked) == 2  # Both functions were traced anew, in chunks.
     assert_allclose(labels, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("weights", [[-1, 1, 1], [0, 0, 0], [np.nan, 1, 1]])
 def test_bad_weights_are_flagged(weights):
-    fit = oscl.optimize(oscl.population(*TRUTH), np.array(weights, float))
+    fit = optimize(oscl.population(*TRUTH), np.array(weights, float))
     assert (fit.status == oscl.Status.BAD_WEIGHTS).all()
     assert np.isfinite(fit.labels).all()
 
 
 def test_bad_statistics_are_flagged():
-    fit = oscl.optimize(oscl.population(TRUTH.means * np.nan, *TRUTH[1:]))
+    fit = optimize(oscl.population(TRUTH.means * np.nan, *TRUTH[1:]))
     assert (fit.status == oscl.Status.NOT_FINITE).all()
 
 
@@ -134,8 +139,8 @@ def test_bad_arguments_are_named():
         "covariances": lambda: oscl.population(TRUTH.means, np.eye(FEATURES + 1), TRUTH.counts),
         "counts": lambda: oscl.population(*TRUTH[:2], np.ones(CLASSES)),
         "task_weights": lambda: oscl.optimize(problem, np.ones(TASKS + 1)),
-        "threshold": lambda: oscl.optimize(problem, threshold="best"),
-        "labels": lambda: oscl.error(problem, np.ones((2, 2))),
+        "threshold": lambda: optimize(problem, threshold="best"),
+        "labels": lambda: error(problem, np.ones((2, 2))),
         "goal": lambda: oscl.tune_weights(problem, "best"),
     }.items():
         with pytest.raises(ValueError, match=named):
@@ -146,7 +151,7 @@ def test_cells_of_one_row_get_a_shared_threshold_between_them():
     random, (task, y) = np.random.default_rng(0), np.divmod(np.arange(TASKS * CLASSES), CLASSES)
     means, fresh = 30 * np.eye(CLASSES, FEATURES), np.arange(300) % CLASSES
     problem = oscl.problem(cells_of(means[y] + random.normal(size=(len(y), FEATURES)), y, task))
-    classifier = oscl.classifier(problem, oscl.optimize(problem, threshold="shared"))
+    classifier = oscl.classifier(problem, optimize(problem, threshold="shared"))
     assert_array_equal(
         oscl.predict(classifier, means[fresh] + random.normal(size=(300, FEATURES))), fresh
     )

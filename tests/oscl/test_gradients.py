@@ -9,7 +9,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import oscl
-from tests.oscl.worlds import FEATURES, TASKS, cells_of, world
+from tests.oscl.worlds import FEATURES, TASKS, cells_of, error, optimize, world
 
 TRUTH = world()
 
@@ -77,7 +77,7 @@ EDGES = {
 @pytest.mark.parametrize("weights", [[1.0, 1, 1], [1.0, 0, 0]])
 def test_gradients_are_finite_in_float32(edge, weights):
     truth = TRUTH._replace(**EDGES[edge])
-    gradients, errors = error_and_gradients(*truth, np.array(weights))
+    gradients, errors = jax.device_get(error_and_gradients(*truth, np.array(weights)))
     assert all(np.isfinite(each).all() for each in gradients)
     assert ((errors >= 0) & (errors <= 0.5 + 1e-6)).all()
     assert not gradients[0][truth.counts == 0].any()
@@ -92,15 +92,13 @@ def test_tuned_weights_beat_a_grid_and_respect_caps():
         for each in itertools.product(range(13), repeat=TASKS)
         if sum(each) == 12
     ]
-    errors = np.array(
-        [oscl.error(problem, oscl.optimize(problem, each).labels).mean(0) for each in grid]
-    )
+    errors = np.array([error(problem, optimize(problem, each).labels).mean(0) for each in grid])
 
     worst = oscl.tune_weights(problem, "worst")
     assert worst.status == 0
     assert_allclose(
         worst.errors,
-        oscl.error(problem, oscl.optimize(problem, worst.task_weights).labels).mean(0),
+        error(problem, optimize(problem, worst.task_weights).labels).mean(0),
         rtol=1e-3,
     )
     assert worst.errors.max() <= errors.max(1).min() * 1.002

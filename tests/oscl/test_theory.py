@@ -16,7 +16,7 @@ from benchmarks.common import scipy_oscl
 from jaxcl import oscl
 from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.oscl._error import log_tail
-from tests.oscl.worlds import CLASSES, TASKS, cells_of, world
+from tests.oscl.worlds import CLASSES, TASKS, cells_of, error, optimize, world
 
 PAIRS = list(itertools.combinations(range(CLASSES), 2))
 
@@ -25,7 +25,7 @@ PAIRS = list(itertools.combinations(range(CLASSES), 2))
 def test_theorem_1_against_monte_carlo(gaussian):
     truth, random, draws = world(features=40), np.random.default_rng(1), 40_000
     problem = oscl.population(*truth)
-    labels = oscl.optimize(problem).labels
+    labels = optimize(problem).labels
     means, variances = (np.asarray(each[0]).ravel() for each in oscl.moments(problem, labels))
     centres, covariances, counts = (each[:, :2].reshape(-1, *each.shape[2:]) for each in truth)
 
@@ -47,11 +47,11 @@ def test_theorem_1_against_monte_carlo(gaussian):
     # The theorem leaves out the part that shifts with the training set, and not between test rows.
     assert_allclose((scores - directions @ centres.T).var(0), variances, rtol=0.04)
     if gaussian:
-        classifier = oscl.classifier(problem, oscl.optimize(problem))
+        classifier = oscl.classifier(problem, optimize(problem))
         margins = np.array([1, -1]) * (
             scores.reshape(-1, TASKS, 2) - np.asarray(classifier.thresholds[0, :-1, None])
         )
-        assert_allclose((margins < 0).mean((0, 2)), oscl.error(problem, labels)[0], atol=0.012)
+        assert_allclose((margins < 0).mean((0, 2)), error(problem, labels)[0], atol=0.012)
 
 
 @given(st.integers(0, 10**6))
@@ -60,9 +60,9 @@ def test_theorem_2_one_more_task_never_hurts(seed):
     errors = []
     for tasks in range(1, TASKS + 1):
         problem = oscl.population(means, covariances, counts * (np.arange(TASKS) < tasks)[:, None])
-        errors.append(oscl.error(problem, oscl.closed_form(problem)[0])[:, 0])
+        errors.append(error(problem, oscl.closed_form(problem)[0])[:, 0])
         assert_allclose(
-            oscl.error(problem, oscl.optimize(problem, np.eye(TASKS)[0]).labels)[:, 0],
+            error(problem, optimize(problem, np.eye(TASKS)[0]).labels)[:, 0],
             errors[-1],
             rtol=1e-4,
         )
@@ -83,10 +83,10 @@ def check_against_scipy(optimizer):
     for seed in range(4):
         truth, weights = world(seed), np.random.default_rng(seed).dirichlet(np.ones(TASKS))
         problem = oscl.population(*truth)
-        fit = oscl.optimize(problem, weights, optimizer=optimizer)
+        fit = optimize(problem, weights, optimizer=optimizer)
         assert not fit.status.any()
         assert_allclose(np.linalg.norm(fit.labels, axis=1), 1, rtol=1e-5)
-        ours = oscl.error(problem, fit.labels) @ weights
+        ours = error(problem, fit.labels) @ weights
         for index, pair in enumerate(PAIRS):
             coefficients = truth.counts[:, pair].ravel() * np.asarray(fit.labels[index], float)
             assert ours[index] == pytest.approx(
@@ -98,7 +98,7 @@ def check_against_scipy(optimizer):
 def test_a_shared_threshold_is_chosen_with_the_labels():
     truth, weights = world(2), np.array([0.5, 0.3, 0.2])
     problem = oscl.population(*truth)
-    ours = oscl.optimize(problem, weights, threshold="shared")
+    ours = optimize(problem, weights, threshold="shared")
     gram, variance = truth.pair(0, 1)
 
     def loss(x):
@@ -127,7 +127,7 @@ def test_the_threshold_is_the_best_one_for_unequal_variances_and_priors():
         sizes[..., None] * ndtr(np.array([[1], [-1]]) * (thresholds - centres) / np.sqrt(variances))
     ).sum(2) / sizes.sum(2)[..., None]
     turned = np.where(centres[:, :, 0] > centres[:, :, 1], errors, 1 - errors)
-    assert_allclose(oscl.error(problem, labels), turned.min(-1), atol=1e-5)
+    assert_allclose(error(problem, labels), turned.min(-1), atol=1e-5)
 
 
 def test_the_tail_and_its_slope_match_scipy(x64):

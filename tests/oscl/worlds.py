@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
-from jaxcl import stats
+from jaxcl import oscl, stats
 
 TASKS, CLASSES, FEATURES = 3, 3, 12
 
@@ -51,3 +52,12 @@ def world(seed=0, *, equal=False, features=FEATURES):
 
 def cells_of(X, y, task, **options):
     return stats.update(stats.init(TASKS, CLASSES, X.shape[1], **options), X, y, task)
+
+
+def optimize(problem, weights=(1,) * TASKS, **options):
+    """Giving weights every time saves a program, and NumPy's results compile nothing."""
+    return jax.device_get(oscl.optimize(problem, np.array(weights, float), **options))
+
+
+def error(problem, labels):
+    return np.asarray(oscl.error(problem, labels))

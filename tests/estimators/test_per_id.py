@@ -7,11 +7,11 @@ import jaxcl
 from jaxcl._core.checks import number, whole
 from jaxcl._core.containers import checked, container
 from jaxcl._host.limits import LIMITS
+from jaxcl.estimators import ESTIMATORS
 from jaxcl.estimators.base import update
 from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.estimators.options import option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
-from jaxcl.files import saving
 from tests.answers import refused
 
 
@@ -68,8 +68,7 @@ def test_a_batch_is_known_until_all_its_users_are_forgotten():
 
 
 def test_a_merged_model_can_be_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "ESTIMATORS", ["RunningMean"])
-    monkeypatch.setattr(jaxcl, "RunningMean", RunningMean, raising=False)
+    monkeypatch.setitem(ESTIMATORS, "RunningMean", __name__)
     model = RunningMean().partial_fit([4], "cy").merge(taught())
     jaxcl.save(model, tmp_path / "model")
     loaded = jaxcl.load(tmp_path / "model")

@@ -59,9 +59,9 @@ class ById(Mapping[Id, T]):
         """Yield the states one by one, for a search that may stop early."""
         return (value for _, _, value in self._entries.values())
 
-    def get(self, key: Id, default: Any = None) -> Any:
-        """Return an id's state, or `default` if it has none."""
-        return self._entries.get(key, (None, None, default))[2]
+    def get_each(self, keys: Iterable[Id], default: T) -> list[T]:
+        """Return the state of each id, or `default` for an id that has none."""
+        return [entry[2] if entry else default for entry in map(self._entries.get, keys)]
 
     def items(self) -> Any:
         """Return the ids with their states, in order of arrival."""

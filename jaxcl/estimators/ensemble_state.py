@@ -161,18 +161,19 @@ class Population(Roster):
 
     def weights(self, users: Sequence[User]) -> np.ndarray:
         """Return the weights (users, contrasts, experts), followed by the bias if there is one."""
-        weights = self.kind.weights([self.lane(x, y) for x in users for y in self.contrasts.all])
-        return weights.reshape(len(users), len(self.contrasts.all), weights.shape[1])
+        starts = [(each, self.starts.get(each, self.blank)) for each in self.contrasts.all]
+        weights = self.kind.weights([user.lanes.get(*each) for user in users for each in starts])
+        return weights.reshape(len(users), len(starts), weights.shape[1])
 
     def weights_of(self, user: Any) -> np.ndarray:
         """Return the `weights` of one user, by id. An unknown user gets the offline ones."""
         name = ids.plain(user, "user")
         ids.check_kinds("user", [name], self.members.examples())
-        return self.weights([self.members.get(name, NEWCOMER)])[0]
+        return self.weights(self.members.get_each([name], NEWCOMER))[0]
 
     def logits(self, votes: ExpertVotes, names: list[Id], codes: np.ndarray) -> np.ndarray:
         """Return the logits (rows, classes). `codes` holds each row's position among `names`."""
-        users = [self.members.get(name, NEWCOMER) for name in names]
+        users = self.members.get_each(names, NEWCOMER)
         logits = np.zeros((len(codes), len(self.classes)))
         for rows in self._passes(np.argsort(codes, kind="stable")):
             whose = codes[rows]  # They are sorted, so these users stand side by side.
@@ -201,7 +202,7 @@ class Population(Roster):
 
         The rows are learned in rounds, each of which takes the next row of every user.
         """
-        users, rounds = [self.members.get(x, NEWCOMER) for x in names], [np.arange(len(codes))]
+        users, rounds = self.members.get_each(names, NEWCOMER), [np.arange(len(codes))]
         if len(codes) > len(names):
             rounds = [rows for _, rows in rows_by_code(ranks(codes))]
         for rows in itertools.chain.from_iterable(map(self._passes, rounds)):
@@ -243,11 +244,12 @@ class Population(Roster):
     ) -> list[User]:
         """Teach each of some different users one row, and count their mistakes on it."""
         contrasts, outputs = self.contrasts, self._outputs(votes, rows)
-        met, foreseeable, owners, work, agreements = [], [], [], [], []
+        met, expected, owners, work, agreements = [], [], [], [], []
         absent = None  # For each row, the classes that its user does not know, if there are any.
         for at, (user, row, label) in enumerate(zip(users, rows.tolist(), y, strict=True)):
             named, true_class = user.met.union(votes.named_in(row)), contrasts.classes[label]
-            foreseeable.append(true_class in named or true_class in self.declared)
+            # A class that is new to this user could not have been predicted, so no answer is right.
+            expected.append(label if true_class in named or true_class in self.declared else -1)
             met.append(named if true_class in named else named | {true_class})
             known = met[at] | self.declared
             if len(known) < len(contrasts.classes):
@@ -264,7 +266,7 @@ class Population(Roster):
         # While that runs, the users' old weights and the offline ones predict the rows.
         weights = self.weights([*users, *[NEWCOMER] * len(users)]).reshape(2, *outputs.shape)
         logits = contrasts.logits(self._odds(outputs, weights), absent)
-        wrong, offline_wrong = ((logits.argmax(-1) != y) | np.logical_not(foreseeable)).tolist()
+        wrong, offline_wrong = (logits.argmax(-1) != expected).tolist()
 
         lanes, after = [dict(user.lanes) for user in users], []
         for at, (_, contrast), lane in zip(owners, work, new_lanes, strict=True):

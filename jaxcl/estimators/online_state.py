@@ -125,6 +125,7 @@ class FeatureLayout:
 
     def check(self) -> None:
         """Refuse fields that contradict each other."""
+        self.encoding.check_columns(self.columns.count)
         check_encodings(self.columns, self.encoding)
         features = range(self.columns.width + len(self.encoding.indicators))
         require(sorted(self.places) == list(features), "its places are not its features'")

@@ -218,7 +218,12 @@ def test_a_merged_model_may_have_its_experts_in_another_order():
 REFUSALS = {
     "both models have user": lambda m: m.merge(m),
     "different offline weights": lambda m: m.merge(clone(m).fit(NAMED, Y)),
-    "different options": lambda m: m.merge(clone(m).set_params(window=9).fit(NAMED, Y)),
+    "different options": lambda m: m.merge(
+        clone(m).set_params(settings={"trust": 1}).fit(NAMED, Y)
+    ),
+    "began with different experts": lambda m: m.merge(
+        clone(m).partial_fit(NAMED.iloc[:1, :4], Y[:1], user=9).add_experts("e")
+    ),
     "the users would mix": lambda m: m.merge(clone(m).partial_fit(NAMED, Y, user="1")),
     "more than one expert 'a'": lambda m: m.add_experts("f", "a"),
     "by its name": lambda m: m.add_experts(5),

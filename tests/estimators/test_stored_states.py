@@ -88,6 +88,7 @@ def test_an_unsound_ensemble_is_refused(path, edit, tmp_path):
         ("layout.places", lambda x: x * 0),
         ("layout.origin", lambda x: x * np.nan),
         ("layout.opening", lambda x: np.zeros((3, 2))),
+        ("layout.encoding.blank", lambda x: frozenset({1})),
         ("layout.columns.count", lambda x: x + 1),
         ("stream.log.rows", lambda x: x + 1),
         ("stream.log.mistakes", lambda x: 99),

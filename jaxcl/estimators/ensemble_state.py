@@ -105,6 +105,7 @@ class Population(Roster):
     """The users, as the roster's members, and all that they share.
 
     Attributes:
+        columns: The experts.
         settings: The committee's numbers.
         kind: What reads and teaches the lanes.
         contrasts: The contrasts of all classes that were declared, or that any user has met.
@@ -113,6 +114,7 @@ class Population(Roster):
         blank: The lane that they start from for any other contrast.
     """
 
+    columns: Schema
     settings: ensemble.Settings
     kind: LaneKind
     contrasts: ContrastTable

@@ -48,7 +48,9 @@ def whole(least: int = 1) -> Constraint:
     """Allow whole numbers from `least` up."""
 
     def allows(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+        return (
+            isinstance(value, (int, Integral)) and type(value) is not bool and int(value) >= least
+        )
 
     return Constraint(f"a whole number of at least {least}", allows, lambda _, value: int(value))
 
@@ -58,7 +60,7 @@ def number(interval: str) -> Constraint:
     low, high = map(float, interval[1:-1].split(","))
 
     def allows(value: Any) -> bool:
-        if isinstance(value, list | tuple) or np.ndim(value) or _kind(value) not in "iuf":
+        if type(value) is not float and not _is_one_number(value):
             return False
         above = value >= low if interval[0] == "[" else value > low
         return above and (value <= high if interval[-1] == "]" else value < high)
@@ -66,8 +68,9 @@ def number(interval: str) -> Constraint:
     return Constraint(f"a number in {interval}", allows, lambda _, value: float(value))
 
 
-def _kind(value: Any) -> str:
-    return np.asarray(value).dtype.kind
+def _is_one_number(value: Any) -> bool:
+    is_one = not isinstance(value, list | tuple) and np.ndim(value) == 0
+    return is_one and np.asarray(value).dtype.kind in "iuf"
 
 
 def one_of(*choices: str | None) -> Constraint:

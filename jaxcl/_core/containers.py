@@ -26,6 +26,7 @@ from jaxcl._core.checks import Constraint
 T = TypeVar("T")
 
 CONTAINERS: dict[str, type] = {}  # by the names that they have in saved files
+SIZE_NAMES: set[Any] = set()  # all that any `array` gives as a size
 LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -73,6 +74,7 @@ def array(
         gaps: Whether it may hold NaN.
         **options: Passed to `dataclasses.field`, as `default` is.
     """
+    SIZE_NAMES.update(shape, [below])
     spec = ArraySpec(shape, kind, 0 if below else low, high, below, gaps)
     return dataclasses.field(metadata={"array": spec}, **options)
 

@@ -86,7 +86,7 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
     def _commit(self, state: Any, batches: BatchLog, fitted: Any = None, **options: Any) -> Self:
         """End an update: store a new state, or None to be unfitted, and any options, at once."""
         learned = None if state is None else Learned(state, batches, fitted)
-        vars(self).update(options, _learned=learned)
+        self.__dict__.update(options, _learned=learned)
         return self
 
     def _is_repeat(self, batch_id: Any) -> bool:

@@ -10,8 +10,10 @@ from typing import Any, Self, TypeVar
 
 from rpds import HashTrieMap
 
-from jaxcl._core.containers import container
+from jaxcl._core.checks import NONE, instance
+from jaxcl._core.containers import checked, container
 from jaxcl._host.ids import Id, check_kinds
+from jaxcl.tables.schema import Schema
 
 T = TypeVar("T")
 
@@ -105,7 +107,7 @@ class Roster:
     """
 
     options: dict[str, Any]
-    columns: Any | None
+    columns: Any = checked(instance(Schema, "a schema") | NONE)
     members: ById[Any]
 
     def check(self) -> None:

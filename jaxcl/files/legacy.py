@@ -68,7 +68,8 @@ def read(contents: Contents) -> Any:
             options[name] = dict(value)
     if (state := description["state"]) is None:
         return options, None
-    count, names, odd_names, text = [*description["columns"], None, None][:4]
+    count, names, *later = description["columns"]
+    odd_names, text = [*later, None, None][:2]
     text = text and TextColumns(tuple(text[0]), *text[1:])
     columns = Schema(count, names and tuple(names), odd_names and tuple(odd_names), text)
     if description["kind"] == "OnlineClassifier":
@@ -91,7 +92,7 @@ def _tree(node: Any, tensors: Tensors) -> Any:
         fields = {"costs": None, "scale": unscaled if scale is None else scale, **fields}
     elif node["container"] == "ist.State":
         fields.pop("rested", None)
-    return walker.container_named(RENAMED.get(node["container"], node["container"]))(**fields)
+    return walker.container_named(RENAMED.get(node["container"]) or node["container"])(**fields)
 
 
 def _split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
@@ -172,7 +173,7 @@ def _where_present(values: np.ndarray, present: np.ndarray) -> list[Any]:
     return [each[0] if len(each) else None for each in _split(values, present)]
 
 
-def _store(sizes: list[Any], own: Tensors) -> Store:
+def _store(sizes: tuple[int, int, str, int], own: Tensors) -> Store:
     (mean_weights, typical), (lengths, has_full, has_diagonal) = own["weights"].T, own["layouts"].T
     numbers = own["counts"].tolist(), (own["counts"] * mean_weights).tolist(), typical.tolist()
     parts = zip(*numbers, own["means"], _where_present(own["shapes"], own["shaped"]), strict=True)

@@ -152,4 +152,4 @@ def _to_jax(array: np.ndarray) -> Any:
     """Return a JAX array, unless that would round it: float64 stays NumPy's while x64 is off."""
     check_not_forked()
     is_exact = jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype
-    return jnp.asarray(array) if is_exact else array
+    return jnp.asarray(array) if is_exact else np.asarray(array)

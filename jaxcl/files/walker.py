@@ -15,6 +15,7 @@ only if its annotation allows that. A container may also have these methods:
 """
 
 import dataclasses
+import functools
 import importlib
 import itertools
 import pkgutil
@@ -27,7 +28,7 @@ import numpy as np
 
 from jaxcl._core.checks import require
 from jaxcl._core.codes import numbered, rows_by_code
-from jaxcl._core.containers import CONTAINERS, ArraySpec, container_name
+from jaxcl._core.containers import CONTAINERS, SIZE_NAMES, ArraySpec, container_name
 from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.learned import BatchLog
 
@@ -38,6 +39,12 @@ Sizes = dict[str, np.ndarray]  # for each name, the size that it stands for at e
 SEQUENCES = {kind.__name__: kind for kind in (tuple, list, frozenset)}
 MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (BatchLog, ById, dict)}
 PLAIN = (str, bool, int, float, type(None))
+LEAVES: dict[str, Any] = {
+    "array": np.ndarray | jax.Array,
+    "scalar": np.number | np.bool_,
+    "bytes": bytes,
+    "plain": PLAIN,
+}
 LONGEST_LIST = 64  # A longer column of numbers becomes a tensor, and one of text is numbered.
 
 
@@ -48,8 +55,9 @@ def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
         return encode([x.stored() if hasattr(x, "stored") else x for x in column], path, tensors)
     if types <= {*PLAIN}:
         return _encode_plain(column, types, path, tensors)
-    forms, which = numbered(list(map(_form, column)))
-    if len(forms) > 1:
+    forms = list(map(_form, column))
+    if forms.count(forms[0]) < len(forms):
+        _, which = numbered(forms)
         groups = [[column[row] for row in rows] for _, rows in rows_by_code(which)]
         return {
             "mixed": [encode(group, f"{path}.{i}", tensors) for i, group in enumerate(groups)],
@@ -85,20 +93,23 @@ def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
 
 
 def _form(value: Any) -> tuple[Any, ...]:
-    """Return what values must share to be saved together."""
-    if isinstance(value, np.ndarray | jax.Array):
-        return "array", value.dtype, value.shape
-    if isinstance(value, np.number | np.bool_):
-        return "scalar", value.dtype
-    if isinstance(value, bytes):
-        return "bytes", len(value)
-    if isinstance(value, PLAIN):
-        return ("plain",)
-    if CONTAINERS.get(container_name(type(value))) is type(value):
-        return "container", type(value)
-    if (name := type(value).__name__) in SEQUENCES or name in MAPPINGS:
-        return (name,)
-    raise TypeError(f"a value of type {type(value).__name__} cannot be saved")
+    """Return what values must share to be saved together: first of all, their kind of node."""
+    kind = _kind_of_node(value.__class__)
+    if kind in ("array", "scalar"):
+        return kind, value.dtype, value.shape
+    return kind, len(value) if kind == "bytes" else kind == "container" and type(value)
+
+
+@functools.cache
+def _kind_of_node(cls: Any) -> str:
+    for kind, classes in LEAVES.items():
+        if issubclass(cls, classes):
+            return kind
+    if CONTAINERS.get(container_name(cls)) is cls:
+        return "container"
+    if cls.__name__ in SEQUENCES | MAPPINGS:
+        return cls.__name__
+    raise TypeError(f"a value of type {cls.__name__} cannot be saved")
 
 
 def _encode_plain(column: list[Any], types: set[type], path: str, tensors: Tensors) -> Node:
@@ -195,18 +206,19 @@ class Decoder:
         return [next(groups[group]) for group in which]
 
     def _containers(self, node: Node, count: int, sizes: Sizes) -> list[Any]:
-        kind, columns, sizes = container_named(node["container"]), {}, dict(sizes)
+        kind, columns, sizes = container_named(node["container"]), [], dict(sizes)
         for field in dataclasses.fields(kind):
             name, child = field.name, node["fields"][field.name]
-            columns[name] = column = self.column(child, count, sizes, field.metadata.get("array"))
+            column = self.column(child, count, sizes, field.metadata.get("array"))
+            columns.append(column)
             if constraint := field.metadata.get("allowed"):
                 for value in column:
                     constraint.check(f"its {name}", value)
             elif field.default is not None and not re.search("None|Optional", str(field.type)):
                 require(all(value is not None for value in column), f"its {name} is null")
-            sizes[name] = np.array(list(map(_size, column)))
-        rows = zip(*columns.values(), strict=True) if columns else [()] * count
-        column = [kind(**dict(zip(columns, row, strict=True))) for row in rows]
+            if name in SIZE_NAMES:
+                sizes[name] = np.array(list(map(_size, column)))
+        column = list(map(kind, *columns)) if columns else [kind()] * count
         for each in column if hasattr(kind, "check") else ():
             each.check()
         restores = self.copy and hasattr(kind, "restored")
@@ -217,8 +229,8 @@ class Decoder:
         if spec:
             _check_arrays(node["tensor"], tensor, spec, sizes)
         if node["type"] == "array":
-            copy = self.copy and len(tensor) > 1
-            return [self.convert(np.array(tensor[i, ...], copy=copy)) for i in range(len(tensor))]
+            copies = self.copy and len(tensor) > 1
+            return list(map(self.convert, map(np.array, tensor) if copies else tensor))
         if node["type"] == "bytes":
             return [row.tobytes() for row in tensor]
         return tensor.tolist() if node["type"] == "number" else list(tensor)
@@ -246,7 +258,7 @@ def _size(value: Any) -> int:
     """Return the size that a field's name stands for, or -1 if it stands for none."""
     if type(value) is int:
         return value
-    return len(value) if isinstance(value, Sized) and getattr(value, "ndim", 1) else -1
+    return len(value) if isinstance(value, Sized) and getattr(value, "shape", None) != () else -1
 
 
 def _check_arrays(name: str, stacked: np.ndarray, spec: ArraySpec, sizes: Sizes) -> None:

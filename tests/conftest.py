@@ -1,3 +1,5 @@
+"""Fixtures that several test files share."""
+
 import jax
 import pytest
 from hypothesis import settings
@@ -8,6 +10,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture
 def x64():
+    """Let JAX compute in float64 for one test."""
     with jax.enable_x64():
         yield
 

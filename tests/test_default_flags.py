@@ -23,7 +23,7 @@ TESTS = {
     "online": "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
     "ensemble": f"{PREDICTIONS}[973cd4c-ensemble, probabilities]",
     "stats": f"{CONTAINERS}[cells]",
-    "rules": f"{CONTAINERS}[rule-mixture]",
+    "rules": "tests/rules/test_oracles.py::test_the_mixture_runs_from_lda_to_qda",
 }
 # It looks at the flags after the tests, when every `conftest.py` has had its chance to set them.
 PROGRAM = """

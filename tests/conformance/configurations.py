@@ -149,7 +149,9 @@ CONFIGURATIONS = {
         "row weights": lambda: replace(
             continual(), extras={"sample_weight": 1e-6 * (EVERY_ROW % 4)}
         ),
-        "groups": lambda: replace(continual(), extras={"groups": EVERY_ROW // 4}),
+        "groups": lambda: replace(
+            continual(rule="discriminant"), extras={"groups": EVERY_ROW // 4}
+        ),
         "kept rows": lambda: continual(keep_rows=25),
         "random features": lambda: continual(rule="ridge", random_features=8),
         "a wild row": lambda: continual(with_a_wild_row(*blobs(ROWS, 0))),

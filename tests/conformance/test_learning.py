@@ -58,36 +58,33 @@ def test_the_label_is_the_most_probable_class(case):
     assert_array_equal(case.expected["predict"], np.array(classes)[probabilities.argmax(1)])
 
 
-@for_each_configuration()
-def test_batching_and_order_change_nothing(case):
-    if case.batching_matters:
-        pytest.skip("these options do not promise it")
-    order = EVERY_ROW
+def another_order(case):
+    """The rows in an order that must give the same model."""
     if not case.order_matters:
-        order = np.random.default_rng(0).permutation(ROWS)
-    elif case.role:
-        order = np.argsort(-case.owners, stable=True)  # Each owner's own rows keep their order.
-    model = case.new_model()
-    for batch in BATCHES:
-        case.teach(model, order[batch])
-    assert_same_answers(case.ask(model), case.expected, case.tolerance)
+        # Shuffled, but with owner 0 first, so that tasks and categories also come in mid-stream.
+        shuffled = np.random.default_rng(0).permutation(ROWS)
+        return shuffled[np.argsort(case.owners[shuffled] > 0, stable=True)]
+    if case.role:
+        return np.argsort(-case.owners, stable=True)  # Each owner's own rows keep their order.
+    return EVERY_ROW
 
 
 @for_each_configuration()
-def test_a_model_that_is_saved_after_each_batch_goes_on_as_if_never_saved(case):
+def test_order_batching_and_saving_after_each_batch_change_nothing(case):
+    order = another_order(case)
     model, saved = case.new_model(), reloaded(case.new_model())
     for number, batch in enumerate(BATCHES):
-        case.teach(model, batch, batch_id=number)
-        saved = reloaded(case.teach(saved, batch, batch_id=number))
+        case.teach(model, order[batch], batch_id=number)
+        saved = reloaded(case.teach(saved, order[batch], batch_id=number))
     assert_remembers(case, saved, batch_id=1)
     assert plain_options(saved) == plain_options(model)
 
     found = case.ask(model)
+    if not case.batching_matters:
+        assert_same_answers(found, case.expected, case.tolerance)
     assert_same_answers(case.ask(saved), found, tolerance=0)
     # A file that is written after a prediction also holds what the prediction worked out.
     assert_same_answers(case.ask(reloaded(saved)), found, tolerance=0)
-    if not case.batching_matters:
-        assert_same_answers(found, case.expected, case.tolerance)
 
 
 @for_each_configuration(having="merge")
@@ -222,3 +219,12 @@ def test_some_options_may_change_after_learning_and_the_others_are_refused(case)
         case.ask(model)  # What this works out must not outlive the option.
         begun_so = case.teach(case.new_model().set_params(**{name: value}))
         assert_same_answers(case.ask(model.set_params(**{name: value})), case.ask(begun_so))
+
+
+@for_each_configuration(only_the_first=True)
+def test_a_nonsensical_option_is_refused_by_name(case):
+    # These two are read only with text, or with votes that are probabilities.
+    for name in sorted(case.start.get_params().keys() - {"text_model", "vote_classes"}):
+        model = case.new_model().set_params(**{name: 1j})
+        with refused(model, name):
+            case.teach(model)

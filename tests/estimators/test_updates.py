@@ -1,4 +1,7 @@
-"""Estimators in forked workers, on machines without a CPU device, and after forgetting."""
+"""Rare cases of updates: forked workers, a machine with no CPU device, and the store of users.
+
+`tests/conformance` has the promises that every estimator keeps.
+"""
 
 import copy
 import pickle
@@ -32,13 +35,13 @@ def test_a_store_by_id_is_a_dict_whose_earlier_copies_stay_as_they_were():
     for value in range(200):
         changes = dict.fromkeys(random.integers(0, 150, 3).tolist(), value)
         history.append((history[-1][0].updated(changes), history[-1][1] | changes))
-    for ledger, expected in history:
-        assert (list(ledger.items()), list(ledger), len(ledger)) == (
+    for store, expected in history:
+        assert (list(store.items()), list(store), len(store)) == (
             list(expected.items()),
             list(expected),
             len(expected),
         )
-        assert [ledger.get(key) for key in range(150)] == list(map(expected.get, range(150)))
+        assert [store.get(key) for key in range(150)] == list(map(expected.get, range(150)))
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from benchmarks.common.users import MARGIN
 from jaxcl import ist
 from jaxcl.ist import _schedule
-from jaxcl.ist._history import blank_records
 from jaxcl.ist._phases import Progress
 from jaxcl.ist._state import HingeRows
 from jaxcl.ist.methods import Plan
@@ -39,7 +38,8 @@ def run(state, agreement, max_pivots):
     def start(state, agreement):
         progress = Progress.start(state, plan)
         rows = HingeRows(agreement, jnp.full(steps, MARGIN), origin=jnp.zeros(steps, jnp.int32))
-        return progress, blank_records(progress, plan, steps), (rows, jnp.ones(steps, bool))
+        records = _schedule.blank_records(progress, plan, steps)
+        return progress, records, (rows, jnp.ones(steps, bool))
 
     run_block = jax.jit(functools.partial(_schedule.run_block, plan))
     rebuild_round = jax.jit(functools.partial(_schedule.rebuild_round, plan, rebuilt))

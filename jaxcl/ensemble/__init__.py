@@ -5,13 +5,10 @@ The classes are split into two-sided *contrasts*, such as every pair of classes.
 many users through their streams. `init` and `step` take one user through one row at a time.
 """
 
-from jaxcl.ensemble._api import Run, bias, init, simulate, step, weights
-from jaxcl.ensemble._committee import Averaged, Committee, Unsigned
-from jaxcl.ensemble._learner import Learner, Row
-from jaxcl.ensemble._settings import Settings
-from jaxcl.ensemble._smooth import Hedge, Logistic, Regression
-from jaxcl.ensemble._stream import State
-from jaxcl.ensemble._tableau import Tableau
+from jaxcl.ensemble._api import init, simulate, step
+from jaxcl.ensemble._committee import Averaged, Committee, Settings, Unsigned
+from jaxcl.ensemble._learner import Hedge, Learner, Logistic, Regression, Row, Tableau
+from jaxcl.ensemble._stream import Run, State, bias, weights
 from jaxcl.ist import Status
 
 __all__ = [

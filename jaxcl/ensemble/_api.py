@@ -1,6 +1,5 @@
 """The public functions: `simulate` for many users, and `init` and `step` for one."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -16,38 +15,11 @@ from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
-from jaxcl.ensemble._learner import Learner, cast_like
-from jaxcl.ensemble._settings import Settings
-from jaxcl.ensemble._stream import State, VoteRows, follow, screen, status
-from jaxcl.ensemble._tableau import Tableau, parts_of
+from jaxcl.ensemble._committee import Settings, offline_start
+from jaxcl.ensemble._learner import Learner, Tableau, cast_like, parts_of
+from jaxcl.ensemble._stream import Run, State, VoteRows, follow, screen
 from jaxcl.ensemble.contrasts import KINDS, outputs, signs
-from jaxcl.ensemble.offline import start
 from jaxcl.ist import Status
-
-
-@container
-class Run:
-    """The result of `simulate`.
-
-    Attributes:
-        predictions: (users, steps) class numbers, from before each row was learned. They are -1
-            for padding and for unreadable votes.
-        logits: (users, steps, classes) the logits behind them. Their softmax is the probabilities.
-        weights: (users, contrasts, experts) the weights after the last step.
-        bias: (users, contrasts) what is added to each contrast's score; zero unless `signed`.
-        snapshots: (users, steps // k, contrasts, experts) the weights after every k-th step, if
-            `weights_every=k`. Otherwise None.
-        status: (users,) `Status` flags; zero if all is well.
-        state: Every user's state, to pass to the next call.
-    """
-
-    predictions: Array
-    logits: Array
-    weights: Array
-    bias: Array
-    snapshots: Array | None
-    status: Array
-    state: State
 
 
 @any_mesh_by_user
@@ -127,7 +99,7 @@ def simulate(
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, state.weights.dtype)
     rows = VoteRows(votes, y, valid, row_weights)
-    return run_users(_run_user, state, rows, mesh, (weights_every,))
+    return run_users(follow, state, rows, mesh, (weights_every,))
 
 
 def _tableau_options(learner: Learner) -> dict[str, Any]:
@@ -152,12 +124,6 @@ def _with_settings(state: State, settings: Settings | Learner) -> State:
     if not fits or _tableau_options(learner)["method"] != options["method"]:
         raise ValueError("settings has other members than those that the state was made with")
     return replace(state, learner=replicate(learner, state.status.shape))
-
-
-def _run_user(state: State, rows: VoteRows, weights_every: int | None) -> Run:
-    state, logits, predictions, snapshots = follow(state, rows, weights_every)
-    snapshots = None if snapshots is None else snapshots[..., : state.experts]
-    return Run(predictions, logits, weights(state), bias(state), snapshots, status(state), state)
 
 
 @container
@@ -223,8 +189,9 @@ def init(
         rows = VoteRows(votes, y, jnp.ones(y.shape, bool), None)
     prior = as_float(jnp.asarray(1 if prior is None else prior, dtype or float))
     prior = broadcast("prior", prior, contrasts=signs(classes, contrasts).shape[1], experts=experts)
-    numbers = settings if isinstance(settings, Settings) else Settings()
-    return _new_state(learner, prior, rows, numbers, (int(classes), contrasts, bool(signed)))
+    zero = jnp.int32(0)
+    state = State(learner, None, prior, zero, zero, int(classes), contrasts, bool(signed))
+    return _start(state, rows, settings if isinstance(settings, Settings) else Settings())
 
 
 def _learner_of(settings: Settings | Learner | None, signed: bool, **options: Any) -> Learner:
@@ -248,30 +215,28 @@ def _check_votes(name: str, votes: Array, classes: int, **axes: int | None) -> N
         raise ValueError(f"{name} must have at least one expert")
 
 
-@functools.partial(jax.jit, static_argnames="fixed")
-def _new_state(
-    learner: Learner, prior: Array, offline: VoteRows | None, settings: Settings, fixed: Any
-) -> State:
-    """Start every contrast's learner. `fixed` holds the state's static fields."""
-    classes, contrasts, signed = fixed
+@jax.jit
+def _start(state: State, offline: VoteRows | None, settings: Settings) -> State:
+    """Start every contrast's learner, in a state whose `weights` are the caller's prior."""
+    prior, signed = state.weights, state.signed
     sizes = jnp.abs(prior).sum(1, keepdims=True)
     usable = ((prior >= 0).all() | signed) & ((sizes > 0) & (sizes < jnp.inf)).all()
     prior = jnp.where(usable, prior, 1) / jnp.where(usable, sizes, prior.shape[1])
     prior = jnp.pad(prior, ((0, 0), (0, int(signed))))  # The bias starts at zero.
     flags = jnp.where(usable, 0, jnp.int32(Status.BAD_PRIOR))
-    learner = jax.tree.map(lambda number: cast_like(number, prior), learner)
+    learner = jax.tree.map(lambda number: cast_like(number, prior), state.learner)
     if offline is None:
         learned = jax.vmap(learner.init)(prior)
     else:
-        offline, _, flags = screen(offline, classes)
-        table = cast_like(signs(classes, contrasts), prior)
+        offline, _, flags = screen(offline, state.classes)
+        table = cast_like(signs(state.classes, state.contrasts), prior)
         sides = table[offline.y] * offline.valid[:, None]
         agreement = cast_like(outputs(offline.votes, table, signed), prior) * sides[..., None]
-        learned = jax.vmap(lambda rows: start(learner, rows, settings, signed), 1)(agreement)
+        learned = jax.vmap(lambda own: offline_start(learner, own, settings, signed), 1)(agreement)
     first = jax.vmap(learner.weights)(learned)
     if first.shape != prior.shape:
         raise ValueError("a learner with several members must be put in a Committee")
-    return State(learner, learned, first, jnp.int32(0), flags, classes, contrasts, signed)
+    return replace(state, learner=learner, learned=learned, weights=first, status=flags)
 
 
 @any_mesh
@@ -304,29 +269,5 @@ def step(
     check_shape("y", y)
     check_shape("valid", valid)
     row = VoteRows(votes, jnp.asarray(y), jnp.asarray(valid, bool), None)
-    state, logits, predictions, _ = follow(state, jax.tree.map(lambda leaf: leaf[None], row), None)
-    return state, EnsembleInfo(predictions[0], logits[0], status(state))
-
-
-def weights(state: State) -> Array:
-    """Read the experts' weights.
-
-    Args:
-        state: One user's state, or many users'.
-
-    Returns:
-        (contrasts, experts) or (users, contrasts, experts) weights.
-    """
-    return state.weights[..., : state.experts]
-
-
-def bias(state: State) -> Array:
-    """Read the number that is added to each contrast's score, in favour of its first side.
-
-    Args:
-        state: One user's state, or many users'.
-
-    Returns:
-        (contrasts,) or (users, contrasts) biases. They are zero unless the ensemble is signed.
-    """
-    return state.weights[..., state.experts :].sum(-1)
+    run = follow(state, jax.tree.map(lambda leaf: leaf[None], row), None)
+    return run.state, EnsembleInfo(run.predictions[0], run.logits[0], run.status)

@@ -1,4 +1,4 @@
-"""Learners that are made of other learners.
+"""Learners that are made of other learners, the default committee, and its offline start.
 
 No member depends on another. So each first follows the whole stream in its own fastest way, and
 only the cheap work of combining their weights is done row by row.
@@ -9,12 +9,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
-from jaxcl.ensemble._learner import SHARPNESS, Learner, Row, StreamLearner, cast_like, scan_rows
+from jaxcl.ensemble import _learner
+from jaxcl.ensemble._learner import Learner, Numbers, Row, StreamLearner, cast_like, scan_rows
+
+OFFLINE_STEPS = 300  # of gradient descent
 
 
 @container
@@ -54,7 +58,7 @@ class Committee(StreamLearner):
     members: tuple[Learner, ...]
     trust: ArrayLike = 0.3
     memory: ArrayLike = 0.998
-    sharpness: ArrayLike = SHARPNESS
+    sharpness: ArrayLike = _learner.SHARPNESS
 
     def init(self, prior: Array) -> CommitteeState:
         """Start every member from the prior, and trust them all alike."""
@@ -74,11 +78,6 @@ class Committee(StreamLearner):
         last = jnp.vstack([path[-1] for path in paths])
         losses, earlier = scan_rows(Committee._score_row, self, state.losses, inputs, last.size)
         return CommitteeState(states, losses), jnp.append(earlier, self._mix(losses, last)[None], 0)
-
-    def losses_on(self, state: CommitteeState, agreement: Array) -> Array:
-        """Return each member's total log loss on rows (rows, experts), without learning them."""
-        scores = matmul(agreement, self._member_weights(state.members).T)
-        return jax.nn.softplus(-cast_like(self.sharpness, scores) * scores).sum(0)
 
     def _member_weights(self, states: tuple[Any, ...]) -> Array:
         pairs = zip(self.members, states, strict=True)
@@ -177,3 +176,107 @@ class Unsigned(StreamLearner):
 
 def _with_zero_bias(weights: Array) -> Array:
     return jnp.concatenate([weights, jnp.zeros_like(weights[..., :1])], -1)
+
+
+@container
+class Settings:
+    """The numbers of the default committee. All are traced, so they can be swept and learned.
+
+    The committee's members are `Averaged` `Tableau`s and `Logistic` learners. With `signed=True`
+    it also has `Regression` members.
+
+    Args:
+        margins: The margin of each `Tableau`; (0.5, 0.3) by default.
+        prior_shares: The share of each `Tableau`'s weight, in [0, 1), that stays on the prior;
+            (0.5, 0) by default.
+        least_averaging_rate: The `least_rate` at which the tableaus are averaged; 0.01 by default.
+        rates: The step size of each `Logistic` member; (0.04, 0.01) by default.
+        slope: The slope of the loss that those members descend; 4 by default.
+        signed_rates: The step size of each `Regression` member. The default ones range from too
+            slow to too fast, so that one of them is nearly the best for any user.
+        signed_prior_shares: The share of the prior at which each `Regression` member starts. By
+            default one slow member starts at the prior, and the others at zero.
+        trust: How fast the committee moves to the members with less log loss; 0.3 by default.
+        memory: The share of the past that is left after each row. The default, 0.998, remembers
+            about 500 rows.
+        sharpness: The factor that turns a score into a log-odds; 8 by default.
+
+    Example:
+        >>> committee = Settings(trust=1.0).committee()
+        >>> [type(member).__name__ for member in committee.members]
+        ['Averaged', 'Logistic']
+    """
+
+    margins: Numbers = (0.5, 0.3)
+    prior_shares: Numbers = (0.5, 0.0)
+    least_averaging_rate: ArrayLike = 0.01
+    rates: Numbers = (0.04, 0.01)
+    slope: ArrayLike = 4.0
+    signed_rates: Numbers = (2.0, 2.0, 8.0, 32.0, 128.0)
+    signed_prior_shares: Numbers = (1.0, 0.0, 0.0, 0.0, 0.0)
+    trust: ArrayLike = 0.3
+    memory: ArrayLike = 0.998
+    sharpness: ArrayLike = _learner.SHARPNESS
+
+    def committee(self, signed: bool = False, **options: Any) -> Committee:
+        """Build the committee that has these numbers.
+
+        Args:
+            signed: Whether it is for a signed ensemble.
+            **options: The `window`, `max_pivots` and `method` of its `Tableau`.
+        """
+        for first, second in [("margins", "prior_shares"), ("signed_rates", "signed_prior_shares")]:
+            if _count(getattr(self, first)) != _count(getattr(self, second)):
+                raise ValueError(f"the settings must have as many {second} as {first}")
+        tableaus = _learner.Tableau(self.margins, self.prior_shares, **options)
+        logistic = _learner.Logistic(self.rates, self.slope, self.memory)
+        members: tuple[Learner, ...] = (Averaged(tableaus, self.least_averaging_rate), logistic)
+        if signed:
+            shared = self.memory, self.sharpness
+            free = _learner.Regression(self.signed_rates, self.signed_prior_shares, *shared)
+            members = (*map(Unsigned, members), free)
+        return Committee(members, self.trust, self.memory, self.sharpness)
+
+
+def _count(numbers: Numbers) -> int:
+    return len(numbers) if isinstance(numbers, tuple | list) else jnp.size(numbers)
+
+
+def offline_start(learner: Learner, agreement: Array, settings: Settings, signed: bool) -> Any:
+    """Return a new user's state for one contrast, given offline agreements (rows, experts).
+
+    Rows of zeros are padding. With `signed`, the last expert is the bias, and the prior may have
+    negative weights. Not every member can start there, so a committee begins by trusting the
+    members that fit the offline rows best.
+    """
+    rows = jnp.maximum((agreement != 0).any(1).sum(), 1).astype(agreement.dtype)
+    state = learner.init(_fit_prior(agreement, rows, settings, signed))
+    if not (signed and isinstance(learner, Committee)):
+        return state
+    scores = matmul(agreement, learner._member_weights(state.members).T)
+    losses = jax.nn.softplus(-cast_like(learner.sharpness, scores) * scores).sum(0)
+    return replace(state, losses=empirical.OFFLINE_HEAD_START * (losses - losses.min()) / rows)
+
+
+def _fit_prior(agreement: Array, rows: Array, settings: Settings, signed: bool) -> Array:
+    """Minimise the mean logistic loss, plus a penalty on the distance from equal weights.
+
+    The penalty fades as the rows grow in number. The method is Nesterov's accelerated gradient.
+    Unless `signed`, the weights are kept non-negative and summing to one.
+    """
+    dtype, experts = agreement.dtype, agreement.shape[1] - signed
+    slope, rate = jnp.asarray(settings.slope, dtype), jnp.asarray(settings.rates, dtype).max()
+    equal = (jnp.arange(agreement.shape[1]) < experts).astype(dtype) / experts
+    # While the weights must sum to one, only moves that keep their sum matter.
+    centred = agreement if signed else agreement - agreement.mean(1, keepdims=True)
+    penalty = lax.rsqrt(rows) / (4 * rate)
+    largest = jnp.linalg.eigvalsh(lax.stop_gradient(matmul(centred.T, centred)))[-1]
+    curvature = slope / 4 * largest / rows + penalty
+
+    def step(count: Array, points: tuple[Array, Array]) -> tuple[Array, Array]:
+        ahead = points[0] + (count / (count + 3)).astype(dtype) * (points[0] - points[1])
+        descent = matmul(jax.nn.sigmoid(-slope * matmul(agreement, ahead)), centred) / rows
+        moved = ahead + (descent - penalty * (ahead - equal)) / curvature
+        return moved if signed else _learner.project(moved), points[0]
+
+    return lax.fori_loop(0, OFFLINE_STEPS, step, (equal, equal))[0]

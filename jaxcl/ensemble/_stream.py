@@ -1,6 +1,5 @@
 """One user's stream: check each row, predict it, and let every contrast's learner learn it."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
@@ -13,8 +12,7 @@ from jaxcl._core.containers import container, static
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.streams import flags_of
 from jaxcl.ensemble import contrasts
-from jaxcl.ensemble._learner import SHARPNESS, Learner, Row, cast_like
-from jaxcl.ensemble._tableau import parts_of
+from jaxcl.ensemble._learner import SHARPNESS, Learner, Row, cast_like, parts_of
 from jaxcl.ist import Status
 
 # The stream is learned in pieces of this many rows. The members' weights for one piece then take
@@ -44,6 +42,55 @@ class State:
     def experts(self) -> int:
         """The number of experts, not counting the bias."""
         return self.weights.shape[-1] - self.signed
+
+
+def weights(state: State) -> Array:
+    """Read the experts' weights.
+
+    Args:
+        state: One user's state, or many users'.
+
+    Returns:
+        (contrasts, experts) or (users, contrasts, experts) weights.
+    """
+    return state.weights[..., : state.experts]
+
+
+def bias(state: State) -> Array:
+    """Read the number that is added to each contrast's score, in favour of its first side.
+
+    Args:
+        state: One user's state, or many users'.
+
+    Returns:
+        (contrasts,) or (users, contrasts) biases. They are zero unless the ensemble is signed.
+    """
+    return state.weights[..., state.experts :].sum(-1)
+
+
+@container
+class Run:
+    """The result of `simulate`.
+
+    Attributes:
+        predictions: (users, steps) class numbers, from before each row was learned. They are -1
+            for padding and for unreadable votes.
+        logits: (users, steps, classes) the logits behind them. Their softmax is the probabilities.
+        weights: (users, contrasts, experts) the weights after the last step.
+        bias: (users, contrasts) what is added to each contrast's score; zero unless `signed`.
+        snapshots: (users, steps // k, contrasts, experts) the weights after every k-th step, if
+            `weights_every=k`. Otherwise None.
+        status: (users,) `Status` flags; zero if all is well.
+        state: Every user's state, to pass to the next call.
+    """
+
+    predictions: Array
+    logits: Array
+    weights: Array
+    bias: Array
+    snapshots: Array | None
+    status: Array
+    state: State
 
 
 @container
@@ -114,13 +161,8 @@ def _follow_piece(state: State, rows: VoteRows) -> tuple[State, tuple[Array, Arr
     return state, (logits, predictions, path[1:])
 
 
-def follow(state: State, rows: VoteRows, every: int | None) -> tuple[State, Array, Array, Any]:
-    """Take one user through any number of rows.
-
-    Returns:
-        The last state; the logits and the predictions, from before each row was learned; and the
-        weights after each `every` rows, or None.
-    """
+def follow(state: State, rows: VoteRows, every: int | None) -> Run:
+    """Take one user through any number of rows. Keep the weights after each `every`, if given."""
     if rows.weight is not None:
         # Row weights add fields to the state, and a scan's carry must have them from the start.
         state, _ = _follow_piece(state, jax.tree.map(lambda leaf: leaf[:0], rows))
@@ -138,11 +180,9 @@ def follow(state: State, rows: VoteRows, every: int | None) -> tuple[State, Arra
     shape = rows.y.size // stride, *state.weights.shape
     start = state, None if every is None else jnp.zeros(shape, state.weights.dtype)
     (state, snapshots), (logits, predictions) = scan_in_pieces(piece, start, (rows, slots), PIECE)
-    return state, logits, predictions, snapshots
+    snapshots = None if snapshots is None else snapshots[..., : state.experts]
 
-
-def status(state: State) -> Array:
-    """Return one user's flags, including those of every tableau."""
-    flags = [part.status.ravel() for part in parts_of(state.learned, ist.State)]
-    empty = jnp.where(state.seen == 0, jnp.int32(Status.EMPTY), 0)
-    return functools.reduce(jnp.bitwise_or, map(jnp.bitwise_or.reduce, flags), state.status | empty)
+    status = state.status | jnp.where(state.seen == 0, jnp.int32(Status.EMPTY), 0)
+    for tableaus in parts_of(state.learned, ist.State):
+        status |= jnp.bitwise_or.reduce(tableaus.status.ravel())
+    return Run(predictions, logits, weights(state), bias(state), snapshots, status, state)

@@ -29,9 +29,8 @@ from jaxcl._core.loops import put, take
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._core.padding import bucket, padded
 from jaxcl.ensemble import records
-from jaxcl.ensemble._learner import Learner
-from jaxcl.ensemble._settings import Settings
-from jaxcl.ensemble._tableau import Tableau
+from jaxcl.ensemble._committee import Settings
+from jaxcl.ensemble._learner import Learner, Tableau
 from jaxcl.ensemble.records import Record
 
 Lane = bytes

@@ -19,11 +19,8 @@ import numpy as np
 from jax import Array
 
 from jaxcl import ist
-from jaxcl.ensemble import offline
-from jaxcl.ensemble._committee import AveragedState
-from jaxcl.ensemble._learner import Learner, Row
-from jaxcl.ensemble._settings import Settings
-from jaxcl.ensemble._tableau import Tableau, parts_of
+from jaxcl.ensemble._committee import AveragedState, Settings, offline_start
+from jaxcl.ensemble._learner import Learner, Row, Tableau, parts_of
 from jaxcl.ist import resting
 
 Record = Mapping[str, Any]
@@ -42,8 +39,8 @@ def from_prior(learner: Learner, prior: Array) -> Record:
 
 @functools.partial(jax.jit, static_argnames="signed")
 def from_offline_rows(learner: Learner, rows: Array, settings: Settings, signed: bool) -> Record:
-    """Return the record of the state that `offline.start` makes from these agreements."""
-    return _rest(learner, offline.start(learner, rows, settings, signed))
+    """Return the record of the state that `offline_start` makes from these agreements."""
+    return _rest(learner, offline_start(learner, rows, settings, signed))
 
 
 def taught(learner: Learner, record: Record, start: Record, agreement: Array) -> Record:

@@ -11,8 +11,7 @@ users through their streams. `init` and `step` take one user through one row at 
 """
 
 from jaxcl.ist._api import Run, init, objective, settle, simulate, status, step, weights
-from jaxcl.ist._state import Gate, State
-from jaxcl.ist._status import Status
+from jaxcl.ist._state import Gate, State, Status
 
 __all__ = [
     "Gate",

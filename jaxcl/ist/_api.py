@@ -19,9 +19,8 @@ from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
 from jaxcl.ist._gradient import follow
-from jaxcl.ist._history import StepRecord
-from jaxcl.ist._state import Gate, HingeRows, State, new_state
-from jaxcl.ist._status import Status
+from jaxcl.ist._schedule import StepRecord
+from jaxcl.ist._state import Gate, HingeRows, State, Status, new_state
 from jaxcl.ist.methods import METHODS, Plan
 
 DEFAULT_WINDOW = 100
@@ -203,6 +202,7 @@ def init(
     _check_margin(margin)
     prior = jnp.ones(experts) if prior is None else jnp.asarray(prior)
     check_shape("prior", prior, experts=experts)
+    check_shape("prior_share", prior_share)
     state = new_state(as_float(prior.astype(dtype or float)), prior_share, gate, window, method)
     if offline is None:
         return state
@@ -249,13 +249,13 @@ def step(
         >>> round(float(info.score), 2), int(weights(state).argmax())
         (-0.33, 1)
     """
+    agreement = jnp.asarray(agreement)
     _check_margin(margin)
     check_state(state, State)
     check_shape("agreement", agreement, experts=state.weights.size)
     check_shape("margin", margin)
     check_shape("valid", valid)
-    plan = Plan(state.method, max_pivots, history=True)
-    return _step(plan, state, jnp.asarray(agreement), margin, valid)
+    return _step(Plan(state.method, max_pivots, history=True), state, agreement, margin, valid)
 
 
 @jax.jit

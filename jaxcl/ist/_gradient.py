@@ -21,8 +21,7 @@ from jax import Array, lax
 
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.operations import einsum, matmul, varying_like
-from jaxcl.ist._history import NO_ROW, StepRecord, Vertex
-from jaxcl.ist._schedule import Stream, run_stream
+from jaxcl.ist._schedule import NO_ROW, StepRecord, Stream, Vertex, run_stream
 from jaxcl.ist._state import HingeRows, State, align_row_weights
 from jaxcl.ist.methods import Plan
 

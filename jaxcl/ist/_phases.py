@@ -8,39 +8,36 @@ can, which on a CPU is nearly always all of them.
     PIVOT   Pivots lead to the optimum. Then the weights are reported, and checked for drift.
     DONE    The user can move to the next row.
 
-A user whose tableau is `stale` does nothing until `rebuild_stale` has run.
+A user whose tableau is `stale` does nothing until `rebuild` has made it afresh from the window,
+which sheds all past rounding error. A rebuild also chooses the tableau's *scale*. The tolerances
+suit agreements near 1, so a window that holds only tiny agreements is magnified. Multiplying all
+agreements and margins alike does not move the optimum, and a power of two rounds nothing.
 """
 
-import enum
+import functools
 from dataclasses import replace
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxcl._core import loops
 from jaxcl._core.containers import container
-from jaxcl._core.loops import maximum, take, total, when
+from jaxcl._core.loops import gather, maximum, minima, repeat, take, total, when
 from jaxcl._core.operations import matmul
-from jaxcl.ist import _dual, _primal
-from jaxcl.ist._primal import NO_COLUMN
-from jaxcl.ist._rebuild import needs_rescaling, rebuild
-from jaxcl.ist._state import GateQueue, HingeRows, State
-from jaxcl.ist._status import Status
-from jaxcl.ist._tableau import tolerances
-from jaxcl.ist.methods import Plan
+from jaxcl.ist import methods
+from jaxcl.ist._state import GateQueue, HingeRows, State, Status
+from jaxcl.ist._tableau import SimplexTableau, tolerances
+from jaxcl.ist.methods import NO_COLUMN, PIVOTS_PER_VARIABLE, Plan, make_feasible
+
+SCREEN, ENTER, PIVOT, DONE = np.arange(4, dtype=np.int32)
 
 LARGEST_AGREEMENT = 1 + 1e-5  # A difference of probabilities may round to just over 1.
 ROWS_BETWEEN_REBUILDS = 256  # A rebuild costs about as much as five rows' pivots.
 RETRIES = 2  # An exact step that has drifted is rebuilt and solved again, at most this often.
 FLAGGED_DRIFT = 5  # Drift is flagged if it stays at this many times its tolerance.
-
-
-class Phase(enum.IntEnum):
-    """How far the current row has come."""
-
-    SCREEN = 0
-    ENTER = 1
-    PIVOT = 2
-    DONE = 3
+SCALE_LEEWAY = 16  # The largest scaled agreement stays within this factor of 1.
+LARGEST_SCALE = 2.0**100  # Margins are multiplied too, and must stay finite.
 
 
 @container
@@ -63,7 +60,7 @@ class Progress:
     def start(state: State, plan: Plan) -> "Progress":
         """Put a user at the first row of a stream."""
         zero, no = jnp.int32(0), jnp.bool(False)
-        phase = jnp.int32(Phase.PIVOT if plan.settling else Phase.SCREEN)
+        phase = jnp.int32(PIVOT if plan.settling else SCREEN)
         score, moved = jnp.zeros((), state.weights.dtype), jnp.bool(plan.settling)
         stale, state = jnp.bool(state.needs_rebuild), replace(state, needs_rebuild=False)
         return Progress(state, zero, phase, score, zero, zero, zero, zero, moved, no, stale)
@@ -72,27 +69,18 @@ class Progress:
 def tick(progress: Progress, row: HingeRows, valid: Array, active: Array, plan: Plan) -> Progress:
     """Take the current row as far as one tick can. A user who is not `active` does nothing."""
     row = replace(row, agreement=row.agreement.astype(progress.score.dtype))
-    progress = _screen(progress, row, valid, active & (progress.phase == Phase.SCREEN), plan)
+    progress = _screen(progress, row, valid, active & (progress.phase == SCREEN), plan)
     # A branch pays only if the gate drops most rows, or if even an idle tick's pricing is costly.
     if plan.lockstep or (progress.state.queue is None and plan.method == "primal"):
         return _learn(progress, row, active, plan)
-    return when(progress.phase != Phase.DONE, lambda old: _learn(old, row, active, plan), progress)
+    return when(progress.phase != DONE, lambda old: _learn(old, row, active, plan), progress)
 
 
 def next_row(progress: Progress) -> Progress:
     """Move to the next row, if the current one is done."""
-    done = progress.phase == Phase.DONE
-    phase = _phase_if(done, Phase.SCREEN, progress.phase)
+    done = progress.phase == DONE
+    phase = jnp.where(done, SCREEN, progress.phase)
     return replace(progress, position=progress.position + done, phase=phase)
-
-
-def rebuild_stale(progress: Progress, plan: Plan) -> Progress:
-    """Rebuild the tableau of a user who is waiting for that."""
-    return replace(progress, state=rebuild(progress.state, plan), stale=jnp.bool(False))
-
-
-def _phase_if(condition: Array, yes: Phase, no: Phase | Array) -> Array:
-    return jnp.where(condition, jnp.int32(yes), jnp.int32(no))
 
 
 def _oldest_residual(state: State) -> Array:
@@ -105,7 +93,7 @@ def _screen(progress: Progress, row: HingeRows, valid: Array, new: Array, plan: 
     score, enters = jnp.where(usable, matmul(row.agreement, state.weights), 0), usable
     if state.queue is not None:
         state, enters = _gate(state, state.queue, row, usable, plan.lockstep)
-    phase = jnp.where(new, _phase_if(enters, Phase.ENTER, Phase.DONE), progress.phase)
+    phase = jnp.where(new, jnp.where(enters, ENTER, DONE), progress.phase)
     score, pivots = jnp.where(new, score, progress.score), jnp.where(new, 0, progress.pivots)
     return replace(progress, state=state, phase=phase, score=score, pivots=pivots)
 
@@ -143,15 +131,15 @@ def _gate(
 def _learn(progress: Progress, row: HingeRows, active: Array, plan: Plan) -> Progress:
     """Go through the phases `ENTER` and `PIVOT`."""
     if plan.whole_rows:  # The forced pivot comes first, so that the row can enter in this tick.
-        progress, _ = _pivot(progress, active & (progress.phase == Phase.ENTER), False, 1, plan)
+        progress, _ = _pivot(progress, active & (progress.phase == ENTER), False, 1, plan)
     progress = _enter(progress, row, active, plan)
 
-    pivoting = active & (progress.phase == Phase.PIVOT)
+    pivoting = active & (progress.phase == PIVOT)
     if plan.whole_rows:
         progress, _ = _pivot(progress, False, pivoting, plan.max_pivots or 0, plan)
         downhill, ends = jnp.bool(False), pivoting  # Only an exact step reads `downhill`.
     else:
-        forcing = active & (progress.phase == Phase.ENTER)
+        forcing = active & (progress.phase == ENTER)
         progress, downhill = _pivot(progress, forcing, pivoting, 1, plan)
         budget = plan.budget(progress.state.tableau.place.size)
         ends = pivoting & (~downhill | (progress.spent >= budget))
@@ -162,7 +150,7 @@ def _enter(progress: Progress, row: HingeRows, active: Array, plan: Plan) -> Pro
     """Replace the window's oldest row with the waiting one, unless a forced pivot is needed."""
     state, lockstep = progress.state, plan.lockstep
     residual = _oldest_residual(state)
-    enters = active & (progress.phase == Phase.ENTER)
+    enters = active & (progress.phase == ENTER)
     if not plan.dual:  # The dual method makes its own forced pivot.
         enters &= take(state.tableau.place, residual) >= 0
     if state.queue is not None:
@@ -174,21 +162,15 @@ def _enter(progress: Progress, row: HingeRows, active: Array, plan: Plan) -> Pro
         tableau = replace(state.tableau, costs=window.costs())
         new = residual, tableau.scale * row.agreement, tableau.scale * state.prior.margin(row)
         if plan.dual:
-            tableau, spent = _dual.slide(tableau, *new, plan)
+            tableau, spent = methods.slide(tableau, *new, plan)
         else:
             tableau, spent = tableau.overwrite(*new, lockstep), jnp.int32(0)
-        return replace(
-            progress,
-            state=replace(state, tableau=tableau, entered=state.entered + 1),
-            phase=jnp.int32(Phase.PIVOT),
-            pivots=progress.pivots + spent,
-            spent=spent,
-            dequeued=progress.dequeued + 1,
-            retries=jnp.int32(0),
-            moved=progress.moved | plan.dual,
-            rebuild_due=((state.entered + 1) % ROWS_BETWEEN_REBUILDS == 0)
-            | needs_rescaling(tableau.scale, window, row, lockstep),
-        )
+        state = replace(state, tableau=tableau, entered=state.entered + 1)
+        due = state.entered % ROWS_BETWEEN_REBUILDS == 0
+        due |= _needs_rescaling(tableau.scale, window, row, lockstep)
+        progress = replace(progress, state=state, phase=jnp.int32(PIVOT), retries=jnp.int32(0))
+        progress = replace(progress, pivots=progress.pivots + spent, spent=spent, rebuild_due=due)
+        return replace(progress, dequeued=progress.dequeued + 1, moved=progress.moved | plan.dual)
 
     progress = when(enters, update_tableau, progress, lockstep=lockstep)
     return replace(progress, state=replace(progress.state, window=window))
@@ -205,12 +187,12 @@ def _pivot(
     state = progress.state
     budget = jnp.where(pivoting, plan.budget(state.tableau.place.size) - progress.spent, 0)
     if plan.dual:
-        walk = _dual.optimize(state.tableau, budget, plan)
+        walk = methods.recover(state.tableau, budget, plan)
     else:
         column = -1 - take(state.tableau.place, _oldest_residual(state))
         forced = jnp.where(forcing & (column >= 0), column, NO_COLUMN)
         budget = jnp.where(forced != NO_COLUMN, 1, budget)
-        walk = _primal.optimize(state.tableau, budget, plan, forced, unrolled)
+        walk = methods.optimize(state.tableau, budget, plan, forced, unrolled)
     counted = jnp.where(pivoting, walk.pivots, 0)
     pivots, spent = progress.pivots + counted, progress.spent + counted
     state, moved = replace(state, tableau=walk.tableau), progress.moved | (walk.pivots > 0)
@@ -238,17 +220,13 @@ def _finish(progress: Progress, downhill: Array, plan: Plan) -> Progress:
         length = jnp.where(emptied, 0, state.queue.length)
         queue = replace(state.queue, length=length, mean_loss=state.mean_loss())
         state = replace(state, queue=queue)
-    return replace(
-        progress,
-        state=state,
-        phase=_phase_if(again, Phase.PIVOT, _phase_if(more_queued, Phase.ENTER, Phase.DONE)),
-        spent=jnp.int32(0),
-        dequeued=jnp.where(again | more_queued, progress.dequeued, 0),
-        retries=progress.retries + ~progress.rebuild_due,
-        moved=again,
-        rebuild_due=jnp.bool(False),
-        stale=again | progress.rebuild_due,
-    )
+
+    phase = jnp.where(again, PIVOT, jnp.where(more_queued, ENTER, DONE))
+    dequeued = jnp.where(again | more_queued, progress.dequeued, 0)
+    retries, stale = progress.retries + ~progress.rebuild_due, again | progress.rebuild_due
+    progress = replace(progress, retries=retries, stale=stale, rebuild_due=jnp.bool(False))
+    progress = replace(progress, spent=jnp.int32(0), moved=again)
+    return replace(progress, state=state, phase=phase, dequeued=dequeued)
 
 
 def _report_weights(state: State, lockstep: bool) -> State:
@@ -268,3 +246,74 @@ def _drift(state: State, lockstep: bool) -> Array:
     gap = loss - (1 - state.prior.share) * in_tableau
     allowed = tolerances(loss)
     return jnp.abs(gap) / jnp.maximum(allowed.drift, allowed.relative_drift * loss)
+
+
+def rebuild(progress: Progress, plan: Plan) -> Progress:
+    """Build a stale tableau afresh at its basis, or near it if that is singular or infeasible."""
+    state = progress.state
+    basis, scale = state.tableau.basis(), _scale_for(_largest_agreement(state.window))
+    margins = state.prior.margin(state.window)
+    agreement, margins = scale * state.window.agreement, scale * margins
+    tableau = _eliminate(SimplexTableau.all_slack(agreement, margins, scale), basis, plan.lockstep)
+    tableau = _refine(tableau, agreement, margins).break_ties(gather(basis, tableau.basic) < 0)
+    if not plan.dual:  # Primal pivots assume that the tableau is feasible.
+        tableau, _, _ = make_feasible(tableau, PIVOTS_PER_VARIABLE * basis.size)
+    tableau = replace(tableau, costs=state.window.costs()).reprice()
+    state = replace(state, tableau=tableau.refresh_norms(lockstep=plan.lockstep))
+    return replace(progress, state=state, stale=jnp.bool(False))
+
+
+def _eliminate(slack: SimplexTableau, basis: Array, lockstep: bool) -> SimplexTableau:
+    """Reach a basis by Gauss-Jordan elimination with partial pivoting. Stop if it is singular."""
+    window = slack.excess - slack.experts
+    leaves = (gather(basis, slack.basic) == 0) & (jnp.arange(slack.values.size) <= window)
+    enters = basis[: slack.experts] != 0
+
+    def one_pivot(carry: tuple[SimplexTableau, Array]) -> tuple[SimplexTableau, Array]:
+        tableau = carry[0]
+        must_leave = leaves & (tableau.basic >= tableau.experts)
+        may_enter = enters & (tableau.nonbasic < tableau.experts)
+        row = loops.first(must_leave)
+        sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
+        column, size = loops.nearly_largest(sizes)
+        found = take(must_leave, row) & (size > tolerances(size).pivot / 10)
+        pivot = tableau.pivot_at(column, row)
+        exchange = functools.partial(SimplexTableau.exchange, pivot=pivot, lockstep=lockstep)
+        return when(found, exchange, tableau, lockstep=lockstep), found
+
+    # There is one pivot for each basic weight.
+    start, most = (slack, jnp.bool(True)), min(slack.experts, window + 1)
+    return repeat(one_pivot, start, lambda carry: carry[1], lockstep=lockstep, at_most=most)[0]
+
+
+def _refine(tableau: SimplexTableau, agreement: Array, margins: Array) -> SimplexTableau:
+    """Take one step of iterative refinement, which moves the non-basic variables back to zero."""
+    weights = tableau.weights()
+    residuals = matmul(agreement, weights) - margins
+    actual = jnp.concatenate([weights, residuals, weights.sum(keepdims=True) - 1])
+    values = gather(actual, tableau.basic) - matmul(gather(actual, tableau.nonbasic), tableau.edges)
+    return replace(tableau, values=jnp.where(tableau.basic == tableau.excess, 1, values))
+
+
+def _largest_agreement(window: HingeRows) -> Array:
+    return maximum(jnp.abs(minima(-jnp.abs(window.agreement), axis=1)))
+
+
+def _scale_for(largest: Array) -> Array:
+    scale = jnp.minimum(2 ** -jnp.ceil(jnp.log2(largest)), LARGEST_SCALE)
+    return jnp.where((largest > 0) & (largest < 1 / SCALE_LEEWAY), scale, 1)
+
+
+def _needs_rescaling(scale: Array, window: HingeRows, newest: HingeRows, lockstep: bool) -> Array:
+    """Return whether a window that has just taken a row needs another scale."""
+
+    def out_of_range(largest: Array) -> Array:
+        return (scale * largest < 1 / SCALE_LEEWAY) | (scale * largest > SCALE_LEEWAY)
+
+    def check_window(_: Array) -> Array:
+        largest = _largest_agreement(window)
+        return out_of_range(largest) & (_scale_for(largest) != scale)
+
+    # The whole window is read only if the newest row is out of range.
+    doubtful = out_of_range(maximum(jnp.abs(newest.agreement)))
+    return when(doubtful, check_window, jnp.bool(False), lockstep=lockstep)

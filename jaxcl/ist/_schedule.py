@@ -1,5 +1,7 @@
 """Run users one at a time on a CPU, or together in masked ticks on an accelerator.
 
+Either way, a `StepRecord` is kept of what each row did.
+
 On an accelerator the ticks come in *blocks*, and each user is at their own row. The device waits
 for the host only between blocks. That is also when the users with stale tableaus are gathered and
 rebuilt. No user's result depends on who else is in the batch.
@@ -7,29 +9,90 @@ rebuilt. No user's result depends on who else is in the batch.
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core.batching import batched
-from jaxcl._core.loops import put, repeat, take, when
-from jaxcl.ist._history import StepRecord, blank_records, map_records
-from jaxcl.ist._phases import ROWS_BETWEEN_REBUILDS, Progress, next_row, rebuild_stale, tick
+from jaxcl._core.containers import container
+from jaxcl._core.loops import gather, put, repeat, take, when
+from jaxcl.ist._phases import ROWS_BETWEEN_REBUILDS, Progress, next_row, rebuild, tick
 from jaxcl.ist._state import HingeRows, State
 from jaxcl.ist.methods import Plan
 
-T = TypeVar("T")
-Carry = tuple[Progress, StepRecord]
+Carry = tuple[Progress, "StepRecord"]
 Stream = tuple[HingeRows, Array]  # the rows, and which of them are valid
 
+NO_ROW = -1
 TICKS_PER_BLOCK = 64  # It divides the rows between rebuilds, so a user waits for each only once.
 TYPICAL_TICKS_PER_ROW = 4
 # The slowest user takes about one and a half times the average user's ticks. So only this share of
 # the users, those furthest behind, take part in each block, and the batch still ends no later.
 ACTIVE_SHARE = 2 / 3
+
+
+@container
+class Vertex:
+    """The part of a state that `_gradient` needs to differentiate the weights."""
+
+    free: Array  # (experts,) the weights, without the prior
+    tight: Array  # (columns,) the `origin` of each column's tight row, or `NO_ROW` for a weight
+    edges: Array  # (columns, experts), or (columns, rows) if that is smaller; in the rows' units
+    place: Array  # (experts,) each weight's position along an edge; negative if it is non-basic
+    entered: Array
+    seen: Array
+
+    @staticmethod
+    def of(state: State) -> "Vertex":
+        """Read a user's current vertex."""
+        tableau, experts = state.tableau, state.tableau.experts
+        edges, place = tableau.edges, tableau.place[:experts]
+        if experts < tableau.values.size:
+            edges = jnp.take(edges, place, axis=1, mode="clip")
+            place = jnp.where(place >= 0, jnp.arange(experts, dtype=place.dtype), -1)
+        origins = jnp.pad(state.window.origin, (experts, 1), constant_values=NO_ROW)
+        free, tight = tableau.weights(), gather(origins, tableau.nonbasic)
+        return Vertex(free, tight, tableau.scale * edges, place, state.entered, state.seen)
+
+
+@container
+class StepRecord:
+    """What one step did or, with a leading axis, each step of a stream.
+
+    A field that was not asked for is None.
+    """
+
+    score: Any  # agreement . weights before the row was learned; 0 for padding or a bad row
+    pivots: Any
+    weights: Any  # after the row
+    vertex: Any  # after the row
+
+    @staticmethod
+    def of(progress: Progress, plan: Plan) -> "StepRecord":
+        """Return the current row's record, as it now stands."""
+        score, pivots = (progress.score, progress.pivots) if plan.history else (None, None)
+        weights = progress.state.weights if plan.weights_every else None
+        vertex = Vertex.of(progress.state) if plan.vertices else None
+        return StepRecord(score, pivots, weights, vertex)
+
+
+def _by_stride(function: Callable[..., Array], plan: Plan, *records: StepRecord) -> StepRecord:
+    """Call `function(stride, *leaves)` for each array. It has one entry for `stride` rows."""
+    strides = jax.tree.broadcast(StepRecord(1, 1, plan.weights_every or 1, 1), records[0])
+    return jax.tree.map(function, strides, *records)
+
+
+def blank_records(progress: Progress, plan: Plan, steps: int) -> StepRecord:
+    """Make room for a stream's records. Every tick overwrites the entry of its current row."""
+
+    def zeros(stride: int, leaf: Array) -> Array:
+        return jnp.zeros((-(-steps // stride), *leaf.shape), leaf.dtype)
+
+    return _by_stride(zeros, plan, jax.eval_shape(StepRecord.of, progress, plan))
 
 
 def run_stream(plan: Plan, state: State, stream: Stream) -> tuple[State, StepRecord]:
@@ -41,7 +104,7 @@ def run_stream(plan: Plan, state: State, stream: Stream) -> tuple[State, StepRec
         accelerator = functools.partial(_run_together, replace(plan, lockstep=True))
         carry = batched(cpu, accelerator, state.tableau.place.size, carry, stream, whole_batch=True)
     # A last entry that spans fewer rows than its stride is dropped.
-    return carry[0].state, map_records(lambda stride, leaf: leaf[: steps // stride], plan, carry[1])
+    return carry[0].state, _by_stride(lambda stride, leaf: leaf[: steps // stride], plan, carry[1])
 
 
 def _run_alone(plan: Plan, carry: Carry, stream: Stream) -> Carry:
@@ -56,9 +119,9 @@ def _run_alone(plan: Plan, carry: Carry, stream: Stream) -> Carry:
             return put(kept, lax.div(at, jnp.int32(stride)), new)
 
         progress = tick(progress, rows.at(at), take(valid, at), ~progress.stale, plan)
-        records = map_records(write, plan, records, StepRecord.of(progress, plan))
+        records = _by_stride(write, plan, records, StepRecord.of(progress, plan))
         progress = next_row(progress)
-        return when(progress.stale, lambda old: rebuild_stale(old, plan), progress), records
+        return when(progress.stale, lambda old: rebuild(old, plan), progress), records
 
     return repeat(one_tick, carry, lambda carry: carry[0].position < valid.size)
 
@@ -105,7 +168,7 @@ def run_block(plan: Plan, carry: Carry, stream: Stream) -> Carry:
         active = (at < steps) & ~progress.stale
         progress = jax.vmap(functools.partial(tick, plan=plan))(progress, row, valid, active)
         new = jax.vmap(StepRecord.of, (0, None))(progress, plan)
-        return next_row(progress), map_records(write, plan, records, new)
+        return next_row(progress), _by_stride(write, plan, records, new)
 
     if count == users:
         return lax.fori_loop(0, ticks, one_tick, carry)
@@ -116,16 +179,17 @@ def run_block(plan: Plan, carry: Carry, stream: Stream) -> Carry:
 def rebuild_round(plan: Plan, count: int, progress: Progress) -> Progress:
     """Rebuild the tableaus of up to `count` stale users."""
     stale, chosen = lax.top_k(progress.stale.astype(jnp.int32), count)
-    rebuilt = jax.vmap(functools.partial(rebuild_stale, plan=plan))(_gather_users(progress, chosen))
+    rebuilt = jax.vmap(functools.partial(rebuild, plan=plan))(_gather_users(progress, chosen))
     # Users who were not stale are written out of range, which drops them.
     return _scatter_users(progress, jnp.where(stale, chosen, progress.stale.size + chosen), rebuilt)
 
 
-def _gather_users(batch: T, chosen: Array) -> T:
+def _gather_users(batch: Progress, chosen: Array) -> Progress:
     return jax.tree.map(lambda leaf: leaf[chosen], batch)
 
 
-def _scatter_users(batch: T, chosen: Array, some: T) -> T:
-    return jax.tree.map(
-        lambda leaf, new: leaf.at[chosen].set(new, mode="drop", unique_indices=True), batch, some
-    )
+def _scatter_users(batch: Progress, chosen: Array, some: Progress) -> Progress:
+    def write(leaf: Array, new: Array) -> Array:
+        return leaf.at[chosen].set(new, mode="drop", unique_indices=True)
+
+    return jax.tree.map(write, batch, some)

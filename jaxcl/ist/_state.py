@@ -1,4 +1,4 @@
-"""What is kept for one user: a window of rows, its tableau, the prior and Fast-IST's gate."""
+"""What is kept for one user: a window of rows, its tableau, the prior, the gate and a status."""
 
 import functools
 from dataclasses import replace
@@ -9,11 +9,44 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core.containers import container, static
+from jaxcl._core.containers import Flags, container, static
 from jaxcl._core.loops import maximum, put, take, when
 from jaxcl._core.operations import matmul
-from jaxcl.ist._status import Status
 from jaxcl.ist._tableau import SimplexTableau
+
+
+class Status(Flags):
+    """The bit flags in a user's `status`, for both `ist` and `ensemble`.
+
+    Zero means that all is well. Running out of `max_pivots` is not a fault. `message` says what
+    happened and what to do, with one line for each flag.
+
+    Example:
+        >>> print(Status(2).message)
+        A row with an agreement outside [-1, 1] was skipped. Rescale the outputs.
+    """
+
+    OK = 0
+    NOT_FINITE = 1, "A row or margin with NaN or infinity was skipped. Use 0 for a missing vote."
+    OUT_OF_RANGE = 2, "A row with an agreement outside [-1, 1] was skipped. Rescale the outputs."
+    BAD_PRIOR = (
+        4,
+        "The prior was ignored. Give finite weights >= 0, not all zero, and a share in [0, 1).",
+    )
+    STALLED = 8, "A step gave up short of the optimum, with valid weights. Use float64."
+    INACCURATE = (
+        16,
+        "Rounding error outlasted a rebuild, so a step's weights were valid but maybe not "
+        "optimal. Use float64, or round soft outputs that are nearly equal.",
+    )
+    EMPTY = 32, "No row has been seen, so the weights are the starting ones. Check `valid`."
+    BAD_WEIGHT = 64, "A row was skipped for its weight. Give finite row weights >= 0."
+    BAD_CLASS = (
+        128,
+        "An ensemble skipped a row for its label or a vote. Number the classes from 0, use -1 only "
+        "to abstain, and give probabilities >= 0 that sum to at most 1.",
+    )
+    DIVERGED = 256, "An ensemble's weights are not finite. Check its settings and row weights."
 
 
 @container
@@ -179,9 +212,8 @@ def align_row_weights(state: State, rows: HingeRows) -> tuple[State, HingeRows]:
     if rows.weight is not None and state.window.weight is None:
         filled = jnp.arange(state.size) < state.entered
         window = replace(state.window, weight=filled.astype(rows.margin.dtype))
-        queued = [
-            replace(some, weight=jnp.ones_like(some.margin)) for some in state.stored_rows()[1:]
-        ]
+        queued = state.stored_rows()[1:]
+        queued = [replace(some, weight=jnp.ones_like(some.margin)) for some in queued]
         state = state.with_stored_rows([window, *queued])
     elif rows.weight is None and state.window.weight is not None:
         rows = replace(rows, weight=jnp.ones_like(rows.margin))

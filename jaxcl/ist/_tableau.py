@@ -84,7 +84,7 @@ class SimplexTableau:
     nonbasic: Array  # (columns,) the variable in each column
     place: Array  # (variables,) a basic variable's row, or -1 minus a non-basic one's column
     costs: Array | None  # (variables,) with row weights, each residual's weight, scaled to <= 1
-    scale: Array  # what the window's rows were multiplied by: see `_rebuild`
+    scale: Array  # what the window's rows were multiplied by: see `_phases`
 
     @classmethod
     def all_slack(cls, agreement: Array, margins: Array, scale: Array) -> Self:

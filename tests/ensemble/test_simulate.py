@@ -15,7 +15,7 @@ import jaxcl
 from jaxcl import ensemble, sharding
 from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.ensemble import Committee, Hedge, Regression, Settings, Status
-from jaxcl.ensemble._smooth import project
+from jaxcl.ensemble._learner import project
 from tests.estimators.samples import EXPERTS, ballots
 
 USERS, STEPS, CLASSES = 5, 70, 3  # The streams span two pieces.

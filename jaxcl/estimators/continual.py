@@ -1,7 +1,7 @@
 """The estimator that learns new tasks and classes.
 
-Learning reads a batch, turns its ids into numbers, and hands it to `stats.summary`. Predictions are
-the work of a `Predictor`, which is kept until the state or an option changes.
+An update checks its arguments, asks the `ContinualState` for a new state, and commits that.
+Predictions are the work of a `Predictor`, which is kept until the state or an option changes.
 """
 
 import contextlib
@@ -16,19 +16,16 @@ from jaxcl._core.forks import check_not_forked
 from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl._host.limits import LIMITS
 from jaxcl._host.notices import WildRowWarning, warn
 from jaxcl.estimators.base import BaseClassifier, update
-from jaxcl.estimators.continual_options import ContinualOptions, budget_of
+from jaxcl.estimators.continual_options import ContinualOptions
 from jaxcl.estimators.continual_state import ContinualState
 from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
-from jaxcl.stats.batch import RowsByPart, folds_of_groups, folds_of_rows, list_by_part
-from jaxcl.stats.store import Store, key_of
-from jaxcl.stats.wild import wild_values
+from jaxcl.stats.batch import wild_values
 from jaxcl.tables.batch import MOST_WEIGHT, Batch, read_batch
 from jaxcl.tables.numbers import LARGEST_VALUE
 from jaxcl.tables.rows import Rows, read_rows
@@ -117,10 +114,11 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             The model itself.
         """
         options, _, batches = self._to_learn(afresh=True)
-        state, _ = self._learn(options, None, X, y, groups, owners=task, weights=sample_weight)
-        if state is None:
-            cause = "sample_weight is zero for every row" if np.size(y) else "X has 0 rows"
+        rows, given = self._read(options, None, X, y, task, sample_weight)
+        if not len(given.used):
+            cause = "sample_weight is zero for every row" if len(rows.X) else "X has 0 rows"
             raise ValueError(f"{cause}, and fit needs at least one row to learn")
+        state, _ = _learn(None, rows, given, groups, options)
         return self._commit(state, batches)
 
     @update
@@ -154,10 +152,10 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         if self._is_repeat(batch_id):
             return self
         options, state, batches = self._to_learn()
-        given = {"classes": classes, "owners": task, "weights": sample_weight}
-        state, taught = self._learn(options, state, X, y, groups, **given)
-        if not taught:
+        rows, given = self._read(options, state, X, y, task, sample_weight, classes)
+        if not len(given.used):
             return self
+        state, taught = _learn(state, rows, given, groups, options)
         return self._commit(state, batches.with_batch(batch_id, taught), self._retained(options))
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
@@ -289,13 +287,12 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         """
         state, batches = self.state_, self.batches_
         options = checked_options(self, state)
-        rows, given = self._read(options, state, X, y, owners=task, weights=sample_weight)
+        rows, given = self._read(options, state, X, y, task, sample_weight)
         named = [] if batch_id is None else [ids.plain(batch_id, "batch_id")]
         ids.check_known("batch_id", named, batches)
-        if not len(used := _used(given)):
+        if not len(given.used):
             return self
-        state, batch, _ = _by_part(state, rows, given, groups, used)
-        rest = state.without_rows(batch, rows.encoding(state.encoding, used), options.keep_rows)
+        rest = state.without_rows(rows, given, groups, options.keep_rows)
         return self._become(rest, batches.without(named))
 
     @update
@@ -321,7 +318,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
                 raise ValueError("the models differ in which columns hold text")
             columns = replace(_columns_of_map(options) or columns, text=columns.text)
             state = ContinualState.blank(columns, options)
-        state = state.prepared(options).merged(theirs.state, options)
+        state = state.merged(theirs.state, options)
         return self._commit(state, batches.merged(theirs.batches), self._retained(options))
 
     @update
@@ -393,15 +390,15 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
     @property
     def covariance_form_(self) -> str:
         """The form in which the covariances are stored now."""
-        return self.state_.summary.store.form
+        return self.state_.store.form
 
     @property
     def feature_map_(self) -> FourierMap:
         """The kernel rule's features: as they are fixed, or as the rows so far would fix them."""
-        summary = self.state_.summary
-        if summary.kernel is None:
+        state = self.state_
+        if state.kernel is None:
             raise AttributeError("only a model that was begun with rule='kernel' has a feature map")
-        return summary.kernel.map_for(summary.store, summary.encoding)
+        return state.kernel.map_for(state.store, state.encoding)
 
     def describe_rule(self) -> str:
         """Return the rule that predicts when the task is unknown, and its settings, in words."""
@@ -426,45 +423,28 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
                 fitted = Predictor.of(learned, checked_options(self, state, options)).fitted
         return options, Learned(state, learned.batches, fitted)
 
-    def _read(self, options: Any, state: Any, X: Any, y: Any, **others: Any) -> tuple[Rows, Batch]:
-        """Check a call's arguments. The `others` are those of `read_batch`."""
+    def _read(
+        self, options: Any, state: Any, X: Any, y: Any, task: Any, weights: Any, classes: Any = None
+    ) -> tuple[Rows, Batch]:
+        """Check the arguments of `partial_fit` against the state, which may be None."""
         options._warn_of_unused()
+        given = {"classes": classes, "owners": task, "weights": weights}
         if state is None:
             rows = read_rows(X, _columns_of_map(options), None, options, type(self).__name__)
         else:
-            rows = read_rows(X, state.columns, state.summary.encoding, options, type(self).__name__)
-            others |= {"known_classes": state.classes[-1:], "known_owners": state.tasks[-1:]}
-        given = read_batch(self, len(rows.X), y, **others)
-        if (weights := given.weights) is None:
-            return rows, given
-        largest = np.fmax.reduce(np.abs(_numbers(rows)), axis=1)
-        if (too_large := np.sqrt(weights) * largest > LARGEST_VALUE).any():
+            rows = read_rows(X, state.columns, state.encoding, options, type(self).__name__)
+            given |= {"known_classes": state.classes[-1:], "known_owners": state.tasks[-1:]}
+        batch = read_batch(self, len(rows.X), y, **given)
+        if batch.weights is None:
+            return rows, batch
+        largest = np.sqrt(batch.weights) * np.fmax.reduce(np.abs(_numbers(rows)), 1, initial=0)
+        if largest.max(initial=0) > LARGEST_VALUE:
+            row = np.argmax(largest > LARGEST_VALUE)
             raise ValueError(
-                f"sample_weight {weights[too_large.argmax()]:g} is too large for the values in row "
-                f"{too_large.argmax()}. Scale all weights down: only their ratios matter."
+                f"sample_weight {batch.weights[row]:g} is too large for the values in row {row}. "
+                "Scale all weights down: only their ratios matter."
             )
-        return rows, replace(given, weights=np.where(weights < 1 / MOST_WEIGHT, 0, weights))
-
-    def _learn(
-        self, options: Any, state: Any, X: Any, y: Any, groups: Any, **others: Any
-    ) -> tuple[ContinualState | None, list[Id]]:
-        """Return the state with these rows, and the tasks that they taught."""
-        rows, given = self._read(options, state, X, y, **others)
-        if not len(used := _used(given)):
-            return state, []
-        needed = rows.encoding(state and state.summary.encoding, used)
-        state = state or ContinualState.blank(rows.schema, options)
-        if options.feature_map or options.keep_rows < state.summary.kept.most:
-            state = state.prepared(options)
-        state, batch, taught = _by_part(state, rows, given, groups, used)
-        encoding = state.summary.encoding
-        if needed.indicators or encoding.indicators:
-            encoding = state.encoding_with(needed)
-        summary = state.summary.learn(batch, encoding, budget_of(options))
-        _warn_of_wild_rows(rows, given, state.summary.store)
-        declared = state.declared.union(given.declared)
-        grouped = state.grouped if groups is None else state.grouped.union(taught)
-        return replace(state, summary=summary, declared=declared, grouped=grouped), taught
+        return rows, replace(batch, weights=batch.weights * (batch.weights >= 1 / MOST_WEIGHT))
 
     def _retained(self, options: ContinualOptions) -> Any:
         """Return the chosen settings that `retune` lets the next state keep, if any."""
@@ -506,12 +486,6 @@ def _columns_of_map(options: ContinualOptions) -> Schema | None:
     return Schema(len(names), names) if names else None
 
 
-def _used(given: Batch) -> np.ndarray:
-    """Return the positions of the rows that have any weight."""
-    weights = given.weights
-    return np.arange(len(given.label_codes)) if weights is None else np.flatnonzero(weights)
-
-
 def _numbers(rows: Rows) -> np.ndarray:
     """Return the rows with zeros in place of the codes of categories."""
     if not rows.categories:
@@ -519,39 +493,21 @@ def _numbers(rows: Rows) -> np.ndarray:
     return np.where(np.isin(range(rows.X.shape[1]), list(rows.categories)), 0, rows.X)
 
 
-def _by_part(
-    state: ContinualState, rows: Rows, given: Batch, groups: Any, used: np.ndarray
-) -> tuple[ContinualState, RowsByPart, list[Id]]:
-    """List the `used` rows by part. Also return the state with their ids, and their tasks."""
-    tasks = [given.owners[at] for at in np.flatnonzero(np.bincount(given.owner_codes[used]))]
-    labels = [given.labels[at] for at in np.flatnonzero(np.bincount(given.label_codes[used]))]
-    if not ({*tasks} <= {*state.tasks} and {*labels, *given.declared} <= {*state.classes}):
-        state = state.with_ids(tasks, labels + given.declared)
-    task = ids.positions_in(given.owners, state.tasks)[given.owner_codes]
-    label = ids.positions_in(given.labels, state.classes)[given.label_codes]
-    store = state.summary.store
-    if len(store.parts) + len(used) > LIMITS["cells"]:  # Counting is far quicker than listing.
-        state.check_cells(key_of(task, label, 0)[used])
-
-    if groups is None:
-        fold = folds_of_rows(rows.X, store.folds, rows.has_gaps)
-    else:
-        names, codes = ids.encode(groups, "groups", len(rows.X))
-        fold = folds_of_groups(list(map(str, names)), store.folds)[codes]
-    arrival = given.owner_codes * len(given.labels) + given.label_codes
-    rows_of = list_by_part(used, task, label, fold, arrival)
-    return state, RowsByPart(rows.X, rows_of, given.weights), tasks
-
-
-def _warn_of_wild_rows(rows: Rows, given: Batch, store: Store) -> None:
+def _learn(
+    state: ContinualState | None, rows: Rows, given: Batch, groups: Any, options: ContinualOptions
+) -> tuple[ContinualState, list[Id]]:
+    """Return the state with these rows, and the tasks that they taught. Warn of any wild rows."""
+    state = state or ContinualState.blank(rows.schema, options)
+    result = state.with_rows(rows, given, groups, options)
     X = _numbers(rows)[:, : rows.schema.count]
-    found, (low, high) = wild_values(X, given.label_codes, store)
+    found, (low, high) = wild_values(X, given.label_codes, state.store)
     if wild := [row for row in found if given.weights is None or given.weights[row]]:
         row, column = min(wild), found[min(wild)]
-        others = f", and {len(wild):,} rows in all hold such values" * (len(wild) > 1)
+        others = f", and {len(wild):,} rows in all hold such values" if len(wild) > 1 else ""
         what = (
             f"{X[row, column]:g} lies far outside the column's usual {low[column]:.3g} to "
             f"{high[column]:.3g}{others}. If it stands for a missing value, make it a gap"
         )
         where = f"row {row}, column {rows.schema.describe(column)}"
         warn(WildRowWarning(f"X, {where}: {what}.", row, column, what))
+    return result

@@ -23,8 +23,7 @@ from jaxcl._host.notices import warn
 from jaxcl.estimators.options import Options, option, with_options
 from jaxcl.features import FourierMap
 from jaxcl.rules.registry import FAMILIES, RULE_OPTIONS
-from jaxcl.stats.budget import Budget
-from jaxcl.stats.store import FORMS
+from jaxcl.stats.store import FORMS, Budget
 from jaxcl.tables.schema import COLUMN_NAMES, Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
@@ -68,11 +67,11 @@ class ContinualOptions(Options):
         """Refuse a change that would need rows or statistics which the model has not kept."""
         has_kernel = is_kernel = FAMILIES[self.rule].learns_from == "fourier"
         if state is not None:
-            summary, has_kernel = state.summary, state.summary.kernel is not None
-            count = summary.kernel.count if has_kernel else summary.relu_features
-            self.check_unchanged(folds=summary.store.folds, rank=summary.store.rank)
-            self.check_unchanged(random_features=count, seed=summary.seed)
-            if self.keep_rows > (most := summary.kept.most):
+            has_kernel, most = state.kernel is not None, state.kept.most
+            count = state.kernel.count if has_kernel else state.relu_features
+            self.check_unchanged(folds=state.store.folds, rank=state.store.rank)
+            self.check_unchanged(random_features=count, seed=state.seed)
+            if self.keep_rows > most:
                 raise ValueError(f"keep_rows was {most} while learning; only fit can raise it")
         if is_kernel and not has_kernel:
             raise ValueError(

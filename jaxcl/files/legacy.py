@@ -23,11 +23,10 @@ from jaxcl.files.disk_format import Contents
 from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import StoredStream
 from jaxcl.selection.choice import Extent, Selection
-from jaxcl.stats.kernel import NO_ROWS, KernelStats
+from jaxcl.stats.kernel import NO_ROWS, NO_STORE, KernelStats
 from jaxcl.stats.sample import CellRows, Sample
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import Part, Store, key_of
-from jaxcl.stats.summary import Summary
 from jaxcl.tables.schema import Schema, TextColumns
 
 Json = dict[str, Any]
@@ -136,15 +135,15 @@ def _classifier(
     (count, seed), kernel = state["projection"], None
     if old := state["kernel"]:
         waiting = _sample(0 if old["map"] else NO_ROWS.most, _under("waiting.", tensors))
-        store = old["store"] and _store(old["store"], _under("kernel.", tensors))
+        store = _store(old["store"], _under("kernel.", tensors)) if old["store"] else NO_STORE
         feature_map = _tree(old["map"], tensors)
         kernel = KernelStats(old["count"], seed, columns.names, waiting, feature_map, store)
     store = _store(state["store"], tensors)
     kept = _sample(state["keep_rows"], _under("kept.", tensors))
-    summary = Summary(columns.width, count, seed, _encoding(state), store, kept, kernel)
+    summary = columns.width, count, seed, _encoding(state), store, kept, kernel
     marked = (frozenset(state[name]) for name in ("declared", "grouped", "rearranged"))
-    summary = summary.without_stale_limits()
-    learned = ContinualState(columns, summary, state["tasks"], state["classes"], *marked)
+    learned = ContinualState(*summary, columns, state["tasks"], state["classes"], *marked)
+    learned = learned.without_stale_limits()
 
     chosen, rules = _tree(state["selection"], tensors), state["rules"]
     if not chosen and not rules:

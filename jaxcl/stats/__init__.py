@@ -12,8 +12,8 @@
 The public `Cells` are a fixed grid in JAX. The other modules hold the statistics of
 `ContinualClassifier`, whose cells come and go, in NumPy. Read them in this order:
 
-- `store` keeps each fold of each cell, with a `scatter` for each. `batch` brings rows to it,
-  `editing` takes them out, and `budget` fits it to the memory.
+- `store` keeps each fold of each cell, with a `scatter` for each. `batch` brings rows to it, and
+  `editing` takes them out.
 - `summary` keeps a store in step with its `gaps`, a `sample` of rows and the `kernel` rule's store.
 - `view` sets `wild` folds aside and scales the `columns`. `statistics` offers views to the search.
 

@@ -2,6 +2,8 @@
 
 A row's fold comes from a hash of the row, or of its group, so order and batching do not matter.
 The hash is part of the file format: `unlearn` must find an old model's rows in their folds.
+
+`wild_values` points out values such as -9999 while their rows are still at hand.
 """
 
 import functools
@@ -12,9 +14,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import CELL, Part, Piece, Pieces, key_of, spread_of, widths
+from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, spread_of, widths
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
@@ -23,6 +26,8 @@ SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
 COARSEST_STEP = 1 / 16
 GAP = 12345.678  # A gap is hashed as this number.
 CROWDED = 4  # With this many different rows for each hash, rows are hashed by all their bits.
+SAMPLED_ROWS = 256  # enough to show what is usual
+FEWEST_ROWS = 10  # Fewer rows cannot show what is usual.
 
 Expansion = Callable[[np.ndarray], np.ndarray]  # from rows to their features
 
@@ -54,15 +59,16 @@ class RowsByPart:
             members[key & CELL].append(rows)
         return replace(self, rows_of={key: np.concatenate(each) for key, each in members.items()})
 
-    def pieces(self, expand: Expansion, features: int, filled: Sequence[int] = ()) -> Pieces:
+    def pieces(
+        self, expand: Expansion, features: int, filled: Sequence[int] = ()
+    ) -> dict[int, Iterator[Piece]]:
         """Summarise each part's rows, some at a time, and only when they are asked for.
 
         `expand` puts a value into the gaps of the `filled` columns. That value sets no limit.
         """
         length = max(NUMBERS_AT_ONCE // features, 1)
 
-        def pieces_of(key: int) -> Iterator[Piece]:
-            every = self.rows_of[key]
+        def pieces_of(every: np.ndarray) -> Iterator[Piece]:
             for start in range(0, len(every), length):
                 some = every[start : start + length]
                 rows = expand(self.X[some])
@@ -73,7 +79,7 @@ class RowsByPart:
                     extremes[:, filled] = np.fmin.reduce(given), np.fmax.reduce(given)
                 yield part, scatter, extremes
 
-        return self.rows_of, pieces_of
+        return {key: pieces_of(rows) for key, rows in self.rows_of.items()}
 
     def _count(self, some: np.ndarray) -> int:
         return len(some) if self.copies is None else int(self.copies[some].sum())
@@ -162,3 +168,53 @@ def _hash_bits(X: np.ndarray) -> np.ndarray:
 def odd_numbers(count: int) -> np.ndarray:
     """Return fixed random odd numbers to hash with, one for each column."""
     return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
+
+
+def wild_values(
+    X: np.ndarray, label: np.ndarray, store: Store
+) -> tuple[dict[int, int], np.ndarray]:
+    """Find the rows of a batch that hold a value far beyond all others of its column.
+
+    Args:
+        X: (rows, columns), with NaN for a gap.
+        label: A number for each row's class.
+        store: What was learned before. It shows what is usual if the rows are few.
+
+    Returns:
+        The first such column of each such row, and each column's usual limits (2, columns).
+    """
+    extremes = np.array([np.fmin.reduce(X), np.fmax.reduce(X)])
+    low, high = usual = _usual_limits(X, extremes, store)
+    middle, width, step = (low + high) / 2, high - low, empirical.WILD_STEP
+    found: dict[int, int] = {}
+    for column in np.flatnonzero((width > 0) & (np.abs(extremes - middle).max(0) > step * width)):
+        # A heavy tail thins out gradually. Wild values lie beyond a wide step with nothing in it.
+        distances = np.abs(X[:, column] - middle[column]) / width[column]
+        ladder = np.r_[1, np.sort(distances[distances > 1])]
+        wild = distances > ladder[:-1][ladder[1:] > step * ladder[:-1]].min(initial=np.inf)
+        # A pixel that is seldom bright is not wild for being as bright as many other pixels.
+        values = X[wild, column, None]
+        is_like = (values >= low - width) & (values <= high + width)
+        wild[wild] = is_like[:, width > 0].mean(1) <= 0.25
+        # A class of several rows that all lie far out is just unlike the others.
+        rows = np.bincount(label)
+        wild &= ((rows == 1) | (np.bincount(label, wild) < rows))[label]
+        found = dict.fromkeys(np.flatnonzero(wild).tolist(), int(column)) | found
+    return found, usual
+
+
+def _usual_limits(X: np.ndarray, extremes: np.ndarray, store: Store) -> np.ndarray:
+    """Return where most values lie (2, columns), or zeros if there is nothing to look for."""
+    if len(X) >= FEWEST_ROWS:
+        ranked = np.sort(X[:: -(-len(X) // SAMPLED_ROWS)], axis=0)  # Gaps come last.
+        given = np.count_nonzero(~np.isnan(ranked), axis=0)
+        deciles = np.array([given // 10, given - 1 - given // 10])
+        return np.take_along_axis(ranked, deciles, 0).astype(float)
+    limits = store.extremes()[:, : X.shape[1]]
+    is_outside = (extremes[0] < limits[0]).any() or (extremes[1] > limits[1]).any()
+    parts = list(store.parts.values())[:SAMPLED_ROWS]
+    if not is_outside or sum(part.rows for part in parts) < FEWEST_ROWS:
+        return np.zeros_like(limits)
+    # A column that is nearly always at a limit, as a rare flag is, has shown no usual spread.
+    means = np.array([part.mean[: X.shape[1]] for part in parts])
+    return np.where(((means > limits[0]) & (means < limits[1])).mean(0) > 0.5, limits, 0)

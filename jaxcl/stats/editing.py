@@ -51,14 +51,14 @@ def without_rows(
     floor = 4 * whole.typical * (np.ptp(whole.ends, axis=0) ** 2 / 4 + (1e-6 * whole.mean) ** 2)
     at_limit: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(store.features, bool))
 
-    keys, pieces_of = batch.pieces(expand, store.features)
-    for group, members in store.by_group(keys).items():
+    pieces = batch.pieces(expand, store.features)
+    for group, members in store.by_group(pieces).items():
         if store.form == "low_rank" and scatters[group].diagonal is not None:
             raise ValueError("the 'low_rank' form has not kept enough to unlearn these rows")
         gone = Scatter.empty(store.features)
         for key in members:
             limits = store.limits[task_of(key)]
-            for part, scatter, extremes in pieces_of(key):
+            for part, scatter, extremes in pieces[key]:
                 at_limit[task_of(key)] |= (extremes[0] <= limits[0]) | (extremes[1] >= limits[1])
                 old, lost = parts.pop(key), [scatter]
                 _expect(known or _may_hold(old, part, limits), key)

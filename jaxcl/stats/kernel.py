@@ -14,15 +14,15 @@ from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, fourier_map
 from jaxcl.features.encoding import Encoding, category_code
 from jaxcl.stats.batch import Expansion, RowsByPart
-from jaxcl.stats.budget import Budget
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import Store, label_of
+from jaxcl.stats.store import Budget, Store, label_of
 from jaxcl.stats.view import View
 
 FIRST_ROWS = 4000  # The map is fixed once this many rows have come.
 FEATURES = 3072  # unless `random_features` says otherwise
 FEATURES_FOR_A_ROW, FEWEST_FEATURES = 8, 256  # While rows wait, more would only be slower.
 NO_ROWS = Sample(sys.maxsize, {})  # a sample that will keep every row
+NO_STORE = Store(1, 1, "cell", 1, {}, {}, {})  # It takes its number of features from the map.
 
 
 @container
@@ -42,15 +42,17 @@ class KernelStats:
     names: tuple[str, ...] | None
     waiting: Sample = NO_ROWS
     map: FourierMap | None = None
-    store: Store | None = None
+    store: Store = NO_STORE
 
     def check(self) -> None:
         """Refuse a file that holds only half of a fixed map, or rows that still wait beside one."""
-        is_fixed = {self.map is not None, self.store is not None, self.waiting.most == 0}
-        require(len(is_fixed) == 1, "its kernel rule is incomplete")
+        is_sound = (
+            self.waiting.most == 0 if self.map else self.waiting.most and not self.store.parts
+        )
+        require(is_sound, "its kernel rule is incomplete")
 
-    def map_for(self, plain: Store, encoding: Encoding, most: int = sys.maxsize) -> FourierMap:
-        """Return the map. If none is fixed, make one for the rows so far, of at `most` features."""
+    def map_for(self, plain: Store, encoding: Encoding, *, for_now: bool = False) -> FourierMap:
+        """Return the map, or make one for the rows so far. One that is `for_now` may be smaller."""
         if self.map is not None:
             return self.map
         view = View.of(plain, int(label_of(plain.keys).max()) + 1)
@@ -58,62 +60,52 @@ class KernelStats:
         # A column that has not varied yet may be in any unit. Pixels at least share one.
         scale = np.where(varies, scale, np.median(scale[varies]) if varies.any() else 1)
         width = plain.features - len(encoding.indicators)
-        centre, count = view.centre[:width].copy(), min(self.count or FEATURES, most)
+        centre, count = view.centre[:width].copy(), self.count or FEATURES
+        if for_now:
+            count = min(count, max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES))
         centre[list(encoding.fill)] = list(encoding.fill.values())
         column = [*range(width), *(column for column, _ in encoding.indicators)]
         variances = np.bincount(column, view.moments.variances).astype(np.float32)
         return fourier_map(centre, scale[:width], variances, count, self.seed, self.names)
 
-    def fixed(
-        self, feature_map: FourierMap, encoding: Encoding, budget: Budget
-    ) -> tuple[FourierMap, Store]:
-        """Return a map with the store of its features. Any waiting rows go into that store."""
-        if self.map is not None and self.store is not None:
-            if self.map is not feature_map and not self.map.equals(feature_map):
-                raise ValueError(
-                    "the kernel rule's feature maps differ. To share one, give every model, the "
-                    "first one too, feature_map=first.feature_map_ or jaxcl learn --map-of FIRST."
-                )
-            return self.map, self.store
-        store = Store(feature_map.width + len(encoding.indicators), 1, "cell", 1, {}, {}, {})
-        if self.waiting.cells:
-            store = _plus(store, self.waiting.as_batch(), expansion(feature_map, encoding), budget)
-        return feature_map, store
+    def fixed(self, feature_map: FourierMap, encoding: Encoding, budget: Budget) -> "KernelStats":
+        """Return the statistics with this map for good. Any waiting rows go into its store."""
+        if self.map is None:
+            store = replace(NO_STORE, features=feature_map.width + len(encoding.indicators))
+            new = replace(self, waiting=Sample(0, {}), map=feature_map, store=store)
+            return (
+                new.learn(self.waiting.as_batch(), encoding, budget) if self.waiting.cells else new
+            )
+        if self.map is not feature_map and not self.map.equals(feature_map):
+            raise ValueError(
+                "the kernel rule's feature maps differ. To share one, give every model, the "
+                "first one too, feature_map=first.feature_map_ or jaxcl learn --map-of FIRST."
+            )
+        return self
 
-    def for_now(self, plain: Store, encoding: Encoding, budget: Budget) -> tuple[FourierMap, Store]:
-        """Return a map and its store to fit a rule to, even if rows still wait."""
-        enough = max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES)
-        return self.fixed(self.map_for(plain, encoding, enough), encoding, budget)
+    def fixed_if_due(self, plain: Store, encoding: Encoding, budget: Budget) -> "KernelStats":
+        """Fix the map, if enough rows have come."""
+        if self.map or plain.rows.sum() < FIRST_ROWS:
+            return self
+        return self.fixed(self.map_for(plain, encoding), encoding, budget)
 
-    def holding(self, feature_map: FourierMap, store: Store) -> "KernelStats":
-        """Return the statistics with this map for good, its store, and no waiting rows."""
-        return replace(self, waiting=Sample(0, {}), map=feature_map, store=store)
-
-    def learn(
-        self, batch: RowsByPart, plain: Store, encoding: Encoding, budget: Budget
-    ) -> "KernelStats":
+    def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> "KernelStats":
         """Add some rows."""
-        if self.map is None and plain.rows.sum() < FIRST_ROWS:
+        if self.map is None:
             return replace(self, waiting=self.waiting.learn(batch))
-        feature_map, store = self.fixed(self.map_for(plain, encoding), encoding, budget)
-        store = _plus(store, batch, expansion(feature_map, encoding), budget)
-        return self.holding(feature_map, store)
+        batch, store = batch.in_one_fold(), self.store
+        form = replace(budget, for_kernel=True).form(store, store.counts() + batch.counts())
+        pieces = batch.pieces(expansion(self.map, encoding), store.features)
+        return replace(self, store=store.in_form(form).plus(pieces))
 
-    def merge(
-        self, other: "KernelStats", plain: Store, encoding: Encoding, budget: Budget
-    ) -> "KernelStats":
-        """Add another model's rows."""
-        if self.map is None and other.map is None and plain.rows.sum() < FIRST_ROWS:
+    def merge(self, other: "KernelStats", encoding: Encoding, budget: Budget) -> "KernelStats":
+        """Add another model's rows. If either has fixed its map, both take that one."""
+        feature_map = self.map or other.map
+        if feature_map is None:
             return replace(self, waiting=self.waiting.plus(other.waiting.cells.items()))
-        feature_map = self.map or other.map or self.map_for(plain, encoding)
-        ours, theirs = (each.fixed(feature_map, encoding, budget)[1] for each in (self, other))
-        return self.holding(feature_map, budget.merged(ours, theirs))
-
-
-def _plus(store: Store, batch: RowsByPart, expand: Expansion, budget: Budget) -> Store:
-    batch = batch.in_one_fold()
-    form = budget.form(store, store.counts() + batch.counts())
-    return store.in_form(form).plus(*batch.pieces(expand, store.features))
+        ours, theirs = (each.fixed(feature_map, encoding, budget) for each in (self, other))
+        store = replace(budget, for_kernel=True).merged(ours.store, theirs.store)
+        return replace(ours, store=store)
 
 
 def expansion(feature_map: FourierMap, encoding: Encoding) -> Expansion:

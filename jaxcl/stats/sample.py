@@ -4,7 +4,7 @@ That is a fair sample which does not depend on order, merges exactly, and goes w
 Equal rows are kept once, with their number, so that a common row cannot crowd out all others.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,7 @@ from jaxcl._core.codes import rows_by_code
 from jaxcl._core.containers import LARGEST, array, checked, container
 from jaxcl.stats.batch import RowsByPart, odd_numbers
 from jaxcl.stats.editing import NeverLearnedError
-from jaxcl.stats.store import CELL, FOLD, key_of, label_of, task_of
+from jaxcl.stats.store import CELL, FOLD, Store, key_of, label_of, task_of
 
 
 @container
@@ -30,10 +30,6 @@ class CellRows:
     def take(self, index: np.ndarray) -> "CellRows":
         """Return a copy of some of the rows."""
         return CellRows(*(each[index] for each in vars(self).values()))
-
-    def first(self, most: int) -> "CellRows":
-        """Return at most this many rows."""
-        return self if len(self.X) <= most else self.take(np.arange(most))
 
 
 @container
@@ -53,39 +49,39 @@ class Sample:
         """The number of bytes."""
         return sum(each.nbytes for rows in self.cells.values() for each in vars(rows).values())
 
-    def at_most(self, most: int) -> "Sample":
-        """Return the sample that this limit would have given, if it is lower."""
-        return self if most >= self.most else Sample(most, {}).plus(self.cells.items())
-
     def plus(self, more: Iterable[tuple[int, CellRows]]) -> "Sample":
         """Return the sample with more rows of some cells."""
         cells = dict(self.cells)
         for cell, rows in more if self.most else ():
-            cells[cell] = (_united([cells[cell], rows]) if cell in cells else rows).first(self.most)
+            both = _united([cells[cell], rows]) if cell in cells else rows
+            cells[cell] = both if len(both.X) <= self.most else both.take(np.arange(self.most))
         return replace(self, cells=cells)
 
     def learn(self, batch: RowsByPart) -> "Sample":
         """Return the sample once these rows have come."""
         return self.plus(_by_cell(batch, self.most).items())
 
-    def unlearn(self, batch: RowsByPart, left: Mapping[int, int]) -> "Sample":
-        """Return the sample without some rows, given how many rows are `left` in each cell.
+    def unlearn(self, batch: RowsByPart, rest: Store) -> "Sample":
+        """Return the sample without some rows, given the store of the `rest`.
 
         The rows that would have been kept in their place are gone, so the limit may fall.
         """
+        if not self.most:
+            return self
         cells, most = dict(self.cells), self.most
-        for cell, gone in _by_cell(batch, len(batch.X)).items() if most else ():
+        for cell, gone in _by_cell(batch, len(batch.X)).items():
             own = cells.pop(cell)
             gone = gone.take(gone.hashes <= own.hashes[-1]) if len(own.X) == self.most else gone
-            rest = _united([own, replace(gone, copies=-gone.copies, weights=-gone.weights)])
-            weightless = np.abs(rest.weights) <= 1e-9 * gone.weights.max(initial=0)
-            sound = np.where(rest.copies == 0, weightless, (rest.copies > 0) & (rest.weights > 0))
+            left = _united([own, replace(gone, copies=-gone.copies, weights=-gone.weights)])
+            weightless = np.abs(left.weights) <= 1e-9 * gone.weights.max(initial=0)
+            sound = np.where(left.copies == 0, weightless, (left.copies > 0) & (left.weights > 0))
             if not sound.all():
                 raise NeverLearnedError(cell)
-            if left[cell]:
-                cells[cell] = rest = rest.take(rest.copies > 0)
-                most = most if rest.copies.sum() == left[cell] else min(most, len(rest.X))
-        return Sample(self.most, cells).at_most(most)
+            parts = (rest.parts.get(cell | fold) for fold in range(rest.folds))
+            if rows := sum(part.rows for part in parts if part):
+                cells[cell] = left = left.take(left.copies > 0)
+                most = most if left.copies.sum() == rows else min(most, len(left.X))
+        return Sample(most, {}).plus(cells.items())
 
     def renumbered(self, tasks: np.ndarray, classes: np.ndarray) -> "Sample":
         """Give each task and class a new number, as `Store.renumbered` does."""

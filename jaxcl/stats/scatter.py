@@ -60,10 +60,6 @@ class Scatter:
         terms = self.factor, self.full, self.diagonal
         return np.result_type(*(term for term in terms if term is not None))
 
-    def narrowed(self, dtype: type) -> "Scatter":
-        """Return the scatter with its factor in this type."""
-        return Scatter(self.factor.astype(dtype, copy=False), self.full, self.diagonal)
-
     def times(self, weight: float) -> "Scatter":
         """Return the scatter with every row's weight multiplied."""
         if weight == 1:

@@ -6,9 +6,8 @@ import numpy as np
 
 from jaxcl.features import FourierMap
 from jaxcl.stats import wild
-from jaxcl.stats.budget import Budget
 from jaxcl.stats.kernel import with_indicators
-from jaxcl.stats.store import label_of, task_of
+from jaxcl.stats.store import Budget, label_of, task_of
 from jaxcl.stats.summary import Summary
 from jaxcl.stats.view import View
 
@@ -43,26 +42,23 @@ class Statistics:
         self, by_task: Weights = None, by_class: Weights = None, *, kernel: bool = False
     ) -> View:
         """Return the view under these weights. The `kernel` rule is judged on any waiting rows."""
-        summary = self._summary
+        summary = self._summary.keeping(self._keep_rows)
         view = View.of(summary.store, self.classes, by_task, by_class)
-        sample = summary.kept.at_most(self._keep_rows)
-        if kernel and summary.kernel and summary.kernel.waiting.cells:
-            sample = summary.kernel.waiting
+        sample = summary.real_rows if kernel else summary.kept
         removable = view.store is summary.store and not self.grouped
         return view.with_rows(sample, summary.expand, removable=removable)
 
     def fourier(self, view: View, by_task: Weights, by_class: Weights) -> tuple[FourierMap, View]:
         """Return the Fourier map of a view's standardised rows, and a view of its features."""
-        summary, budget = self._summary, replace(self._budget, for_kernel=True)
-        assert summary.kernel is not None
-        feature_map, store = summary.kernel.for_now(summary.store, summary.encoding, budget)
-        extended = with_indicators(feature_map, summary.encoding)
+        kernel, encoding = self._summary.kernel, self._summary.encoding
+        assert kernel is not None
+        feature_map = kernel.map_for(self._summary.store, encoding, for_now=True)
+        store = kernel.fixed(feature_map, encoding, self._budget).store
+        extended = with_indicators(feature_map, encoding)
         features = View.of(store, self.classes, by_task, by_class, scaled=extended.blocks == 0)
         return extended.of_standardised(view.centre, view.scale), features
 
     def beside(self, view: View) -> View:
         """Return these statistics and their real rows, in the units of another model's view."""
-        summary, kernel = self._summary, self._summary.kernel
-        sample = kernel.waiting if kernel and kernel.waiting.cells else summary.kept
-        view = replace(view, store=wild.without_wild_folds(summary.store)[0], few=False)
-        return view.with_rows(sample, summary.expand, removable=False)
+        view = replace(view, store=wild.without_wild_folds(self._summary.store)[0], few=False)
+        return view.with_rows(self._summary.real_rows, self._summary.expand, removable=False)

@@ -2,7 +2,8 @@
 
 A *cell* is one class of one task. A *part* is the rows of one cell that fell in one fold. The store
 holds a `Part` for each part, and a `Scatter` for each *group* of parts. Its *form* says which parts
-share a group. Tasks and classes are numbers here: the estimator knows their ids.
+share a group, and a `Budget` chooses the form. Tasks and classes are numbers here: the estimator
+knows their ids.
 
 A store never changes. An update returns a new store that shares every array it did not touch. So a
 refused call loses nothing, and another thread sees the old model or the new one. That is also why
@@ -11,13 +12,13 @@ each part has its own arrays: with all means in one array, every new row would c
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxcl._core.checks import number, one_of, require, whole
+from jaxcl._core.checks import format_bytes, number, one_of, require, whole
 from jaxcl._core.containers import LARGEST, array, checked, container
 from jaxcl.stats.scatter import Scatter, picked, thin_limit, total
 
@@ -34,6 +35,8 @@ FORMS = {
     "diagonal": TASK | FOLD,
 }
 BOOKKEEPING = 600  # bytes of Python objects for each part or scatter
+# Low rank is chosen only if this many times its size would fit, since no later form is exact again.
+ROOM_TO_GROW = 4
 PARTS_AT_ONCE = 1024  # Pooling more in one step would take much memory.
 TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
 FAINT = 1e-30  # A smaller deviation comes near to underflowing float32 itself.
@@ -96,8 +99,6 @@ class Part:
 # Some rows of one part: their statistics, what they add to the scatter of the part's group, and
 # their least and greatest values (2, features).
 Piece = tuple[Part, Scatter, np.ndarray]
-# The keys of some parts, and a function that gives the pieces of each when they are needed.
-Pieces = tuple[Iterable[int], Callable[[int], Iterable[Piece]]]
 
 
 def spread_of(second: np.ndarray, third: np.ndarray, unit: np.ndarray | float) -> np.ndarray:
@@ -244,25 +245,25 @@ class Store:
         vectors = vectors.sum() + 2 * len(keys) + 2 * np.count_nonzero(rows > 1) + 4 * tasks
         return int(4 * self.features * vectors) + BOOKKEEPING * (len(keys) + len(sizes))
 
-    def plus(self, keys: Iterable[int], pieces_of: Callable[[int], Iterable[Piece]]) -> "Store":
-        """Return the store with more rows. Learning, merging and renaming all come here."""
+    def plus(self, pieces: Mapping[int, Iterable[Piece]]) -> "Store":
+        """Return the store with more rows, by key. Learning, merging and renaming all come here."""
         parts, scatters, limits = dict(self.parts), dict(self.scatters), dict(self.limits)
 
         def absorbed(members: list[int]) -> Iterator[Scatter]:
             """Update the parts and the limits, and yield all that the scatter must gain."""
             for key in members:
                 task = task_of(key)
-                for part, scatter, extremes in pieces_of(key):
+                for part, scatter, extremes in pieces[key]:
                     limits[task] = _wider(limits.get(task, extremes), extremes)
                     deviation = widths(limits[task]).min() * min(part.typical, 1) ** 0.5
                     dtype = np.float64 if deviation < TINY else np.float32
-                    yield scatter.narrowed(dtype)
+                    yield replace(scatter, factor=scatter.factor.astype(dtype, copy=False))
                     if key in parts:
                         part, shift = combine(parts[key], part)
                         yield Scatter(shift.astype(dtype))
                     parts[key] = part
 
-        for group, members in self.by_group(keys).items():
+        for group, members in self.by_group(pieces).items():
             scatter = total(absorbed(members), self.features, start=scatters.get(group))
             if self.form in ("low_rank", "diagonal"):
                 scale = widths(limits[task_of(group)]).astype(scatter.dtype)
@@ -271,7 +272,7 @@ class Store:
                 scatters[group] = scatter.exact()
         return replace(self, parts=parts, scatters=scatters, limits=limits)
 
-    def pieces(self, new_keys: np.ndarray | None = None) -> Pieces:
+    def pieces(self, new_keys: np.ndarray | None = None) -> dict[int, list[Piece]]:
         """Take the store apart for `plus`, perhaps with a new key for each entry of `parts`.
 
         A group's scatter goes with its first part.
@@ -281,7 +282,7 @@ class Store:
         for key, new in zip(keys, keys if new_keys is None else new_keys.tolist(), strict=True):
             scatter = scatters.pop(self.group(key), empty)
             pieces[new].append((self.parts[key], scatter, self.limits[task_of(key)]))
-        return pieces, pieces.__getitem__
+        return pieces
 
     def merged(self, other: "Store") -> "Store":
         """Return the store with the rows of another, which must be in the same form."""
@@ -291,13 +292,13 @@ class Store:
             limits[task] = _wider(limits.get(task, theirs), theirs)
         parts, scatters = self.parts | new.parts, self.scatters | new.scatters
         both = replace(self, parts=parts, scatters=scatters, limits=limits)
-        return both.plus(*other.only(other.keys[shared]).pieces())
+        return both.plus(other.only(other.keys[shared]).pieces())
 
     def in_form(self, form: str) -> "Store":
         """Return the same statistics in a form that is no more detailed."""
         if form == self.form:
             return self
-        return replace(self, form=form, parts={}, scatters={}).plus(*self.pieces())
+        return replace(self, form=form, parts={}, scatters={}).plus(self.pieces())
 
     def only(self, keys: np.ndarray, new_keys: np.ndarray | None = None) -> "Store":
         """Return the store of some parts, with their scatters and limits, perhaps by new keys."""
@@ -316,8 +317,8 @@ class Store:
         # The parts keep their order, so that a file shows no sign of what was forgotten.
         keys = np.fromiter(self.parts, np.int64)
         new = key_of(tasks[task_of(keys)], classes[label_of(keys)], keys & FOLD)
-        if len(np.unique(new[new >= 0])) < np.count_nonzero(new >= 0):
-            return replace(self, parts={}, scatters={}).plus(*self.pieces(new))
+        if (np.bincount(classes[classes >= 0]) > 1).any():
+            return replace(self, parts={}, scatters={}).plus(self.pieces(new))
         return self.only(keys[new >= 0], new[new >= 0])
 
     def with_columns(self, order: np.ndarray) -> "Store":
@@ -329,3 +330,80 @@ class Store:
         scatters = {group: each.with_columns(order) for group, each in self.scatters.items()}
         limits = {task: picked(each, order) for task, each in self.limits.items()}
         return Store(len(order), self.folds, self.form, self.rank, parts, scatters, limits)
+
+
+def _reachable(form: str) -> list[str]:
+    """List what a form can still be turned into. Only the shared form has lost the tasks."""
+    return [form] if form == "shared" else list(FORMS)[list(FORMS).index(form) :]
+
+
+@container
+class Budget:
+    """What a store may take, and what it may give up to fit.
+
+    Attributes:
+        memory: The estimator's option of this name, in bytes.
+        covariance: The estimator's option: a form, or `"auto"`.
+        forgettable: The estimator's option.
+        taken: The bytes that the rest of the model already uses.
+        for_kernel: Whether the store is the kernel rule's. Its features are many, and the rule
+            needs their whole covariance.
+    """
+
+    memory: int
+    covariance: str
+    forgettable: bool
+    taken: int = 0
+    for_kernel: bool = False
+
+    def form(self, store: Store, counts: Mapping[int, int]) -> str:
+        """Return the form for parts with these counts, or raise `MemoryError`."""
+
+        def size(form: str, at_most: bool = False) -> int:
+            return self.taken + replace(store, form=form).size(counts, at_most=at_most)
+
+        forms = self._allowed(store.form)
+        if self.for_kernel and forms[:2] == ["cell", "task"]:
+            is_crowded = ROOM_TO_GROW * size("cell") > self.memory
+            forms = forms[1:] if is_crowded and size("task") < size("cell") else forms
+        if size(forms[0]) <= self.memory:
+            return forms[0]
+        fitting = [form for form in forms if size(form) <= self.memory]
+        if fitting[:2] == ["low_rank", "task"]:
+            has_room = ROOM_TO_GROW * size("low_rank", at_most=True) <= self.memory
+            return "low_rank" if has_room else "task"
+        if fitting:
+            return fitting[0]
+        others = (
+            f"covariance='diagonal' ({format_bytes(size('diagonal'))}), covariance='low_rank' "
+            "with a smaller rank, or fewer folds" + " or keep_rows" * (self.taken > 0)
+        )
+        raise MemoryError(
+            f"the statistics would need {format_bytes(min(map(size, forms)))}, more than "
+            f"memory={format_bytes(self.memory)!r}. Raise memory, or store less: "
+            f"forgettable=False ({format_bytes(size('shared'))}, one covariance for all tasks), "
+            f"{'or fewer random_features' if self.for_kernel else others}."
+        )
+
+    def merged(self, ours: Store, theirs: Store) -> Store:
+        """Return the store of both stores' rows, in a form that both can reach and that fits."""
+        common = next((x for x in _reachable(ours.form) if x in _reachable(theirs.form)), None)
+        may_share = "shared" in (ours.form, self.covariance) or not self.forgettable
+        if common is None or (common == "shared" and not may_share):
+            raise ValueError(
+                f"statistics in the {theirs.form!r} form cannot be merged into the "
+                f"{ours.form!r} form" + (" unless forgettable=False" if common else "")
+            )
+        form = self.form(replace(ours, form=common), ours.counts() + theirs.counts())
+        return ours.in_form(form).merged(theirs.in_form(form))
+
+    def _allowed(self, current: str) -> list[str]:
+        if self.covariance == "auto":
+            barred = {"diagonal", "shared"} if self.forgettable else {"diagonal"}
+            barred |= {"low_rank"} if self.for_kernel else set()
+            return [form for form in _reachable(current) if form == current or form not in barred]
+        is_partial = self.for_kernel and self.covariance in ("low_rank", "diagonal")
+        wanted = "task" if is_partial else self.covariance
+        if wanted not in _reachable(current):
+            raise ValueError(f"covariance={wanted!r} needs more than the {current!r} form has kept")
+        return [wanted]

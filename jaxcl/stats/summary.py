@@ -1,28 +1,27 @@
 """All the numbers that a `ContinualClassifier` has learned, and every way to update them.
 
 A `Summary` keeps a store, a sample of rows and the kernel rule's statistics in step. It also keeps
-them in step with the `Encoding`, as new categories and gaps add features and as fills move.
+them in step with the `Encoding`, as new categories and gaps add features and as fills move. The
+estimator's state is a subclass, which adds the names of the columns, the tasks and the classes.
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
-from jaxcl.features import FourierMap, relu_weights
+from jaxcl.features import relu_weights
 from jaxcl.features.encoding import Encoding, with_random_features
 from jaxcl.stats import editing
 from jaxcl.stats.batch import RowsByPart
-from jaxcl.stats.budget import Budget
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
 from jaxcl.stats.kernel import KernelStats, expansion
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import CELL, Store
+from jaxcl.stats.store import CELL, Budget, Store
 
 _relu_weights = functools.lru_cache(1)(relu_weights)
 
@@ -59,16 +58,21 @@ class Summary:
                 gaps = np.flatnonzero(np.isnan(rows.X).any(0))
                 require({*gaps} <= {*self.encoding.flags}, "a kept row holds NaN")
                 require(rows.fold.max() < self.store.folds, "a kept row is in no fold")
-        if (kernel := self.kernel) and kernel.map and kernel.store:
-            pairs = sum(kernel.map.sizes)
-            fits = kernel.map.frequencies.shape == (self.width, pairs)
-            require(fits and kernel.store.features == features + 2 * pairs, "its map does not fit")
-            require({*kernel.store.keys} == cells, "its kernel rule has the wrong cells")
+        if self.kernel and self.kernel.map:
+            store, pairs = self.kernel.store, sum(self.kernel.map.sizes)
+            fits = self.kernel.map.frequencies.shape == (self.width, pairs)
+            require(fits and store.features == features + 2 * pairs, "its map does not fit")
+            require({*store.keys} == cells, "its kernel rule has the wrong cells")
 
     @property
     def stores(self) -> list[Store]:
-        """The store of the features, and the kernel rule's if it has one."""
-        return [x for x in (self.store, self.kernel and self.kernel.store) if x]
+        """The store of the features, and the kernel rule's once its map is fixed."""
+        return [self.store, self.kernel.store] if self.kernel and self.kernel.map else [self.store]
+
+    @property
+    def real_rows(self) -> Sample:
+        """All rows, if they are still waiting for the kernel rule's map; or else those kept."""
+        return self.kernel.waiting if self.kernel and self.kernel.waiting.cells else self.kept
 
     @property
     def relu_weights(self) -> np.ndarray | None:
@@ -81,79 +85,84 @@ class Summary:
         X = self.encoding.features(X) if self.encoding.indicators else X
         return with_random_features(X, self.relu_weights) if self.relu_features else X
 
-    def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> "Summary":
+    def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> Self:
         """Add some rows. `encoding` must serve both them and the earlier rows."""
-        kept = self.kept.learn(batch) if self.kept.most else self.kept
-        taken = kept.size if kept.most else 0
-        # The form is settled first, so that a batch which cannot fit allocates nothing large.
-        ready, counts, filled = self, self.store.counts(), []
+        kept, counts = self.kept, self.store.counts()
         counts.update(batch.counts())
-        more = len(encoding.indicators) - len(self.encoding.indicators)
-        grown = replace(self.store, features=self.store.features + more)
-        is_wanted = budget.covariance in ("auto", grown.form)
-        if not is_wanted or taken + grown.size(counts) > budget.memory:
-            form = replace(budget, taken=taken).form(grown, counts)
-            ready = replace(self, store=self.store.in_form(form))
+        if kept.most:
+            kept = kept.learn(batch)
+            budget = replace(budget, taken=kept.size)
+        # The form is settled first, so that a batch which cannot fit allocates nothing large.
+        features = self.width + len(encoding.indicators) + self.relu_features
+        form = budget.form(replace(self.store, features=features), counts)
+        ready, filled = replace(self, store=self.store.in_form(form)), []
         if encoding.indicators:
             ready, filled = ready._recoded(encoding), encoding.filled
-            ready = ready._with_mean_fill(ready._gaps.given_in_batch(batch)) if filled else ready
+        if filled:
+            ready = ready._with_mean_fill(ready._gaps.given_in_batch(batch))
 
-        store = ready.store.plus(*batch.pieces(ready.expand, grown.features, filled))
-        if kernel := ready.kernel:
-            rest = replace(budget, taken=taken + store.size(counts), for_kernel=True)
-            kernel = kernel.learn(batch, store, ready.encoding, rest)
+        store, kernel = ready.store.plus(batch.pieces(ready.expand, features, filled)), ready.kernel
+        if kernel:
+            budget = replace(budget, taken=budget.taken + store.size(counts))
+            kernel = kernel.fixed_if_due(store, ready.encoding, budget)
+            kernel = kernel.learn(batch, ready.encoding, budget)
         return replace(ready, store=store, kept=kept, kernel=kernel)
 
-    def merge(self, other: "Summary", encoding: Encoding, budget: Budget) -> "Summary":
+    def merge(self, other: "Summary", encoding: Encoding, budget: Budget) -> Self:
         """Add the rows of a summary that numbers tasks and classes as this one does."""
         ours, theirs = self._recoded(encoding), other._recoded(encoding)
         if encoding.filled:
             given = theirs._gaps.given_in_store(theirs.store)
-            ours = ours._with_mean_fill(given, theirs.kernel.map if theirs.kernel else None)
+            ours = ours._with_mean_fill(given, their_kernel=theirs.kernel)
             theirs = theirs._with_fill(ours._gaps.fill)
         kept, kernel = ours.kept.plus(theirs.kept.cells.items()), ours.kernel
         store = replace(budget, taken=kept.size).merged(ours.store, theirs.store)
         if kernel and theirs.kernel:
-            rest = replace(budget, taken=kept.size + store.size(store.counts()), for_kernel=True)
-            kernel = kernel.merge(theirs.kernel, store, ours.encoding, rest)
+            budget = replace(budget, taken=kept.size + store.size(store.counts()))
+            if theirs.kernel.map is None:
+                kernel = kernel.fixed_if_due(store, ours.encoding, budget)
+            kernel = kernel.merge(theirs.kernel, ours.encoding, budget)
         return replace(ours, store=store, kept=kept, kernel=kernel)
 
-    def unlearn(self, batch: RowsByPart) -> "Summary":
+    def unlearn(self, batch: RowsByPart) -> Self:
         """Take some rows back, or raise `NeverLearnedError`. The limit of `kept` may fall."""
         store, kernel = editing.without_rows(self.store, batch, self.expand), self.kernel
-        left: Counter[int] = Counter()
-        for key, part in store.parts.items():
-            left[key & CELL] += part.rows
-        if kernel and kernel.map and kernel.store:
+        if kernel and kernel.map:
             expand = expansion(kernel.map, self.encoding)
             rest = editing.without_rows(kernel.store, batch.in_one_fold(), expand)
             kernel = replace(kernel, store=rest)
         elif kernel:
-            kernel = replace(kernel, waiting=kernel.waiting.unlearn(batch, left))
-        return replace(self, store=store, kept=self.kept.unlearn(batch, left), kernel=kernel)
+            kernel = replace(kernel, waiting=kernel.waiting.unlearn(batch, store))
+        return replace(self, store=store, kept=self.kept.unlearn(batch, store), kernel=kernel)
 
-    def edited(self, change: Callable[[Any], Any], *, samples: bool = True) -> "Summary":
+    def keeping(self, keep_rows: int) -> Self:
+        """Return the summary with at most this many kept rows in each cell."""
+        if keep_rows >= self.kept.most:
+            return self
+        return replace(self, kept=Sample(keep_rows, {}).plus(self.kept.cells.items()))
+
+    def edited(self, change: Callable[[Any], Any], *, samples: bool = True) -> Self:
         """Make the same change to each of its stores, and unless told not to, of its samples."""
-        of_sample = change if samples else lambda sample: sample
-        if kernel := self.kernel:
-            its_store = kernel.store and change(kernel.store)
-            kernel = replace(kernel, waiting=of_sample(kernel.waiting), store=its_store)
+        of_sample, kernel = change if samples else lambda sample: sample, self.kernel
+        if kernel:
+            kernel = replace(kernel, waiting=of_sample(kernel.waiting), store=change(kernel.store))
         return replace(self, store=change(self.store), kept=of_sample(self.kept), kernel=kernel)
 
-    def with_columns(self, order: list[int]) -> "Summary":
+    def with_columns(self, order: list[int]) -> Self:
         """Put the first columns in another order. A fixed kernel map cannot follow, so it goes."""
         index = np.r_[order, len(order) : self.store.features]
         kernel = None if self.kernel and self.kernel.map else self.kernel
         summary = replace(self, encoding=self.encoding.renumbered(order), kernel=kernel)
         return summary.edited(lambda each: each.with_columns(index))
 
-    def encoded_like(self, other: "Summary") -> "Summary":
+    def encoded_like(self, other: "Summary") -> Self:
         """Return the summary with just the indicators and the fills of another."""
         return self._recoded(other.encoding)._with_fill(other._gaps.fill)
 
-    def pruned(self) -> "Summary":
+    def pruned(self) -> Self:
         """Drop the indicators that no row has any longer, and move the fills to the new means."""
-        if not (old := self.encoding).indicators:
+        old = self.encoding
+        if not old.indicators:
             return self
         shares = self.store.means(slice(self.width, None))
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
@@ -161,7 +170,7 @@ class Summary:
         rest = self._recoded(Encoding(used, frozenset(blank)))
         return rest.without_stale_limits()._with_mean_fill()
 
-    def without_stale_limits(self) -> "Summary":
+    def without_stale_limits(self) -> Self:
         """Drop a column's limits in each task that has only gaps there."""
         return replace(self, store=self._gaps.without_stale_limits(self.store))
 
@@ -172,7 +181,7 @@ class Summary:
         fill = np.array([encoding.fill.get(column, 0) for column in filled], float)
         return Gaps(np.array(filled, int), flags, fill)
 
-    def _recoded(self, encoding: Encoding) -> "Summary":
+    def _recoded(self, encoding: Encoding) -> Self:
         """Take on an encoding's indicators, but keep our fills. A new indicator was zero so far."""
         old, kernel = self.encoding, self.kernel
         fill = {column: old.fill[column] for column in encoding.filled if column in old.fill}
@@ -188,22 +197,19 @@ class Summary:
         turned = [column in encoding.categories for column in old.filled]
         store = self._with_fill(np.where(turned, 0, self._gaps.fill)).store
         places = encoding.places_in(old, self.width)
-        if kernel and kernel.store:
+        if kernel and kernel.map:
             and_waves = np.r_[places, store.features : kernel.store.features]
             kernel = replace(kernel, store=kernel.store.with_columns(and_waves))
         return replace(self, encoding=encoding, store=store.with_columns(places), kernel=kernel)
 
-    def _with_fill(self, fill: np.ndarray) -> "Summary":
+    def _with_fill(self, fill: np.ndarray) -> Self:
         fills = dict(zip(self.encoding.filled, fill.tolist(), strict=True))
         store = self._gaps.refilled(self.store, fill) if fills else self.store
         return replace(self, encoding=replace(self.encoding, fill=fills), store=store)
 
-    def _with_mean_fill(
-        self, more: Given | None = None, their_map: FourierMap | None = None
-    ) -> "Summary":
+    def _with_mean_fill(self, *more: Given, their_kernel: KernelStats | None = None) -> Self:
         """Fill gaps with the mean of our values and `more`; but with a fixed map, at its centre."""
-        gaps = self._gaps
-        if self.kernel and (feature_map := self.kernel.map or their_map):
-            return self._with_fill(np.asarray(feature_map.centre, float)[gaps.columns])
-        own = gaps.given_in_store(self.store)
-        return self._with_fill(mean_of(own, more) if more else mean_of(own))
+        for kernel in (self.kernel, their_kernel):
+            if self.kernel and kernel and kernel.map:
+                return self._with_fill(np.asarray(kernel.map.centre, float)[self._gaps.columns])
+        return self._with_fill(mean_of(self._gaps.given_in_store(self.store), *more))

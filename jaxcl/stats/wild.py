@@ -1,15 +1,13 @@
-"""Wild rows, which hold a value such as -9999 among values near 1.
+"""Set aside the folds that are spoiled by wild rows, which hold -9999, say, among values near 1.
 
-`wild_values` names such rows while they are at hand, so that the estimator can warn of them.
+A wild row is learned like any other, and cannot be taken out of a scatter afterwards. But it spoils
+only one fold of its cell, and the other folds show that. So when a rule is fitted, the other folds
+stand for the whole cell. The store itself is left as it is, so order, batching, merging and
+forgetting still change nothing.
 
-They are learned all the same, and no row can be taken out of a scatter afterwards. But a wild row
-spoils only one fold of its cell, and the other folds show that. So when a rule is fitted,
-`without_wild_folds` lets the other folds stand for the whole cell. The store itself is left as it
-is, so order, batching, merging and forgetting still change nothing.
-
-The two need different tests. A fold is wild if it outweighs all ordinary rows. Put to single rows,
-that test missed -999 in 5% of 10,000 rows of deviation 10 in all of 20 trials, and warned of
-log-normal columns in all 20. The test for rows found -999 each time, and warned of one.
+A fold is wild if it outweighs all ordinary rows. `batch.wild_values`, which finds single rows to
+warn of, needs another test. In 20 trials with -999 in 5% of 10,000 rows of deviation 10, this test
+found it in none and that one in all. Of 20 log-normal tables, this warned of all and that of one.
 """
 
 from collections import defaultdict
@@ -23,60 +21,9 @@ from jaxcl.stats import columns
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import CELL, Part, Store, label_of
 
-SAMPLED_ROWS, SAMPLED_PARTS = 256, 64  # enough to show what is usual
-FEWEST_ROWS = 10  # Fewer rows cannot show what is usual.
+SAMPLED_PARTS = 64  # enough to show what is usual
 LEAST_FREEDOM = 8  # of the ordinary rows, for their variance to be known
 REACH = 4  # standard deviations, within which ordinary rows are taken to lie
-
-
-def wild_values(
-    X: np.ndarray, label: np.ndarray, store: Store
-) -> tuple[dict[int, int], np.ndarray]:
-    """Find the rows of a batch that hold a value far beyond all others of its column.
-
-    Args:
-        X: (rows, columns), with NaN for a gap.
-        label: A number for each row's class.
-        store: What was learned before. It shows what is usual if the rows are few.
-
-    Returns:
-        The first such column of each such row, and each column's usual limits (2, columns).
-    """
-    extremes = np.array([np.fmin.reduce(X), np.fmax.reduce(X)])
-    low, high = usual = _usual_limits(X, extremes, store)
-    middle, width, step = (low + high) / 2, high - low, empirical.WILD_STEP
-    found: dict[int, int] = {}
-    for column in np.flatnonzero((width > 0) & (np.abs(extremes - middle).max(0) > step * width)):
-        # A heavy tail thins out gradually. Wild values lie beyond a wide step with nothing in it.
-        distances = np.abs(X[:, column] - middle[column]) / width[column]
-        ladder = np.r_[1, np.sort(distances[distances > 1])]
-        wild = distances > ladder[:-1][ladder[1:] > step * ladder[:-1]].min(initial=np.inf)
-        # A pixel that is seldom bright is not wild for being as bright as many other pixels.
-        values = X[wild, column, None]
-        is_like = (values >= low - width) & (values <= high + width)
-        wild[wild] = is_like[:, width > 0].mean(1) <= 0.25
-        # A class of several rows that all lie far out is just unlike the others.
-        rows = np.bincount(label)
-        wild &= ((rows == 1) | (np.bincount(label, wild) < rows))[label]
-        found = dict.fromkeys(np.flatnonzero(wild).tolist(), int(column)) | found
-    return found, usual
-
-
-def _usual_limits(X: np.ndarray, extremes: np.ndarray, store: Store) -> np.ndarray:
-    """Return where most values lie (2, columns), or zeros if there is nothing to look for."""
-    if len(X) >= FEWEST_ROWS:
-        ranked = np.sort(X[:: -(-len(X) // SAMPLED_ROWS)], axis=0)  # Gaps come last.
-        given = np.count_nonzero(~np.isnan(ranked), axis=0)
-        deciles = np.array([given // 10, given - 1 - given // 10])
-        return np.take_along_axis(ranked, deciles, 0).astype(float)
-    limits = store.extremes()[:, : X.shape[1]]
-    is_outside = (extremes[0] < limits[0]).any() or (extremes[1] > limits[1]).any()
-    parts = list(store.parts.values())[:SAMPLED_ROWS]
-    if not is_outside or sum(part.rows for part in parts) < FEWEST_ROWS:
-        return np.zeros_like(limits)
-    # A column that is nearly always at a limit, as a rare flag is, has shown no usual spread.
-    means = np.array([part.mean[: X.shape[1]] for part in parts])
-    return np.where(((means > limits[0]) & (means < limits[1])).mean(0) > 0.5, limits, 0)
 
 
 def without_wild_folds(store: Store) -> tuple[Store, np.ndarray]:

@@ -32,6 +32,12 @@ class Batch:
     owner_codes: np.ndarray
     weights: np.ndarray | None
 
+    @property
+    def used(self) -> np.ndarray:
+        """The positions of the rows that have any weight."""
+        weights = self.weights
+        return np.arange(len(self.label_codes)) if weights is None else np.flatnonzero(weights)
+
 
 def read_batch(
     model: object,

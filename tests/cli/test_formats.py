@@ -126,7 +126,7 @@ def test_doubts_are_settled_by_other_cells_or_by_options(jaxcl):
     ]:
         Path("model").unlink(missing_ok=True)
         jaxcl(f"learn model - --label kind {options}", table)
-        assert load("model").state_.summary.store.limits[0].max() == greatest
+        assert load("model").state_.store.limits[0].max() == greatest
     jaxcl("learn other - --label kind --encoding cp1251", "a,kind\n1,кошка\n".encode("cp1251"))
     assert load("other").classes_.tolist() == ["кошка"]
     jaxcl("learn western - --label kind", "ƒ0,kind\n1,€€€€€\n2,þú\n3,«É»\n".encode("cp1252"))

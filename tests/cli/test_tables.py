@@ -34,7 +34,7 @@ VARIANTS = {
 
 
 def means(path):
-    return [part.mean for _, part in sorted(load(path).state_.summary.store.parts.items())]
+    return [part.mean for _, part in sorted(load(path).state_.store.parts.items())]
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -123,17 +123,17 @@ def test_batch_sizes_compile_little(compilations):
 
 def test_one_row_copies_only_its_own_part():
     model = ContinualClassifier().fit(X, Y, TASK)
-    before = model.state_.summary.store
+    before = model.state_.store
     # The new task sorts first, so that all the old tasks get new numbers.
     model.partial_fit(X[:1], Y[:1], task=0).partial_fit(X[:1], Y[:1], task=-1)
-    after = model.state_.summary.store
+    after = model.state_.store
     for old, new in [(before.parts, after.parts), (before.scatters, after.scatters)]:
         assert len({*map(id, old.values())} - {*map(id, new.values())}) == 1
 
 
 def test_groups_share_a_fold():
     model = ContinualClassifier().fit(X, Y, TASK, groups=TASK)
-    assert len(model.state_.summary.store.parts) == 2 * 3  # Each cell is in one fold.
+    assert len(model.state_.store.parts) == 2 * 3  # Each cell is in one fold.
 
 
 def test_columns_are_matched_by_name():

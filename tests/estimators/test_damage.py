@@ -132,7 +132,7 @@ def test_a_file_is_never_replaced_by_one_that_would_not_load(tmp_path):
     before = path.read_bytes()
     with pytest.raises(ValueError, match="keys must be text, numbers or booleans, not tuple"):
         jaxcl.save(model.set_params(task_weights={(1, 2): 3}), path)
-    model.set_params(task_weights=None).state_.summary.store.ordered[0].mean[0] = np.nan
+    model.set_params(task_weights=None).state_.store.ordered[0].mean[0] = np.nan
     with pytest.raises(ValueError, match=r"was not written.*mean' holds NaN"):
         jaxcl.save(model, path)
     assert path.read_bytes() == before

@@ -23,7 +23,7 @@ def heavy(rows, seed):
 
 
 def kept(model):
-    return model.state_.summary.kept.as_batch().X
+    return model.state_.kept.as_batch().X
 
 
 def test_order_merging_forgetting_and_lowering_give_the_same_rows(tmp_path):

@@ -82,7 +82,7 @@ def test_a_rows_fold_hangs_on_neither_its_type_nor_its_batch():
         model = ContinualClassifier()
         for rows, y in batches:
             model.partial_fit(rows, y)
-        return model.state_.summary.store.counts()
+        return model.state_.store.counts()
 
     assert parts((X, Y)) == parts((X.astype(np.float32), Y)) == parts((np.nextafter(X, 9), Y))
     far = X[:90] + 1.7e9

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcl._core.checks import format_bytes
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host import ids
-from jaxcl._host.disk import replacing
+from jaxcl._host.disk import write_whole
 from jaxcl.files.disk_format import is_model
 
 # These are the versions of ONNX 1.8, from 2020, so that old runtimes load the file too.
@@ -30,11 +30,7 @@ def write(network: Network, path: Path) -> int:
             if is_model(path) or not ONNX_START.match(old.read(3)):
                 what = "a jaxcl model" if is_model(path) else "not an ONNX file"
                 raise ValueError(f"{path} is {what}, and would be lost. Choose another name.")
-    try:
-        with replacing(path) as temporary:
-            return temporary.write_bytes(contents)
-    except OSError as error:
-        raise OSError(error.errno, f"{path} was not written: {error.strerror}") from None
+    return write_whole(path, contents)
 
 
 def _model(network: Network) -> Any:

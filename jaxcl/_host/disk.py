@@ -42,3 +42,12 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def write_whole(path: Path, contents: bytes) -> int:
+    """Replace a file with these bytes, and return their number. An error names the path."""
+    try:
+        with replacing(path) as temporary:
+            return temporary.write_bytes(contents)
+    except OSError as error:
+        raise OSError(error.errno, f"{path} was not written: {error.strerror}") from None

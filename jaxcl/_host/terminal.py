@@ -12,9 +12,7 @@ from rich.progress import Progress
 
 def printable(value: Any) -> str:
     """Return a value as text, with its control characters spelled out."""
-    return "".join(
-        c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value)
-    )
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def say(message: Any) -> None:

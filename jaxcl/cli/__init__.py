@@ -2,8 +2,10 @@
 
 - `commands/` has a file for each command: its options, its help and its steps.
 - `adapters/` has a file for each estimator, which tells the commands what that estimator can do.
-- `models` opens and saves model files. `learning` and `asking` take a table through a model.
-- `scoring/` counts the results for `evaluate`. `findings` and `page` show results.
+- `models` opens and saves model files, and `feeding` takes a table through a model.
+- `scoring` counts and words the results of `evaluate`.
+- `findings` shows the results of `report` and `evaluate`.
+- `experiments` holds what `demo` runs.
 
 Help must be quick, so a command imports JAX, NumPy and pandas only once it runs.
 """

@@ -3,8 +3,9 @@
 Every figure is measured on rows that the model had not learned when it predicted them.
 """
 
+import operator
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,9 @@ from sklearn.datasets import load_digits, make_moons
 from sklearn.model_selection import train_test_split
 
 from jaxcl import ContinualClassifier, OnlineClassifier, ensemble, plots
-from jaxcl._core.containers import container
 from jaxcl._host.terminal import progress, say
 from jaxcl.cli.findings import Section, print_section
-from jaxcl.cli.startup import start_jax
+from jaxcl.cli.models import start_jax
 from jaxcl.evaluation import Task, accuracy_matrix, baselines, mistakes, simulations
 
 TASKS, MISLABELLED, TRUSTED_ROWS = 9, (1, 4, 7), 100
@@ -28,25 +28,14 @@ USERS, STEPS, WINDOW, BROKEN = 2000, 150, 20, 0.4
 BETAS, RATES = (0.5, 0.7, 0.8, 0.9, 0.95), (0.05, 0.1, 0.2, 0.4, 0.8)  # for the users' rivals
 TURNS, ROWS_PER_TURN = 3, 1000
 MEMORIES, NEIGHBOURS = (25, 50, 100, 200, 400), 5  # for the stream's rival
+DIGITS = train_test_split(*load_digits(return_X_y=True), random_state=0)
 
-
-@container
-class Experiment:
-    """One experiment's results: a table of percentages, and a picture."""
-
-    title: str
-    columns: list[str]
-    rows: list[Any]  # a method's name, and then its share in each column
-    draw: Callable[[Axes], Any]
-
-
-def _split_digits() -> list[np.ndarray]:
-    return train_test_split(*load_digits(return_X_y=True), random_state=0)
+Experiment = tuple[Section, Callable[[Axes], Any]]  # a table, and a function that draws a picture
 
 
 def _new_classes() -> Experiment:
     """Learn the ten digits as five tasks, and score all digits so far after each."""
-    X, X_test, y, y_test = _split_digits()
+    X, X_test, y, y_test = DIGITS
     tasks = [
         Task(X[y // 2 == k], y[y // 2 == k], X_test[y_test // 2 == k], y_test[y_test // 2 == k])
         for k in range(5)
@@ -55,14 +44,14 @@ def _new_classes() -> Experiment:
         "the default rule": accuracy_matrix(ContinualClassifier(), tasks),
         "OSCL": accuracy_matrix(ContinualClassifier("oscl", span="all"), tasks),
     }
-    title, columns = "New classes: digits, two at a time", ["mean accuracy", "final accuracy"]
+    title, columns = "New classes: digits, two at a time", ["", "mean accuracy", "final accuracy"]
     rows = [(name, float(each.mean), float(each.final)) for name, each in runs.items()]
-    return Experiment(title, columns, rows, lambda ax: plots.accuracy_by_stage(runs, ax=ax))
+    return Section(title, columns, rows), lambda ax: plots.accuracy_by_stage(runs, ax=ax)
 
 
 def _task_weights() -> Experiment:
     """Mislabel some tasks, and let a few trusted rows find weights that ignore them."""
-    X, X_rest, y, y_rest = _split_digits()
+    X, X_rest, y, y_rest = DIGITS
     test, task = (X_rest[TRUSTED_ROWS:], y_rest[TRUSTED_ROWS:]), np.arange(len(X)) % TASKS
     labels = np.where(np.isin(task, MISLABELLED), (y + 1) % 10, y)
     model = ContinualClassifier("discriminant").fit(X, labels, task)
@@ -87,7 +76,7 @@ def _task_weights() -> Experiment:
         ("equal weights", before),
         ("the trusted rows alone", 1 - trusted.score(*test)),
     ]
-    return Experiment(title, ["error"], rows, draw)
+    return Section(title, ["", "error"], rows), draw
 
 
 def _users() -> Experiment:
@@ -111,8 +100,8 @@ def _users() -> Experiment:
     }
     title = f"{USERS:,} simulated users, {BROKEN:.0%} of each one's experts broken"
     rows = [(name, float(own.mean()), float(own[:, -50:].mean())) for name, own in wrong.items()]
-    columns = ["error", "in the last 50 rows"]
-    return Experiment(title, columns, rows, lambda ax: plots.running_error(wrong, smooth=5, ax=ax))
+    columns = ["", "error", "in the last 50 rows"]
+    return Section(title, columns, rows), lambda ax: plots.running_error(wrong, smooth=5, ax=ax)
 
 
 def _drift() -> Experiment:
@@ -137,7 +126,7 @@ def _drift() -> Experiment:
         ax.lines[0].set_zorder(3)
 
     rows = [(name, own.mean()) for name, own in wrong.items()]
-    return Experiment("A drifting stream: two moons that turn twice", ["error"], rows, draw)
+    return Section("A drifting stream: two moons that turn twice", ["", "error"], rows), draw
 
 
 def _neighbours(X: np.ndarray, y: np.ndarray, memory: int) -> np.ndarray:
@@ -156,15 +145,13 @@ def run(figure: Path) -> None:
     say("Compiling and running; this takes under a minute the first time.")
     experiments = (_new_classes, _task_weights, _users, _drift)
     with progress() as bars, ThreadPoolExecutor() as pool:  # They mostly wait for the compiler.
-        running = [pool.submit(experiment) for experiment in experiments]
-        for each in bars.track(as_completed(running), len(running), description="Experiments"):
-            each.result()
+        running = pool.map(operator.call, experiments)
+        results = list(bars.track(running, len(experiments), description="Experiments"))
 
     drawing = Figure(figsize=(11, 7), layout="constrained")
-    for each, ax in zip(running, drawing.subplots(2, 2).flat, strict=True):
-        result = each.result()
-        print_section(Section(result.title, ["", *result.columns], result.rows))
-        result.draw(ax)
-        ax.set_title(result.title, loc="left", fontsize="medium", fontweight="bold")
+    for (table, draw), ax in zip(results, drawing.subplots(2, 2).flat, strict=True):
+        print_section(table)
+        draw(ax)
+        ax.set_title(table.title, loc="left", fontsize="medium", fontweight="bold")
     drawing.savefig(figure, dpi=90)
     say(f"Wrote {figure}.")

@@ -1,8 +1,15 @@
-"""What `report` and `evaluate` find, and how it is shown as JSON or in the terminal."""
+"""What `report` and `evaluate` find, and how it is shown: as JSON, in the terminal, or as a page.
 
+A page is one HTML file, which loads nothing and runs nothing. Its style is in `page.css`.
+"""
+
+import base64
+import io
 import json
 import sys
 from collections.abc import Callable, Sequence
+from html import escape
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +19,20 @@ from rich.table import Table
 from rich.text import Text
 
 from jaxcl._core.containers import container
-from jaxcl._host.terminal import printable
+from jaxcl._host.disk import write_whole
+from jaxcl._host.terminal import printable, say
+from jaxcl.files.disk_format import is_model
 
 Facts = dict[str, Any]  # what `--json` gives. A figure that cannot be told is None.
-TERMINAL_ROWS, TERMINAL_COLUMNS = 30, 13
+TERMINAL_ROWS, TERMINAL_COLUMNS, PAGE_ROWS = 30, 13, 2000  # the most that a table shows
 MOST_SHADED = 80  # classes in a confusion table
+MOST_NUMBERED = 24  # A shaded table with more columns is *dense*: it shows only its colours.
+DENSE_HINT = "<p>Darker is a larger share of the row. Point at a square for its figure.</p>"
+PAGE = """<!doctype html><html lang="en"><head>
+<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{title}</title><style>{style}</style></head><body><h1>{title}</h1>
+{body}</body></html>
+"""
 
 
 @container
@@ -77,17 +93,35 @@ def _figure_text(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int | np.integer) else value or ""
 
 
-def print_findings(findings: Findings, as_json: bool) -> None:
-    """Print the facts as JSON, or else as much of the lines and tables as suits a terminal."""
-    if as_json:
-        # A matrix is converted a row at a time, since lists of all its numbers would be large.
-        json.dump(findings.facts, sys.stdout, default=lambda x: [*x] if x.ndim > 1 else x.tolist())
-        print()
+def check_replaceable(path: Path | None) -> None:
+    """Refuse to write a page over a file that is not one."""
+    if path is None or not path.is_file():
         return
-    print(*map(printable, findings.lines), "", sep="\n")
-    for section in findings.sections:
-        if len(section.columns) <= TERMINAL_COLUMNS:
-            print_section(section)
+    with path.open("rb") as file:
+        start = file.read(64).lstrip()
+    is_page = path.suffix.lower() in (".html", ".htm") or start[:1] in (b"", b"<")
+    if not is_page or is_model(path):
+        raise ValueError(f"--html names {path}, which is no page, and would be lost")
+
+
+def show(found: Findings, title: str, page: Path | None, as_json: bool) -> None:
+    """Write a `page` with this title, or print JSON, or else print as much as suits a terminal."""
+    if page:
+        lines = [f"<p>{escape(printable(line))}</p>" for line in found.lines]
+        body = "\n".join([*lines, *map(_html_section, found.sections)])
+        style = Path(__file__).with_name("page.css").read_text("utf-8")
+        html = PAGE.format(title=escape(printable(title)), style=style, body=body)
+        write_whole(page, html.encode())
+        say(f"Wrote {page}.")
+    elif as_json:
+        # A matrix is converted a row at a time, since lists of all its numbers would be large.
+        json.dump(found.facts, sys.stdout, default=lambda x: [*x] if x.ndim > 1 else x.tolist())
+        print()
+    else:
+        print(*map(printable, found.lines), "", sep="\n")
+        for section in found.sections:
+            if len(section.columns) <= TERMINAL_COLUMNS:
+                print_section(section)
 
 
 def print_section(section: Section) -> None:
@@ -99,3 +133,46 @@ def print_section(section: Section) -> None:
     for row in rows:
         table.add_row(*map(Text, row))
     Console().print(table)
+
+
+def _html_section(section: Section) -> str:
+    title, headings, rows = section.as_text(PAGE_ROWS)
+    if section.picture:
+        from jaxcl import plots  # Loading matplotlib is slow.
+
+        image = io.BytesIO()
+        section.picture(plots).figure.savefig(image, format="png", dpi=130)
+        source = f"data:image/png;base64,{base64.b64encode(image.getvalue()).decode()}"
+        body = f'<img alt="{escape(title)}" src="{source}">'
+    else:
+        body = _html_table(section, headings, rows)
+    return f"<section><h2>{escape(title)}</h2>{body}</section>"
+
+
+def _html_table(section: Section, headings: list[str], rows: list[list[str]]) -> str:
+    shades, names = section.shades, section.names
+    is_dense = shades is not None and len(headings) - names > MOST_NUMBERED
+
+    def cell(row: int, column: int) -> str:
+        text = rows[row][column]
+        if column < names:
+            return _heading(text, "row", is_name=True)
+        shade = 0 if shades is None else shades[row, column - names]
+        style = f' style="background: rgb(66 146 230 / {0.9 * shade**0.5:.2f})"' if shade else ""
+        if is_dense and text:
+            tip = f"{rows[row][0]} \N{RIGHTWARDS ARROW} {headings[column]}: {text}"
+            return f'<td{style} title="{escape(tip)}"></td>'
+        return f"<td{style}>{escape(text)}</td>"
+
+    head = "".join(_heading(text, "col", at < names) for at, text in enumerate(headings))
+    lines = ["".join(cell(row, at) for at in range(len(headings))) for row in range(len(rows))]
+    body = "".join(f"<tr>{line}</tr>\n" for line in lines)
+    style = "" if shades is None else f' class="shaded{" dense" * is_dense}"'
+    table = f"<table{style}><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>"
+    return f'{DENSE_HINT * is_dense}<div class="wide">{table}</div>'
+
+
+def _heading(text: str, scope: str, is_name: bool) -> str:
+    """Return a heading cell. On a narrow screen it may break at its underscores."""
+    style, text = ' class="name"' * is_name, escape(text).replace("_", "_<wbr>")
+    return f'<th scope="{scope}"{style}><div>{text}</div></th>'

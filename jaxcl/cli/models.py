@@ -7,19 +7,40 @@ its estimator has, and a model is refused for any other.
 import contextlib
 import json
 import os
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
+import jax
 
+from jaxcl import sharding
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters import ADAPTERS, Adapter
-from jaxcl.cli.startup import start_jax
+from jaxcl.cli.findings import counted
 from jaxcl.estimators.options import checked_options
 from jaxcl.files.saving import read, save
 
+CACHE_BYTES = 2**27  # Past this size, the programs that were used longest ago are deleted.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # `--set` takes either spelling.
+
+
+def start_jax() -> None:
+    """Use every core, and keep compiled programs for the next command.
+
+    Only the commands do this. The library itself never changes JAX's settings.
+    """
+    sharding.use_all_cores()
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return  # The user's own cache keeps the user's own settings.
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    # JAX cannot add to a limited cache that holds programs of an unlimited one, as the folder
+    # above this one may.
+    jax.config.update("jax_compilation_cache_dir", str(home / "jaxcl" / "programs"))
+    jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    # A cache that cannot be used only costs time. JAX's warning of it has no class of its own.
+    warnings.filterwarnings("ignore", module=r"jax\._src\.(compiler|lru_cache)$")
 
 
 @contextlib.contextmanager
@@ -45,16 +66,15 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def open_model(
-    path: Path, *uses: str, may_be_empty: bool = False, reading: dict[str, Any] | None = None
+    path: Path, *uses: str, may_be_empty: bool = False, text_model: str | None = None
 ) -> Adapter:
-    """Load a model.
+    """Load a model. For `predict` and `evaluate`, it accepts gaps in any column.
 
     Args:
         path: The model's file.
-        *uses: The command, and those of its options that only some estimators take.
+        *uses: The command, and then those of its options that only some estimators take.
         may_be_empty: Whether to accept a model that has learned nothing.
-        reading: Given only if the model is just to predict: options that replace the saved ones,
-            where the estimator has them.
+        text_model: For `predict` and `evaluate`: a sentence model to use instead of the saved one.
     """
     start_jax()
     kind, saved = read(path)
@@ -65,23 +85,20 @@ def open_model(
     options, learned = saved
     if learned is None and not may_be_empty:
         raise ValueError(f"{path} has learned nothing")
-    options |= {name: value for name, value in (reading or {}).items() if name in options}
+    only_predicts = uses[0] in ("predict", "evaluate")
+    if only_predicts and "missing" in options:
+        options |= {"missing": "impute", "text_model": text_model or options.get("text_model")}
     try:
-        return ADAPTERS[kind](options, learned, only_predicts=reading is not None)
+        return ADAPTERS[kind](options, learned, only_predicts)
     except TypeError as error:  # The file names an option that the estimator does not have.
         raise ValueError(f"{path} is damaged: {error}") from None
-
-
-def open_to_predict(path: Path, text_model: str | None, *uses: str) -> Adapter:
-    """Load a model only to predict. It accepts gaps in any column."""
-    reading = {"missing": "impute"} | ({"text_model": text_model} if text_model else {})
-    return open_model(path, *uses, reading=reading)
 
 
 def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
     """Load a model or, if there is no file, make the first kind that has all these uses.
 
-    Each of the `settings` is one option to set, as `NAME=VALUE`.
+    Each of the `settings` is one option to set, as `NAME=VALUE`. The value is read as JSON if it
+    can be, and otherwise as text.
     """
     start_jax()
     if path.exists():
@@ -90,10 +107,16 @@ def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
         adapter = ADAPTERS[kinds[0]]({}, None)
     else:
         raise ValueError(f"{' and '.join(uses[1:])} cannot be used together")
-    if "missing" in adapter.model.get_params():
+    if "missing" in (names := adapter.model.get_params()):
         adapter.model.set_params(missing="impute")
     for setting in settings:
-        _apply(setting, adapter.model)
+        name, equals, value = setting.partition("=")
+        if not equals or name not in names:
+            known = ", ".join(names)
+            raise ValueError(f"--set takes NAME=VALUE, not {setting!r}. The names are {known}.")
+        with contextlib.suppress(ValueError):
+            value = json.loads(PYTHON_WORDS.get(value, value))
+        adapter.model.set_params(**{name: value})
     checked_options(adapter.model, adapter.state)  # A table that is skipped would not check them.
     return adapter
 
@@ -107,6 +130,14 @@ def save_model(adapter: Adapter, path: Path) -> None:
     save(adapter.model, path)
 
 
+def save_learned(adapter: Adapter, path: Path, rows: int, settings: list[str]) -> None:
+    """Save a model if it has learned rows or was given settings, and say so."""
+    if rows or settings:
+        save_model(adapter, path)
+        learned = f"Learned {counted(rows, 'row')}. {path} has {adapter.summary()}."
+        say(learned if rows else f"Set {', '.join(settings)}.")
+
+
 def _kinds_with(*uses: str) -> list[str]:
     return [kind for kind, adapter in ADAPTERS.items() if adapter.uses.issuperset(uses)]
 
@@ -114,14 +145,3 @@ def _kinds_with(*uses: str) -> list[str]:
 def _with_article(kind: str) -> str:
     name = kind.rpartition(".")[2]  # A container's kind begins with its package.
     return f"{'an' if name[0] in 'AEIOU' else 'a'} {name}"
-
-
-def _apply(setting: str, model: Any) -> None:
-    """Set one `NAME=VALUE`. The value is read as JSON if it can be, and otherwise as text."""
-    name, equals, value = setting.partition("=")
-    if not equals or name not in model.get_params():
-        names = ", ".join(model.get_params())
-        raise ValueError(f"--set takes NAME=VALUE, not {setting!r}. The names are {names}.")
-    with contextlib.suppress(ValueError):
-        value = json.loads(PYTHON_WORDS.get(value, value))
-    model.set_params(**{name: value})

@@ -126,9 +126,9 @@ def test_the_cache_of_programs_stays_within_its_limit(tmp_path):
     old.touch()
     program = """
 import jax, numpy
-from jaxcl.cli import startup
-startup.CACHE_BYTES = 10_000
-startup.start_jax()
+from jaxcl.cli import models
+models.CACHE_BYTES = 10_000
+models.start_jax()
 for size in range(12):
     jax.jit(jax.numpy.sin)(numpy.ones(size))
 """
@@ -256,6 +256,13 @@ def test_predict_warns_of_votes_and_users_that_look_like_known_ones(jaxcl):
     assert not jaxcl("predict users - --user u", b"a,b,u\ndog,,bo\n").err
 
 
+def test_stray_votes_of_every_chunk_are_named_in_one_warning(jaxcl):
+    jaxcl("adapt users - --label y --user u", b"a,b,y,u\ncat,dog,cat,ann\n")
+    table = b"a,b\nearly,dog\n" + b"cat,dog\n" * 2**15 + b"cat,late\n"
+    [notice] = jaxcl("predict users -", table).err.splitlines()
+    assert notice.endswith("abstentions: 'early', 'late'")
+
+
 def test_a_number_spelled_two_ways_and_a_wild_row_get_warnings(jaxcl):
     jaxcl("learn model data.csv --label kind --ignore day")
     notices = jaxcl("learn model - --label kind", b"a,b,c,d,e,f,kind\n\n0,-9999,0,0,0,0,1.0\n").err
@@ -284,6 +291,7 @@ def test_a_page_replaces_no_model_table_or_link(jaxcl):
     Path("table").write_bytes(Path("data.csv").read_bytes())
     for name in ("model", "other", "data.csv", "table"):
         assert "would be lost" in jaxcl(f"report model --html {name}", fails=True).err
+    assert "no/page was not written" in jaxcl("report model --html no/page", fails=True).err
     Path("link").symlink_to("page.html")
     jaxcl("report model --html link")
     assert Path("link").is_symlink()

@@ -10,8 +10,8 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, load, save
+from jaxcl.cli import scoring
 from jaxcl.cli.commands import evaluate
-from jaxcl.cli.scoring import tally
 from tests.estimators.samples import ballots, blobs
 
 NAMES = np.array(["<b>cat", r"$\dog$", "[red]eel"], object)
@@ -118,7 +118,7 @@ def test_a_label_like_two_classes_is_neither(jaxcl):
 
 
 def test_a_column_of_ids_as_labels_takes_bounded_memory(jaxcl, monkeypatch):
-    monkeypatch.setattr(tally, "MOST_NEW_IDS", 100)
+    monkeypatch.setattr(scoring, "MOST_NEW_IDS", 100)
     facts = facts_of(jaxcl, "evaluate model test.csv --label a")
     assert column(facts["classes"], "rows") == [0] * 3 + [1] * 100 + [500]
     jaxcl("evaluate model test.csv --label a --html page.html")

@@ -1,10 +1,9 @@
 """The protocol by which the commands use a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
-from jaxcl._core.containers import container
 from jaxcl._host.ids import Id
 from jaxcl.cli.findings import Facts, Findings
 from jaxcl.cli.scoring import Tally, arrange
@@ -13,14 +12,7 @@ from jaxcl.tables.inputs import Features
 from jaxcl.tables.kinds import describe_kinds
 from jaxcl.tables.readers import Chunk
 
-
-@container
-class Extras:
-    """What `predict` adds to each prediction."""
-
-    probabilities: bool
-    coverage: float | None  # of a set of labels, if one is wanted
-    false_alarms: float | None  # the share of usual rows to mark as novel, if novelty is wanted
+MOST_IDS_COMPARED = 100_000  # for a warning. Past this, memory would grow with the rows.
 
 
 class Adapter(ABC):
@@ -81,22 +73,23 @@ class Adapter(ABC):
 
     def kinds(self) -> str:
         """Return a line on how each column was read, or nothing if all are plain numbers."""
-        return describe_kinds(self.state.columns, self.state.encoding) if self.state else ""
+        state = self.state
+        return describe_kinds(state.columns, state.encoding) if hasattr(state, "encoding") else ""
 
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
         """Do, before saving, any work that every later prediction would otherwise repeat."""
 
-    def read(self, inputs: Any, chunk: Chunk) -> Any:
-        """Return a chunk's rows as the model's `predict` takes them."""
-        return inputs.read(chunk)
+    def read(self, inputs: Any) -> Iterator[tuple[Chunk, Any]]:
+        """Yield each chunk of a table, with its rows as the model's `predict` takes them."""
+        return ((chunk, inputs.read(chunk)) for chunk in inputs.table.chunks())
 
-    def answer_names(self, extras: Extras) -> list[str]:
+    def answer_names(self, probabilities: bool) -> list[str]:
         """Return the headings of the columns that `answers` gives."""
-        return ["prediction", *(f"p({label})" for label in self.classes if extras.probabilities)]
+        return ["prediction", *(f"p({label})" for label in self.classes if probabilities)]
 
-    def answers(self, X: Any, whose: dict[str, Any], extras: Extras) -> list[list[Any]]:
+    def answers(self, X: Any, whose: dict[str, Any], probabilities: bool) -> list[list[Any]]:
         """Return the columns that `predict` writes for some rows."""
-        if not extras.probabilities:
+        if not probabilities:
             return [self.model.predict(X, **whose).tolist()]
         shares = self.model.predict_proba(X, **whose)
         return [self.model.classes_[shares.argmax(1)].tolist(), *shares.T.round(6).tolist()]
@@ -106,7 +99,7 @@ class Adapter(ABC):
         tally = Tally(self.classes, self.owners)
         for X, y, whose in batches:
             tally.add(y, whose, self.model.predict_proba(X, **whose))
-        facts = tally.facts()
+        facts = tally.facts(self.owner)
         return arrange(facts, self.compare(facts))
 
     def compare(self, facts: Facts) -> list[str]:

@@ -1,11 +1,10 @@
 """The commands' view of a `ContinualClassifier`."""
 
-import json
 from typing import Any
 
 import numpy as np
 
-from jaxcl.cli.adapters.base import Adapter, Extras
+from jaxcl.cli.adapters.base import Adapter
 from jaxcl.cli.findings import MOST_SHADED, Facts, Findings, Section, counted
 from jaxcl.cli.scoring import error_text, judge, with_interval
 
@@ -38,22 +37,6 @@ class ContinualAdapter(Adapter):
         """Choose the settings, and fit the rules."""
         if self.state:
             self.model.predictor().prepare()
-
-    def answer_names(self, extras: Extras) -> list[str]:
-        """Add the headings for a set of labels and for novelty."""
-        names = super().answer_names(extras) + ["set"] * (extras.coverage is not None)
-        return names + ["novelty", "novel"] * (extras.false_alarms is not None)
-
-    def answers(self, X: Any, whose: dict[str, Any], extras: Extras) -> list[list[Any]]:
-        """Add sets and novelty. A set is a JSON list, since a label may hold any separator."""
-        columns, labels = super().answers(X, whose, extras), self.model.classes_
-        if extras.coverage is not None:
-            sets = self.model.predict_set(X, extras.coverage, whose.get("task"))
-            columns.append([json.dumps(labels[row].tolist(), ensure_ascii=False) for row in sets])
-        if extras.false_alarms is not None:
-            novelty, usual = self.model.novelty(X), self.model.usual_novelty(extras.false_alarms)
-            columns += [novelty.round(4).tolist(), (novelty > usual).tolist()]
-        return columns
 
     def compare(self, facts: Facts) -> list[str]:
         """Set the forecast beside the error: in all, for each class and for each task."""

@@ -1,21 +1,23 @@
 """The commands' view of a `PersonalizedEnsemble`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxcl import ist
 from jaxcl._host.ids import listing, ordered
 from jaxcl._host.notices import warn
-from jaxcl.cli.adapters.base import Adapter
+from jaxcl.cli.adapters.base import MOST_IDS_COMPARED, Adapter
 from jaxcl.cli.findings import Facts, Findings, Section, counted
 from jaxcl.cli.scoring import Tally, arrange
 from jaxcl.tables.inputs import VoteColumns
-from jaxcl.tables.readers import Chunk
+from jaxcl.tables.readers import Chunk, Table, TableError
 from jaxcl.tables.roles import ids, warn_of_lookalikes
 
 LEADING_EXPERTS = 4
+MOST_OFFLINE_ROWS = 100_000  # They are held in memory, and more would not change the weights.
 
 
 class EnsembleAdapter(Adapter):
@@ -25,22 +27,37 @@ class EnsembleAdapter(Adapter):
     uses = Adapter.uses | {"adapt", "merge", "--user", "--user-name"}
     owner = "user"
     inputs = VoteColumns
-    _has_warned = False
 
-    def read(self, inputs: Any, chunk: Chunk) -> Any:
-        """Return a chunk's votes, and warn once of votes that name no class."""
-        classes = self.classes
-        votes = inputs.read(chunk, classes)
-        if not self._has_warned and (strays := ordered({*np.ravel(votes)} - {None, *classes})):
-            self._has_warned = True
+    def read(self, inputs: Any) -> Iterator[tuple[Chunk, Any]]:
+        """Yield each chunk with its votes. At the end, warn of votes that named no class."""
+        classes, voted = self.classes, set[Any]()
+        for chunk in inputs.table.chunks():
+            votes = inputs.read(chunk, classes)
+            if len(voted) < MOST_IDS_COMPARED:
+                voted.update(np.ravel(votes))
+            yield chunk, votes
+        if strays := ordered(voted - {None, *classes}):
             warn(f"votes that name no class of the model are abstentions: {listing(strays)}")
             warn_of_lookalikes("classes", classes, [*classes, *strays])
-        return votes
 
     def read_labelled(self, inputs: Any, chunk: Chunk, label_at: int) -> tuple[Any, np.ndarray]:
         """Return a chunk's votes and labels, to learn. The labels may name new classes."""
         y = ids(chunk, label_at, self.classes)
         return inputs.read(chunk, [*self.classes, *dict.fromkeys(y)]), y
+
+    def fit_offline(self, table: Table, label: str, unused: list[str]) -> None:
+        """Fit the offline model to a table. The table need not have the `unused` columns."""
+        label_at, parts = table.find(label), []
+        inputs = self.inputs(table, self.model, [label_at, *map(table.position, unused)])
+        for chunk in table.chunks():
+            parts.append(self.read_labelled(inputs, chunk, label_at))
+            if sum(len(y) for _, y in parts) > MOST_OFFLINE_ROWS:
+                most = f"{MOST_OFFLINE_ROWS:,} rows"
+                raise TableError(f"{table.name} has more than {most}. Give --offline a sample.")
+        if not parts:
+            raise TableError(f"{table.name} has no rows")
+        votes, y = zip(*parts, strict=True)
+        self.model.fit(pd.concat(votes), np.concatenate(y))
 
     def evaluate(self, batches: Iterable[tuple[Any, Any, dict[str, Any]]]) -> Findings:
         """Score each row by its user's weights and, to compare, by the offline model."""
@@ -51,9 +68,9 @@ class EnsembleAdapter(Adapter):
             tally.add(y, whose, self.model.predict_proba(X, **whose))
             if has_offline and whose:
                 offline.add(y, whose, self.model.predict_proba(X))
-        facts = tally.facts()
+        facts = tally.facts("user")
         if has_offline and "users" in facts:
-            scores = offline.scores()
+            scores = offline.facts("user")
             facts["offline_error"] = scores["error"]
             for own, other in zip(facts["users"], scores["users"], strict=True):
                 own["offline_error"] = other["error"]
@@ -68,12 +85,13 @@ class EnsembleAdapter(Adapter):
 
     def report(self) -> Findings:
         """Give each user's error, status and weights."""
-        model, users = self.model, self.model.summary().to_dict("records")
+        model, summary = self.model, self.model.summary()
+        users = summary.to_dict("records")
         for user, name in zip(users, self.owners, strict=True):
             user["user"], user["message"] = name, ist.Status(user["status"]).message
             user["weights"] = model.weights(name).astype(float).round(6).tolist()
             user["bias"] = model.bias(name).astype(float).round(6).tolist()
-        rows = sum(user["rows"] for user in users)
+        rows = int(summary["rows"].sum())
         experts = list(getattr(model, "feature_names_in_", range(model.n_features_in_)))
         facts = {"rows": rows, "experts": experts, "classes": self.classes}
         facts |= {"contrasts": model.contrasts_, "users": users}
@@ -81,8 +99,7 @@ class EnsembleAdapter(Adapter):
         sizes = f"{counted(len(experts), 'expert')} and {counted(len(self.classes), 'class')}"
         lines = [f"{counted(rows, 'row')} of {self.summary()}, with {sizes}."]
         if users:
-            own = sum(user["error"] * user["rows"] for user in users) / rows
-            offline = sum(user["offline_error"] * user["rows"] for user in users) / rows
+            own, offline = summary["rows"] @ summary[["error", "offline_error"]] / rows
             errors = f"{own:.1%} error, against {offline:.1%} for the offline model"
             lines.append(f"Predicting each row before learning it: {errors}.")
         bad = [(user["user"], user["message"]) for user in users if user["status"]]

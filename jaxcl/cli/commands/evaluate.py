@@ -1,8 +1,7 @@
 """`jaxcl evaluate`. The model's adapter does the scoring, and this module feeds it."""
 
-from collections.abc import Iterator
+import itertools
 from pathlib import Path
-from typing import Any
 
 from jaxcl._host.notices import warn
 from jaxcl.cli import options
@@ -31,40 +30,28 @@ def evaluate(
 
     Example: jaxcl evaluate model.jaxcl test.csv --label kind --html scores.html
     """
-    from jaxcl.cli import asking, findings, learning, messages, models, page
-    from jaxcl.tables.inputs import check_label_is_a_name
-    from jaxcl.tables.readers import Source, TableError, read
-    from jaxcl.tables.roles import ids
+    from jaxcl.cli import feeding, findings, models
+    from jaxcl.tables import inputs, readers, roles
 
     uses = options.at_most_one(task=task, task_name=task_name, user=user)
     options.at_most_one(html=html, json=as_json)
-    page.check_replaceable(html)
-    adapter = models.open_to_predict(model, text_model, "evaluate", *uses)
+    findings.check_replaceable(html)
+    adapter = models.open_model(model, "evaluate", *uses, text_model=text_model)
 
-    source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
-    with read(source, [label]) as table:
-        check_label_is_a_name(table, label)
-        label_at = table.find(label)
-        owner_at = table.find(owner) if (owner := task or user) else None
-        inputs = adapter.inputs(table, adapter.model, [label_at, owner_at], extra_allowed=True)
-        classes = adapter.classes
+    source = readers.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    with readers.read(source, [label]) as table, feeding.about_table(table) as caught:
+        inputs.check_label_is_a_name(table, label)
+        label_at, classes = table.find(label), adapter.classes
         table.chunk_rows = min(table.chunk_rows, PROBABILITIES_PER_CHUNK // max(len(classes), 1))
-
-        def batches() -> Iterator[Any]:
-            chunk = None
-            for chunk, X, whose in asking.questions(adapter, inputs, owner_at, task_name):
-                yield X, ids(chunk, label_at, classes), whose
-            if chunk is None:
-                raise TableError(f"{table.name} has no rows")
-
-        with messages.about_table(table) as caught:
-            found = adapter.evaluate(batches())
-            if learning.was_learned(adapter, inputs, label_at):
-                warn(f"the model has learned {table.name}, so new rows will likely fare worse")
+        asked = feeding.questions(adapter, table, [label_at], task or user, task_name)
+        batches = ((X, roles.ids(chunk, label_at, classes), whose) for chunk, X, whose in asked)
+        if not (first := next(batches, None)):
+            raise readers.TableError(f"{table.name} has no rows")
+        found = adapter.evaluate(itertools.chain([first], batches))
+        if feeding.was_learned(adapter, table, label_at):
+            warn(f"the model has learned {table.name}, so new rows will likely fare worse")
 
     found.facts.update(kind=adapter.kind, warnings=[str(each.message) for each in caught])
     if html:  # Whoever reads a page may not have seen the terminal.
         found.lines.extend(f"Warning: {each.message}" for each in caught)
-        page.write_page(html, f"{model.name} on {Path(table.name).name}", found)
-    else:
-        findings.print_findings(found, as_json)
+    findings.show(found, f"{model.name} on {Path(table.name).name}", html, as_json)

@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from jaxcl._host.terminal import say
 from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
@@ -40,11 +39,8 @@ def learn(
 
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
-    from jaxcl.cli import learning, models
-    from jaxcl.tables.inputs import check_label_is_a_name
-    from jaxcl.tables.readers import Source, read
-    from jaxcl.tables.roles import ids, owners, weights
-    from jaxcl.tables.schema import listed
+    from jaxcl.cli import feeding, models
+    from jaxcl.tables import inputs, readers, roles, schema
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
@@ -53,9 +49,9 @@ def learn(
         name = os.path.abspath(text_model) if os.path.isdir(text_model) else text_model
         settings.append(f"text_model={json.dumps(name)}")
 
-    source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
-    with models.locked(model), read(source, [label]) as table:
-        check_label_is_a_name(table, label)
+    source = readers.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
+    with models.locked(model), readers.read(source, [label]) as table:
+        inputs.check_label_is_a_name(table, label)
         adapter = models.open_to_learn(model, settings, "learn", *uses)
         if map_of is not None:
             other = models.open_model(map_of, "--map-of").model
@@ -64,7 +60,7 @@ def learn(
             adapter.model.set_params(rule="kernel", feature_map=other.feature_map_)
         for option, names in {"text": text, "categorical": categorical}.items():
             new = [table.columns[table.find(name)] for name in names or ()]
-            if every := [*dict.fromkeys([*listed(getattr(adapter.model, option)), *new])]:
+            if every := [*dict.fromkeys([*schema.listed(getattr(adapter.model, option)), *new])]:
                 adapter.model.set_params(**{option: every})
 
         others = [None if name is None else table.find(name) for name in (task, groups, weight)]
@@ -72,20 +68,18 @@ def learn(
         if weight_at is not None and weight_at in (label_at, task_at, groups_at):
             fault = f"column {weight!r} cannot be --weight and have another role"
             raise ValueError(f"{table.name}: {fault}")
-        inputs = adapter.inputs(table, adapter.model, [label_at, *others])
+        features = adapter.inputs(table, adapter.model, [label_at, *others])
 
         def arguments(chunk: Any) -> dict[str, Any]:
             found = {
-                "X": inputs.read(chunk),
-                "y": ids(chunk, label_at, adapter.classes),
-                "task": owners(chunk, task_at, task_name, adapter.owners),
-                "groups": owners(chunk, groups_at, None, ()),
-                "sample_weight": None if weight_at is None else weights(chunk, weight_at),
+                "X": features.read(chunk),
+                "y": roles.ids(chunk, label_at, adapter.classes),
+                "task": roles.owners(chunk, task_at, task_name, adapter.owners),
+                "groups": roles.owners(chunk, groups_at, None, ()),
+                "sample_weight": None if weight_at is None else roles.weights(chunk, weight_at),
             }
             return {key: value for key, value in found.items() if value is not None}
 
-        roles, kinds = (label_at, task_at, task_name), adapter.kinds()
-        rows = learning.learn_table(adapter, inputs, arguments, roles, again)
-        if adapter.kinds() != kinds:
-            say(adapter.kinds())
-        learning.finish(adapter, model, rows, settings)
+        named = (label_at, task_at, task_name)
+        rows = feeding.learn_table(adapter, features, arguments, named, again)
+        models.save_learned(adapter, model, rows, settings)

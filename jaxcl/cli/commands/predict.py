@@ -1,6 +1,7 @@
 """`jaxcl predict`. Nothing is written until the whole table has been read."""
 
 import csv
+import json
 import re
 import sys
 import tempfile
@@ -47,33 +48,43 @@ def predict(
 
     Example: jaxcl predict model.jaxcl new.csv --keep id > out.csv
     """
-    from jaxcl.cli import adapters, asking, messages, models
+    from jaxcl.cli import feeding, models
     from jaxcl.tables.readers import Source, read
 
     uses = options.at_most_one(task=task, task_name=task_name, user=user)
     uses += options.given(sets=sets, novel=novel, false_alarms=false_alarms)
-    adapter = models.open_to_predict(model, text_model, "predict", *uses)
+    adapter = models.open_model(model, "predict", *uses, text_model=text_model)
     false_alarms = 0.05 if novel and false_alarms is None else false_alarms
-    extras = adapters.Extras(probabilities, sets, false_alarms)
+    added = ["set"] * (sets is not None) + ["novelty", "novel"] * (false_alarms is not None)
 
     source = Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     expected = list(getattr(adapter.model, "feature_names_in_", ()))
     with read(source, expected) as table, tempfile.TemporaryFile() as output:
-        owner_at = table.find(owner) if (owner := task or user) else None
         kept = table.find_all(keep or [])
-        inputs = adapter.inputs(table, adapter.model, [owner_at, *kept], extra_allowed=True)
-        header = [table.columns[at] for at in kept] + adapter.answer_names(extras)
+        header = [table.columns[at] for at in kept] + adapter.answer_names(probabilities) + added
         if len(set(header)) < len(header):
             names = ", ".join(header)
             raise ValueError(f"--keep would give the output two columns of one name: {names}")
         _write(output, [[name] for name in header], spreadsheet)
-        with messages.about_table(table):
-            for chunk, X, whose in asking.questions(adapter, inputs, owner_at, task_name):
-                columns = [*map(chunk.text, kept), *adapter.answers(X, whose, extras)]
+        with feeding.about_table(table):
+            for chunk, X, whose in feeding.questions(adapter, table, kept, task or user, task_name):
+                columns = [*map(chunk.text, kept), *adapter.answers(X, whose, probabilities)]
+                if sets is not None:
+                    columns.append(_sets(adapter.model, X, sets, whose.get("task")))
+                if false_alarms is not None:
+                    novelty = adapter.model.novelty(X)
+                    is_novel = novelty > adapter.model.usual_novelty(false_alarms)
+                    columns += [novelty.round(4).tolist(), is_novel.tolist()]
                 _write(output, columns, spreadsheet)
         output.seek(0)
         sys.stdout.buffer.writelines(output)
         sys.stdout.flush()
+
+
+def _sets(model: Any, X: Any, coverage: float, task: Any) -> list[str]:
+    """Return each row's set of labels as a JSON list, since a label may hold any separator."""
+    labels, members = model.classes_, model.predict_set(X, coverage, task)
+    return [json.dumps(labels[row].tolist(), ensure_ascii=False) for row in members]
 
 
 def _write(output: Any, columns: list[Any], spreadsheet: bool) -> None:

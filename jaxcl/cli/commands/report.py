@@ -8,14 +8,11 @@ def report(model: options.Model, html: options.Html = None, as_json: options.Jso
 
     Example: jaxcl report model.jaxcl --html report.html
     """
-    from jaxcl.cli import findings, models, page
+    from jaxcl.cli import findings, models
 
     options.at_most_one(html=html, json=as_json)
-    page.check_replaceable(html)
+    findings.check_replaceable(html)
     adapter = models.open_model(model, "report")
     found = adapter.report()
     found.facts["kind"] = adapter.kind
-    if html:
-        page.write_page(html, model.name, found)
-    else:
-        findings.print_findings(found, as_json)
+    findings.show(found, model.name, html, as_json)

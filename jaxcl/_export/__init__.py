@@ -14,12 +14,12 @@ from jaxcl._export import continual, ensemble, file, online
 from jaxcl._export.graph import Network
 from jaxcl.estimators import kind_of
 
-# For each estimator: what records it, and which one of `export`'s options that takes.
-EXPORTERS: dict[str, tuple[Any, str | None]] = {
-    "ContinualClassifier": (continual.network, "task"),
-    "OnlineClassifier": (online.network, None),
-    "PersonalizedEnsemble": (ensemble.network, "user"),
+EXPORTERS: dict[str, Any] = {
+    "ContinualClassifier": continual.network,
+    "OnlineClassifier": online.network,
+    "PersonalizedEnsemble": ensemble.network,
 }
+ONLY_FOR = {"task": "ContinualClassifier", "user": "PersonalizedEnsemble"}  # `export`'s options
 
 
 def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any = None) -> None:
@@ -57,10 +57,9 @@ def network(model: Any, **options: Any) -> Network:
     """Record what the file computes. The options are those of `export`."""
     if (kind := kind_of(model)) not in EXPORTERS:
         raise ValueError(f"only jaxcl's estimators can be exported, not {type(model).__name__}")
-    record, own_option = EXPORTERS[kind]
     given = {name: value for name, value in options.items() if value is not None}
-    for other, (_, option) in EXPORTERS.items():
-        if option in given and option != own_option:
-            raise ValueError(f"{option} is only for a {other}")
+    for name in given:
+        if kind != ONLY_FOR[name]:
+            raise ValueError(f"{name} is only for a {ONLY_FOR[name]}")
     with without_mesh():  # A shallow copy stays as it is, even if another thread goes on learning.
-        return record(copy.copy(model), **given)
+        return EXPORTERS[kind](copy.copy(model), **given)

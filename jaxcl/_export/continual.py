@@ -1,10 +1,9 @@
 """Export of a `ContinualClassifier`'s rule for one task.
 
-The rule's own code is recorded, except for the mixture and OSCL. First the rule is trimmed, so
-that the file holds nothing that only other tasks need.
+The rule's own code is recorded, but its scorer is replaced by one from `SCORES`. Those leave out
+all that only other tasks need, so that the file does not reveal it.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -39,30 +38,25 @@ def network(model: Any, task: Any = None) -> Network:
     learned = predictor.state
     rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
-    inputs = FileInputs(learned.columns, learned.encoding)
-    in_gaps = inputs.in_gaps(learned.usual)
+    inputs = FileInputs(learned, learned.usual)
     inputs.warn_if_coarse(rule.centre, divide(1, rule.gain))
-    X = inputs.features(rule.centre[: len(in_gaps)], in_gaps)
+    X = inputs.features(rule.centre[: inputs.width])
     if rule.projection is not None:  # Random features are made from rows that are not centred.
-        random = np.arange(len(in_gaps), len(rule.centre))
-        features = with_random_features(inputs.features(0 * in_gaps, in_gaps), rule.projection)
+        random = np.arange(inputs.width, len(rule.centre))
+        features = with_random_features(inputs.features(np.zeros(inputs.width)), rule.projection)
         X = np.hstack([X, features[:, random] - rule.centre[random]])
     # The centre and the random features are done, so the rest of the rule must skip them.
     rest = replace(rule, scorer=TrimmedScorer(rule.scorer), projection=None, centre=0)
-    return inputs.network(evaluate(rest, X, number, allowed), learned.classes)
+    return inputs.network(evaluate(rest, X, number, allowed))
 
 
 def _linear(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    return _only(allowed, scorer).scores(X, task, allowed)
+    directions = np.where(allowed[:, None], scorer.directions, 0)
+    return X @ directions.T + np.where(allowed, scorer.offsets, 0)
 
 
 def _kernel(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
-    return replace(scorer, linear=_only(allowed, scorer.linear)).scores(X, task, allowed)
-
-
-def _only(allowed: np.ndarray, linear: Any) -> Any:
-    directions = np.where(allowed[:, None], linear.directions, 0)
-    return replace(linear, directions=directions, offsets=np.where(allowed, linear.offsets, 0))
+    return _linear(scorer.linear, scorer.features(X), task, allowed)
 
 
 def _transfer(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Value:
@@ -84,8 +78,8 @@ def _mixture(scorer: Any, X: Value, task: int | None, allowed: np.ndarray) -> Va
     if scorer.tasks is not None and task is not None:
         own = kept & (scorer.tasks == task)
         kept &= own | ~np.isin(labels, labels[own])
-    count, rank, features = (directions := scorer.directions[kept]).shape
-    along = (X @ directions.reshape(-1, features).T).reshape(len(X), count, rank)
+    directions = scorer.directions[kept]  # (components, rank, features)
+    along = (X @ np.vstack(directions).T).reshape(len(X), *directions.shape[:2])
     logs = ((along - scorer.centres[kept]) ** 2 * scorer.gains[kept]).sum(2)
     logs = logs + scorer.slope * (X @ scorer.linear[kept].T) + scorer.offsets[kept]
     by_class = logs.columns(_members(labels[kept], len(allowed)), ABSENT)
@@ -123,7 +117,7 @@ def _members(labels: np.ndarray, classes: int) -> np.ndarray:
 
 
 # By the name of the scorer's container.
-SCORES: dict[str, Callable[[Any, Value, int | None, np.ndarray], Value]] = {
+SCORES = {
     "rules.Linear": _linear,
     "rules.Kernel": _kernel,
     "rules.Transfer": _transfer,

@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.checks import format_bytes
-from jaxcl._export.graph import Input, Network, Value
+from jaxcl._export.graph import Network, Value
 from jaxcl._host import ids
 from jaxcl._host.disk import write_whole
 from jaxcl.files.disk_format import is_model
 
-# These are the versions of ONNX 1.8, from 2020, so that old runtimes load the file too.
-IR_VERSION, OPSETS = 7, {"": 13, "ai.onnx.ml": 2}
-DOMAINS = {"LabelEncoder": "ai.onnx.ml"}
+# These versions of the format and the operators are ONNX 1.8's, so old runtimes load the file too.
+IR, OPSETS = 7, {"": 13, "ai.onnx.ml": 2}
 MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less some room for names and categories
 TIE = 1e-6  # Probabilities this close differ only by rounding, and then the first class wins.
 # An ONNX file begins with the tag of its version, that version, and the tag of a later field.
@@ -45,34 +44,39 @@ def _model(network: Network) -> Any:
     is_best = probabilities >= probabilities.max(1, keepdims=True) - TIE
     label = Value("Gather", labels, Value("ArgMax", is_best.astype(np.float32), axis=1, keepdims=0))
 
-    needed = _needed(label, {})
-    constants = [each for each in needed.values() if not isinstance(each, Value)]
-    if (size := sum(each.nbytes for each in constants)) > MOST_BYTES:
+    names, nodes, constants = {id(each): each.name for each in network.inputs}, [], {}
+
+    def add(value: Any, name: str = "") -> str:
+        """Add a constant, or an operator after its operands. Return the name of its result."""
+        if id(value) not in names:
+            operands = [add(each) for each in getattr(value, "operands", ())]
+            name = names[id(value)] = name or f"value{len(names)}"
+            if isinstance(value, Value):
+                nodes.append(helper.make_node(value.operator, operands, [name], **value.attributes))
+            else:
+                constants[name] = value
+        return names[id(value)]
+
+    add(probabilities, "probabilities")
+    add(label, "label")
+    if (size := sum(each.nbytes for each in constants.values())) > MOST_BYTES:
         advice = "Use fewer features, or a smaller rule such as rule='discriminant'"
         raise ValueError(f"the file would take {format_bytes(size)}; ONNX allows 2 GiB. {advice}.")
-    names = {key: f"value{at}" for at, key in enumerate(needed)}
-    names |= {id(each): each.name for each in network.inputs}
-    names |= {id(label): "label", id(probabilities): "probabilities"}
-
-    def node(value: Value) -> Any:
-        ends = [names[id(each)] for each in value.operands], [names[id(value)]]
-        domain = DOMAINS.get(value.operator, "")
-        return helper.make_node(value.operator, *ends, domain=domain, **value.attributes)
 
     def described(name: str, kind: Any, shape: list[Any], meaning: str = "") -> Any:
         element = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
         return helper.make_tensor_value_info(name, element, ["rows", *shape], meaning)
 
     graph = helper.make_graph(
-        [node(each) for each in needed.values() if isinstance(each, Value)],
+        nodes,
         "jaxcl",
         [described(each.name, each.kind, [each.width], each.meaning) for each in network.inputs],
         [described("label", labels.dtype, []), described("probabilities", "f4", [len(labels)])],
-        [numpy_helper.from_array(each, names[id(each)]) for each in constants],
+        [numpy_helper.from_array(each, name) for name, each in constants.items()],
     )
-    opsets = [helper.make_opsetid(x, OPSETS[x]) for x in sorted({x.domain for x in graph.node})]
-    model = helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets)
-    model.producer_name, metadata = "jaxcl", {"classes": network.classes, **network.metadata}
+    opsets = [helper.make_opsetid(x, OPSETS[x]) for x in sorted({x.domain for x in nodes})]
+    model = helper.make_model(graph, ir_version=IR, opset_imports=opsets, producer_name="jaxcl")
+    metadata = {"classes": network.classes, **network.metadata}
     helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     return model
 
@@ -83,12 +87,3 @@ def _labels(classes: list[ids.Id]) -> np.ndarray:
         raise ValueError(f"ONNX cannot hold labels that are not valid Unicode: {ids.listing(bad)}")
     labels = ids.as_array(classes)
     return labels if labels.dtype != object else np.array([*map(str, classes)], object)
-
-
-def _needed(value: Any, found: dict[int, Any]) -> dict[int, Any]:
-    """Add to `found`, by `id`, the constants and operators that a value needs, operands first."""
-    if id(value) not in found and not isinstance(value, Input):
-        for operand in getattr(value, "operands", ()):
-            _needed(operand, found)
-        found[id(value)] = value
-    return found

@@ -24,7 +24,7 @@ class Value(NDArrayOperatorsMixin):
     Args:
         operator: The operator's name in ONNX.
         *operands: Other values, or constant arrays.
-        **attributes: The operator's attributes.
+        **attributes: The operator's attributes, and its `domain` if that is not the usual one.
     """
 
     dtype = np.dtype(np.float32)
@@ -47,7 +47,7 @@ class Value(NDArrayOperatorsMixin):
 
     def __getitem__(self, key: tuple[slice, Any]) -> "Value":
         """Record `self[:, positions]`."""
-        return Value("Gather", self, _integers(key[1]), axis=1)
+        return Value("Gather", self, np.asarray(key[1], np.int64), axis=1)
 
     def astype(self, dtype: Any) -> "Value":
         """Convert to int64 or to float32."""
@@ -56,11 +56,11 @@ class Value(NDArrayOperatorsMixin):
     def reshape(self, rows: int, *shape: int) -> "Value":
         """Give each row another shape. `rows` must be `len(self)`."""
         assert rows == ANY_ROWS
-        return Value("Reshape", self, _integers([0, *shape]))
+        return Value("Reshape", self, [0, *shape])
 
     def sum(self, axis: int, keepdims: bool = False) -> "Value":
         """Sum along one axis."""
-        return Value("ReduceSum", self, _integers([axis]), keepdims=int(keepdims))
+        return Value("ReduceSum", self, [axis], keepdims=int(keepdims))
 
     def max(self, axis: int, keepdims: bool = False) -> "Value":
         """Take the largest along one axis."""
@@ -68,7 +68,7 @@ class Value(NDArrayOperatorsMixin):
 
     def columns(self, positions: Any, filler: float = 0) -> "Value":
         """Take some columns of a matrix. The position -1 gives `filler`."""
-        return Value("Pad", self, _integers([0, 0, 0, 1]), np.float32(filler))[:, positions]
+        return Value("Pad", self, [0, 0, 0, 1], np.float32(filler))[:, positions]
 
 
 class Input(Value):
@@ -87,10 +87,6 @@ class Network:
     logits: Value  # (rows, classes)
     classes: list[Id]
     metadata: dict[str, Any]
-
-
-def _integers(numbers: Any) -> np.ndarray:
-    return np.asarray(numbers, np.int64)
 
 
 def _as_float(operand: Any) -> Any:

@@ -22,10 +22,11 @@ from jaxcl.rules.fitted import ABSENT
 def network(model: Any) -> Network:
     """Record what `predict_proba` gives."""
     learned = model.state_
-    state, inputs = learned.stream.state, FileInputs(learned.columns, learned.encoding)
+    state = learned.stream.state
     members, columns = state.members, state.members.columns
     order = [learned.numbers[label] for label in learned.classes]
-    Z, weighted = _standardised(state, _centred(inputs, learned, state))
+    inputs, X = _centred(learned, state)
+    Z, weighted = _standardised(state, X)
 
     # Each member's share of the mixture is multiplied into that member's own weights.
     count = len(members.filters.weights)
@@ -39,11 +40,11 @@ def network(model: Any) -> Network:
     )
     seen = columns.seen[order]  # A class with no rows yet gets the chance 1 / (rows + 1).
     logits = Value("LogSoftmax", np.where(seen, logits, ABSENT), axis=1)
-    return inputs.network(np.where(seen, logits, -np.log1p(columns.rows)), learned.classes)
+    return inputs.network(np.where(seen, logits, -np.log1p(columns.rows)))
 
 
-def _centred(inputs: FileInputs, learned: Any, state: Any) -> Value:
-    """Return the rows as the learner sees them: less their origins, and zero in spare columns."""
+def _centred(learned: Any, state: Any) -> tuple[FileInputs, Value]:
+    """Return the inputs, and their rows less their origins, with zeros in the spare columns."""
     layout, width = learned.layout, learned.columns.width
     origin = layout.origin[layout.places]
     scales = state.members.columns.scales
@@ -51,11 +52,11 @@ def _centred(inputs: FileInputs, learned: Any, state: Any) -> Value:
     is_unset = np.isnan(origin)  # Such a column has had only gaps, and any value counts as a gap.
     # A column that has been constant must still seem so once it is rounded to float32.
     origin = np.nan_to_num(np.where(spread > 0, origin, origin.astype(np.float32)))
+    inputs = FileInputs(learned, np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)])
     inputs.warn_if_coarse(origin, spread)
-    usual = np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)]
-    features = inputs.features(origin, inputs.in_gaps(usual)) * ~is_unset
+    features = inputs.features(origin) * ~is_unset
     feature = positions(layout.places.tolist())
-    return features.columns([feature.get(at, -1) for at in range(state.columns)])
+    return inputs, features.columns([feature.get(at, -1) for at in range(state.columns)])
 
 
 def _standardised(state: Any, X: Value) -> tuple[Value, Value]:

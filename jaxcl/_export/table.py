@@ -9,11 +9,9 @@ import numpy as np
 from jaxcl._core.arrays import Tensor
 from jaxcl._core.codes import positions
 from jaxcl._export.graph import Input, Network, Value
-from jaxcl._host.ids import Id, listing
+from jaxcl._host.ids import listing
 from jaxcl._host.notices import warn
-from jaxcl.features.encoding import Encoding
 from jaxcl.tables.kinds import ANSWERS, category_name
-from jaxcl.tables.schema import Schema
 
 MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
 COARSE = 1e-4  # A step of float32 that is over this share of a column's spread gets a warning.
@@ -22,16 +20,25 @@ COARSE = 1e-4  # A step of float32 that is over this share of a column's spread 
 class FileInputs:
     """The input "X", of numbers and then embeddings, and the input "categories", of strings.
 
+    Args:
+        learned: The classifier's state, which has `columns`, an `encoding` and `classes`.
+        usual: The value that fills a gap in each column.
+
     Attributes:
+        width: The number of features.
+        in_gaps: The features of a row that is all gaps.
         numbers: The positions of the table's columns of numbers.
         categories: The positions of its columns of categories.
         embeddings: For each column of text, the positions of its embedding among the features.
         floats: The position among the features of each column of "X".
     """
 
-    def __init__(self, columns: Schema, encoding: Encoding) -> None:
-        self.columns, self.encoding, text = columns, encoding, columns.text
-        self.categories = sorted(encoding.categories)
+    def __init__(self, learned: Any, usual: np.ndarray) -> None:
+        columns, text = learned.columns, learned.columns.text
+        self.columns, self.encoding, self.classes = columns, learned.encoding, learned.classes
+        all_gaps = np.where(np.arange(columns.width) < columns.count, np.nan, 0)
+        self.in_gaps = self.encoding.features(all_gaps[None], usual)[0]
+        self.width, self.categories = len(self.in_gaps), sorted(self.encoding.categories)
         self.embeddings: dict[int, range] = {}
         if text:
             starts = range(columns.count, columns.width, text.width)
@@ -45,8 +52,8 @@ class FileInputs:
         self.X = Input("X", np.float32, len(self.floats), ", then ".join(meaning))
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
-    def features(self, centre: np.ndarray, in_gaps: np.ndarray) -> Tensor:
-        """Record `Encoding.features`, less a centre. A gap takes its value from `in_gaps`."""
+    def features(self, centre: np.ndarray) -> Tensor:
+        """Record `Encoding.features`, less a centre."""
         codes = map(self._codes, range(len(self.categories)))
         cells = Value("Concat", *[self.X] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])
@@ -65,12 +72,7 @@ class FileInputs:
             values = np.where(is_number, cell, matches.astype(np.float32))
         # Subtracted in two parts, the centre keeps the digits that it has in float64.
         coarse = centre.astype(np.float32)
-        return np.where(np.isnan(cell), in_gaps - centre, values - coarse - (centre - coarse))
-
-    def in_gaps(self, usual: np.ndarray) -> np.ndarray:
-        """Return the features of a row that is all gaps, given each feature's `usual` value."""
-        row = np.where(np.arange(self.columns.width) < self.columns.count, np.nan, 0)
-        return self.encoding.features(row[None], usual)[0]
+        return np.where(np.isnan(cell), self.in_gaps - centre, values - coarse - (centre - coarse))
 
     def warn_if_coarse(self, centre: np.ndarray, spread: np.ndarray) -> None:
         """Warn of columns whose values differ by too little for float32. Constant ones are fine."""
@@ -81,7 +83,7 @@ class FileInputs:
                 f"from zero: {self._list(far)}. Subtract a constant from each before learning."
             )
 
-    def network(self, logits: Value, classes: list[Id]) -> Network:
+    def network(self, logits: Value) -> Network:
         """Return the network of these logits, with metadata that names the columns."""
         metadata: dict[str, Any] = {
             "numeric_columns": self._names(self.numbers),
@@ -90,7 +92,7 @@ class FileInputs:
         }
         if self.columns.text:
             metadata["text_model"] = self.columns.text.model
-        return Network([x for x in (self.X, self.words) if x.width], logits, classes, metadata)
+        return Network([x for x in (self.X, self.words) if x.width], logits, self.classes, metadata)
 
     def _codes(self, place: int) -> Value:
         """Return (rows, 1): each category's position among the indicators, or NaN for a gap."""
@@ -102,6 +104,7 @@ class FileInputs:
             keys_strings=[each.encode(errors="surrogatepass") for each in codes],
             values_floats=list(codes.values()),
             default_float=np.nan,
+            domain="ai.onnx.ml",
         )
 
     def _names(self, columns: Any) -> list[Any]:

@@ -99,12 +99,13 @@ def learn_table(
     Returns:
         The number of rows learned.
     """
-    table, digest, names_before = inputs.table, inputs.table.digest, adapter.names()
-    kinds_before = adapter.kinds()
+    table, digest = inputs.table, inputs.table.digest
+    names_before, kinds_before = adapter.names(), adapter.kinds()
     learned = skipped = offered = 0
     with about_table(table) as caught:
         for number, chunk in enumerate(table.chunks()):
-            given, batch_id = arguments(chunk), None if again else _batch_id(digest, roles, number)
+            given = arguments(chunk)
+            batch_id = None if again else _batch_id(digest, roles, number)
             if batch_id in adapter.batches:
                 skipped += len(chunk)
                 continue

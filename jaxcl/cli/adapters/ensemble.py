@@ -70,7 +70,7 @@ class EnsembleAdapter(Adapter):
                 offline.add(y, whose, self.model.predict_proba(X))
         facts = tally.facts("user")
         if has_offline and "users" in facts:
-            scores = offline.facts("user")
+            scores = offline.facts("user")  # Its warnings are repeats, which are not shown.
             facts["offline_error"] = scores["error"]
             for own, other in zip(facts["users"], scores["users"], strict=True):
                 own["offline_error"] = other["error"]

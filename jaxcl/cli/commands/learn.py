@@ -64,7 +64,8 @@ def learn(
                 adapter.model.set_params(**{option: every})
 
         others = [None if name is None else table.find(name) for name in (task, groups, weight)]
-        label_at, (task_at, groups_at, weight_at) = table.find(label), others
+        task_at, groups_at, weight_at = others
+        label_at = table.find(label)
         if weight_at is not None and weight_at in (label_at, task_at, groups_at):
             fault = f"column {weight!r} cannot be --weight and have another role"
             raise ValueError(f"{table.name}: {fault}")
@@ -80,6 +81,6 @@ def learn(
             }
             return {key: value for key, value in found.items() if value is not None}
 
-        named = (label_at, task_at, task_name)
-        rows = feeding.learn_table(adapter, features, arguments, named, again)
+        recipe = (label_at, task_at, task_name)  # what the batch ids are made from
+        rows = feeding.learn_table(adapter, features, arguments, recipe, again)
         models.save_learned(adapter, model, rows, settings)

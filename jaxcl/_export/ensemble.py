@@ -18,10 +18,10 @@ def network(model: Any, user: Any = None) -> Network:
     X = Input("X", np.float32, "votes", f"for each of {listing(experts)}, {choices}")
     logits = X.columns([-1])  # With only one class, every row gets a logit of zero.
     if len(classes) > 1:
-        signs = model.state_.contrasts.signs
+        signs, kind = model.state_.contrasts.signs, model.state_.kind
         outputs = _shares(X, len(experts), len(classes)) @ signs[:-1]  # (rows, experts, contrasts)
-        odds = ((outputs * weights.T).sum(1) + model.bias(user)) * model.state_.settings.sharpness
-        logits = contrasts.logits(odds, contrasts.membership(signs))
+        scores = (outputs * weights.T).sum(1) + model.bias(user)
+        logits = contrasts.logits(scores * kind.settings.sharpness, contrasts.membership(signs))
     return Network([X], logits, classes, {"experts": experts})
 
 

@@ -91,19 +91,33 @@ class ContrastTable:
         position: Each class's position among them.
         all: For each contrast, the classes on its first side and those on its second.
         signs: What the function `signs` returns.
-        of_class: For each class's position, the positions of the contrasts that it is in.
+        most_of_a_class: The most contrasts that any class is in.
     """
 
     def __init__(self, classes: Sequence[Any], kind: str) -> None:
         self.classes, self.position = list(classes), positions(classes)
         self.all, self.signs = list(sides(classes, kind)), signs(len(classes), kind)
-        self.of_class = [np.flatnonzero(row).tolist() for row in self.signs]
+        self.most_of_a_class = int(np.count_nonzero(self.signs, axis=1).max())
         self._membership = membership(self.signs).astype(float)
 
-    def logits(self, odds: np.ndarray, absent: np.ndarray | None = None) -> np.ndarray:
-        """Do as the function `logits`, leaving out the classes that are `absent` in each row."""
-        if absent is None:
+    def lessons(self, y: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+        """Return each row's true side in each contrast, or 0 where the row teaches nothing.
+
+        A row teaches the contrasts of its class, unless they hold another class that is unknown.
+
+        Args:
+            y: (rows,) class positions.
+            unknown: (rows, classes) whether each row's user has yet to meet each class.
+        """
+        if not unknown.any():
+            return self.signs[y]
+        others = unknown & (np.arange(len(self.classes)) != y[:, None])
+        return self.signs[y] * (others @ np.abs(self.signs[:-1]) == 0)
+
+    def logits(self, odds: np.ndarray, unknown: np.ndarray | None = None) -> np.ndarray:
+        """Do as the function `logits`, leaving out the classes that are `unknown` in each row."""
+        if unknown is None or not unknown.any():
             return logits(odds, self._membership)
-        lost = absent @ self.signs[:-1]  # An absent class loses all its contrasts for certain.
+        lost = unknown @ self.signs[:-1]  # An unknown class loses all its contrasts for certain.
         odds = np.where(lost == 0, odds, -CERTAIN * lost)
-        return np.where(absent, -np.inf, logits(odds, self._membership))
+        return np.where(unknown, -np.inf, logits(odds, self._membership))

@@ -37,7 +37,7 @@ Lane = bytes
 
 MOST_LANES = 6  # in one call
 MOST_WORDS = 2**16  # A call copies the room for all its lanes, however few of them it teaches.
-FIRST = ("weights", "status")
+OVERHEAD = 100  # bytes of Python's own for each lane
 SLACK = 1e-3  # by which rounding may take a weight or an agreement out of its range
 RANGES: dict[str, Any] = dict.fromkeys(["entered", "seen", "status", "squares"], (0, LARGEST))
 RANGES |= {"basis": (-1, 1), "window": (-1 - SLACK, 1 + SLACK)}
@@ -49,36 +49,47 @@ class LaneKind:
 
     Attributes:
         learner: A `Tableau` or a `Committee`, whose numbers are Python's own.
+        settings: The committee's numbers.
         experts: The number of experts.
-        window: The number of rows in a window.
         signed: Whether the weights end with a bias.
+        added: The experts that came after learning began. A blank lane gives them no weight.
     """
 
     learner: Learner
+    settings: Settings
     experts: int
-    window: int
     signed: bool
+    added: tuple[int, ...]
 
     @functools.cached_property
-    def shapes(self) -> Record:
-        """The shape and dtype of each array of a record."""
-        prior = jax.ShapeDtypeStruct((self.experts + self.signed,), np.float32)
-        return jax.eval_shape(records.from_prior, self.learner, prior)
+    def blank_record(self) -> Record:
+        """The record with no rows and equal weights. Every record has its shapes and dtypes."""
+        founders = ~np.isin(np.arange(self.experts), self.added)
+        return records.blank(self.learner, self.settings, founders / founders.sum(), self.signed)
+
+    @functools.cached_property
+    def blank(self) -> Lane:
+        """That record as a lane."""
+        return self.pack(self.blank_record)[0]
 
     @functools.cached_property
     def record_bytes(self) -> int:
         """The length of a lane before its window."""
-        return Packer.of(_without_window(self.shapes)).words * WORD.itemsize
+        return Packer.of(_without_window(self.blank_record)).words * WORD.itemsize
 
     def lane_bytes(self, soft: bool) -> int:
-        """Return the length of a lane whose votes are hard, or soft."""
-        return self.record_bytes + (4 if soft else 1) * self.window * self.experts
+        """Return the memory that a lane takes, if its votes are hard or if they are soft."""
+        return OVERHEAD + self.record_bytes + (4 if soft else 1) * self.blank_record["window"].size
 
     def weights(self, lanes: Sequence[Lane]) -> np.ndarray:
         """Return the weights (lanes, experts), followed by the bias if there is one."""
         width = self.experts + self.signed
         joined = bytearray().join([lane[: 4 * width] for lane in lanes])
         return np.frombuffer(joined, np.float32).reshape(-1, width)
+
+    def odds(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Return the log-odds of each contrast's first side. The last axis is the experts'."""
+        return self.settings.sharpness * np.add.reduce(outputs * weights, -1, float)
 
     def status(self, lane: Lane) -> int:
         """Return a lane's `ist.Status` flags."""
@@ -88,47 +99,40 @@ class LaneKind:
         """Return some lanes of equal length as one record, with a first axis of lanes."""
         data = np.frombuffer(b"".join(lanes), np.uint8).reshape(len(lanes), -1)
         words, windows = np.split(data, [self.record_bytes], axis=1)
-        windows = windows.view(self._window_dtype(lanes[0]))
-        record = Packer.of(_without_window(self.shapes)).unpack([words.view(WORD)])
-        return {**record, "window": windows.reshape(-1, self.window, self.experts)}
+        windows = windows.view(np.int8 if len(lanes[0]) == len(self.blank) else np.float32)
+        record = Packer.of(_without_window(self.blank_record)).unpack([words.view(WORD)])
+        return {**record, "window": windows.reshape(len(lanes), -1, self.experts)}
 
     def pack(self, record: Record) -> list[Lane]:
-        """Return the lanes of a NumPy record that has a first axis of lanes."""
-        [words] = Packer.of(_without_window(self.shapes)).pack(_without_window(record))
+        """Return the lanes of a NumPy record, which may have a first axis of lanes."""
+        [words] = Packer.of(_without_window(self.blank_record)).pack(_without_window(record))
+        words = np.atleast_2d(words)
         return _lanes(words, record["window"].reshape(len(words), -1))
 
     def check(self, record: Record, lanes: int) -> None:
         """Refuse what was read from a file, unless it is a sound record of this many lanes."""
-        ranges = RANGES | {"queued": (0, np.shape(record.get("queue", [[]]))[1])}
+        ranges = RANGES | {"queued": (0, len(self.blank_record.get("queue", ())))}
         ranges |= {} if self.signed else {"weights": (-SLACK, 1 + SLACK)}
-        for name, like in self.shapes.items():
+        for name, like in self.blank_record.items():
             values, (low, high) = record[name], ranges.get(name, (-LARGEST, LARGEST))
             fits = values.shape == (lanes, *like.shape) and np.can_cast(values.dtype, like.dtype)
             is_sound = fits and low <= values.min() and values.max() <= high
             require(is_sound, f"its lanes' {name!r} has a wrong shape, or a number out of range")
 
-    @functools.lru_cache(16)  # noqa: B019
-    def blank(self, added: tuple[int, ...] = ()) -> Lane:
-        """Return a lane with no rows and equal weights, but none for experts `added` later.
-
-        It is cached, because a model that has not learned yet needs it for every prediction.
-        """
-        founders = ~np.isin(np.arange(self.experts), added)
-        prior = padded(founders / founders.sum(), self.experts + self.signed)
-        return self._made(records.from_prior, prior.astype(np.float32))
-
-    def from_offline_rows(self, blank: Lane, agreement: np.ndarray, settings: Settings) -> Lane:
+    def from_offline_rows(self, agreement: np.ndarray) -> Lane:
         """Return the lane that new users start from, given the offline rows' agreements.
 
         One tableau with no prior share starts at the optimum of the last rows, as published. For
         any other learner the rows give the prior, and the window is left for the user's own rows.
         """
+        check_not_forked()
         if not isinstance(self.learner, Tableau) or self.learner.prior_share:
             rows = padded(agreement, bucket(len(agreement), 1024, 4))
-            return self._made(records.from_offline_rows, rows, settings, self.signed)
-        rows = agreement[-self.window :]
-        window = {"window": padded(rows, self.window)[None], "entered": np.r_[len(rows)]}
-        lanes = self.pack({**self.unpack([blank]), **window})
+            record = records.from_offline_rows(self.learner, rows, self.settings, self.signed)
+            return self.pack(jax.device_get(record))[0]
+        rows = agreement[-self.learner.window :]
+        window = {"window": padded(rows, self.learner.window), "entered": np.array(len(rows))}
+        lanes = self.pack({**self.blank_record, **window})
         return next(self.advance(lanes, lanes, None))
 
     def advance(
@@ -147,9 +151,10 @@ class LaneKind:
             given: list[Any] = []
             own = range(len(lanes))[first : first + room]
             for at in own:
-                window = np.frombuffer(lanes[at], self._window_dtype(lanes[at]), offset=size)
-                row = b"" if rows is None else rows[at]
-                given += [lanes[at][:size], window.astype(np.float32), starts[at][:size], row]
+                lane, window = lanes[at], lanes[at][size:]
+                if len(lane) == len(self.blank):
+                    window = np.frombuffer(window, np.int8).astype(np.float32).tobytes()
+                given += [lane[:size], window, starts[at][:size], b"" if rows is None else rows[at]]
             given += given[-4:] * (room - len(own))  # This only fills the room, and is not taught.
             given += [numbers, struct.pack("i", len(own))]
             return program(np.frombuffer(b"".join(given), WORD)), len(own)
@@ -164,21 +169,13 @@ class LaneKind:
         calls = map(call, range(0, len(lanes), room))
         return results(next(calls, None))
 
-    def _made(self, function: Callable[..., Record], *arguments: Any) -> Lane:
-        check_not_forked()
-        record = jax.device_get(function(self.learner, *arguments))
-        return self.pack({name: values[None] for name, values in record.items()})[0]
 
-    def _window_dtype(self, lane: Lane) -> Any:
-        return np.int8 if len(lane) == self.lane_bytes(soft=False) else np.float32
-
-
-shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds work out their shapes only once.
+shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds make their blank lane only once.
 
 
 def _without_window(record: Record) -> Record:
     """Put a record's arrays in the order of a lane's bytes."""
-    names = [*FIRST, *sorted(record.keys() - {*FIRST, "window"})]
+    names = ["weights", "status", *sorted(record.keys() - {"weights", "status", "window"})]
     return OrderedDict((name, record[name]) for name in names)
 
 
@@ -186,10 +183,8 @@ def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
     """Join packed records to their flat windows, which become int8 where that loses nothing."""
     hard = windows.astype(np.int8, copy=False)
     is_hard = [True] * len(hard) if hard is windows else (hard == windows).all(1).tolist()
-    return [
-        words[at].tobytes() + (hard if is_hard[at] else windows)[at].tobytes()
-        for at in range(len(words))
-    ]
+    chosen = (hard[at] if is_hard[at] else windows[at] for at in range(len(words)))
+    return [head.tobytes() + window.tobytes() for head, window in zip(words, chosen, strict=True)]
 
 
 @functools.lru_cache(16)
@@ -197,8 +192,9 @@ def _program(kind: LaneKind, teaches: bool) -> tuple[Callable[..., Array], int, 
     """Return the compiled program, the number of lanes that it takes, and the learner's numbers."""
     check_not_forked()
     numbers, structure = jax.tree.flatten(kind.learner)
-    record, row = _without_window(kind.shapes), kind.shapes["weights"] if teaches else None
-    packer = Packer.of((record, kind.shapes["window"], record, row))
+    record = _without_window(kind.blank_record)
+    row = record["weights"] if teaches else None  # A row has a number for each weight.
+    packer = Packer.of((record, kind.blank_record["window"], record, row))
     room = min(max(MOST_WORDS // packer.words, 1), MOST_LANES)
     return _compiled(packer, structure, room), room, np.array(numbers, np.float32).tobytes()
 

@@ -31,10 +31,31 @@ BY_EXPERT = (*FROM_VOTES, "weights", "averages", "basis")
 NEW = -1  # in `rearranged`, an expert that had no position before
 
 
-@jax.jit
-def from_prior(learner: Learner, prior: Array) -> Record:
-    """Return the record of a user who has had no rows, and whose weights are the prior."""
-    return _rest(learner, learner.init(prior))
+def blank(learner: Learner, settings: Settings, equal: np.ndarray, signed: bool) -> Record:
+    """Return the record of a user who has had no rows, and whose prior is some `equal` weights.
+
+    It is `learner.init` at rest, written in NumPy. So loading a model and predicting with it never
+    start JAX, and a server may fork afterwards. The learner is a `Tableau`, or the committee of
+    these settings.
+    """
+    [tableau], experts = parts_of(learner, Tableau), len(equal)
+    tableaus, zeros = np.size(tableau.margin), functools.partial(np.zeros, dtype=np.float32)
+    # The basic variables are the first expert's weight, and the slack of each row.
+    basis = np.r_[1, np.zeros(experts - 1), np.ones(tableau.window), 0].astype(np.int8)
+    weights = np.pad(equal, (0, int(signed))).astype(np.float32)
+    record = {name: np.zeros((), np.int32) for name in ("entered", "seen", "status")}
+    record |= {"basis": np.tile(basis, (tableaus, 1)), "window": zeros((tableau.window, experts))}
+    if tableau.gate:
+        record |= {"queue": zeros((tableau.gate.batch, experts)), "queued": record["seen"]}
+    if learner is not tableau:
+        members = tableaus + np.size(settings.rates) + signed * np.size(settings.signed_rates)
+        record |= {"averages": np.tile(weights[:experts], (tableaus, 1)), "losses": zeros(members)}
+        record |= {"pull": zeros(experts), "squares": zeros(())}
+    if signed:
+        shares = np.array(settings.signed_prior_shares, np.float32)
+        record |= {"coefficients": np.outer(shares, weights), "surprise": zeros(len(shares))}
+        weights *= 1 - (1 - shares).sum() / members  # Each member has an equal say.
+    return record | {"weights": weights}
 
 
 @functools.partial(jax.jit, static_argnames="signed")

@@ -3,12 +3,12 @@
 This file does not import scikit-learn, so that reading a saved model need not.
 """
 
+import functools
 import itertools
-import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
-from rpds import HashTrieMap
+from rpds import HashTrieMap, List
 
 from jaxcl._core.checks import NONE, instance
 from jaxcl._core.containers import checked, container
@@ -30,69 +30,52 @@ class ById(Mapping[Id, T]):
     """
 
     def __init__(self, entries: Mapping[Id, T] | Iterable[tuple[Id, T]] = ()) -> None:
-        numbered = {key: (i, key, value) for i, (key, value) in enumerate(dict(entries).items())}
-        self._entries: HashTrieMap[Id, tuple[int, Id, T]] = HashTrieMap(numbered)
-        self._arrivals = len(numbered)
+        given = dict(entries)
+        self._entries = HashTrieMap({key: (key, value) for key, value in given.items()})
+        self._newest_first: List[Id] = List(list(given)[::-1])  # The map has no order.
 
     def updated(self, changes: Mapping[Id, T]) -> Self:
         """Return a copy with these entries added or replaced."""
-        numbered = {
-            key: (*self._entries.get(key, (arrival, key))[:2], value)
-            for arrival, (key, value) in enumerate(changes.items(), self._arrivals)
-        }
-        return self._with(self._entries.update(numbered), self._arrivals + len(changes))
+        entries, order = self._entries, self._newest_first
+        for key, value in changes.items():
+            if (old := entries.get(key)) is None:
+                order = order.push_front(key)
+            entries = entries.insert(key, (old[0] if old else key, value))
+        return self._with(entries, order)
 
     def without(self, gone: Iterable[Id]) -> Self:
         """Return a copy that lacks these ids."""
-        entries = self._entries
-        for key in gone:
-            entries = entries.discard(key)
-        return self._with(entries, self._arrivals)
+        gone = set(gone)
+        entries = functools.reduce(HashTrieMap.discard, gone, self._entries)
+        return self._with(entries, List([key for key in self._newest_first if key not in gone]))
 
     def examples(self) -> list[Id]:
         """Return enough ids to show whether they are text or numbers: two, as one may be None."""
-        return list(itertools.islice(self._entries, 2))
+        return list(itertools.islice(self._newest_first, 2))
 
     def own(self, keys: Iterable[Id]) -> Iterator[Id]:
         """Yield the store's own objects for these ids, so that keeping them takes no new memory."""
-        return (self._entries[key][1] for key in keys)
-
-    def in_any_order(self) -> Iterator[T]:
-        """Yield the states one by one, for a search that may stop early."""
-        return (value for _, _, value in self._entries.values())
+        return (self._entries[key][0] for key in keys)
 
     def get_each(self, keys: Iterable[Id], default: T) -> list[T]:
         """Return the state of each id, or `default` for an id that has none."""
-        return [entry[2] if entry else default for entry in map(self._entries.get, keys)]
-
-    def items(self) -> Any:
-        """Return the ids with their states, in order of arrival."""
-        pairs: Any = self._entries.__reduce__()[1][0]  # Its iterators are seven times as slow.
-        entries = sorted((entry for _, entry in pairs), key=operator.itemgetter(0))
-        return {key: value for _, key, value in entries}.items()
-
-    def values(self) -> Any:
-        """Return the states, in order of arrival."""
-        return [value for _, value in self.items()]
+        return [entry[1] if entry else default for entry in map(self._entries.get, keys)]
 
     def __getitem__(self, key: Id) -> T:
-        return self._entries[key][2]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._entries
+        return self._entries[key][1]
 
     def __iter__(self) -> Iterator[Id]:
-        return (key for key, _ in self.items())
+        return reversed(list(self._newest_first))
 
     def __len__(self) -> int:
         return len(self._entries)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (dict(self.items()),)
+        return type(self), (dict(self),)
 
-    def _with(self, entries: Any, arrivals: int) -> Self:
+    def _with(self, entries: Any, newest_first: Any) -> Self:
         new = object.__new__(type(self))
-        new._entries, new._arrivals = entries, arrivals
+        new._entries, new._newest_first = entries, newest_first
         return new
 
 

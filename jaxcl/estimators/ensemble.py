@@ -8,18 +8,17 @@ import numpy as np
 from scipy.special import softmax
 
 from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
-from jaxcl._core.meshes import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.ensemble.contrasts import KINDS
 from jaxcl.ensemble.records import NEW
-from jaxcl.estimators import ensemble_editing
+from jaxcl.estimators import ensemble_state, ensemble_updates
 from jaxcl.estimators.base import BaseClassifier, update
-from jaxcl.estimators.ensemble_state import SETTINGS, Contrast, Population, User
+from jaxcl.estimators.ensemble_state import NEWCOMER, SETTINGS, Contrast, Population, User
 from jaxcl.estimators.options import checked_options, option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
 from jaxcl.ist.methods import METHODS
-from jaxcl.tables.batch import Batch, read_batch
+from jaxcl.tables.batch import read_batch
 from jaxcl.tables.votes import ExpertVotes, read_votes
 
 
@@ -94,7 +93,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         if self.margin != "auto" and (self.signed or self.settings is not None):
             raise ValueError("signed and settings are the committee's, and need margin='auto'")
         if state is not None and self.settings is not None:
-            self.check_unchanged(settings=state.settings)
+            self.check_unchanged(settings=state.kind.settings)
         super().check(state)
 
     @update
@@ -116,8 +115,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
             raise ValueError("votes has 0 rows, and fit needs at least one")
         ids.check_kinds("y and votes", batch.labels + read.labels)
         state = options._empty(read, batch.labels + read.labels)
-        state.check_memory(read, users=1)
-        return self._commit(state.with_offline_rows(read, _class_positions(batch, state)), batches)
+        return self._commit(ensemble_updates.with_offline_rows(state, read, batch), batches)
 
     @update
     def partial_fit(
@@ -164,8 +162,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
 
         every_class = {*state.classes, *(named if batch.labels else batch.declared)}
         state = state.with_classes(every_class, state.declared.union(batch.declared))
-        state.check_memory(read, len(batch.owners))
-        taught = state.taught(read, _class_positions(batch, state), batch.owners, batch.owner_codes)
+        taught = ensemble_updates.taught(state, read, batch)
         return self._commit_members(state, taught, batches, batch_id)
 
     def predict(self, votes: Any, user: Any = None, *, vote_classes: Any = None) -> np.ndarray:
@@ -210,8 +207,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         Args:
             user: An id. A user who is not known gets the offline model's weights.
         """
-        state = self.state_
-        return state.weights_of(user)[:, : state.columns.count]
+        return self._weights_and_bias(user)[0]
 
     def bias(self, user: Any = None) -> np.ndarray:
         """Return what is added to a user's score in each contrast. It is zero unless `signed`.
@@ -219,8 +215,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         Args:
             user: An id. A user who is not known gets the offline model's bias.
         """
-        state = self.state_
-        return state.weights_of(user)[:, state.columns.count :].sum(1)
+        return self._weights_and_bias(user)[1].sum(1)
 
     @update
     def reset_experts(self, *experts: Any) -> Self:
@@ -238,7 +233,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         if unknown := [expert for expert in experts if expert not in position]:
             ids.check_known("expert", unknown, names or range(count))
         if experts:
-            state = ensemble_editing.with_abstentions(state, [position[x] for x in experts])
+            state = ensemble_updates.with_abstentions(state, [position[x] for x in experts])
         return self._commit(state, self.batches_)
 
     @update
@@ -256,7 +251,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         state = self.state_
         columns = state.columns.extended(experts, "expert")
         order = [*range(state.columns.count), *[NEW] * len(experts)]
-        return self._commit(ensemble_editing.rearranged(state, columns, order), self.batches_)
+        return self._commit(ensemble_updates.rearranged(state, columns, order), self.batches_)
 
     @property
     def users_(self) -> list[Id]:
@@ -274,8 +269,14 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
 
     def _empty(self, votes: ExpertVotes, classes: list[Id]) -> Population:
         settings = self.settings or SETTINGS.check("settings", {})
-        with without_mesh():
-            return Population.empty(self._fixed_options(), settings, votes.columns, classes)
+        options = self._fixed_options()
+        return ensemble_state.empty_population(options, votes.columns, settings, classes)
+
+    def _weights_and_bias(self, user: Any) -> list[np.ndarray]:
+        state = self.state_
+        names, _ = self._read_ids(state, ids.plain(user, "user"), 1)
+        [weights] = state.weights(state.members.get_each(names, NEWCOMER))
+        return np.split(weights, [state.columns.count], axis=1)
 
     def _logits(self, votes: Any, user: Any, vote_classes: Any) -> tuple[list[Id], np.ndarray]:
         """Return the classes, and each row's logits for them."""
@@ -296,16 +297,11 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         return [member.rows, *errors, status]
 
     def _after_forgetting(self, state: Population) -> Population | None:
-        classes, users = set(state.declared), state.members.in_any_order()
+        classes, users = set(state.declared), iter(state.members.values())
         while len(classes) < len(state.classes) and (user := next(users, None)):
             classes |= user.met
         return state.with_classes(classes, state.declared) if classes else None
 
     def _aligned(self, ours: Population, theirs: Population) -> tuple[Population, Population]:
         ids.check_kinds("the classes", theirs.classes, ours.classes)
-        return ensemble_editing.aligned(ours, theirs)
-
-
-def _class_positions(batch: Batch, state: Population) -> np.ndarray:
-    """Return each row's position among the model's classes."""
-    return np.array([state.contrasts.position[x] for x in batch.labels], int)[batch.label_codes]
+        return ensemble_updates.aligned(ours, theirs)

@@ -85,9 +85,8 @@ class PerIdEstimator(Estimator):
         The estimator's own docstring describes the columns.
         """
         state = self.state_
-        members = state.members.items()
-        rows = [self._summarise(state, member) for _, member in members]
-        index = pd.Index([name for name, _ in members], dtype=object, name=self._role)
+        rows = [self._summarise(state, member) for member in state.members.values()]
+        index = pd.Index(list(state.members), dtype=object, name=self._role)
         return pd.DataFrame(rows, index, list(self._summary))
 
     @classmethod
@@ -120,7 +119,8 @@ class PerIdEstimator(Estimator):
     ) -> Self:
         """End a `partial_fit`: store the members that it taught, and the id of its batch."""
         members = state.members.updated(taught)
-        batches = batches.with_batch(batch_id, members.own(taught))
+        if batch_id is not None:
+            batches = batches.with_batch(batch_id, members.own(taught))
         return self._commit(replace(state, members=members), batches)
 
     # What subclasses may override.

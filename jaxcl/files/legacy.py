@@ -228,13 +228,11 @@ def _ensemble(
     fixed |= {"gate_batch": batch, "gate_threshold": None if threshold is None else int(threshold)}
     fixed |= {"contrasts": "tree" if state["tree"] else "pairs"}
     settings = ensemble_state.SETTINGS.check("settings", recipe.get("settings", FIRST_SETTINGS))
-    kind = ensemble_state.lane_kind(fixed, settings, columns.count)
-    blank = kind.blank(tuple(recipe.get("added", ())))
 
     tables, (owners, contrasts, is_soft) = [], tensors["lanes"].T
     require(np.isin(is_soft, (0, 1)).all(), "a window is of no kind")
     for rows, windows in [(is_soft == 0, "hard_windows"), (is_soft == 1, "soft_windows")]:
-        record = {x: tensors[f"record.{x}"][rows] for x in kind.shapes if x != "window"}
+        record = {name: values[rows] for name, values in _under("record.", tensors).items()}
         record["window"] = tensors[windows]
         if rows.any():
             tables.append(ensemble_state.LaneTable(owners[rows] + 1, contrasts[rows], record))
@@ -242,13 +240,13 @@ def _ensemble(
         options=fixed,
         columns=columns,
         settings=settings,
+        added=tuple(recipe.get("added", ())),
         classes=state["classes"],
         declared=frozenset(state["declared"]),
         users=users,
         tallies=tensors["tallies"],
         met=tensors["met"],
         tables=tuple(tables),
-        blank=kind.unpack([blank]),
     )
     if version > 1:
         return Learned(population, _batches(state, tensors, users))

@@ -13,7 +13,7 @@ from sklearn.base import clone
 import jaxcl
 from jaxcl import OnlineClassifier, PersonalizedEnsemble
 from jaxcl.estimators.learned import BatchLog, Learned
-from tests.estimators.samples import ballots
+from tests.estimators.samples import EXPERTS, ballots
 
 
 def spoiled(value, path, edit):
@@ -58,7 +58,9 @@ def stream():
         ("options.method", lambda x: "guess"),
         ("columns.count", lambda x: x + 1),
         ("settings.memory", lambda x: 2.0),
-        ("blank.weights", lambda x: x * np.nan),
+        ("added", lambda x: (99,)),
+        ("added", lambda x: tuple(range(EXPERTS))),
+        ("tables.0.record.weights", lambda x: x * np.nan),
         ("tables.0.owners", lambda x: x * 0),
         ("tables.0.owners", lambda x: x + 9),
         ("tables.0.contrasts", lambda x: x + 1),
@@ -89,6 +91,7 @@ def test_an_unsound_ensemble_is_refused(path, edit, tmp_path):
         ("layout.origin", lambda x: x * np.nan),
         ("layout.opening", lambda x: np.zeros((3, 2))),
         ("layout.encoding.blank", lambda x: frozenset({1})),
+        ("layout.encoding.blank", lambda x: frozenset({9})),
         ("layout.columns.count", lambda x: x + 1),
         ("stream.log.rows", lambda x: x + 1),
         ("stream.log.mistakes", lambda x: 99),

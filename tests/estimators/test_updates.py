@@ -7,13 +7,14 @@ import copy
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
-from jaxcl import ContinualClassifier, PersonalizedEnsemble
-from jaxcl.ensemble import lanes
+from jaxcl import ContinualClassifier, PersonalizedEnsemble, save
+from jaxcl.ensemble import lanes, records
 from jaxcl.estimators.by_id import ById
 from tests.estimators.samples import ballots, blobs
 
@@ -66,6 +67,59 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     lines = result.stdout.decode().splitlines()
     assert lines[:2] == ["12", "12"], result.stderr
     assert ["spawn" in line for line in lines[2:]] == [True] * 3
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it cannot fork")
+def test_a_server_may_load_and_predict_before_it_forks_and_a_worker_after(tmp_path):
+    program = """
+import multiprocessing, sys, jax, jaxcl, numpy as np
+from jaxcl._core.forks import check_not_forked
+def load_and_predict():
+    jaxcl.PersonalizedEnsemble(vote_classes=[0, 1], signed=True).predict([[0, 1]])
+    for path in sys.argv[2:]:
+        model = jaxcl.load(path)
+        fill = model.classes_[0] if isinstance(model, jaxcl.PersonalizedEnsemble) else 0
+        model.predict(np.full((1, model.n_features_in_), fill))
+        jaxcl.save(model, sys.argv[1])
+    return "predicted"
+def use_jax():
+    check_not_forked()
+    return int(jax.numpy.ones(2).sum())
+def in_a_worker(job):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(job).get(100))
+load_and_predict()
+in_a_worker(use_jax)  # This is refused if the server has started JAX.
+use_jax()
+in_a_worker(load_and_predict)
+"""
+    data, new = Path(__file__).parents[1] / "data", [tmp_path / "users", tmp_path / "classifier"]
+    save(PersonalizedEnsemble().partial_fit(VOTES, LABELS).add_experts("new"), new[0])
+    save(ContinualClassifier().fit(X, Y), new[1])
+    names = "added-expert", "gated", "signed-tree", "diagonal"
+    old = [data / "estimators-973cd4c" / f"{name}.jaxcl" for name in names]
+    old += [data / "ensemble-format-1.jaxcl", data / "signed-format-2.jaxcl"]
+    command = [sys.executable, "-c", program, tmp_path / "copy", *new, *old]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.stdout.split() == ["2", "predicted"], result.stderr
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"signed": True, "settings": {"margins": 0.2, "prior_shares": 0.1, "rates": (1, 2, 3)}},
+        {"margin": 0.3, "prior_share": 0.2, "gate_threshold": 2, "method": "published"},
+    ],
+)
+def test_the_blank_lane_that_numpy_makes_is_the_learners_own(options):
+    model = PersonalizedEnsemble(**options).partial_fit(VOTES[:0], [], classes=[0, 1])
+    kind = model.state_.kind
+    prior = np.r_[np.full(kind.experts, 1 / kind.experts), [0] * kind.signed].astype(np.float32)
+    expected = jax.jit(lambda: records._rest(kind.learner, kind.learner.init(prior)))()
+    assert kind.blank_record.keys() == expected.keys()
+    for name, values in kind.blank_record.items():
+        np.testing.assert_allclose(values, expected[name], atol=1e-7, err_msg=name, strict=True)
 
 
 def test_an_ensemble_learns_where_jax_has_no_cpu(monkeypatch):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl import ensemble, ist
-from jaxcl._core.checks import format_bytes, number, require, settings_of, several
+from jaxcl._core.checks import check_choice, format_bytes, number, require, settings_of, several
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import array, checked, container
 from jaxcl._host import ids
@@ -23,6 +23,7 @@ from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit
 from jaxcl.ensemble.contrasts import ContrastTable, outputs
 from jaxcl.ensemble.lanes import Lane, LaneKind, shared_kind
 from jaxcl.estimators.by_id import ById, Roster
+from jaxcl.ist.methods import METHODS
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.votes import ExpertVotes
 
@@ -235,11 +236,12 @@ class StoredPopulation:
     def check(self) -> None:
         """Refuse fields that contradict each other."""
         ids.check_saved("users", self.users)
+        check_choice("its method", self.options["method"], METHODS)
+        require(set(self.added) < set(range(self.columns.count)), "its added experts do not fit")
         classes = self.declared.union(itertools.compress(self.classes, self.met.any(0)))
         require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
         require((self.tallies <= self.tallies[:, :1]).all(), "a user has more mistakes than rows")
         sizes, keys = (len(self.users) + 1, len(self.empty.contrasts.all)), [np.zeros(0, int)]
-        require(set(self.added) < set(range(self.columns.count)), "its added experts do not fit")
         for table in self.tables:
             self.empty.kind.check(table.record, len(table.owners))
             keys.append(np.ravel_multi_index((table.owners, table.contrasts), sizes))

@@ -14,7 +14,7 @@ from benchmarks.common import harness, hindsight, image_streams, tables
 from jaxcl import ContinualClassifier
 from jaxcl._core import empirical
 from jaxcl.selection.choice import Choice
-from jaxcl.selection.forecast import summary
+from jaxcl.selection.forecast import forecast
 
 RANKING = {
     "RANKING_DISCOUNT_FOR_OVERDISPERSION": (0.0, 0.2, 0.4, 0.6, 0.9),
@@ -101,17 +101,18 @@ def sweep(model, X, y):
     search, errors = model.predictor().search, hindsight.errors(model, X, y)
     linear = [each for each in errors if each.rule == "discriminant"]
     first, _ = search.best_linear()
-    trial = search.trial(search.ranking_splits, list(errors), known=False)
+    trial = search.trial(search.splits(search.ranked_on), list(errors))
 
     def chosen():
         best = trial.best(linear)
         alike = (each for each in errors if each.keywords["target"] == best.keywords["target"])
         return best, trial.best([best, *(each for each in alike if each.rule == "mixture")])
 
-    def forecast(settings):
+    def judged(settings):
         choice, truth = Choice(settings, baseline=baseline, spread=first.spread), errors[settings]
-        error, low, high = summary(trial.assess(choice, calibrate=False).outcomes)
-        return [abs(error - truth), low <= truth <= high, high - low]
+        outcomes = trial.assess(choice, calibrate=False).outcomes
+        told = forecast(outcomes, model.tasks_, len(model.classes_))
+        return [abs(told.error - truth), told.low <= truth <= told.high, told.high - told.low]
 
     baseline, best = chosen()
     for name, values in (RANKING | FORECASTING | NOVELTY).items():
@@ -120,7 +121,7 @@ def sweep(model, X, y):
                 if name in RANKING:
                     found = [[errors[chosen()[1]] - min(errors.values())]]
                 elif name in FORECASTING:
-                    found = [forecast(baseline), forecast(best)]
+                    found = [judged(baseline), judged(best)]
                 else:
                     found = [[model.is_novel(X, rate).mean() for rate in FALSE_ALARMS]]
             yield from ((name, value, figures) for figures in found)

@@ -1,11 +1,9 @@
 """How every Gaussian rule that the default chooses among would have fared."""
 
-import itertools
 
 from jaxcl.rules import registry
-from jaxcl.selection import mixtures
 from jaxcl.selection.choice import Settings
-from jaxcl.selection.search import scores
+from jaxcl.selection.search import in_groups, scores
 
 
 def errors(model, X, y):
@@ -15,15 +13,13 @@ def errors(model, X, y):
     search, chosen = predictor.search, predictor.fitted.selection.choice
     folds, X = search.folds, search.view.standardised(X)
     linear = registry.module("discriminant").candidates(folds.whole, None)
-    groups = [[Settings.of("discriminant", **each)] for each in linear]
-    kinds = mixtures.affordable_kinds(folds, strangers=False)
+    among = [Settings.of("discriminant", **each) for each in linear]
     for target in ("identity", "variance"):
         like = (chosen.baseline or chosen.settings).but(target=target)
-        among = mixtures.candidates("mixture", folds, like, kinds, None)
-        groups += [list(x) for _, x in itertools.groupby(among, lambda x: x.linear_part)]
+        among += search.mixtures("mixture", like, search.affordable_kinds())
     found = {}
-    for alike in groups:
-        scorer = search.fit(mixtures.together(alike, folds.whole.features), folds.whole)
+    for joined, alike in in_groups(among, folds.whole.features).items():
+        scorer = search.fit(joined, folds.whole)(None)
         answers = scores(scorer, X, None, search.present).argmax(-1).reshape(len(alike), -1)
         found |= dict(zip(alike, (model.classes_[answers] != y).mean(1).tolist(), strict=True))
     return found

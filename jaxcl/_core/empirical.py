@@ -48,15 +48,13 @@ ROWS_TO_CALIBRATE = 3.5
 # Each was switched off on 12 problems: 190 to 1,500 training rows of USPS, WISDM, UCI HAR,
 # Banking77, digits and breast cancer, judged on other training rows. Figures are with -> without.
 #
-# `Margins.overdispersion`: error 8.13 -> 8.47%; forecast off by 1.5 -> 2.4 points.
+# `Modelled._overdispersion`: error 8.13 -> 8.47%; forecast off by 1.5 -> 2.4 points.
 # `KNEES`, for the discriminant: log loss 0.310 -> 0.330.
-# `spread`, for a shared covariance: the interval holds on 11 -> 7 problems.
-# `spread`, for the rows that folds leave out: forecast off by 1.50 -> 1.62 points.
+# `final_spread`, for a shared covariance: the interval holds on 11 -> 7 problems.
+# `final_spread`, for the rows that folds leave out: forecast off by 1.50 -> 1.62 points.
 # `held_out.fine_turns`: forecast off by 1.33 -> 1.46 points.
 # `novelty._excess_by_parts`, against the estimate by traces: the same mean rate of false alarms,
 #   but asked for 1%, the worst is 2.6 -> 4.0%.
-# `few_rows._reliability`, on two or three rows a class: log loss 0.912 -> 0.898, so it shows no
-#   gain. It stays only because released probabilities would move by up to 0.1 without it.
 #
 # In tuning, on four problems each:
 # `proxies.least_squares`, on digits with three bad tasks: mean error 5.3 -> 5.9%.

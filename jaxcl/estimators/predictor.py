@@ -1,6 +1,6 @@
 """Answers a `ContinualClassifier`'s queries: it turns ids into numbers, and keeps what it fitted.
 
-The first prediction after learning goes `stats` -> `selection.choose` -> a rule's `fit`. Later ones
+The first prediction after learning goes `stats` -> `Search.select` -> a rule's `fit`. Later ones
 go straight to `rules.fitted.evaluate`. Nothing here imports scikit-learn, and only the voting rules
 load optax or compile, so a saved model answers as soon as it is read.
 """
@@ -24,7 +24,7 @@ from jaxcl.estimators.learned import FittedAttributes, Learned
 from jaxcl.features.encoding import with_random_features
 from jaxcl.rules import registry
 from jaxcl.rules.fitted import ABSENT, Rule, evaluate, passes, probabilities
-from jaxcl.selection import Search, choose, search_for, sets
+from jaxcl.selection import Search, calibration, search_for
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
@@ -32,6 +32,7 @@ from jaxcl.tables.rows import Rows, read_rows_to_predict
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
 SHARE = number("(0, 1)")
+REQUESTED_OPTIONS = (*registry.RULE_OPTIONS, "unknown_task", "task_classes", "keep_rows")
 
 
 @container
@@ -55,10 +56,7 @@ def request_of(options: Any, state: Any) -> Request:
     ids.check_kinds("class_weight and the classes", by_class, state.classes)
     return Request(
         options.rule,
-        tuple((name, getattr(options, name)) for name in registry.RULE_OPTIONS),
-        strangers=options.unknown_task == "shared",
-        all_classes=options.task_classes == "all",
-        keep_rows=options.keep_rows,
+        tuple((name, getattr(options, name)) for name in REQUESTED_OPTIONS),
         memory=parse_bytes(options.memory),
         task_weights=_in_order("task_weights", options.task_weights, state.tasks),
         class_weights=_in_order("the weights in class_weight", by_class, state.classes),
@@ -122,10 +120,8 @@ class Predictor(FittedAttributes):
         """Read a table. Every query takes the result too, so text need be embedded only once."""
         if isinstance(X, Rows):
             return X
-        state, options = self.state, self.options
-        return read_rows_to_predict(
-            X, state.columns, state.encoding, options, "ContinualClassifier"
-        )
+        columns, encoding = self.state.columns, self.state.encoding
+        return read_rows_to_predict(X, columns, encoding, self.options, "ContinualClassifier")
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Return each row's label."""
@@ -140,16 +136,16 @@ class Predictor(FittedAttributes):
         SHARE.check("coverage", coverage)
         if not self.options.keep_rows:
             raise ValueError("sets need real rows: learn with keep_rows, such as keep_rows=100")
-        return self._answers(X, task, lambda x, own: sets.members(x, self._outcomes(own), coverage))
+        return self._answers(X, task, lambda x, t: calibration.sets(x, self._outcomes(t), coverage))
 
     def novelty(self, X: Any) -> np.ndarray:
         """Return how strange each row is."""
         table, novelty = self.read(X), self._novelty
         scores = np.zeros(len(table.X))
-        for some in passes(novelty, np.arange(len(scores)), len(self._labels)):
+        for some in passes(novelty.distances, np.arange(len(scores)), len(self._labels)):
             with np.errstate(over="ignore"):
                 features = with_random_features(self._encoded(table, some), self.state.relu_weights)
-                scores[some] = novelty.scores(novelty.view.standardised(features))
+                scores[some] = novelty.distances(novelty.view.standardised(features)).min(1)
         return scores
 
     def usual_novelty(self, false_alarms: float) -> float:
@@ -165,7 +161,7 @@ class Predictor(FittedAttributes):
     def describe_rule(self) -> str:
         """Put the rule for an unknown task into words."""
         if self._family.votes:
-            return registry.module(self.options.rule).describe(**dict(self.request.options))
+            return registry.module(self.options.rule).describe(**vars(self.options))
         settings = self._choice(None).settings
         return registry.module(settings.rule).describe(**settings.keywords)
 
@@ -197,7 +193,7 @@ class Predictor(FittedAttributes):
         if task not in self._choices:
             selection, known = self.fitted.selection, task is not None
             if selection is None or (known and selection.known is None):
-                selection = choose(self.search, selection, known=known)
+                selection = self.search.select(selection, known=known)
                 self.fitted = replace(self.fitted, selection=selection)
             own = selection.for_task(self.state.task_rows(task)) if known else selection.choice
             self._choices[task] = own
@@ -252,17 +248,17 @@ class Predictor(FittedAttributes):
     def _by_task(self, task: Any, rows: int) -> list[tuple[int | None, np.ndarray]]:
         """List each task's number, or None if it is unknown, with the positions of its rows."""
         if task is None:
-            return [(None, np.arange(rows))] * (rows > 0)
+            return [(None, np.arange(rows))] if rows else []
         tasks, codes = ids.encode_owners(task, "task", rows)
         ids.check_kinds("task", tasks, self.tasks_[-1:])
-        if not self.request.strangers:
+        if self.options.unknown_task == "error":
             advice = ". unknown_task='shared' allows others."
             ids.check_known("task", tasks, self._task_numbers, advice)
         return [(self._task_numbers.get(tasks[code]), own) for code, own in rows_by_code(codes)]
 
     def _allowed(self, rule: Rule, task: int | None) -> np.ndarray:
         """Mark the classes that a task may be given, and warn if it has shown only a few."""
-        if task is None or self.request.all_classes:
+        if task is None or self.options.task_classes == "all":
             return rule.present
         name, own, in_all = self.tasks_[task], self.state.task_rows(task), self.state.class_rows
         if not (allowed := rule.present & (own > 0)).any():
@@ -270,7 +266,7 @@ class Predictor(FittedAttributes):
             raise ValueError(f"no class of task {name!r} has any weight. {advice}")
         count = np.count_nonzero(own)
         lacks_some = (in_all > own)[own > 0].all() and count < np.count_nonzero(in_all)
-        if lacks_some and (self.request.strangers or count == 1):
+        if lacks_some and (self.options.unknown_task == "shared" or count == 1):
             has = f"task {name!r} has rows only of {ids.listing(self._labels[own > 0].tolist())}"
             advice = 'task_classes="all" lets it choose among all.'
             warn(FewClassesWarning(f"{has}, so no other class is predicted for it. {advice}"))

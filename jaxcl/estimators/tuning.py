@@ -14,9 +14,7 @@ from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators.predictor import Predictor
-from jaxcl.rules.registry import FAMILIES
-from jaxcl.selection.judges import Judge, PairJudge
-from jaxcl.selection.weighting import GOALS
+from jaxcl.selection.weighting import GOALS, Judge, PairJudge
 
 
 class Tuning:
@@ -27,7 +25,7 @@ class Tuning:
         state, options = predictor.state, predictor.options
         other = held_out or state
         own, cells = (_cells(each, each.statistics(options)) for each in (state, other))
-        has_pairs = FAMILIES[options.rule].has_pair_errors
+        has_pairs = options.rule == "oscl"
         by_pairs = errors == "pairs" or (errors == "auto" and has_pairs and cells <= own)
         if by_pairs and not has_pairs:
             raise ValueError(f"errors='pairs' needs rule='oscl', not {options.rule!r}")

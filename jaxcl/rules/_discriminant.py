@@ -5,9 +5,8 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, cholesky, solve_lower
-from jaxcl.rules._from_cells import from_cells
-from jaxcl.rules.covariances import TARGETS, log_priors, mean_noise, shrunk
-from jaxcl.rules.fitted import Linear, Rule
+from jaxcl.rules.covariances import TARGETS, mean_noise, shrunk
+from jaxcl.rules.fitted import Linear, Rule, from_cells, log_priors
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 

@@ -12,9 +12,8 @@ from jaxcl._core import arrays
 from jaxcl._core.arrays import Tensor, cholesky, matmul, namespace, solve_lower
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import container
-from jaxcl.rules._from_cells import from_cells
-from jaxcl.rules.covariances import TARGETS, log_priors, mean_noise, shrunk
-from jaxcl.rules.fitted import ABSENT, Rule
+from jaxcl.rules.covariances import TARGETS, mean_noise, shrunk
+from jaxcl.rules.fitted import ABSENT, Rule, from_cells, log_priors
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 

@@ -5,9 +5,8 @@ from typing import Any
 from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, add_diagonal, cholesky, divide, matmul, solve_lower
-from jaxcl.rules._from_cells import from_cells
 from jaxcl.rules.covariances import TARGETS, normal_equations, target_diagonal
-from jaxcl.rules.fitted import Linear, Rule
+from jaxcl.rules.fitted import Linear, Rule, from_cells
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 

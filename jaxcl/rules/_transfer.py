@@ -8,8 +8,7 @@ from jaxcl._core import empirical
 from jaxcl._core.arrays import Tensor, cholesky, divide, eigh, matmul, namespace, solve_lower
 from jaxcl._core.containers import container
 from jaxcl.rules import _discriminant, covariances
-from jaxcl.rules._from_cells import from_cells
-from jaxcl.rules.fitted import Rule
+from jaxcl.rules.fitted import Rule, from_cells, log_priors
 from jaxcl.stats import Cells
 from jaxcl.stats.moments import Moments
 
@@ -47,7 +46,7 @@ class Transfer:
 
         rows = divide(weights, weights.sum(-1, keepdims=True)) * counts.sum(-1, keepdims=True)
         learned = (self.class_shares > 0).astype(X.dtype).sum()
-        priors = covariances.log_priors(rows + empirical.SMALL_TASK * learned * self.class_shares)
+        priors = log_priors(rows + empirical.SMALL_TASK * learned * self.class_shares)
         precisions, Z = 1 / (1 + uncertainty), matmul(X, self.basis.T)
         Z = Z[:, None] if wanted.ndim == 2 else Z
         varying = matmul(Z, (precisions * means).mT) - matmul(Z**2, precisions.mT) / 2

@@ -1,8 +1,9 @@
-"""Covariances and priors that several rules, and the search among them, work out from moments."""
+"""Covariances that several rules, and the search among them, work out from moments."""
+
+import numpy as np
 
 from jaxcl._core import arrays, empirical
 from jaxcl._core.arrays import Tensor, diagonal, divide, matmul, namespace, solve_lower
-from jaxcl.rules.fitted import ABSENT
 from jaxcl.stats.moments import Moments, Pooling
 
 # The diagonals to shrink toward, and what `describe_rule` calls each. The estimator divides columns
@@ -35,6 +36,22 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     return arrays.add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
 
 
+def estimated_shrinkage(moments: Moments) -> float:
+    """Return how far to shrink the pooled covariance toward the identity, without any folds.
+
+    This is the oracle approximating shrinkage of Chen, Wiesel, Eldar and Hero, "Shrinkage
+    Algorithms for MMSE Covariance Estimation", 2010.
+    """
+    scatter, features = moments.scatter("class"), np.count_nonzero(moments.variances)
+    trace, counts = float(scatter.trace()), moments.by_class.counts
+    squares = sum(float(np.square(row / trace).sum()) for row in scatter) if trace > 0 else 0
+    if features < 2 or squares <= 1 / features:
+        return 1.0
+    freedom, rest = float(np.maximum(counts - 1, 0).sum()), 1 - 2 / features
+    share = (rest * squares + 1) / max((freedom + rest) * (squares - 1 / features), 1)
+    return min(float(f"{share:.2g}"), 1.0)
+
+
 def whitened(factor: Tensor, covariance: Tensor) -> Tensor:
     """Return a covariance in the coordinates that a lower Cholesky factor whitens."""
     return solve_lower(factor, solve_lower(factor, covariance).T)
@@ -44,13 +61,6 @@ def mean_noise(moments: Moments, pooling: Pooling, factor: Tensor) -> Tensor:
     """Return what each mean's sampling error adds, on average, to half a squared distance."""
     trace = diagonal(whitened(factor, moments.covariance("class"))).sum()
     return divide(trace / 2, pooling.counts)
-
-
-def log_priors(weights: Tensor) -> Tensor:
-    """Return the log of each weight's share along the last axis, or `ABSENT` for a zero."""
-    xp, total = namespace(weights), weights.sum(-1, keepdims=True)
-    logs = xp.log(xp.where(weights > 0, weights, 1)) - xp.log(xp.where(total > 0, total, 1))
-    return xp.where(weights > 0, logs, ABSENT)
 
 
 def normal_equations(moments: Moments) -> tuple[Tensor, Tensor]:

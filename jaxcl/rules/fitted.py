@@ -1,9 +1,12 @@
-"""A fitted rule, and how it turns rows into logits.
+"""A fitted rule: how it turns rows into logits, and how the public functions make one from cells.
 
 A `Rule` holds what all rules share: the scaling of rows, the classes that were learned and the
 temperature. Its `scorer` is the part that differs from rule to rule.
 """
 
+import functools
+from collections.abc import Callable
+from numbers import Real
 from typing import Any, Protocol
 
 import jax
@@ -13,14 +16,20 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, matmul, namespace
+from jaxcl._core.checks import check_choice
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.features.encoding import with_random_features
+from jaxcl.rules.covariances import TARGETS
+from jaxcl.stats import Cells
+from jaxcl.stats.moments import of_cells
 
 ABSENT = -1e30  # The logit of a class that is ruled out. Unlike -inf, zero times it is zero.
 NUMBERS_PER_PASS = 2**20  # So many intermediate numbers stay in a core's cache.
 FEWEST_ROWS_PER_PASS, MOST_ROWS_PER_PASS = 256, 8192
+
+SHARES = ("shrinkage", "blend")  # These lie in [0, 1]. Other settings are finite and not negative.
 
 
 class Status(Flags):
@@ -79,6 +88,13 @@ class Rule:
     status: Tensor
     projection: Tensor | None = None  # (columns, count) of random ReLU features to append
     knee: Tensor | None = None  # the gap to the best score at which `softened` bends
+
+
+def log_priors(weights: Tensor) -> Tensor:
+    """Return the log of each weight's share along the last axis, or `ABSENT` for a zero."""
+    xp, total = namespace(weights), weights.sum(-1, keepdims=True)
+    logs = xp.log(xp.where(weights > 0, weights, 1)) - xp.log(xp.where(total > 0, total, 1))
+    return xp.where(weights > 0, logs, ABSENT)
 
 
 def softened(scores: Tensor, knee: Tensor | None) -> Tensor:
@@ -156,3 +172,45 @@ def logits(
     allowed = True if allowed is None else allowed
     allowed = broadcast("allowed", allowed, rows=len(X), classes=len(rule.present))
     return _compiled_evaluate(rule, X, task, allowed.astype(bool))
+
+
+@any_mesh
+def from_cells(
+    fit: Callable[..., Scorer],
+    cells: Cells,
+    task_weights: ArrayLike | None,
+    numbers: dict[str, ArrayLike],
+    **choices: Any,
+) -> Rule:
+    """Fit a rule by `fit(moments, **numbers, **choices)`. Numbers are traced, choices static."""
+    check_choice("target", choices["target"], TARGETS)
+    weights = jnp.ones(len(cells.means)) if task_weights is None else jnp.asarray(task_weights)
+    check_shape("task_weights", weights, tasks=len(cells.means))
+    for name, value in numbers.items():
+        check_shape(name, value)
+        if isinstance(value, Real) and not _in_range(name, float(value)):
+            limits = "in [0, 1]" if name in SHARES else "finite and not negative"
+            raise ValueError(f"{name} must be {limits}, not {value!r}")
+    weights, numbers = jax.tree.map(lambda x: jnp.asarray(x, cells.means.dtype), (weights, numbers))
+    return _fit(fit, cells, weights, numbers, tuple(choices.items()))
+
+
+def _in_range(name: str, value: Tensor) -> Tensor:
+    return (value >= 0) & (value <= (1 if name in SHARES else 1e38))
+
+
+@functools.partial(jax.jit, static_argnames=("fit", "choices"))
+def _fit(fit: Callable, cells: Cells, weights: Array, numbers: dict, choices: tuple) -> Rule:
+    moments, centre = of_cells(cells)
+    usable = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
+    moments = moments.weighted(jnp.where(usable, weights, 1)[moments.task])
+    scorer, present = fit(moments, **numbers, **dict(choices)), moments.by_class.weights > 0
+    leaves = jax.tree.leaves((scorer, centre, moments.variances))
+    faults = {
+        Status.EMPTY: ~present.any(),
+        Status.NOT_FINITE: ~jnp.array([jnp.isfinite(leaf).all() for leaf in leaves]).all(),
+        Status.BAD_WEIGHTS: ~usable,
+        Status.BAD_SETTINGS: ~jnp.array([_in_range(*each) for each in numbers.items()]).all(),
+    }
+    status = sum(fault * jnp.int32(flag) for flag, fault in faults.items())
+    return Rule(scorer, present, centre, jnp.ones_like(centre), jnp.ones((), centre.dtype), status)

@@ -1,8 +1,17 @@
-"""The scorer that OSCL and SPCA share: a vote among contrasts. This module loads optax."""
+"""The rules that vote among contrasts. This module loads optax.
+
+A contrast is a pair of classes, or one class against the rest. Its direction is a sum of cells'
+means, each multiplied by its *label*. OSCL chooses the labels that minimise the predicted error.
+Its baseline, plain supervised PCA, labels the two sides +1 and -1.
+"""
+
+from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 
 from jaxcl import oscl
@@ -11,6 +20,8 @@ from jaxcl._core.containers import container
 from jaxcl.rules.fitted import ABSENT
 
 FEW_ROWS, MANY_ROWS = 16, 256  # Rows are scored in chunks of these two lengths, to compile little.
+# What runs before L-BFGS finishes the work, for each value of the estimator's `optimizer`.
+OPTIMIZERS = {"lbfgs": None, "adam": optax.adam(0.02), "sgd": optax.sgd(0.3, momentum=0.5)}
 
 
 @container
@@ -34,40 +45,61 @@ class Votes:
         votes = np.concatenate([oscl.tally(self.classifier, rows, layer, slots) for rows in chunks])
         return votes[: len(X), : len(allowed)]
 
-    def margins(self, X: Array, task: Array, allowed: Array) -> Array:
-        """Return each class's lead in its worst contest (rows, classes), in standard deviations.
 
-        A class that wins all its pairs has the largest margin, and unlike votes, margins have a
-        gradient. Each row has its own `task`, or -1, and its own `allowed` classes.
-        """
-        classifier, classes = self.classifier, allowed.shape[1]
-        layer = jnp.where(task < 0, -1, self.layer[task])
-        points = oscl.scores(classifier, X * self.scale + self.centre, layer)
-        if not classifier.layout.one_vs_all:
-            slots = classifier.present.shape[1]
-            first, second = oscl.pairs(slots).T
-            present = jnp.pad(allowed, ((0, 0), (0, slots - classes)))
-            contested = (present[:, first] & present[:, second]).T
-            points = points.T / classifier.deviations[:, -1:]
-            leads = jnp.where(contested, jnp.stack([points, -points]), -ABSENT)
-            whose = np.concatenate([first, second])
-            points = jax.ops.segment_min(leads.reshape(len(whose), -1), whose, slots).T
-        return jnp.where(allowed, points[:, :classes], ABSENT)
+def fit(
+    problem: oscl.Problem, weights: Array, rule: str, known: bool, weighted: bool, **options: Any
+) -> tuple[oscl.Classifier, Array]:
+    """Label the cells, and return the classifier that the labels give, with their status.
 
-
-@container
-class PosedProblem:
-    """What a voting rule learns from: OSCL's problem, and how tasks and rows map onto it.
-
-    The last three fields are those of `Votes`.
+    Args:
+        problem: The contrasts.
+        weights: A weight for each task.
+        rule: `"oscl"` or `"spca"`.
+        known: Whether the task will be known, so that OSCL may count on a threshold for each.
+        weighted: Whether SPCA multiplies each task's labels by its weight.
+        **options: The estimator's options. OSCL reads `optimizer`, and SPCA reads `placement`.
     """
+    if rule == "oscl":
+        threshold, optimizer = "task" if known else "shared", OPTIMIZERS[options["optimizer"]]
+        best = oscl.optimize(problem, weights, threshold=threshold, optimizer=optimizer)
+        return oscl.classifier(problem, best, placement="optimal"), best.status
+    plain = oscl.plain(problem)
+    labels = _reweighted(problem, plain.labels, weights) if weighted else plain.labels
+    plain = replace(plain, labels=labels, task_weights=weights / weights.sum())
+    return oscl.classifier(problem, plain, placement=options["placement"]), plain.status
 
-    problem: oscl.Problem
-    layer: Tensor
-    centre: Tensor
-    scale: Tensor
 
-    def votes(self, fit: oscl.Fit, placement: str) -> Votes:
-        """Make the scorer that these labels give."""
-        classifier = oscl.classifier(self.problem, fit, placement=placement)
-        return Votes(classifier, self.layer, self.centre, self.scale, fit.status)
+def _reweighted(problem: oscl.Problem, labels: Array, task_weights: Array) -> Array:
+    """Keep each side's total, or the direction would turn toward the mean of all rows."""
+    weights = task_weights[problem.owner.ravel()][problem.slots]
+    rows = problem.counts.ravel()[problem.slots]
+    result = jnp.zeros_like(labels)
+    for side in (labels > 0, labels < 0):
+        before, after = ((side * rows * each).sum(1, keepdims=True) for each in (1, weights))
+        factors = jnp.where(after > 0, weights * before / jnp.where(after > 0, after, 1), 1)
+        result += side * factors * labels
+    return result
+
+
+def margins(classifier: oscl.Classifier, X: Array, layer: Array, allowed: Array) -> Array:
+    """Return each class's lead in its worst contest (rows, classes), in standard deviations.
+
+    A class that wins all its pairs has the largest margin, and unlike votes, margins have a
+    gradient. Each row has its own `layer` of the grid, or -1, and its own `allowed` classes.
+    """
+    points, classes = oscl.scores(classifier, X, layer), allowed.shape[1]
+    if not classifier.layout.one_vs_all:
+        slots = classifier.present.shape[1]
+        first, second = oscl.pairs(slots).T
+        present = jnp.pad(allowed, ((0, 0), (0, slots - classes)))
+        contested = (present[:, first] & present[:, second]).T
+        points = points.T / classifier.deviations[:, -1:]
+        leads = jnp.where(contested, jnp.stack([points, -points]), -ABSENT)
+        whose = np.concatenate([first, second])
+        points = jax.ops.segment_min(leads.reshape(len(whose), -1), whose, slots).T
+    return jnp.where(allowed, points[:, :classes], ABSENT)
+
+
+def describe(rule: str, span: str, contrasts: str, **_: Any) -> str:
+    """Put the options into words."""
+    return f"OSCL, span {span}, {contrasts}" if rule == "oscl" else f"plain SPCA, {contrasts}"

@@ -1,11 +1,23 @@
-"""Finds the temperature that turns held-out scores into probabilities, and how good those are."""
+"""Turns scores into probabilities, by a temperature, and into sets of classes, by a threshold.
+
+A class is in a row's set if its odds are above a threshold that the true classes of most held-out
+rows passed. See Sadinle, Lei and Wasserman, "Least Ambiguous Set-Valued Classifiers with Bounded
+Error Levels", 2019, and for rows that take turns at being held out, Vovk, "Cross-Conformal
+Predictors", 2015.
+"""
 
 import numpy as np
+import scipy
+
+from jaxcl.rules.fitted import ABSENT, Scorer
+from jaxcl.selection.choice import Outcomes
+from jaxcl.stats.moments import Moments
 
 LOG_TEMPERATURES = (-6.0, 16.0)
 CLOSE_ENOUGH, MOST_STEPS = 1e-3, 30  # for the log of the temperature
 WIDEST_LEAD = 1e9
 LEAST_LOGIT = -40  # Less would add nothing, and its square would be a slow subnormal number.
+MOST_CLASSES = 256  # So many class means are enough to show how they lie.
 
 
 def judge(
@@ -62,8 +74,61 @@ def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> tuple[n
     scores[outcome, label] = -np.inf
     if rivals and scores.shape[1] > rivals:
         scores = np.sort(scores, axis=1)[:, -rivals:]
-    scores = np.ascontiguousarray(scores.T)
+    scores = np.ascontiguousarray(scores.T)  # NumPy reduces a short first axis much faster.
     contested = np.isfinite(own) & np.isfinite(scores.max(0))
-    if not contested.all():
-        scores, own = scores[:, contested], own[contested]
-    return np.clip(scores - own, -WIDEST_LEAD, WIDEST_LEAD), contested
+    leads = scores.compress(contested, 1) - own[contested]
+    return leads.clip(-WIDEST_LEAD, WIDEST_LEAD), contested
+
+
+def guess_temperature(scorer: Scorer, moments: Moments) -> float:
+    """Guess a temperature from how the class means lie, for too few rows to hold any out.
+
+    In n dimensions, a row's lead for one class over another varies by about 1 / sqrt(n) of the
+    lead at that class's mean. A lead of that size gets the logit 2.
+    """
+    present = moments.by_class.weights > 0
+    some = np.flatnonzero(present)[:MOST_CLASSES]
+    scores = scorer.scores(moments.by_class.means[some], None, present)[:, some].astype(float)
+    scores -= scores.mean(0)
+    scores -= scores.mean(1, keepdims=True)  # They are now the centred means' products.
+    freedom, trace = len(some) - 1, scores.trace()
+    if not trace > 0:
+        return 1.0
+    # The less alike the means' distances are, the fewer dimensions they truly have.
+    unevenness = (scores**2).sum() / trace**2 - 1 / freedom
+    dimensions = (1 + 2 / freedom) * (1 - 1 / freedom) / unevenness if unevenness > 1e-6 else np.inf
+    dimensions = min(max(dimensions, 1), np.count_nonzero(moments.variances), freedom * len(some))
+    return float(trace / freedom / (2 * dimensions**0.5))
+
+
+def sets(logits: np.ndarray, outcomes: Outcomes | None, coverage: float) -> np.ndarray:
+    """Mark the classes (rows, classes) in each row's set. Without measured outcomes, all are."""
+    threshold = -np.inf
+    if outcomes and outcomes.odds is not None and outcomes.weight is not None:
+        threshold = least(outcomes.odds, outcomes.weight, 1 - coverage)
+    return (logits > ABSENT / 2) & (log_odds(logits).astype(np.float32) >= threshold)
+
+
+def log_odds(logits: np.ndarray) -> np.ndarray:
+    """Return each class's log odds against the rest. Probabilities would round to a tie at 1."""
+    allowed, logits = logits > ABSENT / 2, np.maximum(logits, ABSENT).astype(float)
+    rows, best = np.arange(len(logits)), logits.argmax(1)
+    logits -= logits.max(1, keepdims=True)
+    shares = np.exp(logits)
+    others = np.log(np.maximum(shares.sum(1, keepdims=True) - shares, 1))
+    rivals = np.where(np.arange(logits.shape[1]) == best[:, None], ABSENT, logits)
+    others[rows, best] = scipy.special.logsumexp(rivals, axis=1)
+    return np.where(allowed, logits - others, -np.inf)
+
+
+def least(values: np.ndarray, weight: np.ndarray, share: float) -> float:
+    """Return a threshold that a new row's value falls below at most this `share` of the time.
+
+    The new row counts as one more among the held-out `values`, and may be the least of them. So
+    with too few rows the threshold is -inf.
+    """
+    order, weight = np.argsort(values), weight / weight.sum(dtype=float)
+    own = float(weight @ weight)
+    below = np.cumsum(weight[order]) - weight[order]
+    place = np.searchsorted(below + own, share * (1 + own) + 1e-9, side="right")
+    return float(values[order[place - 1]]) if place else -np.inf

@@ -27,10 +27,7 @@ class Request:
     """The estimator's options that bear on its rule. Equal requests give equal choices."""
 
     rule: str = static(one_of(*FAMILIES))
-    options: Pairs = static()  # those that only some rules read
-    strangers: bool = static()  # whether the rule must serve tasks that were never learned
-    all_classes: bool = static()  # whether a known task chooses among all classes, or its own
-    keep_rows: int = static()
+    options: Pairs = static()  # those that are passed on just as the user gave them
     memory: int = static()  # in bytes
     task_weights: tuple[float, ...] | None = static()  # by task number; the largest is 1
     class_weights: tuple[float, ...] | None = static()  # by class number; the largest is 1

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import scipy
 
+from jaxcl._core.arrays import divide
 from jaxcl._core.containers import container
 from jaxcl.selection.choice import Outcomes
 
@@ -47,14 +48,24 @@ def forecast(outcomes: Outcomes | None, tasks: Sequence[Any], classes: int) -> F
         guesses = np.full((classes, classes), 1 / classes)
         return Forecast(0.5, 0.0, 1.0, dict.fromkeys(tasks, 0.5), guesses, 0)
 
+    weight = np.ones(len(judged)) if outcomes.weight is None else outcomes.weight.astype(float)
+    weight = weight[judged] / weight.sum()
     label, predicted = outcomes.label[judged].astype(int), outcomes.predicted[judged]
-    task, weight = outcomes.task[judged], _weights(outcomes)[judged]
-    error, low, high = summary(outcomes)
-    totals, mistakes = (np.bincount(task, weight * x, len(tasks)) for x in (1, label != predicted))
-    per_task = dict(zip(tasks, _shares(mistakes, totals, error).tolist(), strict=True))
+    wrong, share = label != predicted, min(float(weight.sum()), 1.0)
+
+    def errors_by(codes: np.ndarray, count: int, otherwise: float) -> np.ndarray:
+        mistakes, totals = (np.bincount(codes[judged], weight * x, count) for x in (wrong, 1))
+        return np.where(totals > 0, divide(mistakes, totals), otherwise)
+
+    by_fold = errors_by(outcomes.fold, 0, np.nan)
+    error, rows = float(np.average(wrong, weights=weight)), max(round(share * outcomes.rows), 1)
+    figures = [error, *interval(error, rows, by_fold[by_fold >= 0], outcomes.allowance)]
+    # Rows that cannot be judged count as half wrong, with an interval from 0 to 1.
+    error, low, high = (share * np.array(figures) + (1 - share) * np.array([0.5, 0, 1])).tolist()
+    per_task = dict(zip(tasks, errors_by(outcomes.task, len(tasks), error).tolist(), strict=True))
     table = np.bincount(label * classes + predicted, weight, classes**2).reshape(classes, classes)
-    confusion = _shares(table, table.sum(1, keepdims=True), 1 / classes)
-    rows = max(round(weight.sum() * outcomes.rows), 1)
+    totals = table.sum(1, keepdims=True)
+    confusion = np.where(totals > 0, divide(table, totals), 1 / classes)
     return Forecast(error, low, high, per_task, confusion, rows, outcomes.measured)
 
 
@@ -63,30 +74,6 @@ def median_task(task: np.ndarray, rows: np.ndarray) -> int:
     sizes = np.bincount(task, rows)
     order = sizes.argsort(kind="stable")
     return int(order[np.searchsorted(sizes[order].cumsum(), sizes.sum() / 2)])
-
-
-def summary(outcomes: Outcomes) -> tuple[float, float, float]:
-    """Return the error and its interval. Rows that cannot be judged count as 0.5, from 0 to 1."""
-    judged = outcomes.fold >= 0
-    if not judged.any():
-        return 0.5, 0.0, 1.0
-    wrong = (outcomes.label != outcomes.predicted)[judged]
-    fold, weight = outcomes.fold[judged], _weights(outcomes)[judged]
-    share, totals = min(float(weight.sum()), 1.0), np.bincount(fold, weight)
-    by_fold = np.bincount(fold, weight * wrong)[totals > 0] / totals[totals > 0]
-    error, rows = float(np.average(wrong, weights=weight)), max(round(share * outcomes.rows), 1)
-    figures = np.array([error, *interval(error, rows, by_fold, outcomes.allowance)])
-    error, low, high = (share * figures + (1 - share) * np.array([0.5, 0, 1])).tolist()
-    return error, low, high
-
-
-def _weights(outcomes: Outcomes) -> np.ndarray:
-    weight = np.ones(len(outcomes.label)) if outcomes.weight is None else outcomes.weight
-    return weight.astype(float) / weight.sum(dtype=float)
-
-
-def _shares(parts: np.ndarray, totals: np.ndarray, otherwise: float) -> np.ndarray:
-    return np.where(totals > 0, parts / np.where(totals > 0, totals, 1), otherwise)
 
 
 def interval(error: float, rows: int, by_fold: np.ndarray, allowance: float) -> tuple[float, float]:

@@ -1,33 +1,132 @@
 """The turns of a cross-validation: what is learned in each, and the rows that it is judged on.
 
-Those are real rows if any were kept. Otherwise they are *surrogates*: made-up Gaussian rows with
-the fold's means and covariances, on which a linear score has the same mean and variance as on the
-real rows. *Exact* surrogates match those moments as a sample, and not only on average, so each
-part's mean quadratic score is the real one too.
+Statistics are kept in *parts*. A part is the rows of one cell that fell in one fold.
+
+A rule is judged on real rows if any were kept. Otherwise it is judged on *surrogates*: made-up
+Gaussian rows with the fold's means and covariances, on which a linear score has the same mean and
+variance as on the real rows. *Exact* surrogates match those moments as a sample, and not only on
+average, so each part's mean quadratic score is the real one too.
 """
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import scipy
 from numpy.random import Generator
 
-from jaxcl._core.containers import container
-from jaxcl.selection.folds import Folds, Splits
+from jaxcl._core.arrays import add_diagonal
+from jaxcl._core.codes import rows_by_code
+from jaxcl._core.containers import container, static
 from jaxcl.stats.forms import Ragged
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.scatter import MOST_FACTOR_ROWS, Scatter, principal_rows
+from jaxcl.stats.scatter import MOST_FACTOR_ROWS, principal_rows
+from jaxcl.stats.view import KeptRows, View
 
 # How many surrogates to draw in all. A few real rows are noisier than even the fewer draws.
 DRAWS, FEW_DRAWS, FEW_ROWS = 4000, 1000, 200
 MOST_KEPT_ROWS = 16_000
 MOST_SCORES = 2**22  # of one candidate: rows * classes
-MOST_TASKS_JUDGED = 32
 # A rule is hardly worse for losing this share of its rows, so fine turns aim at it.
 SHARE_LEFT_OUT, MOST_TURNS = 0.05, 10
 
 MOST_EXACT_NUMBERS = 2**26  # rows * features
+
+FEWEST_ROWS = 10  # With fewer, nothing is chosen, calibrated or forecast.
+ENOUGH_ROWS = 4000  # Holding out more would hardly change a choice or a forecast.
+ENOUGH_FREEDOM = 100  # degrees of freedom, to estimate the variance between parts
+MOST_FEATURES_CACHED = 2048  # Past this, a fold's covariance is worked out again, to save memory.
+
+
+@container
+class Folds:
+    """A view's parts under some task and class weights. The arrays have an entry for each part."""
+
+    natural: Moments  # with only the weights that the rows came with
+    fold: np.ndarray
+    rows: np.ndarray
+    form: str = static()  # of the stored covariances
+    few: bool = static()  # whether the classes have only a few rows each
+    kept: KeptRows | None = None
+    emphasis: np.ndarray | None = None  # the task's weight times the class's
+
+    @staticmethod
+    def of(view: View) -> "Folds":
+        """Take a view's folds, with no task or class weights."""
+        return Folds(view.moments, view.fold, view.store.rows, view.store.form, view.few, view.kept)
+
+    @functools.cached_property
+    def whole(self) -> Moments:
+        """The weighted moments of all folds."""
+        return self.natural if self.emphasis is None else self.natural.weighted(self.emphasis)
+
+    @functools.cached_property
+    def parts(self) -> np.ndarray:
+        """The numbers of the parts that have any weight."""
+        return np.flatnonzero(self.whole.weights > 0)
+
+    @functools.cached_property
+    def without(self) -> Callable[[int], Moments]:
+        """A function from a fold to the weighted moments of all other folds.
+
+        Moments remember their covariances, so keeping them saves each later trial that work.
+        """
+        whole, folds = self.whole, self.fold
+        keep = functools.lru_cache(None if whole.features <= MOST_FEATURES_CACHED else 0)
+        return keep(lambda fold: whole.weighted(folds != fold))
+
+    def effective_rows(self, parts: np.ndarray) -> float:
+        """Return how many equal rows would say as much as these parts' weighted rows."""
+        weights, counts = self.whole.weights[parts].astype(float), self.whole.counts[parts]
+        return float(weights.sum() ** 2 / (weights**2 / counts).sum())
+
+
+@container
+class Splits:
+    """Rules learn from `trained`, and are scored on `judged`.
+
+    Usually those are the same rows, perhaps weighted differently, and the folds take turns at being
+    held out. If they are `apart`, all of one is learned and all of the other is judged.
+    """
+
+    trained: Folds
+    judged: Folds
+    known: bool = static(default=False)  # whether a rule is told each row's task
+    all_classes: bool = static(default=False)  # whether a known task may get classes not its own
+    told: np.ndarray | None = None  # each judged task's number among the trained tasks, or -1
+    apart: bool = static(default=False)
+    thorough: bool = static(default=False)  # whether to judge every fold and task, however many
+
+    def by_task(self, part: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Group judged rows by their part's task.
+
+        Yields:
+            The task's number as a rule is told it, the rows, and the classes that they may get.
+        """
+        moments = self.trained.natural
+        for task, rows in rows_by_code(self.judged.natural.task[part]):
+            told = task if self.told is None else int(self.told[task])
+            own = np.bincount(moments.label[moments.task == told], minlength=moments.classes) > 0
+            yield told, rows, own | (told < 0 or self.all_classes)
+
+    def held_out_parts(self, exact: bool = False) -> dict[int | None, np.ndarray]:
+        """Map each fold to hold out to its parts. If the splits are apart, the one key is None.
+
+        Just enough folds are held out. Trials on `exact` surrogates also compare parts with each
+        other, so they may need more.
+        """
+        judged, parts = self.judged, self.judged.parts
+        if self.apart:
+            return {None: parts}
+        sizes = np.bincount(judged.fold[parts], judged.rows[parts])
+        usable = np.flatnonzero((sizes > 0) & (sizes < sizes.sum()) & (sizes.sum() >= FEWEST_ROWS))
+        needed = int(np.searchsorted(sizes[usable].cumsum(), ENOUGH_ROWS)) + 1
+        if exact:
+            cells = len(np.unique(judged.natural.cell[parts]))
+            needed = max(needed, 1 + int(np.ceil(ENOUGH_FREEDOM / cells)))
+        folds = usable if self.thorough or judged.kept is not None else usable[:needed]
+        return {fold: parts[judged.fold[parts] == fold] for fold in folds.tolist()}
 
 
 @container
@@ -44,23 +143,22 @@ class HeldOut:
 
 
 def turns(splits: Splits, *, exact: bool = False) -> Iterator[tuple[Moments, HeldOut]]:
-    """Hold out folds in turn, and judge on their kept rows, or else on surrogates.
+    """Hold out folds in turn, and yield what is learned with the rows to judge it by.
 
-    Surrogates are `exact` if that is asked for and possible.
+    Those are the fold's kept rows, or else surrogates, which are `exact` if asked and possible.
     """
-    judged, every = splits.judged, splits.turns(exact=exact)
-    if judged.kept is not None:
-        kept, _ = kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))
-        for fold, parts in every:
-            if (own := np.isin(kept.part, parts)).any():
-                yield splits.learned(fold), kept.take(own)
-        return
+    trained, judged, held_out = splits.trained, splits.judged, splits.held_out_parts(exact)
+    kept = judged.kept and kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))[0]
     draws = _affordable(judged, DRAWS if judged.rows[judged.parts].sum() > FEW_ROWS else FEW_DRAWS)
-    weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for _, parts in every)
+    weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for parts in held_out.values())
     make = _matched if exact and can_be_exact(judged) else _sampled
-    for fold, parts in every:
-        random = np.random.default_rng(fold or 0)
-        yield splits.learned(fold), make(judged, parts, draws / weight, random)
+    for fold, parts in held_out.items():
+        if kept:
+            rows = kept.take(np.isin(kept.part, parts))
+        else:
+            rows = make(judged, parts, draws / weight, np.random.default_rng(fold or 0))
+        if len(rows.X):
+            yield trained.whole if fold is None else trained.without(fold), rows
 
 
 def fine_turns(splits: Splits) -> Iterator[tuple[Moments, HeldOut]]:
@@ -69,7 +167,7 @@ def fine_turns(splits: Splits) -> Iterator[tuple[Moments, HeldOut]]:
     Where single rows cannot be taken out of the statistics, hold out whole folds.
     """
     judged, trained, kept = splits.judged, splits.trained, splits.judged.kept
-    if splits.apart or kept is None or kept.without is None or not splits.turns():
+    if splits.apart or kept is None or kept.without is None or not splits.held_out_parts():
         yield from turns(splits)
         return
     rows, index = kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))
@@ -91,14 +189,6 @@ def kept_rows(folds: Folds, most: int) -> tuple[HeldOut, np.ndarray]:
     index = np.flatnonzero(weight > 0)
     index = index[np.linspace(0, len(index) - 1, min(most, len(index))).astype(int)]
     return HeldOut(kept.X, kept.part, weight).take(index), index
-
-
-def of_some_tasks(rows: HeldOut, splits: Splits) -> HeldOut:
-    """Keep the rows of a few evenly spaced tasks, since each known task is scored separately."""
-    task = splits.judged.natural.task[rows.part]
-    tasks = np.unique(task)
-    step = 1 if splits.thorough else -(-len(tasks) // MOST_TASKS_JUDGED)
-    return rows.take(np.isin(task, tasks[::step]))
 
 
 def _affordable(folds: Folds, rows: int) -> int:
@@ -155,30 +245,27 @@ def _matched(folds: Folds, parts: np.ndarray, per_weight: float, random: Generat
 
 
 def _root(moments: Moments, group: int, rank: int) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a group's scatter as `root' root` plus, if it has one, the diagonal `spreads ** 2`."""
+    """Return a group's scatter as `root' root` plus, if it has one, the diagonal `spreads ** 2`.
+
+    The root is one that does not depend on the order in which the rows came.
+    """
     assert isinstance(moments.scatters, Ragged)
     scatter, gain = moments.scatters.scatters[group], moments.scatters.gain
     spreads = None if scatter.diagonal is None else np.sqrt(scatter.diagonal) * gain
-    return _canonical_root(scatter, gain, rank), spreads
-
-
-def _canonical_root(scatter: Scatter, gain: np.ndarray, rank: int) -> np.ndarray:
-    """Factorise the scatter in a way that does not depend on the order in which rows came."""
-    features = len(gain)
     if scatter.full is None:
         root = scatter.factor * gain
         root = principal_rows(root, rank) @ root
     else:
         matrix = scatter.full * gain[:, None] * gain
-        if rank >= features > MOST_FACTOR_ROWS:  # Cholesky is ten times as fast as eigenvectors.
-            jitter = 1e-5 * (matrix.diagonal() + matrix.trace() / features) + 1e-30
-            matrix[np.diag_indices(features)] += jitter
-            root = scipy.linalg.cholesky(matrix.astype(float), check_finite=False)
-            return root.astype(np.float32)
+        if rank >= len(gain) > MOST_FACTOR_ROWS:  # Cholesky is ten times as fast as eigenvectors.
+            jitter = 1e-5 * (matrix.diagonal() + matrix.trace() / len(gain)) + 1e-30
+            matrix = add_diagonal(matrix, jitter).astype(float)
+            return scipy.linalg.cholesky(matrix, check_finite=False).astype(np.float32), spreads
         values, vectors = np.linalg.eigh(matrix)
         root = (vectors * np.sqrt(np.maximum(values, 0))).T[::-1][:rank]
     # An eigenvector's sign is arbitrary, so a fixed irregular direction decides it.
-    return root * np.sign(root @ np.cos(np.arange(features, dtype=np.float32) ** 2))[:, None]
+    signs = np.sign(root @ np.cos(np.arange(len(gain), dtype=np.float32) ** 2))
+    return root * signs[:, None], spreads
 
 
 def _with_noise(rows: np.ndarray, spreads: np.ndarray | None, random: Generator) -> np.ndarray:

@@ -2,8 +2,11 @@
 
 Real rows have heavier tails, so some outcomes are made *outliers*. Real classes also have
 look-alikes, which cost a quadratic rule much of its *gain* over a linear one. So part of that gain
-is discounted, and more where the folds show `Margins.overdispersion`. The sizes of these
-corrections are in `_core/empirical.py`.
+is discounted, and more where the folds show *overdispersion*. The sizes of these corrections
+are in `_core/empirical.py`.
+
+A *margin* is a rival class's lead over a row's own class. It is its cell's mean margin plus a
+deviation, and scaling the deviations models real rows that spread more than the surrogates do.
 """
 
 import functools
@@ -11,39 +14,51 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import scipy
 
 from jaxcl._core import empirical
+from jaxcl._core.arrays import Tensor, divide, segment_sum
+from jaxcl.rules.fitted import Scorer, passes
 from jaxcl.selection import calibration
 from jaxcl.selection.choice import Choice, Settings
-from jaxcl.selection.folds import Folds, Splits
-from jaxcl.selection.margins import Margins, Panel
-from jaxcl.selection.trial import RANKING_RIVALS, Trial, Turn, joined_scores
+from jaxcl.selection.held_out import Folds, Splits, evenly
+from jaxcl.selection.trial import RANKING_RIVALS, Scores, Trial, answers
 
 WIDEST_SPREAD, BISECTIONS = 8.0, 12  # of the search for margins that give a wanted error
+
+OUTCOMES, FEW_OUTCOMES = 4096, 1024
+
+MOST_PAIRS = 256  # of a cell and a rival class
 
 
 class Modelled(Trial):
     """A trial on surrogates.
 
     A quadratic candidate needs exact surrogates, and its linear part must be a candidate too.
+
+    Attributes:
+        cell: Each surrogate's cell, among those that are judged.
+        rows: How many real rows the surrogates stand for.
+        source: The surrogates that are drawn as equally weighted *outcomes*, with classes `truth`.
     """
 
-    def __init__(self, splits: Splits, turns: list[Turn]) -> None:
-        super().__init__(splits, turns)
-        self.panel = panel = Panel(self.folds, self.part, self.weight)
-
-        @functools.lru_cache(3)  # Margins are large, so only the last few are kept.
-        def margins(candidate: Settings) -> Margins:
-            return Margins(panel, joined_scores(turns, candidate))
-
-        self.margins = margins
+    def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
+        super().__init__(splits, part, weight, scores)
+        moments = self.folds.natural
+        self.cell = np.unique(moments.cell[part], return_inverse=True)[1]
+        parts, first, place = np.unique(part, return_index=True, return_inverse=True)
+        self.rows = round(self.folds.effective_rows(parts))
+        self.by_cell, self.by_part = (_averager(codes, self.weight) for codes in (self.cell, place))
+        self.part_cell, self.part_rows = self.cell[first], moments.counts[parts]
+        self.source = evenly(self.weight, OUTCOMES if len(part) > OUTCOMES / 2 else FEW_OUTCOMES)
+        self.truth = self.label[self.source]
 
     def best(self, among: Sequence[Settings]) -> Settings:
         """Rank by the Brier score, after discounting a quadratic rule's gain.
 
         With few rows, one of many would win by luck, so it must beat the first by a standard error.
         """
-        brier_of, rows = functools.cache(self._brier), max(self.panel.rows, 1)
+        brier_of, rows = functools.cache(self._brier), max(self.rows, 1)
         losses: dict[Settings, float] = {}
         good_enough = np.inf
         for candidate in among:
@@ -62,17 +77,17 @@ class Modelled(Trial):
 
     def assess(self, choice: Choice, *, calibrate: bool = True) -> Choice:
         """Calibrate and count mistakes on scores as real rows would have them."""
-        panel, (scores, allowance) = self.panel, self.simulate(choice)
+        scores, allowance = self.simulate(choice)
         if calibrate:
-            temperature, _ = calibration.judge(scores, panel.truth, panel.rows)
+            temperature, _ = calibration.judge(scores, self.truth, self.rows)
             choice = replace(choice, temperature=temperature, knee=None)
-        outcomes = self._outcomes(self.part[panel.source], scores, panel.rows)
+        outcomes = self._outcomes(self.part[self.source], scores, self.rows)
         return replace(choice, outcomes=outcomes).with_uncertainty(float(allowance))
 
     def simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
         """Return corrected scores (outcomes, classes), and how far off their error may be."""
-        folds, error, margins = self.folds, self.panel.error, self.margins(choice.settings)
-        heavy = choice.spread * outlier_spreads(folds, len(self.panel.source))
+        folds, error, margins = self.folds, self._error, Margins(self, choice.settings)
+        heavy = choice.spread * outlier_spreads(folds, len(self.source))
         gaussian = error(margins.outcomes())
         if not choice.settings.is_quadratic:
             outcomes = margins.outcomes(heavy)
@@ -81,17 +96,28 @@ class Modelled(Trial):
         discount = empirical.FORECAST_DISCOUNT_FOR_WIDTH * (_tenfolds(folds) - 1)
         overdispersion = self._overdispersion(choice.settings)
         discount += empirical.FORECAST_DISCOUNT_FOR_OVERDISPERSION * overdispersion
-        baseline = self.margins(choice.baseline or choice.settings.linear_part)
+        baseline = Margins(self, choice.baseline or choice.settings.linear_part)
         gain = max(error(baseline.outcomes(heavy)) - gaussian, 0)
         return self._widened(margins, gaussian + min(discount, 1) * gain), uncertainty_of_gain(gain)
 
     def _brier(self, candidate: Settings) -> float:
-        outcomes = self.margins(candidate).outcomes()
-        return calibration.judge(outcomes, self.panel.truth, self.panel.rows, RANKING_RIVALS)[1]
+        outcomes = self.scores[candidate].take(self.source, 0)
+        return calibration.judge(outcomes, self.truth, self.rows, RANKING_RIVALS)[1]
 
-    def _overdispersion(self, candidate: Settings) -> float:
-        linear = self.margins(candidate.linear_part)
-        return self.margins(candidate).overdispersion(linear)
+    def _error(self, outcomes: np.ndarray) -> float:
+        return float((answers(outcomes, self.truth) != self.truth).mean())
+
+    def _overdispersion(self, mixture: Settings) -> float:
+        """Return the log of how much more a mixture's margins vary on real rows than on surrogates.
+
+        Any excess that its linear part shows is noise, and is divided out.
+        """
+        margins = Margins(self, mixture)
+        ratios = np.array([margins.dispersion(), Margins(self, mixture.linear_part).dispersion()])
+        if not (usable := ~np.isnan(ratios).any(0)).any():
+            return 0.0
+        ours, noise = np.average(ratios[:, usable], 1, margins.nearness()[usable] + 1e-6).clip(1e-6)
+        return max(float(np.log(ours / noise)), 0.0)
 
     def _ranking_discount(self, mixture: Settings) -> float:
         """Return the fraction by which to discount a mixture's gain in Brier score.
@@ -105,12 +131,12 @@ class Modelled(Trial):
         discount = empirical.RANKING_DISCOUNT_FOR_OVERDISPERSION * self._overdispersion(mixture)
         return discount + empirical.RANKING_DISCOUNT_FOR_FEW_ROWS * scarcity * reliance
 
-    def _widened(self, margins: Margins, error: float) -> np.ndarray:
+    def _widened(self, margins: "Margins", error: float) -> np.ndarray:
         """Return outcomes whose margins are just wide enough to give this error."""
         narrow, wide = 1.0, WIDEST_SPREAD
         for _ in range(BISECTIONS):
             middle = (narrow + wide) / 2
-            too_wide = self.panel.error(margins.outcomes(middle)) > error
+            too_wide = self._error(margins.outcomes(middle)) > error
             narrow, wide = (narrow, middle) if too_wide else (middle, wide)
         return margins.outcomes(narrow)
 
@@ -139,3 +165,111 @@ def uncertainty_of_gain(gain: float) -> float:
 
 def _tenfolds(folds: Folds) -> float:
     return max(float(np.log10(folds.natural.features)), 1)
+
+
+def _averager(codes: np.ndarray, weights: np.ndarray) -> "scipy.sparse.csr_array":
+    """Make the matrix that takes the weighted mean of the rows with each code."""
+    shares = (weights / np.bincount(codes, weights)[codes]).astype(np.float32)
+    return scipy.sparse.csr_array((shares, (codes, np.arange(len(codes)))))
+
+
+class Margins:
+    """One candidate's margins in a trial.
+
+    Attributes:
+        means: Each class's mean lead over the cell's own class (cells, classes).
+        deviations: Each surrogate's leads, less those means (surrogates, classes).
+    """
+
+    def __init__(self, trial: Modelled, candidate: Settings) -> None:
+        self.trial, scores = trial, trial.scores[candidate]
+        own = scores[np.arange(len(scores)), trial.label, None]
+        known = np.isfinite(scores) & np.isfinite(own)
+        leads = np.subtract(scores, own, out=np.zeros_like(scores), where=known)
+        self.means = trial.by_cell @ leads / np.maximum(trial.by_cell @ known, 1e-30)
+        self.deviations = np.where(known, leads - self.means[trial.cell], 0)
+        self._drawn = scores.take(trial.source, 0), self.deviations.take(trial.source, 0)
+
+    def outcomes(self, spread: float | np.ndarray = 1.0) -> np.ndarray:
+        """Return scores (outcomes, classes) whose margins deviate `spread` times as much."""
+        scores, deviations = self._drawn
+        return scores + (spread - 1) * deviations
+
+    def nearness(self) -> np.ndarray:
+        """Count (cells, classes) the outcomes that each rival wins at twice the deviations."""
+        trial, winner = self.trial, self.outcomes(2).argmax(1)
+        pair = trial.cell[trial.source] * self.means.shape[1] + winner
+        return np.bincount(pair, winner != trial.truth, self.means.size).reshape(self.means.shape)
+
+    def dispersion(self) -> np.ndarray:
+        """Return real margins' variance over the surrogates' (cells, classes), or NaN if unknown.
+
+        Each part's mean margin is exact, so the variance between those means reveals the real one.
+        """
+        trial, found = self.trial, np.zeros(self.means.shape)
+        means = (trial.by_part @ self.deviations).astype(float)
+        np.add.at(found, trial.part_cell, trial.part_rows[:, None] * means**2)
+        freedom = np.bincount(trial.part_cell)[:, None] - 1
+        expected = freedom * (trial.by_cell @ self.deviations.astype(float) ** 2)
+        return found / np.where(expected > 0, expected, np.nan)
+
+
+def final_spread(folds: Folds, held_out: Margins, final: Scorer) -> float:
+    """Return how much wider the `final` linear rule's real margins are than `held_out` ones.
+
+    Two things differ. The final rule has learned more rows, which narrows its margins a little. And
+    if classes share a stored covariance, the easily confused ones may truly be wider than it says.
+    Both show in the final rule's scores of the parts' means, which are exact. They are judged on
+    the cells and rivals that are most easily confused.
+    """
+    moments, trial, nearness = folds.natural, held_out.trial, held_out.nearness()
+    near = np.flatnonzero(nearness)
+    if len(near) == 0:
+        return 1.0
+    nearest = near[np.argsort(-nearness.flat[near], kind="stable")[:MOST_PAIRS]]
+    (held_cell, rival), weights = np.unravel_index(nearest, nearness.shape), nearness.flat[nearest]
+    part = trial.part[np.unique(trial.cell, return_index=True)[1]][held_cell]  # one of each cell's
+
+    classes, columns = np.unique([moments.label[part], rival], return_inverse=True)
+    present, (own, other) = folds.whole.by_class.weights > 0, columns.reshape(2, -1)
+    pieces = passes(final, moments.means, len(present))
+    fitted = np.concatenate([final.scores(X, None, present)[:, classes] for X in pieces])
+    fitted = np.where(moments.by_class.weights[classes] > 0, fitted, 0)
+    shares = divide(moments.weights, moments.by_cell.weights[moments.cell])
+    means = segment_sum(shares[:, None] * fitted, moments.cell, len(moments.codes))[moments.cell]
+    seen = weights @ (means[part, own] - means[part, other])
+    unseen = -weights @ held_out.means[held_cell, rival]
+    # What a rule gains on its own rows is noise, which shrinks in proportion to the rows learned.
+    noise = np.clip(1 - unseen / seen, 0, 1) if seen > 0 else 0
+    held_out_rows = folds.rows[np.unique(trial.part)].sum() / len(np.unique(folds.fold[trial.part]))
+    variance = 1 - noise * held_out_rows / folds.rows[folds.parts].sum()
+    if not moments.own_scatters:
+        residuals = np.sqrt(moments.counts)[:, None] * (fitted - means)
+        variance *= _own_over_shared(folds, residuals, np.c_[part, own, other], weights)
+    return float(variance**0.5)
+
+
+def _own_over_shared(
+    folds: Folds, residuals: np.ndarray, pairs: np.ndarray, weights: np.ndarray
+) -> float:
+    """Compare margins' variance between their own cells' folds with that in all cells that share.
+
+    Each row of `pairs` holds one part of a cell, and the columns of `residuals` for its own class
+    and for the rival. The mean ratio is lowered by a standard error, and is at least 1.
+    """
+    cell, pool = folds.natural.cell, folds.natural.task * (folds.form != "shared")
+
+    def variance(parts: np.ndarray, own: int, other: int) -> float:
+        freedom = len(parts) - len(np.unique(cell[parts]))
+        return ((residuals[parts, other] - residuals[parts, own]) ** 2).sum() / max(freedom, 1)
+
+    ratios, freedom = np.ones(len(pairs)), np.zeros(len(pairs))
+    for pair, (part, *classes) in enumerate(pairs):
+        own = np.flatnonzero(cell == cell[part])
+        if (shared := variance(np.flatnonzero(pool == pool[part]), *classes)) > 0:
+            ratios[pair], freedom[pair] = variance(own, *classes) / shared, len(own) - 1
+    if not freedom.any():
+        return 1.0
+    shares = weights * (freedom > 0) / weights[freedom > 0].sum()
+    standard_error = np.sqrt(2 * (shares**2 / np.maximum(freedom, 1)).sum())
+    return max(float(shares @ ratios * np.exp(-standard_error)), 1.0)

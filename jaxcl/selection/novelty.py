@@ -1,4 +1,9 @@
-"""Novelty: a row's distance from the nearest class, and the distance that usual rows reach."""
+"""Novelty: a row's distance from the nearest class, and the distance that usual rows reach.
+
+The distance uses a covariance that is half the pooled one and half the class's own. The pooled one
+alone gives the Mahalanobis distance of Lee, Lee, Lee and Shin, "A Simple Unified Framework for
+Detecting Out-of-Distribution Samples and Adversarial Attacks", 2018.
+"""
 
 import functools
 from dataclasses import replace
@@ -7,9 +12,10 @@ import numpy as np
 import scipy
 
 from jaxcl._core import empirical
-from jaxcl.rules import distances
-from jaxcl.selection import few_rows, held_out, mixtures, search, sets
-from jaxcl.selection.folds import Folds, Splits
+from jaxcl._core.arrays import cholesky, solve_lower
+from jaxcl.rules.covariances import estimated_shrinkage, shrunk
+from jaxcl.rules.fitted import passes
+from jaxcl.selection import calibration, held_out, moment_search
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import View
 
@@ -17,25 +23,50 @@ LEAST_SHRINKAGE = 1e-3  # so that a column that hardly varies within classes doe
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over the unit interval.
 
 
+class Distances:
+    """Measures rows against each class. It whitens by the pooled covariance, then uses Woodbury."""
+
+    def __init__(self, moments: Moments, shrinkage: float, rank: int) -> None:
+        """Keep `rank` directions of each class's own covariance. With 0, use the pooled one."""
+        self._present = moments.by_class.weights > 0
+        self._whitener = cholesky(shrunk(moments, "class", shrinkage, "identity"))
+        self._means = solve_lower(self._whitener, moments.by_class.means)
+        self.directions = self._means[:, None][:, :0]  # (classes, rank, features)
+        if rank:
+            factors = solve_lower(self._whitener, moments.factors("class", rank))
+            variances, vectors = np.linalg.eigh(factors @ factors.mT)
+            self.directions = vectors.mT @ factors / (1 + abs(variances[..., None])) ** 0.5
+        self._centres = (self.directions * self._means[:, None]).sum(2)
+
+    def __call__(self, X: np.ndarray) -> np.ndarray:
+        """Return the squared distances (rows, classes), divided by the number of features."""
+        (classes, rank, features), means, found = self.directions.shape, self._means, []
+        for rows in passes(self, X, classes):
+            with np.errstate(all="ignore"):  # A row may be wild.
+                rows = solve_lower(self._whitener, rows)
+                squares = (rows**2).sum(1)[:, None] - 2 * rows @ means.T + (means**2).sum(1)
+                along = rows @ self.directions.reshape(classes * rank, features).T
+                along = along.reshape(len(rows), classes, rank) - self._centres
+                found.append(squares - np.einsum("ijk,ijk->ij", along, along))
+        squares = np.concatenate(found, dtype=float).clip(0) * (2 if rank else 1) / features
+        return np.where(self._present & ~np.isnan(squares), squares, np.inf)
+
+
 class Novelty:
-    """Scores rows in a view's units. The view has no task or class weights."""
+    """The distances of rows in a view's units, and their thresholds. It has no task weights."""
 
     def __init__(self, view: View) -> None:
-        self.view, self._folds = view, Folds.of(view)
-        self._shrinkage = max(few_rows.shrinkage(view.moments), LEAST_SHRINKAGE)
-        self._rank = mixtures.affordable_rank(self._folds, "class")
-        self._whole = distances.fit(view.moments, self._shrinkage, self._rank)
-
-    def scores(self, X: np.ndarray) -> np.ndarray:
-        """Return each row's squared distance from the nearest class, over the features' number."""
-        return _distances(self._whole, self.view.moments, X).min(1)
+        self.view, self._folds = view, held_out.Folds.of(view)
+        self._shrinkage = max(estimated_shrinkage(view.moments), LEAST_SHRINKAGE)
+        self._rank = moment_search.affordable_rank(self._folds, "class")
+        self.distances = Distances(view.moments, self._shrinkage, self._rank)
 
     def threshold(self, false_alarms: float) -> float:
         """Return the score that this share of usual rows exceed: measured if enough are kept."""
         if self._folds.kept is not None:
             scores, weight = self._measured
             if len(scores) * false_alarms >= 1:
-                return -sets.least(-scores, weight, false_alarms)
+                return -calibration.least(-scores, weight, false_alarms)
         scores, weight, excess = self._modelled
         # Real rows' distances vary more than surrogates', so spread them by log-normal factors.
         variance = empirical.OUTWARD_SHARE * np.log1p(max(excess, 0))
@@ -58,14 +89,17 @@ class Novelty:
             return factors * scores, weight, excess
         return scores, weight, _excess_by_traces(folds, self.view.traces())
 
-    def _held_out(self, folds: Folds) -> tuple[np.ndarray, ...]:
+    def _held_out(self, folds: held_out.Folds) -> tuple[np.ndarray, ...]:
         """Return held-out rows' scores, weights, parts, and distances from their own classes."""
         turns = []
-        for moments, rows in held_out.turns(Splits(folds, folds, thorough=True), exact=True):
-            found = _distances(distances.fit(moments, self._shrinkage, self._rank), moments, rows.X)
+        for moments, rows in held_out.turns(
+            held_out.Splits(folds, folds, thorough=True), exact=True
+        ):
+            found = Distances(moments, self._shrinkage, self._rank)(rows.X)
             own = found[np.arange(len(found)), folds.natural.label[rows.part]]
             left_out = np.full(len(own), 1 - moments.weights.sum() / folds.whole.weights.sum())
-            columns = rows.part, rows.weight, own, found.min(1), self.scores(rows.X), left_out
+            seen = self.distances(rows.X).min(1)
+            columns = rows.part, rows.weight, own, found.min(1), seen, left_out
             turns.append(np.array(columns)[:, own < np.inf])
         if not sum(turn.size for turn in turns):
             raise ValueError("there are too few rows, or folds, to tell how far usual rows stray")
@@ -77,14 +111,8 @@ class Novelty:
         return unseen, weight, part.astype(int), own
 
 
-def _distances(fitted: distances.Distances, moments: Moments, X: np.ndarray) -> np.ndarray:
-    present = moments.by_class.weights > 0
-    found = search.scores(fitted, X, None, np.ones_like(present))
-    return np.where(present & ~np.isnan(found), found, np.inf).astype(float)
-
-
 def _excess_by_parts(
-    folds: Folds, part: np.ndarray, weight: np.ndarray, own: np.ndarray
+    folds: held_out.Folds, part: np.ndarray, weight: np.ndarray, own: np.ndarray
 ) -> tuple[np.ndarray, float]:
     """Estimate how much more real rows' distances vary than exact surrogates' do.
 
@@ -106,7 +134,7 @@ def _excess_by_parts(
     return (medians / means)[place], float((real - modelled) / (1 + modelled))
 
 
-def _excess_by_traces(folds: Folds, traces: np.ndarray) -> float:
+def _excess_by_traces(folds: held_out.Folds, traces: np.ndarray) -> float:
     """Estimate the same excess without exact surrogates, from the traces of parts' covariances."""
     moments, known = folds.natural, np.flatnonzero(traces > 0)
     cells, cell = np.unique(moments.cell[known], return_inverse=True)

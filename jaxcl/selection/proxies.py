@@ -21,16 +21,13 @@ from jaxcl.rules import covariances, registry
 from jaxcl.rules.errors import smooth_mistakes
 from jaxcl.rules.fitted import ABSENT
 from jaxcl.selection.choice import Settings
-from jaxcl.selection.folds import Splits
-from jaxcl.selection.held_out import HeldOut, turns
+from jaxcl.selection.held_out import HeldOut, Splits, turns
 from jaxcl.stats.forms import Dense, Ragged
 from jaxcl.stats.moments import Moments
 
 MOST_DIRECTIONS, LEAST_DIRECTIONS = 64, 8
 MOST_NUMBERS = 2**23  # in all of one turn's reduced scatters
 SHRINKAGE = 0.1  # of the covariance that directions are ranked against
-
-Allowed = Callable[[int], np.ndarray] | None  # a known task's classes; None if tasks are unknown
 
 
 @container
@@ -41,23 +38,21 @@ class Questions:
     label: Tensor
     weight: Tensor
     task: Tensor  # each row's number among the judged tasks
-    told: Tensor | None  # the task's number that the rule is told, if it is told any
+    told: Tensor  # the task's number that the rule is told, or -1
     allowed: Tensor  # (rows, classes)
     tasks: int = static()
     squared: bool = static(default=False)  # whether to count squared errors, and not mistakes
 
     @staticmethod
-    def of(rows: HeldOut, splits: Splits, allowed: Allowed) -> "Questions":
+    def of(rows: HeldOut, splits: Splits) -> "Questions":
         """Gather each row's class, task and allowed classes."""
         moments, part = splits.judged.natural, rows.part
-        told, mask = None, np.ones((len(part), moments.classes), bool)
-        if allowed:
-            told = np.zeros(len(part), int)
-            for task, own in splits.by_task(part):
-                told[own], mask[own] = task, allowed(task)
+        told, allowed = np.full(len(part), -1), np.ones((len(part), moments.classes), bool)
+        for task, own, own_classes in splits.by_task(part) if splits.known else ():
+            told[own], allowed[own] = task, own_classes
         weight = (rows.weight / rows.weight.max()).astype(np.float32)
-        label, task = moments.label[part], moments.task[part]
-        return Questions(rows.X, label, weight, task, told, mask, moments.tasks)
+        label, owner = moments.label[part], moments.task[part]
+        return Questions(rows.X, label, weight, owner, told, allowed, moments.tasks)
 
     def tally(self, scores: Array) -> Array:
         """Sum each task's weighted mistakes, and its weights: (2, tasks)."""
@@ -70,14 +65,12 @@ class Questions:
         return jax.ops.segment_sum(both, self.task, self.tasks).T
 
 
-def of_rule(
-    settings: Settings, splits: Splits, allowed: Allowed, squared: bool = False
-) -> Callable:
+def of_rule(settings: Settings, splits: Splits, squared: bool = False) -> Callable:
     """Make a proxy of a rule in a few directions. The splits must have no task weights."""
     target, reduced = settings.keywords["target"], []
     for moments, rows in turns(splits, exact=True):
         basis = _leading_directions(moments, target)
-        asked = Questions.of(replace(rows, X=rows.X @ basis), splits, allowed)
+        asked = Questions.of(replace(rows, X=rows.X @ basis), splits)
         reduced.append((_projected(moments, basis), replace(asked, squared=squared)))
     keywords = settings.keywords | {"target": "identity"}
     if "components" in keywords:
@@ -97,7 +90,8 @@ def least_squares(splits: Splits) -> Callable:
     sees labels that are mere noise, which blur a linear rule's scores without moving its boundary.
     """
     penalty = empirical.PROXY_PENALTY * float(splits.trained.whole.weights.sum())
-    return of_rule(Settings.of("ridge", penalty=penalty, target="variance"), splits, None, True)
+    ridge = Settings.of("ridge", penalty=penalty, target="variance")
+    return of_rule(ridge, replace(splits, known=False), squared=True)
 
 
 def _errors(stacked: tuple, numbers: dict, settings: Settings, task_weights: Array) -> Array:

@@ -5,26 +5,21 @@ does so on real rows, and `modelled.Modelled` on surrogates.
 """
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jaxcl._core import empirical
+from jaxcl._core.arrays import Tensor
 from jaxcl.rules.fitted import ABSENT, softened
-from jaxcl.selection import calibration, sets
+from jaxcl.selection import calibration
 from jaxcl.selection.choice import Choice, Outcomes, Settings
-from jaxcl.selection.folds import Splits
+from jaxcl.selection.held_out import Splits
 
 RANKING_RIVALS = 12  # Ranking heeds this many wrong classes of a row. Calibrating heeds them all.
 
-# One turn: its rows' parts, their weights, and each candidate's scores (rows, classes) of them.
-Turn = tuple[np.ndarray, np.ndarray, dict[Settings, np.ndarray]]
-
-
-def joined_scores(turns: list[Turn], candidate: Settings) -> np.ndarray:
-    """Join a candidate's scores from all turns. A class that is ruled out has -inf."""
-    return np.concatenate([scores[candidate] for _, _, scores in turns])
+Scores = dict[Settings, np.ndarray]  # each (rows, classes), with -inf for a class that is ruled out
 
 
 def answers(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
@@ -35,12 +30,18 @@ def answers(scores: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 class Trial(abc.ABC):
-    """What measured and modelled trials share. There is at least one turn."""
+    """What measured and modelled trials share.
 
-    def __init__(self, splits: Splits, turns: list[Turn]) -> None:
-        self.splits, self.folds, self.turns = splits, splits.judged, turns
-        self.part = np.concatenate([part for part, _, _ in turns])
-        self.weight = np.concatenate([weight for _, weight, _ in turns], dtype=float)
+    Attributes:
+        part: The part that each held-out row stands for. `label` is its class.
+        weight: The weight of the real rows that each stands for.
+        scores: Each candidate's scores of those rows.
+    """
+
+    def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
+        self.splits, self.folds, self.scores = splits, splits.judged, scores
+        self.part, self.weight = part, weight.astype(float)
+        self.label = self.folds.natural.label[part]
 
     @abc.abstractmethod
     def best(self, among: Sequence[Settings]) -> Settings:
@@ -57,12 +58,11 @@ class Trial(abc.ABC):
         """
         moments = self.folds.natural
         errors = np.full(moments.tasks, np.nan)
-        scores = {each: joined_scores(self.turns, each) for each in self.turns[0][2]}
         task = np.where(self._can_judge(self.part), moments.task[self.part], -1)
         for number in np.unique(task[task >= 0]):
-            alone, own = self.folds.emphasised(moments.task == number), task == number
-            turn = self.part[own], self.weight[own], {each: scores[each][own] for each in scores}
-            trial = type(self)(replace(self.splits, judged=alone), [turn])
+            alone, own = replace(self.folds, emphasis=moments.task == number), task == number
+            rows = self.part[own], self.weight[own], {x: self.scores[x][own] for x in self.scores}
+            trial = type(self)(replace(self.splits, judged=alone), *rows)
             found = trial.assess(choice, calibrate=False).outcomes
             assert found is not None
             errors[number] = np.average(found.label != found.predicted, weights=found.weight)
@@ -86,52 +86,46 @@ class Trial(abc.ABC):
 class Measured(Trial):
     """A trial on real rows, whose scores need no correction."""
 
-    def __init__(self, splits: Splits, turns: list[Turn]) -> None:
-        super().__init__(splits, turns)
-        self._truth = self.folds.natural.label[self.part]
-        self._share = self.weight / self.weight.sum()
-        self._rows = round(1 / float(self._share @ self._share))  # equal rows that say as much
+    def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
+        super().__init__(splits, part, weight / weight.sum(dtype=float), scores)
+        self._rows = round(1 / float(self.weight @ self.weight))  # equal rows that say as much
+        for each in scores.values():
+            each[~(np.abs(each) < -ABSENT / 2)] = -np.inf  # A wild row may overflow.
 
     def best(self, among: Sequence[Settings]) -> Settings:
         """Rank by the error, which is what counts, plus the Brier score, which is steadier."""
-        losses = np.array([self._loss(self._scores(candidate)) for candidate in among])
+        losses = np.array([self._loss(self.scores[candidate]) for candidate in among])
         return among[int((losses <= losses.min() * empirical.NEAR_TIE + 1e-6).argmax())]
 
     def assess(self, choice: Choice, *, calibrate: bool = True) -> Choice:
         """Calibrate by the knee and the temperature with the least log loss, and keep the odds."""
-        scores = self._scores(choice.settings)
+        scores = self.scores[choice.settings]
         if calibrate:
-            calibrated = [self._with_knee(choice, scores, knee) for knee in _knees(scores)]
-            choice = min(calibrated, key=lambda each: self._log_loss(each, scores))
+            choice = min(self._calibrations(choice), key=self._log_loss)
         outcomes = self._outcomes(self.part, scores, self._rows)
-        weight, odds = self._share.astype(np.float32), self._odds(choice, scores)
+        weight, odds = self.weight.astype(np.float32), self._odds(choice)
         return replace(choice, outcomes=replace(outcomes, weight=weight, odds=odds))
 
-    def _scores(self, candidate: Settings) -> np.ndarray:
-        scores = joined_scores(self.turns, candidate)
-        return np.where(np.abs(scores) < -ABSENT / 2, scores, -np.inf)  # A wild row may overflow.
-
     def _loss(self, scores: np.ndarray) -> float:
-        _, brier = calibration.judge(scores, self._truth, self._rows, RANKING_RIVALS, self._share)
-        return float(self._share @ (answers(scores, self._truth) != self._truth)) + brier
+        _, brier = calibration.judge(scores, self.label, self._rows, RANKING_RIVALS, self.weight)
+        return float(self.weight @ (answers(scores, self.label) != self.label)) + brier
 
-    def _with_knee(self, choice: Choice, scores: np.ndarray, knee: float | None) -> Choice:
-        soft = softened(scores, knee)
-        temperature, _ = calibration.judge(soft, self._truth, self._rows, None, self._share)
-        return replace(choice, temperature=temperature, knee=knee)
+    def _calibrations(self, choice: Choice) -> Iterator[Choice]:
+        """Try no knee, and knees at some shares of the best class's typical lead over the next."""
+        scores = self.scores[choice.settings]
+        best_two = np.sort(np.maximum(scores, ABSENT), axis=1)[:, -2:]
+        leads = np.diff(best_two[best_two[:, 0] > ABSENT])
+        typical = float(np.median(leads)) if leads.size else 0.0
+        for knee in [None, *(share * typical for share in empirical.KNEES if typical > 0)]:
+            soft = softened(scores, knee)
+            temperature, _ = calibration.judge(soft, self.label, self._rows, None, self.weight)
+            yield replace(choice, temperature=temperature, knee=knee)
 
-    def _odds(self, choice: Choice, scores: np.ndarray) -> np.ndarray:
-        logits = softened(scores, choice.knee) / np.float32(choice.temperature)
-        return sets.log_odds(logits)[np.arange(len(scores)), self._truth].astype(np.float32)
+    def _odds(self, choice: Choice) -> np.ndarray:
+        logits = softened(self.scores[choice.settings], choice.knee)
+        odds = calibration.log_odds(logits / np.float32(choice.temperature))
+        return odds[np.arange(len(odds)), self.label].astype(np.float32)
 
-    def _log_loss(self, choice: Choice, scores: np.ndarray) -> float:
-        odds = self._odds(choice, scores)
-        return float(self._share @ np.where(odds > -np.inf, np.logaddexp(0, -odds), 0))
-
-
-def _knees(scores: np.ndarray) -> list[float | None]:
-    """List no knee, and knees at some shares of the best class's typical lead over the next."""
-    best_two = np.sort(np.maximum(scores, ABSENT), axis=1)[:, -2:]
-    leads = np.diff(best_two[best_two[:, 0] > ABSENT])
-    typical = float(np.median(leads)) if leads.size else 0.0
-    return [None, *(share * typical for share in empirical.KNEES if typical > 0)]
+    def _log_loss(self, choice: Choice) -> float:
+        odds = self._odds(choice)
+        return float(self.weight @ np.where(odds > -np.inf, np.logaddexp(0, -odds), 0))

@@ -13,25 +13,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcl import oscl
+from jaxcl import oscl, stats
 from jaxcl._core.arrays import divide
 from jaxcl._core.checks import format_bytes
+from jaxcl._core.codes import rows_by_code
 from jaxcl._core.forks import check_not_forked
-from jaxcl._core.padding import bucket
-from jaxcl.rules import registry
-from jaxcl.rules.fitted import Rule
-from jaxcl.rules.votes import PosedProblem
-from jaxcl.selection import held_out, modelled
+from jaxcl._core.padding import bucket, padded
+from jaxcl.rules import registry, votes
+from jaxcl.rules.fitted import Rule, Scorer
+from jaxcl.selection import modelled
 from jaxcl.selection.choice import Choice, Request, Settings
-from jaxcl.selection.folds import Folds, Splits
-from jaxcl.selection.grid import Grid
+from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
 from jaxcl.selection.proxies import Questions
-from jaxcl.selection.search import HeldOutTurn, Scores, Search
-from jaxcl.selection.trial import answers, joined_scores
+from jaxcl.selection.search import Search
+from jaxcl.selection.trial import Scores, answers
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.view import View
 
 FAR_ORIGIN = 200  # spans from the origin, where products of means round off classes' differences
+
+# Small grids are padded to a few shapes, so that a growing model compiles few programs.
+PADDED_CLASSES, PADDED_LAYERS = 10, (1, 2, 5, 10)
 
 
 class ModelledVotes(modelled.Modelled):
@@ -39,12 +42,12 @@ class ModelledVotes(modelled.Modelled):
 
     def simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
         """Return the votes as they are, and an uncertainty from what the outliers added."""
-        source, truth = self.panel.source, self.panel.truth
-        votes = joined_scores(self.turns, choice.settings)[source]
-        spreads = [modelled.outlier_spreads(self.folds, len(part)) for part, _, _ in self.turns]
-        wrong, is_usual = answers(votes, truth) != truth, np.concatenate(spreads)[source, 0] == 1
+        counted = self.scores[choice.settings][self.source]
+        turn_sizes = np.bincount(self.folds.fold[self.part])
+        spreads = np.concatenate([modelled.outlier_spreads(self.folds, n) for n in turn_sizes])
+        wrong, is_usual = answers(counted, self.truth) != self.truth, spreads[self.source, 0] == 1
         added = wrong.mean() - wrong[is_usual].mean()
-        return votes, modelled.uncertainty_of_tails(self.folds, added)
+        return counted, modelled.uncertainty_of_tails(self.folds, added)
 
 
 class VoteSearch(Search):
@@ -69,12 +72,15 @@ class VoteSearch(Search):
 
     def choose(self) -> Choice:
         """Find the temperature and the outcomes."""
-        choice = Choice(Settings(self.request.rule))
-        return self.assess(choice, Splits(self.folds, self.folds), known=False)
+        return self.assess(Choice(Settings(self.request.rule)), self.splits())
 
-    def fit(self, settings: Settings, moments: Moments, task: int | None = None) -> Any:
-        """Fit the votes for one task."""
-        return self._votes(self.whole if moments is self.folds.whole else self._pose(moments), task)
+    def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], Scorer]:
+        """Pose the problem. A known task gets labels of its own, unless there are task weights."""
+        problem = self.whole if moments is self.folds.whole else self._pose(moments)
+        votes_for = functools.lru_cache(1)(functools.partial(self._votes, problem))
+        if self.task_weights is None:
+            return votes_for
+        return lambda task: votes_for(None if task is None or task < 0 else 0)
 
     def notices(self, rule: Rule) -> list[str]:
         """Report labels that did not converge, and rows that lie too far from the origin."""
@@ -87,33 +93,31 @@ class VoteSearch(Search):
             )
         return found
 
-    def score(self, candidates: Sequence[Settings], turn: HeldOutTurn, known: bool) -> Scores:
+    def score(
+        self, among: Sequence[Settings], splits: Splits, moments: Moments, rows: HeldOut
+    ) -> Scores:
         """Count the votes. Some surrogates move outward first, to stand for heavier tails."""
-        splits, moments, rows = turn
         if splits.judged.kept is None:
             centres = splits.judged.natural.means[rows.part]
             spreads = modelled.outlier_spreads(splits.judged, len(rows.X))
-            turn = splits, moments, replace(rows, X=centres + spreads * (rows.X - centres))
-        votes_for = functools.lru_cache(1)(functools.partial(self._votes, self._pose(moments)))
-        if known and self.task_weights is not None:  # All known tasks share one set of labels.
-            return {candidates[0]: self._scores(lambda task: votes_for(min(task, 0)), turn, known)}
-        return {candidates[0]: self._scores(votes_for, turn, known)}
+            rows = replace(rows, X=centres + spreads * (rows.X - centres))
+        return super().score(among, splits, moments, rows)
 
-    def proxy(self, settings: Settings, splits: Splits, known: bool) -> Callable:
+    def proxy(self, settings: Settings, splits: Splits) -> Callable:
         """Model the votes by each class's worst contest, with labels fitted to all folds."""
-        [(_, rows)] = held_out.turns(replace(splits, apart=True))
-        questions = Questions.of(rows, splits, self.allowed if known else None)
-        questions = replace(questions, allowed=questions.allowed & self.present)
-        how = {"known": known, "weighted": True, "optimizer": "lbfgs"}
-        settings = settings.but(placement=self.options["placement"], **how)
-        return jax.tree_util.Partial(_smooth_errors, self.whole, questions, settings)
+        grid, [(_, rows)] = self.grid, turns(replace(splits, apart=True))
+        asked = Questions.of(replace(rows, X=rows.X * grid.scale + grid.centre), splits)
+        layer = np.where(asked.told < 0, -1, grid.layer[asked.told])
+        asked = replace(asked, told=layer, allowed=asked.allowed & self.present)
+        how = settings.but(known=splits.known, placement=self.options["placement"])
+        return jax.tree_util.Partial(_smooth_errors, self.whole, asked, how)
 
     @functools.cached_property
-    def whole(self) -> PosedProblem:
+    def whole(self) -> oscl.Problem:
         """The problem that all folds pose."""
         return self._pose(self.folds.whole)
 
-    def _pose(self, moments: Moments) -> PosedProblem:
+    def _pose(self, moments: Moments) -> oscl.Problem:
         grid, half = self.grid, None
         options = {name: self.options[name] for name in registry.CONTRAST_OPTIONS}
         if options["correction"] == "halves":
@@ -126,22 +130,19 @@ class VoteSearch(Search):
             by_class = np.pad(self._by_class, (0, slots - moments.classes))
             by_cell = jnp.asarray(np.tile(by_class, (layers, 1)), jnp.float32)
             emphasis = by_cell if emphasis is None else emphasis * by_cell
-        owner = jnp.asarray(grid.owner)
-        problem = replace(problem, owner=owner, tasks=self._slots, emphasis=emphasis)
-        return PosedProblem(problem, grid.layer, grid.centre, grid.scale)
+        return replace(problem, owner=jnp.asarray(grid.owner), tasks=self._slots, emphasis=emphasis)
 
-    def _votes(self, posed: PosedProblem, task: int | None) -> Any:
-        """A known task gets labels of its own, unless task weights ask for shared ones."""
-        tasks, weights = self.statistics.tasks, self.task_weights
+    def _votes(self, problem: oscl.Problem, task: int | None) -> votes.Votes:
+        rule, tasks, weights = self.request.rule, self.statistics.tasks, self.task_weights
         known, weighted = task is not None and task >= 0, weights is not None
         if weights is None:
             weights = np.arange(tasks) == task if known else np.ones(tasks)
-        padded = jnp.asarray(np.pad(weights.astype(np.float32), (0, self._slots - tasks)))
-        fit = registry.module(self.request.rule).fit
-        votes = fit(posed, weights=padded, known=known, weighted=weighted, **self.options)
-        if oscl.Status.NOT_FINITE in (status := _status(votes)):
+        filled = jnp.asarray(padded(weights.astype(np.float32), self._slots))
+        classifier, flags = votes.fit(problem, filled, rule, known, weighted, **self.options)
+        found = votes.Votes(classifier, self.grid.layer, self.grid.centre, self.grid.scale, flags)
+        if oscl.Status.NOT_FINITE in (status := _status(found)):
             raise ValueError(status.message)
-        return votes
+        return found
 
     def _check_size(self) -> None:
         (layers, classes), budget = self.grid.owner.shape, self.request.memory
@@ -157,12 +158,78 @@ class VoteSearch(Search):
             )
 
 
-def _status(votes: Any) -> oscl.Status:
-    return oscl.Status(int(np.bitwise_or.reduce(np.asarray(votes.status))))
+def _status(scorer: Any) -> oscl.Status:
+    return oscl.Status(int(np.bitwise_or.reduce(np.asarray(scorer.status))))
 
 
-def _smooth_errors(posed: PosedProblem, asked: Questions, how: Settings, weights: Array) -> Array:
-    weights = jnp.pad(weights, (0, posed.problem.tasks - len(weights)))
-    votes: Any = registry.module(how.rule).fit(posed, weights=weights, **how.keywords)
-    told = jnp.full(len(asked.X), -1) if asked.told is None else asked.told
-    return divide(*asked.tally(votes.margins(asked.X, told, asked.allowed)))
+def _smooth_errors(problem: oscl.Problem, asked: Questions, how: Settings, weights: Array) -> Array:
+    weights, keywords = jnp.pad(weights, (0, problem.tasks - len(weights))), how.keywords
+    fitted, _ = votes.fit(problem, weights, how.rule, weighted=True, optimizer="lbfgs", **keywords)
+    return divide(*asked.tally(votes.margins(fitted, asked.X, asked.told, asked.allowed)))
+
+
+class Grid:
+    """Lays a model's cells out on the dense grid of (layers, classes) that OSCL works on.
+
+    Tasks with no class in common share a *layer*: one row of the grid. A stream of new classes is
+    then a single layer, so a pair of classes has two cells however many tasks there are. One-vs-all
+    merges a layer's classes, so there each task has a layer to itself.
+
+    Attributes:
+        layer: Each task's layer (tasks,).
+        owner: The task of each cell of the grid (layers, classes).
+        centre: With `scale`, it turns the view's rows back into the columns' own units.
+    """
+
+    def __init__(self, view: View, budget: int, share_layers: bool) -> None:
+        moments, scale = view.moments, view.scale * (view.gain > 0)
+        # A factor that all columns share makes no difference to OSCL. But it takes fourth powers,
+        # so very large or small columns are brought near 1, by a power of two.
+        size = np.log2(float(scale.max()) or 1)
+        unit = 2.0 ** round(size) if abs(size) > 10 else 1.0
+        self.centre, self.scale = ((x / unit).astype(np.float32) for x in (view.centre, scale))
+        self._most_scatters = budget // (12 * moments.features**2)  # Posing makes three copies.
+
+        classes, self.layer = moments.classes, np.zeros(moments.tasks, int)
+        taken: list[np.ndarray] = []
+        for task, parts in rows_by_code(moments.task):
+            labels = moments.label[parts] if share_layers else np.arange(classes)
+            free = (number for number, owners in enumerate(taken) if (owners[labels] < 0).all())
+            self.layer[task] = next(free, len(taken))
+            if self.layer[task] == len(taken):
+                taken.append(np.full(classes, -1))
+            taken[self.layer[task]][labels] = task
+        shape = len(taken), max(classes, 2)
+        affordable = self._most_scatters // PADDED_CLASSES
+        fitting = [layers for layers in PADDED_LAYERS if len(taken) <= layers <= affordable]
+        if fitting and classes <= PADDED_CLASSES:
+            shape = fitting[0], PADDED_CLASSES
+        self.owner = np.zeros(shape, np.int32)
+        self.owner[: len(taken), :classes] = np.maximum(taken, 0)
+
+    def cells(
+        self, moments: Moments, *, pooled: bool = False, tasks: np.ndarray | None = None
+    ) -> stats.Cells:
+        """Put moments on the grid, with one covariance if `pooled` or if one each would not fit.
+
+        Another model's moments need `tasks`: the number that each of their tasks has here.
+        """
+        pooling, (task, label) = moments.by_cell, divmod(moments.codes, moments.classes)
+        place = self.layer[task if tasks is None else tasks[task]], label
+
+        def on_grid(values: np.ndarray, dtype: type = np.float32) -> np.ndarray:
+            grid: np.ndarray = np.zeros(self.owner.shape + values.shape[1:], dtype)
+            grid[place] = values
+            return grid
+
+        if moments.own_scatters and not pooled and self.owner.size <= self._most_scatters:
+            scatter = on_grid(moments.own_scatter("cell"))
+        else:
+            scatter = moments.scatter("cell")[None, None].copy()
+        scatter *= self.scale[:, None] * self.scale
+        means = (pooling.weights > 0)[:, None] * (pooling.means * self.scale + self.centre)
+        counts = np.rint(np.bincount(moments.cell, moments.counts * (moments.weights > 0)))
+        # Rounded, so that a cell of three rows does not seem to have just under three.
+        typical = pooling.weights / np.maximum(pooling.counts.round(2), 1)
+        fields = on_grid(counts, np.int32), on_grid(means), scatter, np.int32(0)
+        return stats.Cells(*map(jnp.asarray, (*fields, on_grid(pooling.weights), on_grid(typical))))

@@ -9,7 +9,7 @@ from sklearn.model_selection import LeaveOneOut, cross_val_score
 
 import jaxcl
 from jaxcl import ContinualClassifier
-from jaxcl.selection import sets
+from jaxcl.selection import calibration
 from tests.estimators.samples import blobs
 
 X, Y, TASK = blobs(1500)
@@ -130,4 +130,4 @@ def test_too_few_rows_give_every_class_and_none_a_refusal():
 
 @pytest.mark.parametrize(("share", "expected"), [(0.04, -np.inf), (0.05, 1), (0.1, 2), (0.149, 2)])
 def test_the_threshold_is_the_conformal_order_statistic(share, expected):
-    assert sets.least(np.arange(19.0, 0, -1), np.ones(19), share) == expected
+    assert calibration.least(np.arange(19.0, 0, -1), np.ones(19), share) == expected

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from sklearn.linear_model import Ridge
 
 from jaxcl import stats
-from jaxcl.selection.ridge_formulas import LeaveOut, best_penalties
+from jaxcl.selection.kernel_search import LeaveOut, best_penalties
 from jaxcl.stats.moments import of_cells
 from tests.estimators.samples import blobs
 

@@ -30,8 +30,7 @@ MOST_KEPT_ROWS = 16_000
 MOST_SCORES = 2**22  # of one candidate: rows * classes
 # A rule is hardly worse for losing this share of its rows, so fine turns aim at it.
 SHARE_LEFT_OUT, MOST_TURNS = 0.05, 10
-
-MOST_EXACT_NUMBERS = 2**26  # rows * features
+MOST_EXACT_NUMBERS = 2**26  # in exact surrogates: rows * features
 
 FEWEST_ROWS = 10  # With fewer, nothing is chosen, calibrated or forecast.
 ENOUGH_ROWS = 4000  # Holding out more would hardly change a choice or a forecast.
@@ -240,8 +239,7 @@ def _matched(folds: Folds, parts: np.ndarray, per_weight: float, random: Generat
         deviations = _with_noise(deviations, spreads, random)
         samples.append(moments.means[part] + deviations / np.sqrt(moments.weights[part]))
     sizes = list(map(len, samples))
-    weight = np.repeat(weights / sizes, sizes)
-    return HeldOut(np.concatenate(samples), np.repeat(parts, sizes), weight)
+    return HeldOut(np.vstack(samples), parts.repeat(sizes), (weights / sizes).repeat(sizes))
 
 
 def _root(moments: Moments, group: int, rank: int) -> tuple[np.ndarray, np.ndarray | None]:
@@ -269,6 +267,5 @@ def _root(moments: Moments, group: int, rank: int) -> tuple[np.ndarray, np.ndarr
 
 
 def _with_noise(rows: np.ndarray, spreads: np.ndarray | None, random: Generator) -> np.ndarray:
-    if spreads is None:
-        return rows
-    return rows + random.standard_normal(rows.shape, np.float32) * spreads
+    noise = 0 if spreads is None else random.standard_normal(rows.shape, np.float32) * spreads
+    return rows + noise

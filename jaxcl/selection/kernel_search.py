@@ -19,15 +19,12 @@ import numpy as np
 from jaxcl._core import empirical
 from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
 from jaxcl._core.codes import rows_by_code
-from jaxcl.rules import registry
-from jaxcl.rules.covariances import normal_equations
-from jaxcl.rules.fitted import Scorer
+from jaxcl.rules import covariances, fitted, registry
+from jaxcl.selection import moment_search, trial
 from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Request, Settings
 from jaxcl.selection.forecast import forecast
 from jaxcl.selection.held_out import Folds, HeldOut, Splits, kept_rows, turns
 from jaxcl.selection.modelled import Modelled, uncertainty_of_gain
-from jaxcl.selection.moment_search import MomentSearch
-from jaxcl.selection.trial import Measured, Trial
 from jaxcl.stats.forms import Ragged
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.scatter import Scatter
@@ -42,7 +39,7 @@ STRIDE = 1.5  # The plain update creeps, so its factor is raised to this power.
 MOST_LEVERAGE = 0.999
 
 
-class KernelSearch(MomentSearch):
+class KernelSearch(moment_search.MomentSearch):
     """Handles the kernel rule's settings itself, and leaves its rival's to `MomentSearch`."""
 
     def __init__(self, statistics: Statistics, request: Request) -> None:
@@ -87,7 +84,7 @@ class KernelSearch(MomentSearch):
         known = self.assess(choice, self.splits(known=True))
         return KnownTask(known.with_uncertainty(choice.outcomes.allowance), None)
 
-    def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], Scorer]:
+    def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], fitted.Scorer]:
         """Fit a scorer. The kernel rule's always learns all rows, whatever the `moments`."""
         if settings.rule != self.request.rule:
             return super().fit(settings, moments)
@@ -96,7 +93,7 @@ class KernelSearch(MomentSearch):
         scorer = fit(whole, self._map, view.centre, view.gain, penalty)
         return lambda _: scorer
 
-    def trial_of(self, choice: Choice, splits: Splits) -> Trial | None:
+    def trial_of(self, choice: Choice, splits: Splits) -> trial.Trial | None:
         """Leave the model's own rows out by a formula. Another model's rows are simply scored."""
         settings, judged = choice.settings, splits.judged
         if settings.rule != self.request.rule or splits.apart:
@@ -112,7 +109,7 @@ class KernelSearch(MomentSearch):
         for _, rows, own_classes in splits.by_task(scored.part) if splits.known else ():
             allowed[rows] &= own_classes
         scores = {settings: np.where(allowed, scored.X, -np.inf)}
-        return (Measured if on_rows else Modelled)(splits, scored.part, scored.weight, scores)
+        return (trial.Measured if on_rows else Modelled)(splits, scored.part, scored.weight, scores)
 
     def proxy(self, settings: Settings, splits: Splits) -> Callable:
         """Let a linear rule on the columns show which way the weights should move."""
@@ -148,7 +145,7 @@ def _loss(measured: Outcomes) -> float:
 
 def best_penalties(moments: Moments, block: np.ndarray, rows: int) -> np.ndarray:
     """Return each block's penalty for each unit of the rows' weight. `block` is each feature's."""
-    scatter, products = normal_equations(moments)
+    scatter, products = covariances.normal_equations(moments)
     classes, traces = moments.by_class.weights.astype(float), np.bincount(block, scatter.diagonal())
     weight = classes.sum()
     squares = weight - classes @ classes / weight  # of the centred targets
@@ -180,7 +177,7 @@ class LeaveOut:
     def __init__(self, moments: Moments, penalty: np.ndarray) -> None:
         self._moments, self._targets = moments, np.eye(moments.classes, dtype=np.float32)
         self._linear = registry.module("ridge").fit(moments, penalty, "identity")
-        factor = cholesky(add_diagonal(normal_equations(moments)[0], penalty))
+        factor = cholesky(add_diagonal(covariances.normal_equations(moments)[0], penalty))
         self._whitener = invert_lower(factor[None])[0]
         self._freedom = 1 + float((1 - penalty * np.square(self._whitener).sum(0)).sum())
 

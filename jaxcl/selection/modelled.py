@@ -9,6 +9,7 @@ A *margin* is a rival class's lead over a row's own class. It is its cell's mean
 deviation, and scaling the deviations models real rows that spread more than the surrogates do.
 """
 
+import bisect
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,8 +25,7 @@ from jaxcl.selection.choice import Choice, Settings
 from jaxcl.selection.held_out import Folds, Splits, evenly
 from jaxcl.selection.trial import RANKING_RIVALS, Scores, Trial, answers
 
-WIDEST_SPREAD, BISECTIONS = 8.0, 12  # of the search for margins that give a wanted error
-
+SPREADS = np.linspace(1, 8, 4096, endpoint=False).tolist()  # by which margins may be widened
 OUTCOMES, FEW_OUTCOMES = 4096, 1024
 
 MOST_PAIRS = 256  # of a cell and a rival class
@@ -98,7 +98,10 @@ class Modelled(Trial):
         discount += empirical.FORECAST_DISCOUNT_FOR_OVERDISPERSION * overdispersion
         baseline = Margins(self, choice.baseline or choice.settings.linear_part)
         gain = max(error(baseline.outcomes(heavy)) - gaussian, 0)
-        return self._widened(margins, gaussian + min(discount, 1) * gain), uncertainty_of_gain(gain)
+        # Widen the margins just enough to give back that share of the gain.
+        wanted = gaussian + min(discount, 1) * gain
+        step = bisect.bisect(SPREADS, wanted, lo=1, key=lambda x: error(margins.outcomes(x)))
+        return margins.outcomes(SPREADS[step - 1]), uncertainty_of_gain(gain)
 
     def _brier(self, candidate: Settings) -> float:
         outcomes = self.scores[candidate].take(self.source, 0)
@@ -130,15 +133,6 @@ class Modelled(Trial):
         reliance = 1 - keywords["shrinkage"] + keywords["blend"]
         discount = empirical.RANKING_DISCOUNT_FOR_OVERDISPERSION * self._overdispersion(mixture)
         return discount + empirical.RANKING_DISCOUNT_FOR_FEW_ROWS * scarcity * reliance
-
-    def _widened(self, margins: "Margins", error: float) -> np.ndarray:
-        """Return outcomes whose margins are just wide enough to give this error."""
-        narrow, wide = 1.0, WIDEST_SPREAD
-        for _ in range(BISECTIONS):
-            middle = (narrow + wide) / 2
-            too_wide = self._error(margins.outcomes(middle)) > error
-            narrow, wide = (narrow, middle) if too_wide else (middle, wide)
-        return margins.outcomes(narrow)
 
 
 def outlier_spreads(folds: Folds, count: int) -> np.ndarray:

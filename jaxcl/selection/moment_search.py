@@ -11,14 +11,11 @@ import numpy as np
 
 from jaxcl._core import empirical
 from jaxcl._core.padding import bucket
-from jaxcl.rules import registry
-from jaxcl.rules.covariances import estimated_shrinkage, tasks_differ
-from jaxcl.rules.fitted import Scorer
-from jaxcl.selection import calibration, proxies
+from jaxcl.rules import covariances, fitted, registry
+from jaxcl.selection import calibration, proxies, search
 from jaxcl.selection.choice import Choice, KnownTask, Request, Settings
 from jaxcl.selection.held_out import FEWEST_ROWS, Folds, Splits, can_be_exact
 from jaxcl.selection.modelled import Margins, Modelled, final_spread
-from jaxcl.selection.search import Search
 from jaxcl.selection.trial import Trial
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.statistics import Statistics
@@ -32,7 +29,7 @@ MOST_COMPONENTS = 512
 MOST_NUMBERS = 2**23  # components * rank * features
 
 
-class MomentSearch(Search):
+class MomentSearch(search.Search):
     """Task and class weights multiply the weights of the rows."""
 
     def __init__(self, statistics: Statistics, request: Request) -> None:
@@ -90,7 +87,7 @@ class MomentSearch(Search):
             and self.options["shrinkage"] is None
             and "shrinkage" in among[0].keywords
         ):
-            among.insert(0, among[0].but(shrinkage=estimated_shrinkage(whole)))
+            among.insert(0, among[0].but(shrinkage=covariances.estimated_shrinkage(whole)))
         among = among if self._is_worth_a_search else among[:1]
         trial = self.trial(self.splits(self.ranked_on), among)
         best = trial.best(among) if trial else among[0]
@@ -124,7 +121,7 @@ class MomentSearch(Search):
         adapting = self.family.for_task
         required = adapting == self.request.rule
         shared, transfer = None if required else replace(choice, outcomes=None), None
-        if adapting and (required or tasks_differ(self.folds.whole)):
+        if adapting and (required or covariances.tasks_differ(self.folds.whole)):
             nearest = self._nearest(adapting, choice.baseline or choice.settings)
             transfer = Choice(nearest, spread=choice.spread)
         rivals = [each for each in (shared, transfer) if each]
@@ -133,7 +130,7 @@ class MomentSearch(Search):
         shared, transfer = (x and self._calibrated(trial, x, True) for x in (shared, transfer))
         return KnownTask(shared, transfer, transfer_is_better=best.rule == adapting)
 
-    def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], Scorer]:
+    def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], fitted.Scorer]:
         """Fit one scorer, which serves every task."""
         scorer = registry.module(settings.rule).fit(moments, **settings.keywords)
         return lambda _: scorer

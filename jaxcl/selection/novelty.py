@@ -13,8 +13,7 @@ import scipy
 
 from jaxcl._core import empirical
 from jaxcl._core.arrays import cholesky, solve_lower
-from jaxcl.rules.covariances import estimated_shrinkage, shrunk
-from jaxcl.rules.fitted import passes
+from jaxcl.rules import covariances, fitted
 from jaxcl.selection import calibration, held_out, moment_search
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import View
@@ -29,7 +28,7 @@ class Distances:
     def __init__(self, moments: Moments, shrinkage: float, rank: int) -> None:
         """Keep `rank` directions of each class's own covariance. With 0, use the pooled one."""
         self._present = moments.by_class.weights > 0
-        self._whitener = cholesky(shrunk(moments, "class", shrinkage, "identity"))
+        self._whitener = cholesky(covariances.shrunk(moments, "class", shrinkage, "identity"))
         self._means = solve_lower(self._whitener, moments.by_class.means)
         self.directions = self._means[:, None][:, :0]  # (classes, rank, features)
         if rank:
@@ -41,7 +40,7 @@ class Distances:
     def __call__(self, X: np.ndarray) -> np.ndarray:
         """Return the squared distances (rows, classes), divided by the number of features."""
         (classes, rank, features), means, found = self.directions.shape, self._means, []
-        for rows in passes(self, X, classes):
+        for rows in fitted.passes(self, X, classes):
             with np.errstate(all="ignore"):  # A row may be wild.
                 rows = solve_lower(self._whitener, rows)
                 squares = (rows**2).sum(1)[:, None] - 2 * rows @ means.T + (means**2).sum(1)
@@ -57,7 +56,7 @@ class Novelty:
 
     def __init__(self, view: View) -> None:
         self.view, self._folds = view, held_out.Folds.of(view)
-        self._shrinkage = max(estimated_shrinkage(view.moments), LEAST_SHRINKAGE)
+        self._shrinkage = max(covariances.estimated_shrinkage(view.moments), LEAST_SHRINKAGE)
         self._rank = moment_search.affordable_rank(self._folds, "class")
         self.distances = Distances(view.moments, self._shrinkage, self._rank)
 

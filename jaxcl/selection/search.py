@@ -110,8 +110,8 @@ class Search(abc.ABC):
         for moments, rows in turns:
             if splits.known and not splits.thorough:
                 task = splits.judged.natural.task[rows.part]
-                tasks = np.unique(task)
-                rows = rows.take(np.isin(task, tasks[:: -(-len(tasks) // MOST_TASKS_JUDGED)]))
+                step = int(np.ceil(len(np.unique(task)) / MOST_TASKS_JUDGED))
+                rows = rows.take(np.isin(task, np.unique(task)[::step]))
             parts.append(rows.part)
             weights.append(rows.weight)
             scored.append(self.score(among, splits, moments, rows))
@@ -126,7 +126,8 @@ class Search(abc.ABC):
         self, among: Sequence[Settings], splits: Splits, moments: Moments, rows: HeldOut
     ) -> Scores:
         """Fit each candidate to a turn's moments, and score its rows among the learned classes."""
-        learned, found = self.present & (moments.by_class.weights > 0), {}
+        learned = self.present & (moments.by_class.weights > 0)
+        found: Scores = {}
         for joined, alike in in_groups(among, moments.features).items():
             scorer_for = self.fit(joined, moments)
             if splits.known:

@@ -21,11 +21,10 @@ from jaxcl._core.forks import check_not_forked
 from jaxcl._core.padding import bucket, padded
 from jaxcl.rules import registry, votes
 from jaxcl.rules.fitted import Rule, Scorer
-from jaxcl.selection import modelled
+from jaxcl.selection import modelled, search
 from jaxcl.selection.choice import Choice, Request, Settings
 from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
 from jaxcl.selection.proxies import Questions
-from jaxcl.selection.search import Search
 from jaxcl.selection.trial import Scores, answers
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.statistics import Statistics
@@ -50,7 +49,7 @@ class ModelledVotes(modelled.Modelled):
         return counted, modelled.uncertainty_of_tails(self.folds, added)
 
 
-class VoteSearch(Search):
+class VoteSearch(search.Search):
     """Task and class weights enter OSCL's loss, and leave the moments as they are."""
 
     modelled = ModelledVotes

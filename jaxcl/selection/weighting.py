@@ -21,11 +21,10 @@ from jaxcl._core import empirical
 from jaxcl._core.containers import container, static
 from jaxcl._core.descent import descend
 from jaxcl.rules.registry import FAMILIES
-from jaxcl.selection import proxies, search_for
+from jaxcl.selection import proxies, search_for, vote_search
 from jaxcl.selection.choice import Choice, Extent, Request, Selection, Settings, relative
 from jaxcl.selection.held_out import Folds, Splits
 from jaxcl.selection.search import Search
-from jaxcl.selection.vote_search import VoteSearch
 from jaxcl.stats.statistics import Statistics
 
 GOALS = ("worst", "mean")
@@ -188,7 +187,7 @@ class PairJudge(Judge):
         return np.asarray(oscl.trade_off(problem, shares, first, second, **how).errors)
 
     def _problem(self) -> tuple[oscl.Problem, dict[str, Any]]:
-        search = VoteSearch(self.statistics, replace(self.request, task_weights=None))
+        search = vote_search.VoteSearch(self.statistics, replace(self.request, task_weights=None))
         other = self.held_out and self.held_out.beside(search.view).moments
         cells = other and search.grid.cells(other, tasks=self.told)
         threshold = "task" if self.known else "shared"

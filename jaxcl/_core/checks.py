@@ -106,23 +106,20 @@ def mapping_of(each: Constraint) -> Constraint:
     return Constraint("a dict", lambda value: isinstance(value, Mapping), clean)
 
 
-def settings_of(kind: Any, **constraints: Constraint) -> Constraint:
+def settings_of(kind: Any) -> Constraint:
     """Allow a learner's `Settings`, or a dict of some of its fields. Clean it to a `Settings`.
 
     Args:
-        kind: The class of the settings. Each of its fields has a default.
-        **constraints: What each named field may be.
+        kind: The class of the settings. `containers.setting` declares each of its fields.
     """
+    allowed = {field.name: field.metadata["setting"] for field in dataclasses.fields(kind)}
 
     def clean(_: str, value: Any) -> Any:
-        fields = vars(kind())
-        for name, given in (value if isinstance(value, Mapping) else vars(value)).items():
-            if name not in fields:
-                raise ValueError(f"unknown setting {name!r}; there are {', '.join(fields)}")
-            fields[name] = given
-        for name, constraint in constraints.items():
-            fields[name] = constraint.check(f"the setting {name}", fields[name])
-        return kind(**fields)
+        given = {**vars(kind()), **(value if isinstance(value, Mapping) else vars(value))}
+        for name, each in given.items():
+            require(name in allowed, f"unknown setting {name!r}; there are {', '.join(allowed)}")
+            given[name] = allowed[name].check(f"the setting {name}", each)
+        return kind(**given)
 
     return Constraint("a Settings or a dict", lambda v: isinstance(v, kind | Mapping), clean)
 

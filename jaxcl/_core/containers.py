@@ -52,6 +52,14 @@ def checked(constraint: Constraint, **options: Any) -> Any:
     return dataclasses.field(metadata={"allowed": constraint}, **options)
 
 
+def setting(default: Any, constraint: Constraint, *, is_static: bool = False) -> Any:
+    """Declare a field of a learner's `Settings`, with the values that an estimator allows for it.
+
+    Only `checks.settings_of` applies the constraint. The pure functions also take traced arrays.
+    """
+    return dataclasses.field(default=default, metadata={"static": is_static, "setting": constraint})
+
+
 def array(
     *shape: int | str | None,
     kind: str = "f",

@@ -45,17 +45,17 @@ def network(model: Any) -> Network:
 
 def _centred(learned: Any, state: Any) -> tuple[FileInputs, Value]:
     """Return the inputs, and their rows less their origins, with zeros in the spare columns."""
-    layout, width = learned.layout, learned.columns.width
-    origin = layout.origin[layout.places]
+    places, width = learned.places, learned.columns.width
+    origin = learned.origin[places]
     scales = state.members.columns.scales
-    mean, spread = (np.asarray(each)[layout.places] for each in (scales.mean, scales.deviation))
+    mean, spread = (np.asarray(each)[places] for each in (scales.mean, scales.deviation))
     is_unset = np.isnan(origin)  # Such a column has had only gaps, and any value counts as a gap.
     # A column that has been constant must still seem so once it is rounded to float32.
     origin = np.nan_to_num(np.where(spread > 0, origin, origin.astype(np.float32)))
     inputs = FileInputs(learned, np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)])
     inputs.warn_if_coarse(origin, spread)
     features = inputs.features(origin) * ~is_unset
-    feature = positions(layout.places.tolist())
+    feature = positions(places.tolist())
     return inputs, features.columns([feature.get(at, -1) for at in range(state.columns)])
 
 

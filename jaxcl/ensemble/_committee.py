@@ -13,7 +13,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import empirical
-from jaxcl._core.containers import container
+from jaxcl._core.checks import number, several
+from jaxcl._core.containers import container, setting
 from jaxcl._core.operations import matmul
 from jaxcl.ensemble import _learner
 from jaxcl.ensemble._learner import Learner, Numbers, Row, StreamLearner, cast_like, scan_rows
@@ -207,16 +208,16 @@ class Settings:
         ['Averaged', 'Logistic']
     """
 
-    margins: Numbers = (0.5, 0.3)
-    prior_shares: Numbers = (0.5, 0.0)
-    least_averaging_rate: ArrayLike = 0.01
-    rates: Numbers = (0.04, 0.01)
-    slope: ArrayLike = 4.0
-    signed_rates: Numbers = (2.0, 2.0, 8.0, 32.0, 128.0)
-    signed_prior_shares: Numbers = (1.0, 0.0, 0.0, 0.0, 0.0)
-    trust: ArrayLike = 0.3
-    memory: ArrayLike = 0.998
-    sharpness: ArrayLike = _learner.SHARPNESS
+    margins: Numbers = setting((0.5, 0.3), several(number("[0, 1]")))
+    prior_shares: Numbers = setting((0.5, 0.0), several(number("[0, 1)")))
+    least_averaging_rate: ArrayLike = setting(0.01, number("[0, 1]"))
+    rates: Numbers = setting((0.04, 0.01), several(number("(0, inf)")))
+    slope: ArrayLike = setting(4.0, number("(0, inf)"))
+    signed_rates: Numbers = setting((2.0, 2.0, 8.0, 32.0, 128.0), several(number("(0, inf)")))
+    signed_prior_shares: Numbers = setting((1.0, 0.0, 0.0, 0.0, 0.0), several(number("[0, 1]")))
+    trust: ArrayLike = setting(0.3, number("[0, inf)"))
+    memory: ArrayLike = setting(0.998, number("[0, 1]"))
+    sharpness: ArrayLike = setting(_learner.SHARPNESS, number("(0, inf)"))
 
     def committee(self, signed: bool = False, **options: Any) -> Committee:
         """Build the committee that has these numbers.

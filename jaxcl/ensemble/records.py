@@ -21,13 +21,13 @@ from jax import Array
 from jaxcl import ist
 from jaxcl.ensemble._committee import AveragedState, Settings, offline_start
 from jaxcl.ensemble._learner import Learner, Row, Tableau, parts_of
-from jaxcl.ist import resting
 
 Record = Mapping[str, Any]
 
 # The arrays that are made of the experts' votes, and all whose last axis begins with the experts.
 FROM_VOTES = ("window", "queue", "pull", "coefficients")
 BY_EXPERT = (*FROM_VOTES, "weights", "averages", "basis")
+COUNTS = ("entered", "seen", "status")  # the integers of an `ist.State`
 NEW = -1  # in `rearranged`, an expert that had no position before
 
 
@@ -43,7 +43,7 @@ def blank(learner: Learner, settings: Settings, equal: np.ndarray, signed: bool)
     # The basic variables are the first expert's weight, and the slack of each row.
     basis = np.r_[1, np.zeros(experts - 1), np.ones(tableau.window), 0].astype(np.int8)
     weights = np.pad(equal, (0, int(signed))).astype(np.float32)
-    record = {name: np.zeros((), np.int32) for name in ("entered", "seen", "status")}
+    record = {name: np.zeros((), np.int32) for name in COUNTS}
     record |= {"basis": np.tile(basis, (tableaus, 1)), "window": zeros((tableau.window, experts))}
     if tableau.gate:
         record |= {"queue": zeros((tableau.gate.batch, experts)), "queued": record["seen"]}
@@ -112,18 +112,22 @@ def _is_tableau(part: Any) -> bool:
 
 
 def _rest(learner: Learner, state: Any) -> Record:
+    """Return a state's record. Without its tableaus, a state takes a seventh of the memory."""
     record: dict[str, Array] = {}
     for path, part in jax.tree.leaves_with_path(state, _is_tableau):
         if _is_tableau(part):  # Its members share their rows, and differ in bases and flags.
-            each = jax.vmap(resting.rest)(part)
-            record |= {name: values[0] for name, values in each.items()}
-            record |= {"basis": each["basis"], "status": jnp.bitwise_or.reduce(each["status"])}
+            record |= {"window": part.window.agreement[0], "entered": part.entered[0]}
+            record |= {"seen": part.seen[0], "status": jnp.bitwise_or.reduce(part.status)}
+            record["basis"] = jax.vmap(lambda tableau: tableau.basis())(part.tableau)
+            if part.queue is not None:
+                record |= {"queue": part.queue.rows.agreement[0], "queued": part.queue.length[0]}
         elif path[-1].name != "prior":
             record[path[-1].name] = part
     return record | {"weights": learner.weights(state)}
 
 
 def _wake(learner: Learner, record: Record, start: Record) -> Any:
+    """Return the state that was put to rest. The next step rebuilds its tableaus."""
     # Once a signed learner has begun, only its unsigned members read the prior. Their averages
     # began at it.
     prior = jnp.pad(start["averages"][0], (0, 1)) if "surprise" in start else start["weights"]
@@ -136,6 +140,14 @@ def _wake(learner: Learner, record: Record, start: Record) -> Any:
         return jax.vmap(member)(new, record["basis"], last_good, margins)
 
     def member(new: ist.State, basis: Array, weights: Array, margin: Array) -> ist.State:
-        return resting.wake(new, {**record, "basis": basis, "weights": weights}, margin)
+        margins = jnp.where(jnp.arange(new.size) < record["entered"], margin, new.window.margin)
+        window = replace(new.window, agreement=record["window"], margin=margins)
+        counts = {name: record[name] for name in COUNTS}
+        state = replace(new, window=window, weights=weights, needs_rebuild=True, **counts)
+        if queue := new.queue:
+            margins = jnp.full_like(queue.rows.margin, margin)
+            rows = replace(queue.rows, agreement=record["queue"], margin=margins)
+            queue = replace(queue, rows=rows, length=record["queued"], mean_loss=state.mean_loss())
+        return replace(state, tableau=new.tableau.with_basis(basis), queue=queue)
 
     return jax.tree.map_with_path(part, learner.init(prior), is_leaf=_is_tableau)

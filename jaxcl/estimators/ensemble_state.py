@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl import ensemble, ist
-from jaxcl._core.checks import check_choice, format_bytes, number, require, settings_of, several
+from jaxcl._core.checks import check_choice, format_bytes, require, settings_of
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import array, checked, container
 from jaxcl._host import ids
@@ -31,21 +31,7 @@ Contrast = tuple[tuple[Id, ...], tuple[Id, ...]]  # the classes on each side
 
 NUMBERS_PER_PASS = 2**22  # a bound on the rows * experts * contrasts that are held at one time
 SMALLER = "Use a smaller window, fewer experts, or contrasts='tree'."
-
-SHARE, POSITIVE = number("[0, 1]"), number("(0, inf)")
-SETTINGS = settings_of(
-    ensemble.Settings,
-    margins=several(SHARE),
-    prior_shares=several(number("[0, 1)")),
-    least_averaging_rate=SHARE,
-    rates=several(POSITIVE),
-    slope=POSITIVE,
-    signed_rates=several(POSITIVE),
-    signed_prior_shares=several(SHARE),
-    trust=number("[0, inf)"),
-    memory=SHARE,
-    sharpness=POSITIVE,
-)
+SETTINGS = settings_of(ensemble.Settings)
 
 
 @container

@@ -5,6 +5,7 @@ import math
 import pickle
 import sys
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -204,10 +205,9 @@ class OnlineClassifier(BaseClassifier):
         if y not in labels or type(y) is not type(next(iter(labels))):
             read_batch(self, 1, [y], known_classes=labels)  # Only a new label needs its checks.
         row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=True)
-        state = options._ready(state, row, [y])
-        layout, X = state.layout.centred_to_learn(row.X)
-        stream = state.stream.with_row(X[0], state.numbers[y])
-        self._commit(OnlineState(state.settings, state.numbers, layout, stream), batches)
+        state, [features] = options._ready(state, row, [y]).centred_to_learn(row.X)
+        stream = state.stream.with_row(features, state.numbers[y])
+        self._commit(replace(state, stream=stream), batches)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """Return the label of one row, given as a dict, or None if nothing has been learned."""
@@ -286,17 +286,17 @@ class OnlineClassifier(BaseClassifier):
         if state is None:
             _warn_if_sorted(batch.label_codes, len(batch.labels))
         state = self._ready(state, rows, batch.labels + batch.declared, delay)
-        layout, X = state.layout.centred_to_learn(rows.X)
+        state, X = state.centred_to_learn(rows.X)
         y = np.array([state.numbers[label] for label in batch.labels], int)[batch.label_codes]
         stream, predictions = state.stream.with_rows(X, y)
-        return OnlineState(state.settings, state.numbers, layout, stream), predictions
+        return replace(state, stream=stream), predictions
 
     def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
         """Return the sorted labels, and each row's logits for them."""
         options, learned = self._to_predict()
         state, classes = learned.state, learned.state.classes
         rows = read_rows_to_predict(X, state.columns, state.encoding, options, type(self).__name__)
-        logits = state.stream.logits(state.layout.centred(rows.X))
+        logits = state.stream.logits(state.centred(rows.X))
         return classes, logits[:, [state.numbers[label] for label in classes]]
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
@@ -304,7 +304,7 @@ class OnlineClassifier(BaseClassifier):
             return {}
         state = learned.state  # Checking the options again would add a twentieth to the time.
         row = read_dict(x, state.columns, state.encoding, self, sparse=self.sparse, grow=False)
-        logits = state.stream.logits_of_one(state.layout.centred(row.X)[0])
+        logits = state.stream.logits_of_one(state.centred(row.X)[0])
         return dict(zip(state.numbers, logits, strict=False))  # There is room for more classes.
 
     # The rest is what river's metrics, pipelines and ensembles ask for. jaxcl never needs river.
@@ -328,7 +328,7 @@ class OnlineClassifier(BaseClassifier):
 
 def _known_columns(state: OnlineState | None) -> tuple[Any, Any]:
     """Return the schema and the encoding that new rows must agree with."""
-    return (state.layout.columns, state.layout.known_encoding) if state else (None, None)
+    return (state.columns, state.known_encoding) if state else (None, None)
 
 
 def _warn_if_sorted(codes: np.ndarray, classes: int) -> None:

@@ -1,14 +1,14 @@
 """All that an `OnlineClassifier` has learned: a stream, and what its columns and classes mean."""
 
-import functools
 import warnings
 from dataclasses import replace
+from typing import Self
 
 import jax
 import numpy as np
 
 from jaxcl import online
-from jaxcl._core.checks import BOOLEAN, Constraint, number, require, settings_of, several, whole
+from jaxcl._core.checks import require, settings_of
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import array, checked, container
 from jaxcl._core.padding import bucket, padded
@@ -16,7 +16,6 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
-from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import PackedStream
 from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
@@ -27,22 +26,7 @@ OPENING_ROWS = 3
 # Each size of stream is compiled anew, so room is made in a few large steps.
 FEWEST_CLASSES, CLASS_RATIO, FEWEST_COLUMNS = 4, 4, 16
 
-EMPTY = Constraint("empty", lambda value: np.size(value) == 0, lambda *_: ())
-SETTINGS = settings_of(
-    online.Settings,
-    noises=several(number("[0, 100]")),
-    bandwidths=several(number("[0, 100]")),
-    variance=number("[0.001, 1e6]"),  # With less, a block's Cholesky factor could fail in float32.
-    tile_noise=number("[0, 100]"),
-    rate=number("[0, 1000]"),
-    label_memories=several(number("[0, 1]")) | EMPTY,
-    memory=number("[0, 1]"),
-    mixing_noise=number("[0, 10]"),
-    threshold=number("[0, 1e30]"),
-    features=whole(1),
-    fixed_scales=BOOLEAN,
-    seed=whole(0),
-)
+SETTINGS = settings_of(online.Settings)
 
 
 @container
@@ -68,19 +52,14 @@ class FeatureLayout:
         """The encoding, or None if no row has come, as when classes were only declared."""
         return None if self.opening is not None and len(self.opening) == 0 else self.encoding
 
-    @functools.cached_property
-    def has_origin(self) -> bool:
-        """Whether every column's origin is fixed."""
-        return self.opening is None and not np.isnan(self.origin).any()
-
-    def with_room(self, rows: Rows, sparse: bool) -> "FeatureLayout":
+    def with_features(self, rows: Rows, sparse: bool) -> Self:
         """Return a layout that has any new columns, categories and gaps of these rows.
 
         Unless the rows are `sparse`, a new column will be measured from its first value.
         """
         columns, old = rows.schema, self.columns.count
         is_plain = not (rows.categories or rows.has_gaps or self.encoding.blank)
-        if is_plain and columns is self.columns:
+        if len(rows.X) == 0 or (is_plain and columns is self.columns):
             return self
         needed, new = rows.encoding(self.encoding), range(old, columns.count)
         undecided = new if self.known_encoding else range(columns.count)
@@ -94,19 +73,20 @@ class FeatureLayout:
         origin = padded(self.origin, count).copy()
         origin[places[[x for x in new if not sparse or x in encoding.blank]]] = np.nan
         origin[places[list(encoding.categories)]] = 0
-        return FeatureLayout(columns, encoding, places, origin, opening)
+        wider = replace(self, columns=columns, encoding=encoding, places=places)
+        return replace(wider, origin=origin, opening=opening)
 
     def centred(self, X: np.ndarray) -> np.ndarray:
         """Return rows as the stream takes them."""
         # The origin is rounded as X is, so that a constant column does not seem to have changed.
         return self._placed(X) - self.origin.astype(X.dtype, copy=False)
 
-    def centred_to_learn(self, X: np.ndarray) -> tuple["FeatureLayout", np.ndarray]:
+    def centred_to_learn(self, X: np.ndarray) -> tuple[Self, np.ndarray]:
         """Return the layout after these rows have helped to set the origin, and the centred rows.
 
         A row that comes before the origin is fixed is taken to lie on it.
         """
-        if self.has_origin:
+        if self.opening is None and not np.isnan(self.origin).any():
             return self, self.centred(X)
         X, origin, opening, early = self._placed(X), self.origin, None, 0
         if self.opening is not None:
@@ -142,19 +122,17 @@ class FeatureLayout:
 
 
 @container
-class OnlineState:
-    """All that an `OnlineClassifier` has learned.
+class OnlineState(FeatureLayout):
+    """All that an `OnlineClassifier` has learned: a layout, and the stream that it feeds.
 
     Attributes:
         settings: The settings that learning began with.
         numbers: Each label's class number in the stream, which counts them in order of arrival.
-        layout: What the stream's columns stand for.
         stream: The learner's state, with room for more classes and columns.
     """
 
     settings: online.Settings = checked(SETTINGS)
     numbers: dict[Id, int]
-    layout: FeatureLayout
     stream: PackedStream
 
     @staticmethod
@@ -164,50 +142,40 @@ class OnlineState:
         count = rows.schema.width + len(encoding.indicators)
         _check_limits(settings, count, len(numbers), delay)
         opening = None if settings.fixed_scales else np.zeros((0, count))
-        layout = FeatureLayout(rows.schema, encoding, np.arange(count), np.zeros(count), opening)
+        layout = rows.schema, encoding, np.arange(count), np.zeros(count), opening
         classes = bucket(len(numbers), FEWEST_CLASSES, CLASS_RATIO)
-        blank = online.init(count, classes, settings, delay=delay, dtype=np.float32)
-        return OnlineState(settings, numbers, layout, PackedStream(blank, ErrorLog()))
+        stream = PackedStream(online.init(count, classes, settings, delay=delay, dtype=np.float32))
+        return OnlineState(*layout, settings, numbers, stream)
 
     @property
     def classes(self) -> list[Id]:
         """The labels, sorted."""
         return ids.ordered(self.numbers)
 
-    @property
-    def columns(self) -> Schema:
-        """The table's columns."""
-        return self.layout.columns
-
-    @property
-    def encoding(self) -> Encoding:
-        """The table's categories and gaps."""
-        return self.layout.encoding
-
     def with_room(self, rows: Rows, labels: list[Id], delay: int, sparse: bool) -> "OnlineState":
         """Return a state that is ready for these rows and labels, and has this delay."""
-        layout = self.layout.with_room(rows, sparse) if len(rows.X) else self.layout
-        numbers, stream = self.numbers, self.stream
-        if layout is self.layout and delay == stream.delay and numbers.keys() >= set(labels):
+        state, stream = self.with_features(rows, sparse), self.stream
+        if state is self and delay == stream.delay and self.numbers.keys() >= set(labels):
             return self
-        numbers, used = positions(numbers | dict.fromkeys(labels)), len(layout.places)
+        numbers, used = positions(self.numbers | dict.fromkeys(labels)), len(state.places)
         _check_limits(self.settings, used, len(numbers), delay)
-        is_wider = used > len(self.layout.places)
+        is_wider = used > len(self.places)
         if is_wider or len(numbers) > stream.classes or delay != stream.delay:
             columns = stream.columns if used <= stream.columns else bucket(used, FEWEST_COLUMNS)
             classes = bucket(len(numbers), stream.classes, CLASS_RATIO)
             old = jax.device_get(stream.state.delayed(delay))
             stream = PackedStream(online.grow(old, columns, classes, used * is_wider), stream.log)
-        return OnlineState(self.settings, numbers, layout, stream)
+        return replace(state, numbers=numbers, stream=stream)
 
     def check(self) -> None:
         """Refuse fields that contradict each other."""
+        super().check()
         stream, numbers = self.stream.state, list(self.numbers.values())
         settings = SETTINGS.check("its settings", stream.design.settings)
         _check_limits(settings, stream.columns, stream.classes, stream.delay)
         is_numbered = numbers == list(range(len(numbers))) and None not in self.numbers
         require(is_numbered and 0 < len(numbers) <= stream.classes, "its classes do not fit")
-        require(len(self.layout.places) <= stream.columns, "its columns do not fit")
+        require(len(self.places) <= stream.columns, "its columns do not fit")
 
 
 def _check_limits(settings: online.Settings, columns: int, classes: int, delay: int) -> None:

@@ -208,9 +208,9 @@ def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Le
     log = ErrorLog(rows, mistakes, bytes(tensors["recent"].tolist()), span, totals, drifts)
     stream: Any = StoredStream(_tree(state["stream"], tensors), log)
     places, opening = tensors.get("places", np.arange(len(origin))), tensors.get("opening")
-    layout = online_state.FeatureLayout(columns, _encoding(state), places, origin, opening)
+    layout = columns, _encoding(state), places, origin, opening
     settings = online_state.SETTINGS.check("settings", options["settings"] or {})
-    learned = online_state.OnlineState(settings, positions(state["classes"]), layout, stream)
+    learned = online_state.OnlineState(*layout, settings, positions(state["classes"]), stream)
     return Learned(learned, BatchLog(dict.fromkeys(state["batches"], (None,))))
 
 

@@ -4,13 +4,15 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 
-from jaxcl._core.checks import check_count
-from jaxcl._core.containers import container, static
+from jaxcl._core.checks import BOOLEAN, Constraint, check_count, number, several, whole
+from jaxcl._core.containers import container, setting
 from jaxcl._core.shapes import broadcast, check_shape
 
 Numbers = Any  # A user gives a number, a tuple or an array. In a state it is always an array.
+EMPTY = Constraint("empty", lambda value: np.size(value) == 0, lambda *_: ())
 
 
 @container
@@ -49,18 +51,19 @@ class Settings:
         0.1
     """
 
-    noises: Numbers = (1e-5, 3e-4, 1e-2, 0.3)
-    bandwidths: Numbers = 1.0
-    variance: Numbers = 0.1
-    tile_noise: Numbers = 1e-3
-    rate: Numbers = 6.0
-    label_memories: Numbers = (0.0, 0.9)
-    memory: Numbers = 0.999
-    mixing_noise: Numbers = 0.02
-    threshold: Numbers = 12.0
-    features: int = static(default=128)
-    fixed_scales: bool = static(default=False)
-    seed: int = static(default=0)
+    noises: Numbers = setting((1e-5, 3e-4, 1e-2, 0.3), several(number("[0, 100]")))
+    bandwidths: Numbers = setting(1.0, several(number("[0, 100]")))
+    # With less variance, a block's Cholesky factor could fail in float32.
+    variance: Numbers = setting(0.1, number("[0.001, 1e6]"))
+    tile_noise: Numbers = setting(1e-3, number("[0, 100]"))
+    rate: Numbers = setting(6.0, number("[0, 1000]"))
+    label_memories: Numbers = setting((0.0, 0.9), several(number("[0, 1]")) | EMPTY)
+    memory: Numbers = setting(0.999, number("[0, 1]"))
+    mixing_noise: Numbers = setting(0.02, number("[0, 10]"))
+    threshold: Numbers = setting(12.0, number("[0, 1e30]"))
+    features: int = setting(128, whole(1), is_static=True)
+    fixed_scales: bool = setting(False, BOOLEAN, is_static=True)
+    seed: int = setting(0, whole(0), is_static=True)
 
 
 def as_arrays(settings: Settings, dtype: DTypeLike) -> Settings:

@@ -41,7 +41,7 @@ class PackedStream:
         delay: The number of rows by which each label is late.
     """
 
-    def __init__(self, state: State, log: ErrorLog) -> None:
+    def __init__(self, state: State, log: ErrorLog | None = None) -> None:
         check_not_forked()
         parts = jax.device_get((state.design, _without_design(state)))
         packers = [Packer.of(part, LARGEST_PACKED) for part in parts]
@@ -50,7 +50,7 @@ class PackedStream:
         self._programs = _programs(*packers)
         self.columns, self.classes, self.delay = state.columns, state.classes, state.delay
         # The rest of the state, the log, and the class number and features of a row that waits.
-        self._now: tuple[Arrays, ErrorLog, Any] = rest, log, None
+        self._now: tuple[Arrays, ErrorLog, Any] = rest, log or ErrorLog(), None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PackedStream, (self.state, self.log)

@@ -58,9 +58,8 @@ def read_votes(votes: Any, vote_classes: Any, known: Schema | None) -> ExpertVot
     columns = known or Schema.of(frame, array.shape[1])
     if array.shape[1] != columns.count:
         raise ValueError(f"votes has {array.shape[1]} experts, but the model has {columns.count}")
-    if array.ndim == 3:
-        return _probabilities(array, vote_classes, columns)
-    return _labels(array, columns)
+    is_hard = array.ndim == 2
+    return _labels(array, columns) if is_hard else _probabilities(array, vote_classes, columns)
 
 
 def _labels(array: np.ndarray, columns: Schema) -> ExpertVotes:
@@ -133,10 +132,8 @@ def votes_of(
     for name, expert in named.items():
         own = np.asarray(expert.classes_)
         ids.check_known(f"class of expert {name!r}:", own.tolist(), position)
-        if hasattr(expert, "predict_proba"):
-            given = expert.predict_proba(X)
-        else:
-            given = expert.predict(X)[:, None] == own
+        is_soft = hasattr(expert, "predict_proba")
+        given = expert.predict_proba(X) if is_soft else expert.predict(X)[:, None] == own
         columns.append(np.zeros((len(given), len(position)), np.float32))
         columns[-1][:, [position[label] for label in own]] = given
     return np.stack(columns, 1)

@@ -31,6 +31,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcl._core.operations import varying_like
 
 T = TypeVar("T")
+Program = Callable[..., Any]
 
 # XLA reduces longer vectors by library calls, which a kernel cannot hold. At such sizes it costs
 # little to launch the operations one by one.
@@ -41,12 +42,7 @@ lockstep_everywhere = jax.make_user_context(False)
 
 
 def batched(
-    alone: Callable[..., T],
-    in_lockstep: Callable[..., T],
-    size: int,
-    carry: T,
-    *inputs: Any,
-    whole_batch: bool = False,
+    alone: Program, together: Program, size: int, carry: T, *inputs: Any, whole_batch: bool = False
 ) -> T:
     """Update one item's `carry`, so that `vmap` over this call suits the platform.
 
@@ -55,15 +51,15 @@ def batched(
     Args:
         alone: The CPU's program, from one item's carry and inputs to its new carry. The new carry
             must have the old one's shapes and types.
-        in_lockstep: The accelerator's program for the same job.
+        together: The accelerator's program for the same job, in lock-step.
         size: The length of the program's longest vector.
         carry: What is updated.
         *inputs: What is only read.
-        whole_batch: Whether `in_lockstep` takes all the items at once, along one first axis.
+        whole_batch: Whether `together` takes all the items at once, along one first axis.
     """
     cpu = functools.partial(_one_by_one, _as_one_kernel(alone, size))
     mapper: Any = _as_one_batch if whole_batch else functools.partial(_map_axes, _vmap)
-    return _bind(cpu, functools.partial(mapper, in_lockstep), carry, *inputs)
+    return _bind(cpu, functools.partial(mapper, together), carry, *inputs)
 
 
 def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
@@ -181,7 +177,7 @@ def _as_one_batch(program: Callable[..., T], axes: int, *arguments: Any) -> T:
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), result)
 
 
-def _bind(cpu: Callable[..., Any], accelerator: Callable[..., Any], *arguments: Any) -> Any:
+def _bind(cpu: Program, accelerator: Program, *arguments: Any) -> Any:
     """Apply the primitive. Its result has the structure and types of the first argument."""
     arguments = jax.tree.map(jnp.asarray, arguments)
     leaves, structure = jax.tree.flatten(varying_like(arguments, arguments))

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core.operations import matmul, varying_like
+from jaxcl._core.operations import matmul, pad_to_multiple, varying_like
 
 T = TypeVar("T")
 
@@ -27,17 +27,9 @@ FOLD = 16
 
 
 def repeat(
-    body: Callable[[T], T],
-    carry: T,
-    unfinished: Callable[[T], Array],
-    *,
-    lockstep: bool = False,
-    at_most: int | None = None,
+    body: Callable[[T], T], carry: T, unfinished: Callable[[T], Array], *, lockstep: bool = False
 ) -> T:
-    """Apply `body` to `carry` while `unfinished(carry)` holds.
-
-    In lock-step, a known bound `at_most` on the iterations saves every wait for the host.
-    """
+    """Apply `body` to `carry` while `unfinished(carry)` holds."""
     carry = varying_like(carry, carry)
     if not lockstep:
         return lax.while_loop(unfinished, body, carry)
@@ -45,8 +37,6 @@ def repeat(
     def masked(_: Array, carry: T) -> T:
         return when(unfinished(carry), body, carry, lockstep=True)
 
-    if at_most is not None:
-        return lax.fori_loop(0, at_most, masked, carry)
     several = functools.partial(lax.fori_loop, 0, ITERATIONS_PER_TEST, masked)
     return lax.while_loop(unfinished, several, carry)
 
@@ -71,24 +61,21 @@ def when(condition: Array, action: Callable[[T], T], carry: T, *, lockstep: bool
 
 
 def scan_in_pieces(
-    function: Callable[[T, Any], tuple[T, Any]], carry: T, stream: Any, longest: int
+    function: Callable[..., Any], carry: T, stream: Any, longest: int, mode: str = "constant"
 ) -> tuple[T, Any]:
-    """Scan a stream in equal pieces of at most `longest` rows, padding the last with zeros.
+    """Scan a stream in equal pieces of at most `longest` rows, padding the last one.
 
     `function(carry, piece)` returns the next carry and one result for each row of the piece. A
     gradient stores only the carry at the start of each piece, and computes the rest again.
+    `mode` is `jnp.pad`'s: by default the padding is zeros.
     """
     steps = len(jax.tree.leaves(stream)[0])
     count = -(-steps // longest)
     if count <= 1:
         return function(carry, stream)
-    length = -(-steps // count)
-
-    def cut(leaf: Array) -> Array:
-        padding = [(0, count * length - steps)] + [(0, 0)] * (leaf.ndim - 1)
-        return jnp.pad(leaf, padding).reshape(count, length, *leaf.shape[1:])
-
-    carry, pieces = varying_like(carry, carry, stream), jax.tree.map(cut, stream)
+    padded = pad_to_multiple(stream, count, mode)
+    pieces = jax.tree.map(lambda x: x.reshape(count, len(x) // count, *x.shape[1:]), padded)
+    carry = varying_like(carry, carry, stream)
     carry, results = lax.scan(jax.checkpoint(function, prevent_cse=False), carry, pieces)
     return carry, jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:steps], results)
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, reshard
 
 from jaxcl._core.forks import check_not_forked
-from jaxcl._core.operations import varying_like
+from jaxcl._core.operations import pad_to_multiple, varying_like
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -121,35 +121,21 @@ def on_host(function: Function) -> Function:
     return cast(Function, hosted)
 
 
-def to_use(mesh: Mesh) -> Mesh | AbstractMesh:
-    """Return the mesh to spread work over. If the context has a mesh, JAX allows only that one."""
-    context = jax.sharding.get_abstract_mesh()
-    return Mesh(mesh.devices, mesh.axis_names) if context.empty else context
+def spread(
+    function: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any, mode: str = "edge"
+) -> T:
+    """Call `function(shared, shard)` on each device's shard of a batch, and join the results.
 
-
-def pad_to_multiple(tree: T, multiple: int, mode: str = "edge") -> T:
-    """Pad the first axis of every leaf to a multiple of `multiple`. `mode` is `jnp.pad`'s."""
-
-    def pad(leaf: jax.Array) -> jax.Array:
-        extra = -len(leaf) % multiple
-        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode) if extra else leaf
-
-    return jax.tree.map(pad, tree)
-
-
-def on_shards(function: Callable[..., T], mesh: Mesh, shared: Any, batch: Any) -> T:
-    """Call `function(shared, shard)` on each device's shard of a batch, and join the results."""
-    used = to_use(mesh)
-    split = PartitionSpec(used.axis_names)
-    specs = PartitionSpec(), split
-    mapped = jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)
-    return mapped(shared, batch)
-
-
-def spread(function: Callable[..., T], mesh: Mesh | None, shared: Any, batch: Any) -> T:
-    """`on_shards` for a batch of any size, with or without a mesh. Each item has one result."""
+    Without a mesh, the whole batch is one shard. A batch that does not divide evenly is padded, in
+    that `mode` of `jnp.pad`, and the results are cut back to the batch's length.
+    """
     size = len(jax.tree.leaves(batch)[0])
     if mesh is None or size == 0:
         return function(shared, batch)
-    result = on_shards(function, mesh, shared, pad_to_multiple(batch, to_use(mesh).size))
+    context = jax.sharding.get_abstract_mesh()  # If there is one, JAX allows no other mesh.
+    used = Mesh(mesh.devices, mesh.axis_names) if context.empty else context
+    split = PartitionSpec(used.axis_names)
+    specs = PartitionSpec(), split
+    mapped = jax.shard_map(function, mesh=used, in_specs=specs, out_specs=split, check_vma=False)
+    result = mapped(shared, pad_to_multiple(batch, used.size, mode))
     return jax.tree.map(lambda leaf: leaf[:size], result)

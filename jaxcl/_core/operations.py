@@ -40,3 +40,13 @@ def as_float(values: ArrayLike) -> Array:
     """Convert to float32, but keep float64 if JAX's x64 mode is on."""
     array = jnp.asarray(values)
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def pad_to_multiple(tree: T, multiple: int, mode: str) -> T:
+    """Pad the first axis of every leaf to a multiple of `multiple`. `mode` is `jnp.pad`'s."""
+
+    def pad(leaf: Array) -> Array:
+        extra = -len(leaf) % multiple
+        return jnp.pad(leaf, [(0, extra)] + [(0, 0)] * (leaf.ndim - 1), mode) if extra else leaf
+
+    return jax.tree.map(pad, tree)

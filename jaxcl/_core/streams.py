@@ -17,12 +17,14 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core.meshes import pad_to_multiple, spread
+from jaxcl._core.containers import container_name
+from jaxcl._core.loops import scan_in_pieces
+from jaxcl._core.meshes import spread
 from jaxcl._core.shapes import broadcast
 
 T = TypeVar("T")
@@ -39,7 +41,7 @@ def per_step(name: str, values: ArrayLike, users: int, steps: int, dtype: DTypeL
     """
     array = jnp.asarray(values, dtype)
     if array.shape == (users,) and users > 1:
-        advice = f"For one a user pass {name}[:, None], and for one a step {name}[None]."
+        advice = f"Pass {name}[:, None] for a value for each user, or {name}[None] for each step."
         if users != steps:
             raise ValueError(f"{name} of shape ({users},) does not fit {steps} steps. {advice}")
         warnings.warn(f"{name} is read as one for each step. {advice}", stacklevel=4)
@@ -58,13 +60,13 @@ def check_state(state: Any, kind: type, users: int | None = None, **options: Any
             name.
     """
     if not isinstance(state, kind):
-        package = kind.__module__.split(".")[1]
-        raise ValueError(f"state must be an {package}.State, not {type(state).__name__}")
+        given = container_name(type(state)).removeprefix("builtins.")
+        raise ValueError(f"state must be an {container_name(kind)}, not {given}")
     shape = state.status.shape  # type: ignore[attr-defined]
     if shape not in [(), (users,)]:
         raise ValueError(f"state holds users of shape {shape}, but this takes {users or 'one'}")
-    for name, given in options.items():
-        check_unchanged(name, given, getattr(state, name))
+    for name, option in options.items():
+        check_unchanged(name, option, getattr(state, name))
 
 
 def check_unchanged(name: str, given: Any, own: Any) -> None:
@@ -87,11 +89,7 @@ def replicate(tree: T, axes: tuple[int, ...]) -> T:
 
 @functools.partial(jax.jit, static_argnames=("follow", "mesh", "options"))
 def run_users(
-    follow: Callable[..., T],
-    state: Any,
-    rows: Any,
-    mesh: Mesh | None,
-    options: tuple[Any, ...] = (),
+    follow: Callable[..., T], state: Any, rows: Any, mesh: Mesh | None, options: tuple = ()
 ) -> T:
     """Call `follow(state, rows, *options)` for every user, in one compiled program.
 
@@ -129,17 +127,10 @@ def _grouped_jvp(batched: Callable[[Any], T], primals: Any, tangents: Any) -> tu
     # Inputs that are not being differentiated stay constants, and cost no tangents.
     changes = enumerate(jax.tree.leaves(tangents[0]))
     moving = {at: change for at, change in changes if not isinstance(change, SymbolicZero)}
-    size = len(leaves[0])
-    groups = -(-size // GROUP)
-
-    def split(leaf: Array) -> Array:
-        return leaf.reshape(groups, len(leaf) // groups, *leaf.shape[1:])
 
     def in_groups(moved: dict[int, Array]) -> T:
         users = jax.tree.unflatten(structure, [moved.get(at, x) for at, x in enumerate(leaves)])
-        users = jax.tree.map(split, pad_to_multiple(users, groups))
-        result = lax.map(jax.checkpoint(batched, prevent_cse=False), users)
-        return jax.tree.map(lambda leaf: lax.collapse(leaf, 0, 2)[:size], result)
+        return scan_in_pieces(lambda _, some: (None, batched(some)), None, users, GROUP, "edge")[1]
 
     _, change = jax.jvp(in_groups, [{at: leaves[at] for at in moving}], [moving])
     return _with_grouped_gradient(batched, *primals), change

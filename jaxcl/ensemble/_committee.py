@@ -233,8 +233,8 @@ class Settings:
         logistic = _learner.Logistic(self.rates, self.slope, self.memory)
         members: tuple[Learner, ...] = (Averaged(tableaus, self.least_averaging_rate), logistic)
         if signed:
-            shared = self.memory, self.sharpness
-            free = _learner.Regression(self.signed_rates, self.signed_prior_shares, *shared)
+            rates, shares = self.signed_rates, self.signed_prior_shares
+            free = _learner.Regression(rates, shares, self.memory, self.sharpness)
             members = (*map(Unsigned, members), free)
         return Committee(members, self.trust, self.memory, self.sharpness)
 

@@ -76,7 +76,7 @@ class Learner:
         [0.0, 1.0]
     """
 
-    fuses: ClassVar[bool] = False  # Whether `step` keeps the rules of one kernel on a CPU.
+    fuses: ClassVar[bool] = False  # Whether `step` can be one kernel: see `_core.batching`.
 
     def init(self, prior: Array) -> Any:
         """Make the state of a user who has had no rows.

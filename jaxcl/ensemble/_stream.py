@@ -162,7 +162,7 @@ def _follow_piece(state: State, rows: VoteRows) -> tuple[State, tuple[Array, Arr
 
 
 def follow(state: State, rows: VoteRows, every: int | None) -> Run:
-    """Take one user through any number of rows. Keep the weights after each `every`, if given."""
+    """Take one user through any number of rows. `every` is `simulate`'s `weights_every`."""
     if rows.weight is not None:
         # Row weights add fields to the state, and a scan's carry must have them from the start.
         state, _ = _follow_piece(state, jax.tree.map(lambda leaf: leaf[:0], rows))

@@ -156,8 +156,8 @@ def _new_states(prior: Array, share: Array, gate: Gate | None, window: int, meth
 
 def _run_user(state: State, stream: tuple[HingeRows, Array], plan: Plan) -> Run:
     state, records = follow(plan, state, *stream)
-    history = records.score, records.pivots
-    return Run(state.weights, objective(state), *history, status(state), state, records.weights)
+    loss, flags = objective(state), status(state)
+    return Run(state.weights, loss, records.score, records.pivots, flags, state, records.weights)
 
 
 @first_state

@@ -31,7 +31,8 @@ EXACT_ORDERS = 3  # Each Newton step back onto the tight rows makes one more der
 
 def follow(plan: Plan, state: State, rows: HingeRows, valid: Array) -> tuple[State, StepRecord]:
     """Take one user through a stream, differentiably. The rows need no origins."""
-    inputs = *align_row_weights(state, rows), valid
+    state, rows = align_row_weights(state, rows)
+    inputs = state, rows, valid
     return _follow(plan, *varying_like(inputs, inputs))
 
 

@@ -19,7 +19,7 @@ from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcl._core import loops
 from jaxcl._core.containers import container
@@ -160,11 +160,11 @@ def _enter(progress: Progress, row: HingeRows, active: Array, plan: Plan) -> Pro
     def update_tableau(progress: Progress) -> Progress:
         state = progress.state
         tableau = replace(state.tableau, costs=window.costs())
-        new = residual, tableau.scale * row.agreement, tableau.scale * state.prior.margin(row)
+        agreement, margin = tableau.scale * row.agreement, tableau.scale * state.prior.margin(row)
         if plan.dual:
-            tableau, spent = methods.slide(tableau, *new, plan)
+            tableau, spent = methods.slide(tableau, residual, agreement, margin, plan)
         else:
-            tableau, spent = tableau.overwrite(*new, lockstep), jnp.int32(0)
+            tableau, spent = tableau.overwrite(residual, agreement, margin, lockstep), jnp.int32(0)
         state = replace(state, tableau=tableau, entered=state.entered + 1)
         due = state.entered % ROWS_BETWEEN_REBUILDS == 0
         due |= _needs_rescaling(tableau.scale, window, row, lockstep)
@@ -281,9 +281,10 @@ def _eliminate(slack: SimplexTableau, basis: Array, lockstep: bool) -> SimplexTa
         exchange = functools.partial(SimplexTableau.exchange, pivot=pivot, lockstep=lockstep)
         return when(found, exchange, tableau, lockstep=lockstep), found
 
-    # There is one pivot for each basic weight.
     start, most = (slack, jnp.bool(True)), min(slack.experts, window + 1)
-    return repeat(one_pivot, start, lambda carry: carry[1], lockstep=lockstep, at_most=most)[0]
+    if lockstep:  # There is one pivot for each basic weight, so the host need not be asked.
+        return lax.fori_loop(0, most, lambda _, carry: one_pivot(carry), start)[0]
+    return repeat(one_pivot, start, lambda carry: carry[1])[0]
 
 
 def _refine(tableau: SimplexTableau, agreement: Array, margins: Array) -> SimplexTableau:

@@ -34,7 +34,7 @@ NO_COLUMN = -1
 
 @container
 class Plan:
-    """Everything, apart from shapes, that one compiled program fixes."""
+    """The choices of algorithm. They are static: each combination compiles its own program."""
 
     method: str = static()
     max_pivots: int | None = static()
@@ -278,7 +278,7 @@ def _make_basic(tableau: SimplexTableau, residual: Array) -> SimplexTableau:
 
 
 def recover(tableau: SimplexTableau, budget: Array | int, plan: Plan) -> Walk:
-    """Finish, by primal pivots, what earlier dual ones left. The tableau may be infeasible."""
+    """Optimise by primal pivots a tableau that dual ones may have left infeasible."""
     tableau, spent, infeasible = make_feasible(tableau, budget)
     tableau = tableau.reprice().refresh_norms(lockstep=plan.lockstep)
     walk = optimize(tableau, budget - spent, plan, forced=NO_COLUMN, unrolled=None)
@@ -295,8 +295,8 @@ def slide(
         The tableau, and the number of pivots that were made.
     """
     budget = plan.budget(tableau.place.size)
-    empty_row = jnp.zeros_like(agreement), -jnp.ones_like(margin)
-    tableau = _make_basic(tableau, residual).overwrite(residual, *empty_row, plan.lockstep)
+    zeros, satisfied = jnp.zeros_like(agreement), -jnp.ones_like(margin)  # as in an empty slot
+    tableau = _make_basic(tableau, residual).overwrite(residual, zeros, satisfied, plan.lockstep)
     deleted = recover(tableau, budget, plan)
 
     tableau = deleted.tableau.overwrite(residual, agreement, margin, plan.lockstep)

@@ -19,7 +19,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcl._core.arrays import divide
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import container
-from jaxcl._core.meshes import any_mesh, first_state, on_shards, pad_to_multiple, to_use
+from jaxcl._core.meshes import any_mesh, first_state, spread
 from jaxcl._core.operations import einsum, matmul, varying_like
 from jaxcl._core.shapes import broadcast, check_shape
 
@@ -140,8 +140,7 @@ def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
     def shard(cells: Cells, rows: tuple[Array, ...]) -> Cells:
         return jax.tree.map(lambda leaf: leaf[None], _summarise(cells, *rows))
 
-    rows = pad_to_multiple(rows, to_use(mesh).size, "constant")
-    parts = on_shards(shard, mesh, cells, rows)
+    parts = spread(shard, mesh, cells, rows, "constant")  # The padding's mask is false.
     return _combine(jax.tree.map(lambda old, new: jnp.concatenate([old[None], new]), cells, parts))
 
 

@@ -8,7 +8,7 @@ from jax.sharding import PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 from benchmarks.common import awkward, highs
-from jaxcl import ist, sharding
+from jaxcl import ensemble, ist, sharding
 
 USERS, STEPS, EXPERTS, WINDOW = 5, 60, 8, 12
 SOFT = np.tanh(np.random.default_rng(0).normal(0.3, 1, (USERS, STEPS, EXPERTS))).astype(np.float32)
@@ -233,3 +233,20 @@ def test_bad_arguments_are_named(options, named):
 def test_options_that_contradict_a_state_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ist.simulate(HARD, state=ist.init(EXPERTS, WINDOW), **options)
+
+
+def test_one_user_has_one_prior_share():
+    with pytest.raises(ValueError, match=r"prior_share must have shape \(\)"):
+        ist.init(EXPERTS, WINDOW, prior_share=np.full(EXPERTS, 0.5))
+
+
+def test_the_state_of_another_learner_is_refused_by_its_name():
+    state = ensemble.init(EXPERTS, 2, settings=ensemble.Hedge())
+    with pytest.raises(ValueError, match=r"an ist\.State, not ensemble\.State"):
+        ist.simulate(HARD, state=state)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_step_takes_a_list():
+    state = ist.init(EXPERTS, WINDOW)
+    assert jax.eval_shape(lambda: ist.step(state, [1] * EXPERTS))[1].score.shape == ()

@@ -74,9 +74,7 @@ class ContinualOptions(Options):
             if self.keep_rows > most:
                 raise ValueError(f"keep_rows was {most} while learning; only fit can raise it")
         if is_kernel and not has_kernel:
-            raise ValueError(
-                "rule='kernel' must be set before the first rows; only fit can begin it"
-            )
+            raise ValueError("set rule='kernel' before the first rows; only fit can begin it")
         if self.feature_map is not None and not has_kernel:
             raise ValueError("feature_map needs rule='kernel'")
 
@@ -86,7 +84,7 @@ class ContinualOptions(Options):
             value = getattr(self, name)
             if value != getattr(ContinualOptions, name) and name not in FAMILIES[self.rule].options:
                 rules = [rule for rule, family in FAMILIES.items() if name in family.options]
-                advice = " This rule takes class_weight." * (name == "priors")
+                advice = " This rule takes class_weight." if name == "priors" else ""
                 warn(
                     f"{name}={value!r} has no effect with rule={self.rule!r}. "
                     f"It is for {listing(rules)}.{advice}"

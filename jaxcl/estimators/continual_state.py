@@ -24,9 +24,8 @@ from jaxcl.stats import editing
 from jaxcl.stats.batch import RowsByPart, folds_of_groups, folds_of_rows, list_by_part
 from jaxcl.stats.kernel import FEATURES, KernelStats
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.statistics import Statistics
 from jaxcl.stats.store import BOOKKEEPING, CELL, Store, key_of, label_of, pooled, task_of
-from jaxcl.stats.summary import Summary
+from jaxcl.stats.summary import Statistics, Summary
 from jaxcl.tables.batch import Batch
 from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
@@ -67,15 +66,14 @@ class ContinualState(Summary):
     @staticmethod
     def blank(columns: Schema, options: ContinualOptions) -> "ContinualState":
         """Return the state of no rows."""
-        count, seed, kernel = options.random_features, options.seed, None
+        width, count, seed, kernel = columns.width, options.random_features, options.seed, None
         if FAMILIES[options.rule].learns_from == "fourier":
             count, kernel = 0, KernelStats(count, seed, columns.names)
-        most = columns.width + ((kernel.count or FEATURES) if kernel else count)
+        most = width + ((kernel.count or FEATURES) if kernel else count)
         check_limit("features", most, "Reduce them first, for instance by a random projection.")
-        store = Store(columns.width + count, options.folds, "cell", options.rank, {}, {}, {})
+        store = Store(width + count, options.folds, "cell", options.rank, {}, {}, {})
         kept = Sample(options.keep_rows, {})
-        summary = columns.width, count, seed, Encoding(), store, kept, kernel
-        return ContinualState(*summary, columns, tasks=[], classes=[])
+        return ContinualState(width, count, seed, Encoding(), store, kept, kernel, columns, [], [])
 
     # What predictions read.
 
@@ -122,9 +120,7 @@ class ContinualState(Summary):
             return state
         ours, theirs = self.columns.names, feature_map.names
         if self.width != len(feature_map.centre) or (ours and theirs and ours != theirs):
-            raise ValueError(
-                "feature_map is for other columns than this model's, or in another order"
-            )
+            raise ValueError("feature_map is for other columns than these, or in another order")
         kernel = self.kernel.fixed(feature_map, self.encoding, budget_of(options))
         return replace(state, kernel=kernel)
 
@@ -281,9 +277,7 @@ class ContinualState(Summary):
         if order == sorted(order):
             return other
         if self.relu_features:
-            raise ValueError(
-                "the models' columns are in different orders, so their random features differ"
-            )
+            raise ValueError("the models' columns differ in order, so their random features differ")
         other = other.with_columns(order)
         return replace(other, columns=self.columns, rearranged=frozenset(other.tasks))
 

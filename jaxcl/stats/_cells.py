@@ -7,7 +7,6 @@ LeVeque, "Updating Formulae and a Pairwise Algorithm for Computing Sample Varian
 import functools
 from dataclasses import replace
 from numbers import Real
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -76,7 +75,8 @@ def init(
         check_count(name, size)
     groups = {"cell": (tasks, classes), "task": (tasks, 1), "shared": (1, 1)}
     check_choice("covariance", covariance, groups)
-    dtype = None if dtype is None else np.float64 if np.dtype(dtype) == np.float64 else np.float32
+    if dtype is not None and np.dtype(dtype) != np.float64:
+        dtype = np.float32
     return Cells(
         counts=jnp.zeros((tasks, classes), jnp.int32),
         means=jnp.zeros((tasks, classes, features), dtype),
@@ -132,8 +132,6 @@ def update(
 
 @functools.partial(jax.jit, static_argnames="mesh")
 def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
-    dtypes: Any = cells.means.dtype, jnp.int32, jnp.int32, bool, cells.means.dtype
-    rows = tuple(each.astype(dtype) for each, dtype in zip(rows, dtypes, strict=True))
     if mesh is None:
         return merge(cells, _summarise(cells, *rows))
 
@@ -147,6 +145,8 @@ def _update(cells: Cells, rows: tuple[Array, ...], mesh: Mesh | None) -> Cells:
 def _summarise(like: Cells, X: Array, y: Array, task: Array, mask: Array, weights: Array) -> Cells:
     """Return the statistics of these rows alone, in the shapes of `like`."""
     tasks, classes, features = like.means.shape
+    X, weights = X.astype(like.means.dtype), weights.astype(like.means.dtype)
+    y, task, mask = y.astype(jnp.int32), task.astype(jnp.int32), mask.astype(bool)
     sound = jnp.isfinite(X).all(1) & (y >= 0) & (y < classes) & (task >= 0) & (task < tasks)
     sound &= jnp.isfinite(weights) & (weights >= 0)
     used = mask & sound

@@ -8,7 +8,7 @@ The hash is part of the file format: `unlearn` must find an old model's rows in 
 
 import functools
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -17,7 +17,7 @@ import numpy as np
 from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, spread_of, widths
+from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_of, widths
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
@@ -54,10 +54,9 @@ class RowsByPart:
 
     def in_one_fold(self) -> "RowsByPart":
         """Return the same rows, listed for a store that has one fold."""
-        members = defaultdict(list)
-        for key, rows in self.rows_of.items():
-            members[key & CELL].append(rows)
-        return replace(self, rows_of={key: np.concatenate(each) for key, each in members.items()})
+        cells = keys_by(lambda key: key & CELL, self.rows_of).items()
+        rows_of = {cell: np.concatenate([self.rows_of[x] for x in keys]) for cell, keys in cells}
+        return replace(self, rows_of=rows_of)
 
     def pieces(
         self, expand: Expansion, features: int, filled: Sequence[int] = ()
@@ -136,8 +135,8 @@ def folds_of_rows(X: np.ndarray, folds: int, has_gaps: bool) -> np.ndarray:
             hashes += 3 * _hash_bits(((X - rounded) / COARSEST_STEP).astype(np.int32))
         # Columns such as 1 + 1e-9 * x are finer still, which only a batch of rows can show.
         crowd = CROWDED * _distinct(hashes)
-        if crowd <= len(X) and crowd <= _distinct(exact := _hash_bits(X)):
-            hashes = exact
+        if crowd <= len(X) and crowd <= _distinct(_hash_bits(X)):
+            hashes = _hash_bits(X)
     return _folds(hashes, folds)
 
 

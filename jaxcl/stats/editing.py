@@ -1,6 +1,6 @@
 """Take rows or classes out of a store, so that it is as if they had never come."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcl.stats.batch import Expansion, RowsByPart
 from jaxcl.stats.scatter import ROUNDING, Scatter, total
-from jaxcl.stats.store import Part, Store, combine, label_of, pooled, task_of, widths
+from jaxcl.stats.store import Part, Store, combine, keys_by, label_of, pooled, task_of, widths
 
 # A float32 sum that falls to this share of what it was has about three digits left.
 LEAST_REMAINDER = 1e-4
@@ -41,18 +41,18 @@ def without_rows(
     """
     parts, scatters, left = dict(store.parts), dict(store.scatters), store.counts()
     left.subtract(batch.counts())
-    ranks: dict[int, int] = {}  # the most that the rank of each remaining scatter can be
+    ranks: Counter[int] = Counter()  # the most that the rank of each remaining scatter can be
     for key, rows in left.items():
         _expect(rows >= 0, key)
         if rows:
-            ranks[store.group(key)] = ranks.get(store.group(key), 0) + rows - 1
+            ranks[store.group(key)] += rows - 1
     whole = pooled(store.ordered)
     # A few rows' worth of each column's variance, or of its rounding if it is constant.
     floor = 4 * whole.typical * (np.ptp(whole.ends, axis=0) ** 2 / 4 + (1e-6 * whole.mean) ** 2)
     at_limit: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(store.features, bool))
 
     pieces = batch.pieces(expand, store.features)
-    for group, members in store.by_group(pieces).items():
+    for group, members in keys_by(store.group, pieces).items():
         if store.form == "low_rank" and scatters[group].diagonal is not None:
             raise ValueError("the 'low_rank' form has not kept enough to unlearn these rows")
         gone = Scatter.empty(store.features)
@@ -67,9 +67,10 @@ def without_rows(
                     parts[key] = _without_rounding(rest, old, limits)
                     lost.append(Scatter(shift))
                 gone = total(lost, store.features, start=gone)
-        remainder, possible = scatters.pop(group).minus(gone, ranks.get(group, 0), floor)
+        remainder, possible = scatters.pop(group).minus(gone, ranks[group], floor)
         _expect(known or possible, key)
-        scatters |= {group: remainder} if group in ranks else {}
+        if group in ranks:
+            scatters[group] = remainder
     result = replace(store, parts=parts, scatters=scatters)
     return result if known else _with_narrower_limits(result.only(result.keys), at_limit)
 
@@ -89,12 +90,10 @@ def _with_narrower_limits(store: Store, suspect: Mapping[int, np.ndarray | bool]
 
     `suspect` marks those features for each task that has lost rows.
     """
-    limits, parts_of = dict(store.limits), defaultdict(list)
-    for key, part in store.parts.items():
-        parts_of[task_of(key)].append(part)
+    limits, keys_of = dict(store.limits), keys_by(task_of, store.parts)
     for task in suspect.keys() & limits.keys():
-        if (rest := pooled(parts_of[task])).has_spread:
-            old = limits[task]
+        old, rest = limits[task], pooled([store.parts[key] for key in keys_of[task]])
+        if rest.has_spread:
             # A column that holds one number, rounded in two ways, is known by its exact limits.
             wide = widths(old) > ROUNDING * np.abs(old).max(0)
             moved = np.abs(rest.ends - old) > ROUNDING * widths(old)  # A binary column's do not.

@@ -3,19 +3,24 @@
 A *part* is some of the rows of one cell. `Cells` have one part for each cell, and an estimator has
 one for each fold of a cell. Weighting tasks or classes, and holding out a fold, are all done by
 multiplying the parts' weights.
+
+There is one scatter for each *group* of parts, and they are held either `Dense` or `Ragged`. If
+every part is a group of its own, both can also give the scatters of *components*, which are classes
+or cells: that within a component's parts, plus that of the parts' means about its own mean.
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcl._core.arrays import Tensor, diagonal, divide, matmul, namespace, segment_sum
+from jaxcl._core.arrays import Tensor, diagonal, divide, eigh, matmul, namespace, segment_sum
 from jaxcl._core.containers import container, static
 from jaxcl.stats._cells import Cells, effective_rows
-from jaxcl.stats.forms import Dense, Membership, Ragged
+from jaxcl.stats.scatter import Scatter, total
 
 PARTS_PER_PRODUCT = 8192  # Bounds the copies that are made of the means.
 
@@ -33,6 +38,75 @@ class Pooling:
     def counts(self) -> Tensor:
         """The effective numbers of rows."""
         return divide(self.weights, self.typical)
+
+
+@container
+class Dense:
+    """Whole matrices in one array, as `Cells` keep them."""
+
+    matrices: Tensor  # (groups, features, features)
+
+    def total(self, multipliers: Tensor) -> Tensor:
+        """Return the sum of all scatters (features, features), each times its multiplier."""
+        flat = matmul(multipliers, self.matrices.reshape(len(multipliers), -1))
+        return flat.reshape(self.matrices.shape[1:])
+
+    def of_components(self, moments: "Moments", pooling: Pooling) -> Tensor:
+        """Return each component's scatter (components, features, features)."""
+        offsets = moments.means - pooling.means[pooling.member]
+        between = (moments.weights[:, None] * offsets)[..., None] * offsets[:, None]
+        within = moments.multipliers[:, None, None] * self.matrices
+        return segment_sum(within + between, pooling.member, len(pooling.weights))
+
+    def leading(self, moments: "Moments", pooling: Pooling, rank: int) -> Tensor:
+        """Return factors (components, rank, features) of the components' leading directions."""
+        values, vectors = eigh(self.of_components(moments, pooling))
+        xp, values = namespace(values), values[:, -rank:]
+        real = values > 16 * np.finfo(values.dtype).eps * values[:, -1:]  # The rest is rounding.
+        lengths = xp.where(real, xp.sqrt(xp.where(real, values, 1)), 0)
+        return lengths[..., None] * vectors[..., -rank:].mT
+
+
+@container
+class Ragged:
+    """A store's scatters, which differ in size. They are read in place, and scaled as needed."""
+
+    scatters: list[Scatter]  # in the columns' own units
+    scale: np.ndarray  # (features,) what the columns are divided by
+    gain: np.ndarray  # (features,) its inverse, or zero for a column that is ignored
+
+    def total(self, multipliers: np.ndarray) -> np.ndarray:
+        """Return the sum of all scatters (features, features), each times its multiplier."""
+        return self._matrix(self._sum(np.flatnonzero(multipliers), multipliers))
+
+    def of_components(self, moments: "Moments", pooling: Pooling) -> np.ndarray:
+        """Return each component's scatter (components, features, features)."""
+        return np.stack([self._matrix(each) for each in self._components(moments, pooling)])
+
+    def leading(self, moments: "Moments", pooling: Pooling, rank: int) -> np.ndarray:
+        """Return factors (components, rank, features) of the components' leading directions."""
+        factors = np.zeros((len(pooling.weights), rank, len(self.gain)), np.float32)
+        for own, scatter in zip(factors, self._components(moments, pooling), strict=True):
+            factor = scatter.truncated(rank, self.scale).factor
+            own[: len(factor)] = factor * self.gain
+        return factors
+
+    def _matrix(self, scatter: Scatter) -> np.ndarray:
+        matrix = scatter.matrix()
+        matrix *= self.gain[:, None]
+        matrix *= self.gain
+        return matrix
+
+    def _sum(self, groups: Any, multipliers: np.ndarray, start: Scatter | None = None) -> Scatter:
+        some = (self.scatters[group].times(float(multipliers[group])) for group in groups)
+        return total(some, len(self.gain), start)
+
+    def _components(self, moments: "Moments", pooling: Pooling) -> Iterator[Scatter]:
+        assert moments.own_scatters
+        for component, mean in enumerate(pooling.means):
+            parts = np.flatnonzero((pooling.member == component) & (moments.weights > 0))
+            between = np.sqrt(moments.weights[parts, None]) * (moments.means[parts] - mean)
+            yield self._sum(parts, moments.multipliers, Scatter(between * self.scale))
 
 
 @container
@@ -127,7 +201,7 @@ class Moments:
 
     def own_scatter(self, by: str) -> Tensor:
         """Return each class's or cell's own scatter (components, features, features)."""
-        return self.scatters.of_components(self._members(by))
+        return self.scatters.of_components(self, self.pooling(by))
 
     def covariances(self, by: str) -> Tensor:
         """Return each class's or cell's own covariance (components, features, features)."""
@@ -138,7 +212,7 @@ class Moments:
         if ("factors", by, rank) not in self._memory:
             xp, divisors = namespace(self.means), self._divisors(by)
             roots = xp.sqrt(xp.where(divisors > 0, divisors, 1))
-            leading = self.scatters.leading(self._members(by), rank)
+            leading = self.scatters.leading(self, self.pooling(by), rank)
             self._memory["factors", by, rank] = leading / roots[:, None, None]
         return self._memory["factors", by, rank]
 
@@ -153,12 +227,6 @@ class Moments:
     def _divisors(self, by: str) -> Tensor:
         pooling = self.pooling(by)
         return pooling.weights - pooling.typical if self.unbiased else pooling.weights
-
-    def _members(self, by: str) -> Membership:
-        assert self.own_scatters
-        pooling = self.pooling(by)
-        offsets, count = self.means - pooling.means[pooling.member], len(pooling.weights)
-        return Membership(pooling.member, count, self.weights, offsets, self.multipliers)
 
     def _pool(self, member: Tensor, size: int) -> Pooling:
         weights = segment_sum(self.weights, member, size)

@@ -12,7 +12,7 @@ each part has its own arrays: with all means in one array, every new row would c
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +55,14 @@ def task_of(key: Any) -> Any:
 def label_of(key: Any) -> Any:
     """Return the class's number in a key, or in each of an array of keys."""
     return (key & LABEL) >> 24
+
+
+def keys_by(field: Callable[[int], int], keys: Iterable[int]) -> dict[int, list[int]]:
+    """List keys under what a function such as `task_of` makes of them."""
+    members = defaultdict(list)
+    for key in keys:
+        members[field(key)].append(key)
+    return members
 
 
 @container
@@ -124,7 +132,7 @@ def pooled(parts: Sequence[Part]) -> Part:
     none = np.zeros((2, len(anchor)))
     deviations, leans = np.stack([none if x.spread is None else x.spread for x in parts], 1)
     unit = np.maximum(np.abs(offsets), deviations).max(0)  # Plain cubes could overflow or vanish.
-    unit += unit == 0
+    unit[unit == 0] = 1
     offsets, deviations, leans = np.array([offsets - shift, deviations, leans]) / unit
     second = shares @ (deviations**2 + offsets**2)
     third = shares @ (deviations**2 * (leans + 3 * offsets) + offsets**2 * offsets)
@@ -220,13 +228,6 @@ class Store:
         """Return the key of a part's group, or of each of an array of parts."""
         return key & FORMS[self.form]
 
-    def by_group(self, keys: Iterable[int]) -> dict[int, list[int]]:
-        """List some parts' keys under the keys of their groups."""
-        members = defaultdict(list)
-        for key in keys:
-            members[self.group(key)].append(key)
-        return members
-
     def counts(self) -> Counter[int]:
         """Count the rows of each part, by key."""
         return Counter({key: part.rows for key, part in self.parts.items()})
@@ -237,7 +238,7 @@ class Store:
         rows += np.inf if at_most else 0
         sizes = np.bincount(np.unique(self.group(keys), return_inverse=True)[1], rows)
         if self.form in ("low_rank", "diagonal"):
-            vectors = np.minimum(sizes, self.rank * (self.form == "low_rank")) + 1
+            vectors = np.minimum(sizes, self.rank if self.form == "low_rank" else 0) + 1
         else:
             vectors = np.where(sizes > thin_limit(self.features), self.features, sizes)
         # In vectors of float32: a mean takes two, a spread two, and a task's limits four.
@@ -263,7 +264,7 @@ class Store:
                         yield Scatter(shift.astype(dtype))
                     parts[key] = part
 
-        for group, members in self.by_group(pieces).items():
+        for group, members in keys_by(self.group, pieces).items():
             scatter = total(absorbed(members), self.features, start=scatters.get(group))
             if self.form in ("low_rank", "diagonal"):
                 scale = widths(limits[task_of(group)]).astype(scatter.dtype)
@@ -376,7 +377,7 @@ class Budget:
             return fitting[0]
         others = (
             f"covariance='diagonal' ({format_bytes(size('diagonal'))}), covariance='low_rank' "
-            "with a smaller rank, or fewer folds" + " or keep_rows" * (self.taken > 0)
+            f"with a smaller rank, or fewer folds{' or keep_rows' if self.taken else ''}"
         )
         raise MemoryError(
             f"the statistics would need {format_bytes(min(map(size, forms)))}, more than "
@@ -394,7 +395,9 @@ class Budget:
                 f"statistics in the {theirs.form!r} form cannot be merged into the "
                 f"{ours.form!r} form" + (" unless forgettable=False" if common else "")
             )
-        form = self.form(replace(ours, form=common), ours.counts() + theirs.counts())
+        counts = ours.counts()
+        counts.update(theirs.counts())
+        form = self.form(replace(ours, form=common), counts)
         return ours.in_form(form).merged(theirs.in_form(form))
 
     def _allowed(self, current: str) -> list[str]:

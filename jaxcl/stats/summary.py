@@ -3,6 +3,8 @@
 A `Summary` keeps a store, a sample of rows and the kernel rule's statistics in step. It also keeps
 them in step with the `Encoding`, as new categories and gaps add features and as fills move. The
 estimator's state is a subclass, which adds the names of the columns, the tasks and the classes.
+
+`Statistics` is what the search for a rule may ask of a summary.
 """
 
 import functools
@@ -14,14 +16,17 @@ import numpy as np
 
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
-from jaxcl.features import relu_weights
+from jaxcl.features import FourierMap, relu_weights
 from jaxcl.features.encoding import Encoding, with_random_features
-from jaxcl.stats import editing
+from jaxcl.stats import editing, wild
 from jaxcl.stats.batch import RowsByPart
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
-from jaxcl.stats.kernel import KernelStats, expansion
+from jaxcl.stats.kernel import KernelStats, expansion, with_indicators
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import CELL, Budget, Store
+from jaxcl.stats.store import CELL, Budget, Store, label_of, task_of
+from jaxcl.stats.view import View
+
+Weights = np.ndarray | None  # one for each task, or for each class
 
 _relu_weights = functools.lru_cache(1)(relu_weights)
 
@@ -113,7 +118,9 @@ class Summary:
         ours, theirs = self._recoded(encoding), other._recoded(encoding)
         if encoding.filled:
             given = theirs._gaps.given_in_store(theirs.store)
-            ours = ours._with_mean_fill(given, their_kernel=theirs.kernel)
+            ours = ours._with_mean_fill(
+                given, their_map=theirs.kernel.map if theirs.kernel else None
+            )
             theirs = theirs._with_fill(ours._gaps.fill)
         kept, kernel = ours.kept.plus(theirs.kept.cells.items()), ours.kernel
         store = replace(budget, taken=kept.size).merged(ours.store, theirs.store)
@@ -143,8 +150,8 @@ class Summary:
 
     def edited(self, change: Callable[[Any], Any], *, samples: bool = True) -> Self:
         """Make the same change to each of its stores, and unless told not to, of its samples."""
-        of_sample, kernel = change if samples else lambda sample: sample, self.kernel
-        if kernel:
+        of_sample = change if samples else (lambda sample: sample)
+        if kernel := self.kernel:
             kernel = replace(kernel, waiting=of_sample(kernel.waiting), store=change(kernel.store))
         return replace(self, store=change(self.store), kept=of_sample(self.kept), kernel=kernel)
 
@@ -207,9 +214,58 @@ class Summary:
         store = self._gaps.refilled(self.store, fill) if fills else self.store
         return replace(self, encoding=replace(self.encoding, fill=fills), store=store)
 
-    def _with_mean_fill(self, *more: Given, their_kernel: KernelStats | None = None) -> Self:
+    def _with_mean_fill(self, *more: Given, their_map: FourierMap | None = None) -> Self:
         """Fill gaps with the mean of our values and `more`; but with a fixed map, at its centre."""
-        for kernel in (self.kernel, their_kernel):
-            if self.kernel and kernel and kernel.map:
-                return self._with_fill(np.asarray(kernel.map.centre, float)[self._gaps.columns])
+        if self.kernel and (feature_map := self.kernel.map or their_map):
+            return self._with_fill(np.asarray(feature_map.centre, float)[self._gaps.columns])
         return self._with_fill(mean_of(self._gaps.given_in_store(self.store), *more))
+
+
+class Statistics:
+    """A summary, to be read under some options. Its tasks and classes are numbers.
+
+    Attributes:
+        tasks: The number of tasks.
+        classes: The number of classes, including any that have no rows.
+        task: Each part's task. Like the next three, it covers wild parts too.
+        label: Each part's class.
+        rows: Each part's number of rows.
+        weight: Each part's weight.
+        form: The form of the store.
+        indicators: How many of the last features are indicators.
+        grouped: Whether any rows came in groups, and so depend on each other.
+    """
+
+    def __init__(
+        self, summary: Summary, classes: int, grouped: bool, keep_rows: int, budget: Budget
+    ) -> None:
+        self._summary, self._keep_rows, self._budget = summary, keep_rows, budget
+        store, self.indicators = summary.store, len(summary.encoding.indicators)
+        self.tasks, self.classes, self.grouped = len(store.limits), classes, grouped
+        self.task, self.label = task_of(store.keys), label_of(store.keys)
+        self.rows, self.weight, self.form = store.rows, store.weights, store.form
+
+    def view(
+        self, by_task: Weights = None, by_class: Weights = None, *, kernel: bool = False
+    ) -> View:
+        """Return the view under these weights. The `kernel` rule is judged on any waiting rows."""
+        summary = self._summary.keeping(self._keep_rows)
+        view = View.of(summary.store, self.classes, by_task, by_class)
+        sample = summary.real_rows if kernel else summary.kept
+        removable = view.store is summary.store and not self.grouped
+        return view.with_rows(sample, summary.expand, removable=removable)
+
+    def fourier(self, view: View, by_task: Weights, by_class: Weights) -> tuple[FourierMap, View]:
+        """Return the Fourier map of a view's standardised rows, and a view of its features."""
+        kernel, encoding = self._summary.kernel, self._summary.encoding
+        assert kernel is not None
+        feature_map = kernel.map_for(self._summary.store, encoding, for_now=True)
+        store = kernel.fixed(feature_map, encoding, self._budget).store
+        extended = with_indicators(feature_map, encoding)
+        features = View.of(store, self.classes, by_task, by_class, scaled=extended.blocks == 0)
+        return extended.of_standardised(view.centre, view.scale), features
+
+    def beside(self, view: View) -> View:
+        """Return these statistics and their real rows, in the units of another model's view."""
+        view = replace(view, store=wild.without_wild_folds(self._summary.store)[0], few=False)
+        return view.with_rows(self._summary.real_rows, self._summary.expand, removable=False)

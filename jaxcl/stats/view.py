@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
+from jax.dtypes import bfloat16
 
+from jaxcl._core import empirical
 from jaxcl._core.codes import numbered, positions, rows_by_code
 from jaxcl._core.containers import container
-from jaxcl.stats import columns, editing, wild
-from jaxcl.stats.batch import Expansion
-from jaxcl.stats.forms import Ragged
-from jaxcl.stats.moments import Moments
+from jaxcl.stats import editing, wild
+from jaxcl.stats.moments import Moments, Ragged
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import CELL, FOLD, FORMS, LABEL, TINY, Store, label_of, task_of, widths
+from jaxcl.stats.store import CELL, FOLD, TINY, Store, label_of, pooled, task_of, widths
 
 FEWEST_KEPT_ROWS = 10  # Fewer measure nothing.
 
@@ -79,20 +79,20 @@ class View:
         factors = np.ones(len(store.keys))
         factors *= 1 if task_weights is None else task_weights[task_of(store.keys)]
         factors *= 1 if class_weights is None else class_weights[label_of(store.keys)]
-        factors += not factors.any()
+        factors = factors if factors.any() else factors + 1
         heeded = (factors > 0) & ~np.isin(store.keys, lone)
         heeded = heeded if heeded.any() else factors > 0
         some = store if heeded.all() else store.only(store.keys[heeded])
 
-        centre, scale = columns.centre_and_span(some, factors[heeded])
-        varies = columns.varying(some) & (scale > 0)  # Otherwise it says nothing, whatever comes.
+        centre, scale = _centre_and_span(some, factors[heeded])
+        varies = _varying(some) & (scale > 0)  # Otherwise it says nothing, whatever comes.
         scale = np.where(scale > 0, scale, 1)
-        few = scaled is None and columns.has_few_rows(some)
+        few = scaled is None and _has_few_rows(some)
         if few and varies.any():
-            scale = columns.scale_for_few_rows(some, scale, varies)
+            scale = _scale_for_few_rows(some, scale, varies)
         is_tiny = widths(store.extremes()).min() < TINY
-        is_wide = any(each.dtype == np.float64 for each in store.scatters.values())
-        dtype = np.float64 if is_tiny or is_wide else np.float32
+        is_tiny |= any(each.dtype == np.float64 for each in store.scatters.values())
+        dtype = np.float64 if is_tiny else np.float32
         scale = np.where(True if scaled is None else scaled, scale, 1).astype(dtype)
         return View(store, classes, centre, scale, varies / scale, few)
 
@@ -102,23 +102,23 @@ class View:
         store, typical = self.store, np.array([part.typical for part in self.store.ordered])
         cells = task_of(store.keys) * self.classes + label_of(store.keys)
         codes, cell = np.unique(cells, return_inverse=True)
-        means = np.empty((len(cell), store.features), self.gain.dtype)
-        for row, part in zip(means, store.ordered, strict=True):
-            np.subtract(part.mean, self.centre, out=row, casting="unsafe")
-        means *= self.gain
         groups, group = numbered(store.group(store.keys).tolist())
+        scatters, scale, gain = [store.scatters[each] for each in groups], self.scale, self.gain
+        if any(each.dtype == np.float64 for each in (gain, *scatters)):  # Make units for float32.
+            scatters = [each.standardised(gain) for each in scatters]
+            scale, gain = np.ones(len(gain), np.float32), (gain > 0).astype(np.float32)
         return Moments(
             weights=store.weights.astype(np.float32),
             counts=(store.weights / typical).astype(np.float32).clip(1),
-            means=means.astype(np.float32, copy=False),
+            means=np.array([self.standardised(part.mean) for part in store.ordered]),
             cell=cell,
             codes=codes,
             group=group,
             multipliers=np.ones(len(groups), np.float32),
-            scatters=Ragged.of([store.scatters[each] for each in groups], self.scale, self.gain),
+            scatters=Ragged(scatters, scale, gain),
             tasks=len(store.limits),
             classes=self.classes,
-            own_scatters=bool(FORMS[store.form] & LABEL),
+            own_scatters=store.form in ("cell", "low_rank"),
             unbiased=True,
         )
 
@@ -139,7 +139,7 @@ class View:
                 traces[at] = np.square(part.spread[0] * self.gain).sum() / (1 - 1 / part.rows)
         return traces
 
-    def with_rows(self, sample: Sample, expand: Expansion, *, removable: bool) -> "View":
+    def with_rows(self, sample: Sample, expand: Callable, *, removable: bool) -> "View":
         """Return the view with a sample of its rows, which may be `removable` one by one."""
         if sample.rows < FEWEST_KEPT_ROWS:
             return replace(self, kept=None)
@@ -165,3 +165,64 @@ class View:
         X = self.standardised(expand(batch.X[number]))
         kept = KeptRows(X, part[number], weight, own, number, without if removable else None)
         return replace(self, kept=kept)
+
+
+def _centre_and_span(store: Store, factors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's mean and span, with each part's weight multiplied by its factor.
+
+    A store that began before file format 3 knows no spans, and gives ranges in their place.
+    """
+    whole = pooled([part.times(x) for part, x in zip(store.ordered, factors.tolist(), strict=True)])
+    if whole.spread is None:
+        return whole.mean, np.ptp(store.extremes(), axis=0)
+    return whole.mean, np.hypot(2 * whole.spread[0].astype(float), whole.spread[1])
+
+
+def _has_few_rows(store: Store) -> bool:
+    """Tell whether there are few rows for each class, or only copies of one row."""
+    classes = len(np.unique(label_of(store.keys)))
+    only_copies = len(store.parts) == classes and not store.variances().any()
+    return only_copies or bool(store.rows.sum() <= empirical.FEW_ROWS * classes)
+
+
+def _scale_for_few_rows(store: Store, span: np.ndarray, varies: np.ndarray) -> np.ndarray:
+    """Scale all columns alike, except as far as their variances show that their units differ.
+
+    The span of a few rows is mostly chance, or else is just what tells the classes apart.
+    """
+    within = wild.squares_by_class(store)[0]
+    logs = np.log(within[varies & (within > 0)])
+    freedom, share = store.rows.sum() - len(np.unique(label_of(store.keys))), 0.0
+    if freedom and len(logs) > 1:
+        noise = 2 / freedom + 3 / freedom**2  # about the variance of the log of a sample variance
+        excess = max(logs.var(ddof=1) - noise, 0)
+        share = excess / (excess + empirical.EVIDENCE_OF_UNITS * noise)
+    return span**share * span[varies].max() ** (1 - share)
+
+
+def _varying(store: Store) -> np.ndarray:
+    """Mark the columns that vary. One number that was rounded in two ways does not count."""
+    least, greatest = limits = store.extremes()
+    size, width = np.abs(limits).max(0), greatest - least
+    varies = width > 4 * np.finfo(float).eps * size
+    narrow = np.flatnonzero(varies & (width < size / 2**7))
+    # A limit that looks like the other one rounded may also be a round origin, with real values
+    # just beside it. Then some rows lie strictly between the limits.
+    if some := [column for column in narrow if _is_rounding(*limits[:, column])]:
+        means = store.means(some)
+        inside = store.weights @ ((means - least[some]) * (greatest[some] - means))
+        inside -= store.variances(some)  # This leaves the sum of (x - least) * (greatest - x).
+        varies[some] = inside > 1e-4 * store.weights.sum() * width[some] ** 2
+    return varies
+
+
+def _is_rounding(least: float, greatest: float) -> bool:
+    """Tell whether one number is the other in a narrower type, or printed with fewer digits."""
+    for exact, rounded in ((least, greatest), (greatest, least)):
+        with np.errstate(over="ignore"):
+            typed = [float(dtype(exact)) for dtype in (np.float32, np.float16)]
+        if rounded != float(f"{rounded:.3g}"):  # A round number is close to others by chance.
+            typed += [float(bfloat16(exact)), *(float(f"{exact:.{n}g}") for n in range(6, 15))]
+        if rounded in typed and exact != round(exact):
+            return True
+    return False

@@ -16,10 +16,9 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcl._core import empirical
-from jaxcl._core.arrays import divide
-from jaxcl.stats import columns
+from jaxcl._core.arrays import divide, segment_sum
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import CELL, Part, Store, label_of
+from jaxcl.stats.store import CELL, Part, Store, label_of, pooled
 
 SAMPLED_PARTS = 64  # enough to show what is usual
 LEAST_FREEDOM = 8  # of the ordinary rows, for their variance to be known
@@ -38,7 +37,7 @@ def without_wild_folds(store: Store) -> tuple[Store, np.ndarray]:
     if spoiled:
         # A wild value in a column that says little about the class costs less than a lost fold.
         rest = _without_groups(store, list(spoiled))
-        within, between = columns.squares_by_class(rest.only(np.setdiff1d(rest.keys, lone)))
+        within, between = squares_by_class(rest.only(np.setdiff1d(rest.keys, lone)))
         says = divide(between, within + between)
         worth = empirical.WORTH_A_FOLD * says.sum()
         spoiled = {group: own for group, own in spoiled.items() if says[own].sum() >= worth}
@@ -54,6 +53,17 @@ def without_wild_folds(store: Store) -> tuple[Store, np.ndarray]:
         least, greatest = np.minimum(least, mean - reach), np.maximum(greatest, mean + reach)
     limits = {task: np.clip(each, least, greatest) for task, each in store.limits.items()}
     return replace(store, limits=limits), lone
+
+
+def squares_by_class(store: Store) -> tuple[np.ndarray, np.ndarray]:
+    """Return each column's weighted sums of squares within the classes, and between them."""
+    _, first, label = np.unique(label_of(store.keys), return_index=True, return_inverse=True)
+    means, weights, totals = store.means(), store.weights, np.bincount(label, store.weights)
+    # Measured from a class's first part, a column that is constant in the class gives exactly zero.
+    offsets = means - means[first[label]]
+    shifts = divide(segment_sum(weights[:, None] * offsets, label, len(first)), totals[:, None])
+    within = store.variances() + weights @ (offsets - shifts[label]) ** 2
+    return within, totals @ (means[first] - pooled(store.ordered).mean + shifts) ** 2
 
 
 def _spare_weights(store: Store) -> dict[int, float]:

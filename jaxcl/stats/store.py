@@ -288,11 +288,10 @@ class Store:
     def merged(self, other: "Store") -> "Store":
         """Return the store with the rows of another, which must be in the same form."""
         shared = np.isin(other.group(other.keys), list(self.scatters))
-        new, limits = other.only(other.keys[~shared]), dict(self.limits)
-        for task, theirs in other.limits.items():
-            limits[task] = _wider(limits.get(task, theirs), theirs)
+        new = other.only(other.keys[~shared])  # These are taken over as they are, with no copy.
         parts, scatters = self.parts | new.parts, self.scatters | new.scatters
-        both = replace(self, parts=parts, scatters=scatters, limits=limits)
+        limits = {task: _wider(self.limits.get(task, x), x) for task, x in other.limits.items()}
+        both = replace(self, parts=parts, scatters=scatters, limits=self.limits | limits)
         return both.plus(other.only(other.keys[shared]).pieces())
 
     def in_form(self, form: str) -> "Store":

@@ -121,6 +121,14 @@ def test_batch_sizes_compile_little(compilations):
     assert len(compilations) <= 12
 
 
+def test_shared_statistics_merge_into_a_new_model_of_that_form():
+    theirs = ContinualClassifier("ridge", covariance="shared").fit(X, Y, TASK)
+    merged = ContinualClassifier("ridge", covariance="shared").merge(theirs)
+    assert_allclose(merged.predict_proba(X), theirs.predict_proba(X))
+    with pytest.raises(ValueError, match="unless forgettable=False"):
+        ContinualClassifier().merge(theirs)
+
+
 def test_one_row_copies_only_its_own_part():
     model = ContinualClassifier().fit(X, Y, TASK)
     before = model.state_.store

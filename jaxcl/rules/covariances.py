@@ -31,7 +31,8 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
     level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
     xp = namespace(covariance)
-    rounding = (ROUNDING_STEPS * xp.finfo(covariance.dtype).eps) ** 2 * moments.variances
+    steps = 0 if xp is np else ROUNDING_STEPS  # Else one far class would hide the others' spread.
+    rounding = (steps * xp.finfo(covariance.dtype).eps) ** 2 * moments.variances
     level = xp.where((diagonal(covariance) > rounding).any(), level, LEAST_VARIANCE * overall)
     return arrays.add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
 

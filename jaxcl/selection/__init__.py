@@ -21,7 +21,7 @@ classes are integers here, and arrays are NumPy's, except in OSCL and in the tun
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.selection import choice, kernel_search, moment_search
 from jaxcl.selection.search import Search
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 
 
 def search_for(statistics: Statistics, request: choice.Request) -> Search:

@@ -9,7 +9,7 @@ from jaxcl._core import empirical
 from jaxcl._core.checks import number, one_of, whole
 from jaxcl._core.containers import array, container, static
 from jaxcl.rules.registry import FAMILIES
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 
 LEAST_WEIGHT = 1e-18  # A smaller share of the largest weight counts as zero.
 

@@ -19,8 +19,7 @@ from numpy.random import Generator
 from jaxcl._core.arrays import add_diagonal
 from jaxcl._core.codes import rows_by_code
 from jaxcl._core.containers import container, static
-from jaxcl.stats.forms import Ragged
-from jaxcl.stats.moments import Moments
+from jaxcl.stats.moments import Moments, Ragged
 from jaxcl.stats.scatter import MOST_FACTOR_ROWS, principal_rows
 from jaxcl.stats.view import KeptRows, View
 

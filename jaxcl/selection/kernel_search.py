@@ -25,10 +25,9 @@ from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Request, Setting
 from jaxcl.selection.forecast import forecast
 from jaxcl.selection.held_out import Folds, HeldOut, Splits, kept_rows, turns
 from jaxcl.selection.modelled import Modelled, uncertainty_of_gain
-from jaxcl.stats.forms import Ragged
-from jaxcl.stats.moments import Moments
+from jaxcl.stats.moments import Moments, Ragged
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 
 ROWS_AT_ONCE = 4096  # of the kept rows, whose features are worked out together
 MOST_ROUNDS, CLOSE_ENOUGH = 8, 0.03  # Stop when g changes by less than this share.

@@ -18,7 +18,7 @@ from jaxcl.selection.held_out import FEWEST_ROWS, Folds, Splits, can_be_exact
 from jaxcl.selection.modelled import Margins, Modelled, final_spread
 from jaxcl.selection.trial import Trial
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
 
 VERY_WIDE = 4096  # features. A search would take an hour, and a few rows could not tell much.

@@ -22,8 +22,7 @@ from jaxcl.rules.errors import smooth_mistakes
 from jaxcl.rules.fitted import ABSENT
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.held_out import HeldOut, Splits, turns
-from jaxcl.stats.forms import Dense, Ragged
-from jaxcl.stats.moments import Moments
+from jaxcl.stats.moments import Dense, Moments, Ragged
 
 MOST_DIRECTIONS, LEAST_DIRECTIONS = 64, 8
 MOST_NUMBERS = 2**23  # in all of one turn's reduced scatters

@@ -15,7 +15,7 @@ from jaxcl.selection.held_out import Folds, HeldOut, Splits
 from jaxcl.selection.modelled import Modelled
 from jaxcl.selection.trial import Measured, Scores, Trial
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
 
 MOST_TASKS_JUDGED = 32  # Each known task is scored separately, so only a few of them are.

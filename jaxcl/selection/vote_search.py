@@ -27,7 +27,7 @@ from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
 from jaxcl.selection.proxies import Questions
 from jaxcl.selection.trial import Scores, answers
 from jaxcl.stats.moments import Moments
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
 
 FAR_ORIGIN = 200  # spans from the origin, where products of means round off classes' differences

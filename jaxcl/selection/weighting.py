@@ -25,7 +25,7 @@ from jaxcl.selection import proxies, search_for, vote_search
 from jaxcl.selection.choice import Choice, Extent, Request, Selection, Settings, relative
 from jaxcl.selection.held_out import Folds, Splits
 from jaxcl.selection.search import Search
-from jaxcl.stats.statistics import Statistics
+from jaxcl.stats.summary import Statistics
 
 GOALS = ("worst", "mean")
 ROUNDS, ROUNDS_FOR_CAPS, STEPS = 3, 6, 40

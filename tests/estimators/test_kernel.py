@@ -14,6 +14,7 @@ from sklearn.svm import SVC
 
 import jaxcl
 from jaxcl import ContinualClassifier, features
+from jaxcl.features._random import BANDS
 from jaxcl.stats import kernel as _lifted
 
 
@@ -69,7 +70,7 @@ def test_each_block_of_features_approximates_its_gaussian_kernel():
     feature_map = features.fourier_map(np.zeros(5), np.ones(5), np.full(5, 1 / 64), 24_000, 0)
     found, squared = feature_map(rows), ((rows[:, None] - rows) ** 2).sum(2) * 64 / 5
     assert_allclose(jax.jit(lambda own, rows: own(rows))(feature_map, rows), found, atol=1e-4)
-    for block, (size, _, _) in enumerate(features.BANDS[:4], 1):
+    for block, (size, _, _) in enumerate(BANDS[:4], 1):
         own = found[:, feature_map.blocks == block]
         assert_allclose(2 * own @ own.T / own.shape[1], np.exp(-(size**2) * squared / 2), atol=0.09)
 

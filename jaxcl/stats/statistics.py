@@ -1,3 +1,0 @@
-"""To be removed."""
-
-from jaxcl.stats.summary import Statistics as Statistics

@@ -20,6 +20,7 @@ from jaxcl.cli.commands.learn import learn
 STYLES = {
     "6 digits": {"float_format": "%.6g"},
     "17 digits": {},
+    "numbers for labels": {"float_format": "%.6g"},
     "quoted labels": {"quoting": csv.QUOTE_NONNUMERIC},
     "semicolons and decimal commas": {"float_format": "%.6g", "sep": ";", "decimal": ","},
 }
@@ -36,12 +37,13 @@ def main(arguments):
     random = np.random.default_rng(0)
     y = random.integers(5, size=arguments.rows)
     X = random.normal(size=(arguments.rows, arguments.columns)) + y[:, None]
-    frame = pd.DataFrame(X).add_prefix("x").assign(label=np.array(list("abcde"))[y])
+    frame = pd.DataFrame(X).add_prefix("x")
     title = f"Microseconds for each further row of {arguments.columns} numbers and a label"
     row = harness.table(title, "file", "pandas.read_csv", "jaxcl learn", "ratio")
     with tempfile.TemporaryDirectory() as folder:
         for style in arguments.styles:
             options, calls = STYLES[style], {}
+            frame["label"] = y if style == "numbers for labels" else np.array(list("abcde"))[y]
             header, body = frame.to_csv(index=False, **options).split("\n", 1)
             marks = {name: options[name] for name in ("sep", "decimal") if name in options}
             for copies in (1, 4):

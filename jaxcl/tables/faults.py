@@ -1,8 +1,10 @@
 """Errors that carry a row and a column, so that a command can name the place in its file."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 
+@dataclass(eq=False)
 class CellError(ValueError):
     """One reason why a column cannot be used.
 
@@ -12,25 +14,15 @@ class CellError(ValueError):
         subject: The cell's value in words, or "it" for the whole column.
         complaint: What is wrong with it.
         row: The row's position in the batch, or None if the whole column is at fault.
-        column: The column's position.
+        column: The column's position. A parser does not know it, so its caller fills it in.
         remedies: The options that may help, of "ignore", "text", "categorical" and "decimal".
     """
 
-    def __init__(
-        self,
-        subject: str,
-        complaint: str,
-        row: int | None = None,
-        column: int = 0,
-        remedies: Sequence[str] = (),
-    ) -> None:
-        super().__init__(subject, complaint)
-        self.subject, self.complaint, self.remedies = subject, complaint, remedies
-        self.row, self.column = row, column
-
-    def in_column(self, column: int) -> "CellError":
-        """Return the same fault with its column's position, which a parser does not know."""
-        return CellError(self.subject, self.complaint, self.row, column, self.remedies)
+    subject: str
+    complaint: str
+    row: int | None = None
+    column: int = 0
+    remedies: Sequence[str] = ()
 
 
 class ColumnsError(ValueError):

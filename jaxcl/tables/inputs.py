@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
@@ -121,7 +122,7 @@ class ChunkFeatures:
         try:
             rows = read_columns(cells, schema, encoding, options, chunk.table.decimal, as_typed)
         except ColumnsError as error:
-            faults += [fault.in_column(columns[fault.column]) for fault in error.faults]
+            faults += [replace(fault, column=columns[fault.column]) for fault in error.faults]
         if faults:
             raise chunk.error(*faults)
         _warn_of_slips(rows, encoding, inputs.is_predicting)

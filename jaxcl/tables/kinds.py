@@ -20,6 +20,7 @@ WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # In a column with gaps, 7 is often s
 
 ROWS_TO_JUDGE = 20  # In fewer rows, any column may happen to differ in every row.
 MOST_NUMBERS = 20  # different numbers in a column that is taken for categories unasked
+MOST_CATEGORIES = LIMITS["a column's categories"]
 NEARLY_ALL = 0.9  # Text that differs in more of the rows than this is taken for ids.
 WORDY, VERY_WORDY = 4, 8  # the mean number of words in a cell of free text
 NAMES_SHOWN = 20
@@ -31,7 +32,8 @@ DATE = re.compile(
     | \d\d?:\d\d\b                                          # 9:30
     | [a-z]{{3,9}}\.?\ \d\d?,\ \d{{4}}                      # January 31, 2024
     | \d\d?\ [a-z]{{3,9}}\ \d{{4}}                          # 31 January 2024
-    | (\d{{4}}(-0[1-9]|-1[0-2]|Q[1-4]) | (\d\d{MONTH}|{MONTH}-)\d\d(\d\d)?)$  # 2024-01, Jan-24
+    | (19|20)\d\d(-0[1-9]|-1[0-2]|Q[1-4])$                  # 2024-01, 2024Q1
+    | (\d\d{MONTH}|{MONTH}-)(19|20)?\d\d$                   # 05JAN2024, Jan-24
     """
 )
 QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")  # $5, 12 kg
@@ -74,8 +76,7 @@ def infer_kind(cells: np.ndarray) -> str:
     numbers = sum(map(is_number, counts))
     if numbers == len(counts) or mostly(lambda text: is_number(text) and not text.isalpha()):
         return "numbers"
-    few_enough = len(counts) <= LIMITS["a column's categories"]
-    remedies = ["ignore", "categorical"] if few_enough else ["ignore"]
+    remedies = ["ignore", "categorical"] if len(counts) <= MOST_CATEGORIES else ["ignore"]
     if mostly(DATE.match) or any(isinstance(cell, timedelta) for cell in counts):
         raise CellError("it", "holds dates or times", remedies=remedies)
     if len(counts) > MOST_NUMBERS and mostly(QUANTITY.fullmatch):

@@ -8,11 +8,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from jaxcl._host.ids import Id, listing
 from jaxcl._host.terminal import say
@@ -44,10 +44,7 @@ def like(value: Id, known: Iterable[Id]) -> Id:
 def ids(chunk: Chunk, column: int, known: Iterable[Id]) -> np.ndarray:
     """Read a column of labels or ids, in the type of the `known` ones. It may have no gaps."""
     examples = [each for each in known if each is not None][:1]
-    values = chunk.text(column, lambda value: like(value, examples))
-    if (gaps := pd.isna(values)).any():
-        raise chunk.error(CellError("the value", "is missing", int(gaps.argmax()), column))
-    return values
+    return chunk.text(column, lambda value: like(value, examples), required=True)
 
 
 def owners(chunk: Chunk, column: int | None, name: str | None, known: Iterable[Id]) -> Any:
@@ -64,7 +61,7 @@ def weights(chunk: Chunk, column: int) -> np.ndarray:
         if (values < 0).any():
             raise CellError("a weight", "cannot be negative", int((values < 0).argmax()))
     except CellError as fault:
-        raise chunk.error(fault.in_column(column)) from None
+        raise chunk.error(replace(fault, column=column)) from None
     return values
 
 

@@ -20,7 +20,7 @@ from jaxcl.features.encoding import Encoding
 from jaxcl.tables import sentences
 from jaxcl.tables.faults import CellError, ColumnsError
 from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, texts_as_frame
-from jaxcl.tables.kinds import MOST_NUMBERS, code_categories, infer_kind
+from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, code_categories, infer_kind
 from jaxcl.tables.numbers import LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
 
@@ -167,7 +167,8 @@ def read_columns(
         advice = "only fit, or a new model, can change it"
         raise ValueError(f"text has changed since learning began; {advice}")
 
-    X, categories, faults = np.zeros((len(cells[0]), schema.count)), {}, []
+    X = np.zeros((len(cells[0]), schema.count), order="F")  # This order is quicker to fill.
+    categories, faults = {}, []
     for column, own in enumerate(cells):
         try:
             if column in texts:
@@ -177,8 +178,11 @@ def read_columns(
                 X[:, column] = parse_numbers(np.asarray(own), decimal)
             else:
                 X[:, column], categories[column] = code_categories(as_typed(column))
+                if encoding is None and len(categories[column]) > MOST_CATEGORIES:
+                    complaint = f"has more than the limit of {MOST_CATEGORIES:,} categories"
+                    raise CellError("it", complaint, remedies=["ignore"])
         except CellError as fault:
-            faults.append(fault.in_column(column))
+            faults.append(replace(fault, column=column))
         except TypeError:  # pandas cannot hash a cell.
             faults.append(CellError("it", "holds lists or objects", None, column, ["ignore"]))
     if faults:
@@ -187,7 +191,7 @@ def read_columns(
             message += " Drop or mend such a column, or name it in the option text or categorical."
         raise ColumnsError(message, faults + bad_values(X, options.missing == "impute"))
 
-    rows = _checked(Rows(X, schema, categories, False, asked), options)
+    rows = _checked(Rows(np.ascontiguousarray(X), schema, categories, False, asked), options)
     if not texts:
         return rows
     text, embeddings = sentences.embed(texts, options.text_model, schema.text)

@@ -104,6 +104,12 @@ REFUSED = {
     ),
     "'1.250' is in doubt": b"a;kind\n600;x\n900;x\n1.250;y\n",
     "row 1, column 'e0': .* too large": b'{"e": [1' + b"0" * 400 + b'], "kind": 0}',
+    "--encoding, such as cp1251": "a,kind\n1,кошка\n2,да\n".encode("cp1251"),
+    "it holds 'ñîáàêà'": ("a,kind\n" + "1,b\n" * 40_000 + "2,собака\n").encode("cp1251"),
+    "Give its --encoding": "a,kind\n1,猫\n2,犬\n3,ネコ\n".encode("shift_jis"),
+    "'#1'.*'a': it has more than the limit of 1,000 categories.* --ignore 'a'": (
+        ",a,kind\n" + "".join(f"0,c{row // 2},x\n" for row in range(2002))
+    ).encode(),
     "is no known table.* --encoding": "a,kind\n1,あ。\n".encode("shift_jis"),
 }
 
@@ -131,15 +137,7 @@ def test_doubts_are_settled_by_other_cells_or_by_options(jaxcl):
     assert load("other").classes_.tolist() == ["кошка"]
     jaxcl("learn western - --label kind", "ƒ0,kind\n1,€€€€€\n2,þú\n3,«É»\n".encode("cp1252"))
     assert load("western").classes_.tolist() == ["«É»", "þú", "€€€€€"]
-
-
-@pytest.mark.parametrize(
-    ("label", "encoding", "shown"),
-    [("kočka", "cp1250", "koèka"), ("собака", "cp1251", "ñîáàêà"), ("猫", "shift_jis", "”L")],
-)
-def test_text_that_is_taken_for_windows_1252_is_shown(jaxcl, label, encoding, shown):
-    table = ("a,kind\n" + "1,b\n" * 40_000 + f"2,{label}\n").encode(encoding)
-    assert re.search(f"'{shown}'.*--encoding", jaxcl("learn model - --label kind", table).err)
+    assert "koèka" in jaxcl("learn third - --label kind", "a,kind\n1,kočka\n".encode("cp1250")).err
 
 
 def test_a_workbooks_text_takes_its_decimal_mark_from_any_column(jaxcl):

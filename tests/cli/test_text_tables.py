@@ -55,6 +55,8 @@ def test_any_cell_comes_back_as_typed_with_its_line(separator, endings, tmp_path
         ("1,2,x,4", "it has 4 cells"),
         ("1,2,x,4\n1,x", "it has 4 cells"),
         ('1,2,"x', "bad quoting"),
+        ('1,2,"x"y', "bad quoting"),
+        ('1,2,5" x,3"', "it has 4 cells"),
     ],
 )
 def test_a_row_of_another_width_is_named_wherever_it_stands(row, line, cause, tmp_path):
@@ -62,6 +64,19 @@ def test_a_row_of_another_width_is_named_wherever_it_stands(row, line, cause, tm
     lines[row] = line
     with pytest.raises(TableError, match=f"row {row + 2}: {cause}"):
         chunks_of("a,b,kind\n" + "\n".join(lines) + "\n", tmp_path)
+
+
+@pytest.mark.parametrize("again", ["X1,GRÖSSE,Kind", '"x1", größe ,"kind"', ",,", ' , "",'])
+def test_a_repeated_header_or_an_empty_row_is_passed_over(again, tmp_path):
+    rows = "1,2,x\n" * 20
+    chunks = chunks_of(f"x1,größe,kind\n{rows}{again}\n{rows}", tmp_path)
+    assert [cell for chunk in chunks for cell in chunk.text(2)] == ["x"] * 40
+
+
+@pytest.mark.parametrize("codes", [("1234-56", "1234-57"), ("1234-05", "MAR-1001")])
+def test_codes_are_not_taken_for_dates(jaxcl, codes):
+    table = "code,kind\n{},x\n{},y\n".format(*codes).encode()
+    assert "categories: 'code' (2)" in jaxcl("learn model - --label kind", table).err
 
 
 def test_categories_stay_as_typed_in_a_chunk_that_has_only_digits(jaxcl):

@@ -1,6 +1,5 @@
 """The formats that store typed arrays: NumPy's NPZ, and Parquet."""
 
-import contextlib
 import itertools
 import math
 import zipfile
@@ -10,7 +9,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from jaxcl.tables.readers._table import Chunk, Table, reading_as
+from jaxcl.tables.readers._table import Chunk, Table, TableError, reading_as
 
 
 def _read_layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -25,8 +24,8 @@ class NpzTable(Table):
     `numpy.load` would read each array whole, so the bytes are read here, a chunk at a time.
     """
 
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
-        with reading_as(self.source, "NPZ"), zipfile.ZipFile(self.path) as archive:
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
+        with reading_as(self.source, "NPZ"), zipfile.ZipFile(file) as archive:
             files = [name for name in archive.namelist() if name.endswith(".npy")]
             shapes = {
                 name: shape for name in files if (shape := _read_layout(archive.open(name))[0])
@@ -41,13 +40,12 @@ class NpzTable(Table):
             for place in range(math.prod(shapes[name][1:]))
         ]
 
-    def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
-        with reading_as(self.source, "NPZ"), zipfile.ZipFile(self.path) as archive:
+    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
+        with reading_as(self.source, "NPZ"), zipfile.ZipFile(file) as archive:
             arrays = [self._pieces(archive.open(name)) for name in self._files]
             for start in range(0, self._length, self.chunk_rows):
                 columns = [column for pieces in arrays for column in next(pieces).T]
-                end = start + len(columns[0])
-                yield Chunk(self, columns, range(start + 1, end + 1)), end / self._length
+                yield Chunk(self, columns, range(start + 1, start + 1 + len(columns[0])))
 
     def _pieces(self, file: IO[bytes]) -> Iterator[np.ndarray]:
         """Yield an array's rows as matrices."""
@@ -69,32 +67,26 @@ class NpzTable(Table):
 class ParquetTable(Table):
     """A Parquet file, read by pyarrow, which is in the `parquet` extra."""
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[Any]:
+    def _open(self, file: IO[bytes]) -> Any:
         try:
             from pyarrow.parquet import ParquetFile
         except ImportError:
-            raise ValueError(f"{self.name} is Parquet, which needs: pip install pyarrow") from None
-        with (
-            reading_as(self.source, "Parquet"),
-            ParquetFile(self.path, pre_buffer=False, buffer_size=2**16) as file,
-        ):
-            yield file
+            raise TableError(f"{self.name} is Parquet, which needs: pip install pyarrow") from None
+        return ParquetFile(file, pre_buffer=False, buffer_size=2**16)
 
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
-        with self._open() as file:
-            for batch in itertools.islice(file.iter_batches(1), 1):
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
+        with reading_as(self.source, "Parquet"), self._open(file) as parquet:
+            for batch in itertools.islice(parquet.iter_batches(1), 1):
                 cells = (_cells(column)[0] for column in batch.columns)
                 self.first_row = [x.tolist() if isinstance(x, np.ndarray) else x for x in cells]
-            return file.schema_arrow.names
+            return parquet.schema_arrow.names
 
-    def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
-        with self._open() as file:
+    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
+        with reading_as(self.source, "Parquet"), self._open(file) as parquet:
             end = 0
-            for batch in file.iter_batches(self.chunk_rows):
+            for batch in parquet.iter_batches(self.chunk_rows):
                 start, end = end, end + len(batch)
-                chunk = Chunk(self, [*map(_cells, batch.columns)], range(start + 1, end + 1))
-                yield chunk, end / file.metadata.num_rows
+                yield Chunk(self, [*map(_cells, batch.columns)], range(start + 1, end + 1))
 
 
 def _cells(column: Any) -> np.ndarray:

@@ -1,11 +1,9 @@
 """The formats that store one row after another: what they share, xlsx, and JSON Lines."""
 
 import contextlib
-import functools
 import itertools
 import json
 import warnings
-from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
@@ -21,7 +19,6 @@ SAMPLE_ROWS = 200  # The header must stand among these first rows,
 HEADER_CANDIDATES = 50  # and among the first so many that are not empty.
 
 Record = tuple[int, Sequence[Any]]  # a row's number, as the user would count it, and its cells
-Block = tuple[Sequence[int], list[Any]]  # some rows' numbers, and the rows
 
 
 def _used_width(cells: Sequence[Any]) -> int:
@@ -53,35 +50,10 @@ def find_header(records: Sequence[Record], expected: Sequence[str]) -> tuple[tup
     return max(((score(at), at) for at in filled), default=((), 0))
 
 
-class RecordTable(Table):
-    """A table that is read a row at a time."""
+class TableWithHeaderRow(Table):
+    """A table whose header is one of its rows, so that it may stand below titles, or be missing."""
 
-    @abstractmethod
-    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
-        """Yield the rows of data, any number at a time."""
-
-    def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
-        size = self.chunk_rows
-        numbers: list[int] = []
-        rows: list[Any] = []
-        with self.path.open("rb") as file:
-            for more_numbers, more_rows in self._read_blocks(file):
-                numbers += more_numbers
-                rows += more_rows
-                while len(rows) >= size:
-                    done = file.tell() / self.path.stat().st_size
-                    yield self._chunk(rows[:size], numbers[:size]), done
-                    del rows[:size], numbers[:size]
-        if rows:
-            yield self._chunk(rows, numbers), 1
-
-    def _chunk(self, rows: Sequence[Any], numbers: Sequence[int]) -> Chunk:
-        columns = list(pd.DataFrame(rows, dtype=object).to_numpy().T)
-
-        def as_typed(column: int) -> np.ndarray:
-            return np.fromiter(map(_spelled, columns[column]), object)
-
-        return Chunk(self, columns, numbers, as_typed)
+    header_is_a_row = True
 
     def _take_header(self, sample: Sequence[Record], at: int) -> list[str]:
         """Return the names in a row of the sample, and note the number of rows to skip.
@@ -103,15 +75,24 @@ class RecordTable(Table):
             raise TableError(f"{self.name}, row {number}: {message}")
         # Comparing one name at a time stops at the first that differs.
         are_alike = map(str.__eq__, map(folded, _names(cells)), map(folded, self.header))
-        return used > 0 and not (self._header_words and used == width and all(are_alike))
+        return used > 0 and not (used == width and all(are_alike) and self._header_has_words())
 
-    @functools.cached_property
-    def _header_words(self) -> list[str]:
-        """The names that are words, by which a repeat of the header is spotted.
+    def _header_has_words(self) -> bool:
+        """A header of bare numbers may well equal a row of data, so it is never a repeat."""
+        return any(name.strip()[:1].isalpha() for name in self.header)
 
-        A header of bare numbers has none, since it may well equal a row of data.
-        """
-        return [name for name in map(str.strip, self.header) if name[:1].isalpha()]
+
+def _in_chunks(table: Table, records: Iterator[Record]) -> Iterator[Chunk]:
+    while some := list(itertools.islice(records, table.chunk_rows)):
+        numbers, rows = zip(*some, strict=True)
+        yield SpelledChunk(table, list(pd.DataFrame(rows, dtype=object).to_numpy().T), numbers)
+
+
+class SpelledChunk(Chunk):
+    """A chunk whose ids are text, as in a text file, even where the format stores numbers."""
+
+    def _as_typed(self, column: int) -> np.ndarray:
+        return np.fromiter(map(_spelled, self.cells(column)), object)
 
 
 def _spelled(cell: Any) -> Any:
@@ -121,10 +102,8 @@ def _spelled(cell: Any) -> Any:
     return cell if isinstance(cell, bool | list | dict) or pd.isna(cell) else str(cell)
 
 
-class Workbook(RecordTable):
+class Workbook(TableWithHeaderRow):
     """The visible sheet of an xlsx file that is most like a table with the expected names."""
-
-    header_is_a_row = True
 
     @contextlib.contextmanager
     def _sheets(self, file: IO[bytes]) -> Iterator[dict[str, Iterator[Record]]]:
@@ -138,8 +117,8 @@ class Workbook(RecordTable):
                 sheet.reset_dimensions()  # Some programs record too few rows.
             yield {each.title: enumerate(each.iter_rows(values_only=True), 1) for each in sheets}
 
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
-        with self.path.open("rb") as file, self._sheets(file) as sheets:
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
+        with self._sheets(file) as sheets:
             samples = {name: list(itertools.islice(sheets[name], SAMPLE_ROWS)) for name in sheets}
         found = {name: find_header(sample, expected) for name, sample in samples.items()}
 
@@ -153,16 +132,16 @@ class Workbook(RecordTable):
             say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
         return self._take_header(samples[self._sheet], found[self._sheet][1])
 
-    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
+    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
         width = len(self.header)
         with self._sheets(file) as sheets:
-            for number, cells in itertools.islice(sheets[self._sheet], self._skipped, None):
-                padded = [*cells, *[None] * (width - len(cells))]
-                if self._is_data(number, padded):
-                    yield [number], [padded[:width]]
+            rows = itertools.islice(sheets[self._sheet], self._skipped, None)
+            padded = ((at, [*cells, *[None] * (width - len(cells))]) for at, cells in rows)
+            data = ((at, cells[:width]) for at, cells in padded if self._is_data(at, cells))
+            yield from _in_chunks(self, data)
 
 
-class JsonLines(RecordTable):
+class JsonLines(Table):
     """An object on each line. A name that an object lacks is an empty cell."""
 
     def _objects(self, file: IO[bytes]) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -175,16 +154,14 @@ class JsonLines(RecordTable):
                 raise TableError(f"{self.name}, row {number}: it is no JSON object ({found!s:.80})")
             yield number, found
 
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
         first_values: dict[str, Any] = {}
-        with self.path.open("rb") as file:  # A name may first appear far down, so all is read.
-            for _, cells in self._objects(file):
-                if not cells.keys() <= first_values.keys():
-                    first_values |= {x: cells[x] for x in cells if x not in first_values}
+        for _, cells in self._objects(file):  # A name may first appear far down, so all is read.
+            if not cells.keys() <= first_values.keys():
+                first_values |= {x: cells[x] for x in cells if x not in first_values}
         self.first_row = list(first_values.values())
         return list(first_values)
 
-    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
-        for number, cells in self._objects(file):
-            if any(cell not in (None, "") for cell in cells.values()):
-                yield [number], [[cells.get(name) for name in self.header]]
+    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
+        rows = ((at, [*map(cells.get, self.header)]) for at, cells in self._objects(file))
+        return _in_chunks(self, (row for row in rows if _used_width(row[1])))

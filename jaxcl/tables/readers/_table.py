@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -96,7 +96,8 @@ class Table(ABC):
             raise ValueError(f"--decimal must be . or , not {source.decimal!r}")
         if not source.has_header and not self.header_is_a_row:
             raise TableError(f"{source} always names its columns, so --no-header is not for it")
-        self.header = self._read_header(expected if source.has_header else ())
+        with path.open("rb") as file:
+            self.header = self._read_header(file, expected if source.has_header else ())
         if not self.header:
             raise TableError(f"{source} is empty, or is not a table")
 
@@ -113,21 +114,22 @@ class Table(ABC):
         self.chunk_rows = min(max(CELLS_PER_CHUNK // len(names), 1), MOST_ROWS)
 
     @abstractmethod
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
         """Return the columns' names as they are written."""
 
     @abstractmethod
-    def _read_chunks(self) -> Iterator[tuple["Chunk", float]]:
-        """Yield `chunk_rows` rows at a time, with the fraction of the table that has been read."""
+    def _read_chunks(self, file: IO[bytes]) -> Iterator["Chunk"]:
+        """Yield `chunk_rows` rows at a time."""
 
     def chunks(self) -> Iterator["Chunk"]:
         """Yield the rows in chunks, with a progress bar on a terminal."""
-        with progress() as bars:
-            bar = bars.add_task(escape(printable(self.name)), total=1)
-            for chunk, done in self._read_chunks():
+        with progress() as bars, self.path.open("rb") as file:
+            size = self.path.stat().st_size
+            bar = bars.add_task(escape(printable(self.name)), total=size)
+            for chunk in self._read_chunks(file):
                 self.decimal = self.decimal or decimal_mark(chunk.input_cells())
                 yield chunk
-                bars.update(bar, completed=done)
+                bars.update(bar, completed=size if file.closed else file.tell())
 
     @property
     def digest(self) -> str:
@@ -179,17 +181,10 @@ class Chunk:
         table: The table.
         columns: An array of numbers or of objects for each column of the header.
         rows: The rows' numbers as the user would count them. In a text file they are the lines.
-        as_typed: A function that gives a column as text, in formats whose ids are text.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        columns: list[np.ndarray],
-        rows: Sequence[int],
-        as_typed: Callable[[int], np.ndarray] | None = None,
-    ) -> None:
-        self.table, self.rows, self._columns, self._as_typed = table, rows, columns, as_typed
+    def __init__(self, table: Table, columns: list[np.ndarray], rows: Any) -> None:
+        self.table, self.rows, self._columns = table, rows, columns
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -199,20 +194,27 @@ class Chunk:
         cells = self._columns[column] if column < len(self._columns) else self._list_places[column]
         return cells if cells.dtype.kind in "biufO" else cells.astype(str).astype(object)
 
+    def _as_typed(self, column: int) -> np.ndarray:
+        """Return the cells that `text` starts from."""
+        return self.cells(column)
+
     def input_cells(self) -> Iterator[Any]:
         """Yield the cells that the format left as objects, in columns that may be inputs."""
         for column, cells in enumerate(self._columns):
             if cells.dtype.kind in "OU" and column not in self.table.ignored | self.table.roles:
                 yield from cells
 
-    def text(self, column: int, convert: Callable[[Any], Any] | None = None) -> np.ndarray:
+    def text(
+        self, column: int, convert: Callable[[Any], Any] | None = None, required: bool = False
+    ) -> np.ndarray:
         """Return a column as it was typed, less any padding, with None for an empty cell.
 
-        `convert`, if given, is applied to each distinct value that is not empty.
+        Args:
+            column: Its position.
+            convert: A function to apply to each distinct value that is not empty.
+            required: Whether to refuse an empty cell.
         """
-        cells = self.cells(column)
-        if self._as_typed and column < len(self._columns):
-            cells = self._as_typed(column)
+        cells = self._as_typed(column) if column < len(self._columns) else self.cells(column)
         try:
             codes, distinct = pd.factorize(cells)
         except TypeError:  # pandas cannot hash a cell.
@@ -221,7 +223,10 @@ class Chunk:
         values = [(x.strip() or None) if isinstance(x, str) else x for x in distinct.tolist()]
         if convert:
             values = [None if value is None else convert(value) for value in values]
-        return np.array([*values, None], object)[codes]  # A missing cell has the code -1.
+        found = np.array([*values, None], object)  # A missing cell has the code -1.
+        if required and (gaps := pd.isna(found)[codes]).any():
+            raise self.error(CellError("the value", "is missing", int(gaps.argmax()), column))
+        return found[codes]
 
     @functools.cached_property
     def _list_places(self) -> dict[int, np.ndarray]:

@@ -1,8 +1,8 @@
 """CSV and its relatives, parsed by `pandas.read_csv` a chunk at a time.
 
 pandas fills a short row with gaps in silence, and does not say which line a row came from. So the
-lines first pass one guard, which counts their fields and notes their numbers. Lines that fail it
-are split by the `csv` module, and are then refused, dropped, or tidied for pandas.
+lines first pass a quick guard, a block at a time. A block that fails it is split by the `csv`
+module, and each of its rows is then refused, dropped, or tidied for pandas.
 """
 
 import csv
@@ -11,7 +11,7 @@ import io
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import charset_normalizer
@@ -20,7 +20,7 @@ import pandas as pd
 
 from jaxcl._host.terminal import say
 from jaxcl.tables.numbers import LIKELY_COMMA, decimal_mark
-from jaxcl.tables.readers._records import SAMPLE_ROWS, Block, Record, RecordTable, find_header
+from jaxcl.tables.readers._records import SAMPLE_ROWS, Record, TableWithHeaderRow, find_header
 from jaxcl.tables.readers._table import Chunk, TableError
 
 SEPARATORS = ",;\t|"
@@ -29,6 +29,10 @@ SAMPLE_BYTES = 2**20
 BLOCK_CHARACTERS = 2**17  # The guard takes so many at once. An odd line slows only its own block.
 LONGEST_CELL = 2**24
 BLANKS = ' \t\xa0"\r\n'.encode()  # Beside separators, an empty row holds only these.
+NUMERALS = b"0123456789.+- "
+# What other scripts turn into as Windows-1252: whole words of accents, or Japanese lead bytes.
+GARBLED = re.compile(r"(?<![a-zA-Z])[À-ÖØ-öø-ÿŒŠ]{3,}(?![a-zA-Z])|ƒ[^0-9 ]ƒ")
+FOREIGN_WORD = re.compile(r"(?<!\w)[a-zA-Z0-9_]*+[^\0-\x7f\xa0][\w\x80-\x9f\xa1-\uffff]*")
 
 
 def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
@@ -37,23 +41,23 @@ def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
     return csv.reader(unmarked, delimiter=separator, skipinitialspace=True, strict=strict)
 
 
-class TextTable(RecordTable):
+def _is_one_of(characters: np.ndarray, wanted: bytes) -> np.ndarray:
+    return np.bincount(list(wanted), minlength=256).astype(bool).take(characters)
+
+
+class TextTable(TableWithHeaderRow):
     """A text table. A row has the number of the line that it ends on."""
 
-    header_is_a_row = True
-
-    def _read_header(self, expected: Sequence[str]) -> list[str]:
+    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
         csv.field_size_limit(LONGEST_CELL)
-        self._start = self._decode_start()
+        self._start = self._decode(file.read(SAMPLE_BYTES))
         samples = {x: list(itertools.islice(self._sample(x), SAMPLE_ROWS)) for x in SEPARATORS}
         found = {each: find_header(samples[each], expected) for each in SEPARATORS}
-        self._separator = max(found, key=lambda each: found[each][0])
-        return self._take_header(samples[self._separator], found[self._separator][1])
+        self.separator = max(found, key=lambda each: found[each][0])
+        return self._take_header(samples[self.separator], found[self.separator][1])
 
-    def _decode_start(self) -> str:
-        """Settle the encoding, and return the first lines."""
-        with self.path.open("rb") as file:
-            start = file.read(SAMPLE_BYTES)
+    def _decode(self, start: bytes) -> str:
+        """Settle the encoding from the file's start, and return the whole lines of that start."""
         if len(start) == SAMPLE_BYTES and (end := start.rfind(b"\n") + 1):
             start = start[: end + (b"\0" in start and end % 2)]  # In UTF-16, "\n" has two bytes.
         matches = charset_normalizer.from_bytes(start, cp_isolation=ENCODINGS, threshold=math.inf)
@@ -65,12 +69,14 @@ class TextTable(RecordTable):
             raise ValueError(f"--encoding {self._encoding!r} is not known") from None
         if text is None or ("\0" in text and not self.source.encoding):
             raise TableError(f"{self.name} is no known table. If it is text, give its --encoding.")
-        if self._encoding == "cp1252" and not self.source.encoding:
-            words = re.findall(r"\b\w*[^\0-\x7f]+\w*|[^\0-\x7f]+\w*", text)
-            say(
-                f"{self.name} is not UTF-8, and as Windows-1252 it holds {words[0]!r}. "
-                "If that is wrong, give its --encoding, such as cp1251 or shift_jis."
-            )
+        is_guess = self._encoding == "cp1252" and not self.source.encoding
+        if is_guess and (words := FOREIGN_WORD.findall(text)):
+            doubt = f"{self.name} is not UTF-8, and as Windows-1252 it holds {words[0]!r}."
+            advice = "--encoding, such as cp1251 or shift_jis"
+            # A table has too few words for charset-normalizer to tell such encodings apart.
+            if 3 * len(GARBLED.findall(" ".join(words))) >= len(words):
+                raise TableError(f"{doubt} Give its {advice}.")
+            say(f"{doubt} If that is wrong, give its {advice}.")
         return text
 
     def _sample(self, separator: str) -> Iterator[Record]:
@@ -78,90 +84,126 @@ class TextTable(RecordTable):
         reader = _split(io.StringIO(self._start, newline=""), separator)
         return ((reader.line_num, cells) for cells in reader)
 
-    def _read_chunks(self) -> Iterator[tuple[Chunk, float]]:
+    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
         not_inputs = self.ignored | self.roles
-        rows = (cells for number, cells in self._sample(self._separator) if number > self._skipped)
+        rows = (cells for number, cells in self._sample(self.separator) if number > self._skipped)
         inputs = (cell for cells in rows for at, cell in enumerate(cells) if at not in not_inputs)
-        otherwise = LIKELY_COMMA if self._separator == ";" else None
+        otherwise = LIKELY_COMMA if self.separator == ";" else None
         self.decimal = self.decimal or decimal_mark(inputs) or otherwise
-        return super()._read_chunks()
 
-    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
-        """Yield the rows of data as lines of UTF-8, each with the right number of fields."""
+        # `data` holds the rows that wait for a chunk. For each there is a line's number and an end.
+        data, numbers, ends, count = bytearray(), [], [], 0
+        for more_numbers, more_ends, block in self._read_blocks(file):
+            numbers.append(more_numbers)
+            ends.append(more_ends + len(data))
+            data += block
+            count += len(more_numbers)
+            while count >= (size := self.chunk_rows):
+                all_numbers, all_ends = np.concatenate(numbers), np.concatenate(ends)
+                cut = all_ends[size - 1]
+                yield TextChunk(self, bytes(memoryview(data)[:cut]), all_numbers[:size])
+                del data[:cut]
+                numbers, ends, count = [all_numbers[size:]], [all_ends[size:] - cut], count - size
+        if count:
+            yield TextChunk(self, bytes(data), np.concatenate(numbers))
+
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[tuple[np.ndarray, np.ndarray, bytes]]:
+        """Yield some rows of data: their numbers, where each ends, and their text in UTF-8."""
         number = self._skipped  # of the last line that was read
         with io.TextIOWrapper(file, self._encoding, newline="") as text:
             try:
                 for _ in range(self._skipped):
                     text.readline()
                 while block := text.read(BLOCK_CHARACTERS) + text.readline():
-                    before = number
-                    if lines := self._regular_lines(block.encode()):
-                        number += len(lines)
-                        yield range(before + 1, number + 1), lines
+                    before, data = number, block.encode()
+                    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
+                    if self._is_regular(data, ends):
+                        number += len(ends)
+                        yield np.arange(before, number) + 1, ends, data
                         continue
-                    odd_lines = io.StringIO(block, newline="").readlines()
+                    lines = io.StringIO(block, newline="").readlines()
                     # A quoted cell may run on past the end of the block.
-                    reader = _split(itertools.chain(odd_lines, text), self._separator, strict=True)
-                    while reader.line_num < len(odd_lines):
+                    reader = _split(itertools.chain(lines, text), self.separator, strict=True)
+                    tidy = {}
+                    while reader.line_num < len(lines):
                         cells, number = next(reader), before + reader.line_num
                         if self._is_data(number, cells):
-                            yield [number], [self._tidy_line(cells)]
+                            tidy[number] = self._tidy_line(cells)
+                    ends = np.cumsum([*map(len, tidy.values())], dtype=int)
+                    yield np.fromiter(tidy, int), ends, b"".join(tidy.values())
             except csv.Error as error:
                 raise TableError(f"{self.name}, row {number + 1}: bad quoting ({error})") from None
             except UnicodeError:
                 message = f"{self.name} is not all {self._encoding} after row {number}."
                 raise TableError(f"{message} Give its --encoding.") from None
 
-    def _regular_lines(self, block: bytes) -> list[bytes] | None:
-        """Return a block's lines if each is a row of data with the header's width.
+    def _is_regular(self, block: bytes, ends: np.ndarray) -> bool:
+        """Return whether each line of a block is surely a row of data with the header's width.
 
-        The guard deletes all but the separators and line ends, and compares what is left with the
-        outline of a perfect table. That takes a fraction of the time of splitting the lines.
+        This is the guard. It never splits the block, which would take longer than parsing it.
         """
-        separator, lines = self._separator.encode(), io.BytesIO(block).readlines()
-        marks = block.translate(None, bytes(range(256)).translate(None, separator + b'"\r\n'))
-        if b"\r" in marks and marks.count(b"\r") != block.count(b"\r\n"):
-            return None  # A carriage return on its own ends a line too.
-        outline = b"".join(marks.split(b'"')[::2])  # What stands in quotes does not count.
-        perfect_row = separator * (len(self.header) - 1) + (b"\r\n" if b"\r" in marks else b"\n")
-        are_filled = all(map(bytes.lstrip, lines, itertools.repeat(separator + BLANKS)))
-        words = self._header_words
-        may_hold_header = words and all(word.encode() in block for word in words)
-        is_regular = outline == perfect_row * len(lines) and are_filled and not may_hold_header
-        return lines if is_regular else None
+        separator, characters = self.separator.encode(), np.frombuffer(block, np.uint8)
+        words = block.translate(None, NUMERALS)  # Little is left of a table of numbers.
+        marks = words.translate(None, bytes(range(256)).translate(None, separator + b'"\r\n'))
+
+        # With only its separators and line ends, the block must look like a perfect table.
+        line_end = b"\r\n" if b"\r" in marks else b"\n"
+        perfect = (separator * (len(self.header) - 1) + line_end) * len(ends)
+        if not block.endswith(line_end) or b"".join(marks.split(b'"')[::2]) != perfect:
+            return False
+        if b"\r" in marks and marks.count(b"\r") != np.sum(characters[ends - 2] == ord("\r")):
+            return False  # A carriage return on its own ends a line too.
+
+        if b'"' in marks:  # A quote must open a cell, close it, or stand beside another quote.
+            quotes = np.flatnonzero(characters == ord('"'))
+            neighbours = characters[np.r_[quotes[::2] - 1, quotes[1::2] + 1]]
+            if not _is_one_of(neighbours, separator + b'"\r\n').all():
+                return False
+
+        starts, blanks = np.r_[0, ends[:-1]], separator + BLANKS
+        may_be_empty = _is_one_of(characters[starts], blanks)
+        lines = map(slice, starts[may_be_empty].tolist(), ends[may_be_empty].tolist())
+        if not all(block[line].lstrip(blanks) for line in lines):
+            return False
+        header = self.separator.join(self.header).encode().translate(None, NUMERALS)
+        return not (self._header_has_words() and self._bare(header) in self._bare(words))
+
+    def _bare(self, words: bytes) -> str:
+        """Return some text without its case, quotes and padding, to spot a repeated header."""
+        padding = b'"' if self.separator == "\t" else b'"\t'
+        return words.translate(None, padding).decode().replace("\xa0", "").casefold()
 
     def _tidy_line(self, cells: list[str]) -> bytes:
         quoted = ('"' + cell.replace('"', '""') + '"' for cell in cells[: len(self.header)])
-        return f"{self._separator.join(quoted)}\n".encode()
+        return f"{self.separator.join(quoted)}\n".encode()
 
-    def _chunk(self, rows: Sequence[bytes], numbers: Sequence[int]) -> Chunk:
-        """Let pandas convert the plain numbers.
 
-        It would turn "007" into 7, so a column that is first asked for as text is parsed again.
-        From the next chunk on, it is kept as text from the start.
-        """
-        data, everything = b"".join(rows), range(len(self.header))
-        points_in_doubt = self.decimal == LIKELY_COMMA and b"." in data
-        as_text = everything if points_in_doubt else set(self.roles)
-        columns = self._parse(data, as_text)
-        parse_as_text = functools.cache(lambda: self._parse(data, everything))
+class TextChunk(Chunk):
+    """Rows of a text table, in which pandas converts the plain numbers.
 
-        def as_typed(column: int) -> np.ndarray:
-            self.roles.add(column)
-            return columns[column] if column in as_text else parse_as_text()[column]
+    It would turn "007" into 7, so a column that is first asked for as text is parsed again.
+    From the next chunk on, it is kept as text from the start.
+    """
 
-        return Chunk(self, columns, numbers, as_typed)
-
-    def _parse(self, data: bytes, as_text: Collection[int]) -> list[np.ndarray]:
-        frame = pd.read_csv(
-            io.BytesIO(data),
-            sep=self._separator,
+    def __init__(self, table: TextTable, data: bytes, rows: np.ndarray) -> None:
+        self._read_csv = functools.partial(
+            pd.read_csv,
+            sep=table.separator,
             header=None,
-            dtype=dict.fromkeys(as_text, object),
-            decimal="," if self.decimal == "," else ".",
+            decimal="," if table.decimal == "," else ".",
             na_values=[""],
             keep_default_na=False,
             skipinitialspace=b" " in data,  # It slows the parser by a quarter.
             low_memory=False,
         )
-        return [column.to_numpy() for _, column in frame.items()]
+        points_in_doubt = table.decimal == LIKELY_COMMA and b"." in data
+        as_text = range(len(table.header)) if points_in_doubt else table.roles
+        frame = self._read_csv(io.BytesIO(data), dtype=dict.fromkeys(as_text, object))
+        self._data, self._text = data, frame[list(as_text)]
+        super().__init__(table, [column.to_numpy() for _, column in frame.items()], rows)
+
+    def _as_typed(self, column: int) -> np.ndarray:
+        self.table.roles.add(column)
+        if column not in self._text:
+            self._text = self._read_csv(io.BytesIO(self._data), dtype=object)
+        return self._text[column].to_numpy()

@@ -127,7 +127,9 @@ def settings_of(kind: Any) -> Constraint:
 NONE = one_of(None)
 TEXT = instance(str, "text")
 BOOLEAN = Constraint(
-    "True or False", lambda value: isinstance(value, bool | np.bool_), lambda _, value: bool(value)
+    "True or False",
+    lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1),
+    lambda _, value: bool(value),
 )
 
 

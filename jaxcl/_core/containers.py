@@ -1,7 +1,7 @@
 """The one kind of container, the ways to declare its fields, and status flags.
 
-Any tree of containers can be saved. What its fields declare is checked when it is saved and loaded,
-and costs nothing at other times:
+Any tree of containers can be saved. What the fields of an estimator's state declare is checked when
+it is saved and loaded, and costs nothing at other times:
 
 >>> from jaxcl._core.checks import whole
 >>> @container
@@ -16,30 +16,18 @@ each other. `jaxcl.files.walker` has the details.
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import numpy as np
 
-from jaxcl._core.checks import Constraint
+from jaxcl._core.checks import Constraint, require
 
 T = TypeVar("T")
 
 CONTAINERS: dict[str, type] = {}  # by the names that they have in saved files
-SIZE_NAMES: set[Any] = set()  # all that any `array` gives as a size
 LARGEST = float(np.finfo(np.float32).max)
-
-
-@dataclasses.dataclass(frozen=True)
-class ArraySpec:
-    """What `array` declares."""
-
-    shape: tuple[int | str | None, ...]
-    kind: str
-    low: Any
-    high: Any
-    below: str | None
-    gaps: bool
 
 
 def static(constraint: Constraint | None = None, **options: Any) -> Any:
@@ -64,8 +52,7 @@ def array(
     *shape: int | str | None,
     kind: str = "f",
     low: Any = -LARGEST,
-    high: Any = LARGEST,
-    below: str | None = None,
+    high: float = LARGEST,
     gaps: bool = False,
     **options: Any,
 ) -> Any:
@@ -78,13 +65,29 @@ def array(
         kind: The letters of the NumPy kinds that it may have, such as `"f"` or `"iu"`.
         low: The least value allowed. It is broadcast against the array.
         high: The greatest value allowed.
-        below: For an array of positions: the name of the size that each must be less than.
         gaps: Whether it may hold NaN.
         **options: Passed to `dataclasses.field`, as `default` is.
     """
-    SIZE_NAMES.update(shape, [below])
-    spec = ArraySpec(shape, kind, 0 if below else low, high, below, gaps)
-    return dataclasses.field(metadata={"array": spec}, **options)
+
+    def check(name: str, stacked: np.ndarray, size_of: Callable[[str], np.ndarray]) -> None:
+        """Check many such arrays, stacked along a first axis. `size_of` looks up a named size."""
+        sizes = [size_of(size) if isinstance(size, str) else size for size in shape]
+        fits = stacked.ndim == 1 + len(shape) and all(
+            size is None or np.all(size == length)
+            for size, length in zip(sizes, stacked.shape[1:], strict=True)
+        )
+        require(fits, f"{name!r} has the wrong shape, {stacked.shape[1:]}")
+        require(stacked.dtype.kind in kind, f"{name!r} holds {stacked.dtype}")
+        values = stacked if gaps or np.ndim(low) else extremes(stacked)
+        inside = (values >= low) & (values <= high) | (gaps & np.isnan(values))
+        require(inside.all(), f"{name!r} holds NaN, or a number that is out of range")
+
+    return dataclasses.field(metadata={"check_arrays": check}, **options)
+
+
+def extremes(values: np.ndarray) -> np.ndarray:
+    """Return the least and greatest values, or NaN if there is one, with no large temporary."""
+    return np.array([values.min(), values.max()]) if values.size else values
 
 
 def container_name(cls: type) -> str:

@@ -73,7 +73,7 @@ def checked_options(
 ) -> OptionsT:
     """Return a copy of a model's options in plain Python types, or raise `ValueError`.
 
-    The same copy comes back until an option changes, so it must never be edited.
+    Once there is a state, the same copy comes back until an option changes. Never edit it.
 
     Args:
         model: What holds the options.
@@ -83,7 +83,7 @@ def checked_options(
     given = list(map((attributes or vars(model)).__getitem__, model._constraints))
     objects = _objects_in(given)
     before, options = _latest.get(model, ((), None))
-    if len(objects) != len(before) or not all(map(operator.is_, objects, before)):
+    if state is None or len(objects) != len(before) or any(map(operator.is_not, objects, before)):
         options = model._declaring_class()
         for (name, constraint), value in zip(model._constraints.items(), given, strict=True):
             setattr(options, name, constraint.check(name, value) if constraint else value)

@@ -3,7 +3,9 @@
 import contextlib
 import errno
 import hashlib
+import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -12,6 +14,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxcl._core.checks import require
 from jaxcl._core.containers import container
 from jaxcl._host.disk import replacing
 
@@ -29,6 +32,12 @@ class Contents:
     description: Any
     tensors: dict[str, np.ndarray]
     version: int = VERSION
+
+    def __post_init__(self) -> None:
+        # An empty tensor takes no room in a file, but each of its rows would become an object.
+        tensors = self.tensors.values()
+        rows = sum(math.prod(itertools.takewhile(bool, tensor.shape)) for tensor in tensors)
+        require(rows < 2**20 + 2 * sum(x.nbytes for x in tensors), "it has too many empty rows")
 
 
 def write(path: Path, contents: Contents) -> None:

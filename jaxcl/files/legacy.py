@@ -3,12 +3,13 @@
 Each function here returns today's containers. They are then checked as any other file's are.
 """
 
-from collections.abc import Mapping
+import contextlib
+import dataclasses
 from typing import Any
 
 import numpy as np
 
-from jaxcl._core.checks import require
+from jaxcl._core.checks import require, whole
 from jaxcl._core.codes import positions
 from jaxcl.ensemble import Settings
 from jaxcl.estimators import ensemble_state, online_state
@@ -18,8 +19,8 @@ from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
-from jaxcl.files import walker
 from jaxcl.files.disk_format import Contents
+from jaxcl.files.walker import Tensors, container_named, take_tensor
 from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import StoredStream
 from jaxcl.selection.choice import Extent, Selection
@@ -30,7 +31,6 @@ from jaxcl.stats.store import Part, Store, key_of
 from jaxcl.tables.schema import Schema, TextColumns
 
 Json = dict[str, Any]
-Tensors = Mapping[str, np.ndarray]
 
 # Containers that have another name today.
 RENAMED = {
@@ -56,7 +56,7 @@ FIRST_SETTINGS = Settings(
 
 def read(contents: Contents) -> Any:
     """Return the container in an old file, or its estimator's options and what that had learned."""
-    description, tensors = contents.description, contents.tensors
+    description, tensors = contents.description, dict(contents.tensors)
     if "value" in description:
         return _tree(description["value"], tensors)
     options = dict(description["options"])
@@ -84,14 +84,18 @@ def _tree(node: Any, tensors: Tensors) -> Any:
     if not isinstance(node, dict):
         return node
     if "tensor" in node:
-        return walker.tensor_of(node, tensors)
+        return take_tensor(node, tensors)
     fields = {name: _tree(each, tensors) for name, each in node["fields"].items()}
     if node["container"] == "ist.Tableau":  # The first tableaus had no costs and no scale.
         scale, unscaled = fields.pop("zoom", None), np.ones_like(fields["norms"][..., 0])
         fields = {"costs": None, "scale": unscaled if scale is None else scale, **fields}
     elif node["container"] == "ist.State":
         fields.pop("rested", None)
-    return walker.container_named(RENAMED.get(node["container"]) or node["container"])(**fields)
+    kind = container_named(RENAMED.get(node["container"]) or node["container"])
+    for field in dataclasses.fields(kind):  # A size that was a NumPy integer was saved as a tensor.
+        if field.metadata.get("static") and isinstance(fields.get(field.name), np.ndarray):
+            fields[field.name] = fields[field.name].item()
+    return kind(**fields)
 
 
 def _split(values: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
@@ -122,8 +126,9 @@ def _classifier(
     state: Json, tensors: Tensors, columns: Schema, options: Json, version: int
 ) -> Learned:
     parts = len(tensors["counts"])
+    state = {"rearranged": []} | state  # The first files of format 3 lack it too.
     if version < 3:  # There were no kept rows, no kernel rule and no spreads.
-        state = state | {"grouped": [], "rearranged": [], "keep_rows": 0, "kernel": None}
+        state = state | {"grouped": [], "keep_rows": 0, "kernel": None}
         tensors = {**tensors, "shaped": np.zeros(parts, bool), "shapes": np.zeros(0)}
     if version == 1:  # Rows had no weights, and nothing that was chosen was saved.
         state = state | {"selection": None, "rules": {}}
@@ -145,13 +150,13 @@ def _classifier(
     learned = ContinualState(*summary, columns, state["tasks"], state["classes"], *marked)
     learned = learned.without_stale_limits()
 
-    chosen, rules = _tree(state["selection"], tensors), state["rules"]
-    if not chosen and not rules:
-        return Learned(learned, batches)
+    chosen, fitted = _tree(state["selection"], tensors), None
     selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
-    rules = {name: _tree(rule, tensors) for name, rule in rules.items()}
-    given = checked_options(ContinualOptions(**options), learned)
-    fitted = Fitted(request_of(given, learned), given.retune, selection, rules)
+    rules = {name: _tree(rule, tensors) for name, rule in state["rules"].items()}
+    if selection or rules:
+        with contextlib.suppress(ValueError):  # Once an option is mended, the model chooses again.
+            given = checked_options(ContinualOptions(**options), learned)
+            fitted = Fitted(request_of(given, learned), given.retune, selection, rules)
     return Learned(learned, batches, fitted)
 
 
@@ -209,7 +214,10 @@ def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Le
     stream: Any = StoredStream(_tree(state["stream"], tensors), log)
     places, opening = tensors.get("places", np.arange(len(origin))), tensors.get("opening")
     layout = columns, _encoding(state), places, origin, opening
-    settings = online_state.SETTINGS.check("settings", options["settings"] or {})
+    try:  # The stream has the settings too, but rounded, so they would not equal the option.
+        settings = online_state.SETTINGS.check("settings", options["settings"] or {})
+    except ValueError:
+        settings = online_state.SETTINGS.check("settings", stream.state.design.settings)
     learned = online_state.OnlineState(*layout, settings, positions(state["classes"]), stream)
     return Learned(learned, BatchLog(dict.fromkeys(state["batches"], (None,))))
 
@@ -222,7 +230,8 @@ def _ensemble(
 ) -> Learned:
     recipe, users = state["recipe"], state["users"]
     margin, prior_share = recipe["single"] or ("auto", 0.0)
-    batch, threshold = recipe["gate"] or (options["gate_batch"], None)
+    unused_batch = options["gate_batch"] if whole(1).allows(options["gate_batch"]) else 10
+    batch, threshold = recipe["gate"] or (unused_batch, None)
     fixed = {name: recipe[name] for name in ("window", "method", "max_pivots")}
     fixed |= {"margin": margin, "prior_share": prior_share, "signed": recipe.get("signed", False)}
     fixed |= {"gate_batch": batch, "gate_threshold": None if threshold is None else int(threshold)}

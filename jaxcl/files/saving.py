@@ -47,7 +47,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         path: Where to write.
 
     Raises:
-        TypeError: If the model is none of those.
+        TypeError: If the model is none of those, or holds an object of your own class.
         ValueError: If the model is unsound, so that the file could not be loaded again.
 
     Example:
@@ -57,7 +57,13 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         >>> jaxcl.load(path).predict([[8]]).tolist()
         ['dog']
     """
-    contents = _encode(*_taken_apart(model))
+    if (kind := container_name(type(model))) in CONTAINERS:
+        contents = _encode(kind, model)
+    elif estimator := kind_of(model):
+        contents = _encode(estimator, model.snapshot())
+    else:
+        saved = ", ".join(["jaxcl's estimators", *CONTAINERS])
+        raise TypeError(f"only {saved} can be saved, not {type(model).__name__}")
     with as_damage(Path(path), "was not written, as it could not be read again ({})."):
         _decode(contents, copy=False)
     disk_format.write(Path(path), contents)
@@ -96,37 +102,27 @@ def read(path: Path) -> tuple[str, Any]:
         return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
 
 
-def _taken_apart(model: Any) -> tuple[str, Any]:
-    """Return a model's kind, and what `read` would return beside that."""
-    if (kind := container_name(type(model))) in CONTAINERS:
-        return kind, model
-    if estimator := kind_of(model):
-        return estimator, model.snapshot()
-    raise TypeError(
-        f"only jaxcl's estimators and {', '.join(CONTAINERS)} can be saved, "
-        f"not {type(model).__name__}"
-    )
-
-
 def _encode(kind: str, value: Any) -> Contents:
+    """Return the contents of a file from which `read` would give this kind and value."""
     parts = {"value": value}
     if kind in ESTIMATORS:
         options, learned = value
-        parts = {"options": {name: _plain(each) for name, each in options.items()}}
-        parts |= vars(learned) if learned else {}
+        parts = {"options": _plain(options)} | (vars(learned) if learned else {})
     tensors: walker.Tensors = {}
     nodes = {name: walker.encode([part], name, tensors) for name, part in parts.items()}
     return Contents(json.loads(json.dumps({"kind": kind} | nodes)), tensors)
 
 
 def _decode(contents: Contents, **options: Any) -> Any:
-    decoder, nodes = walker.Decoder(contents.tensors, **options), dict(contents.description)
+    nodes, tensors, parts = dict(contents.description), dict(contents.tensors), {}
     kind = nodes.pop("kind")
-    parts = {name: decoder.column(node, 1)[0] for name, node in nodes.items()}
+    for name, node in nodes.items():
+        is_learned = name not in ("options", "value")
+        [parts[name]] = walker.Decoder(tensors, is_learned, **options).column(node, 1)
     if kind in CONTAINERS:
         require(container_name(type(parts["value"])) == kind, f"it holds no {kind}")
         return parts["value"]
-    given = parts.pop("options")
+    given = dict(parts.pop("options"))
     if not parts:
         return given, None
     learned = Learned(**parts)
@@ -140,7 +136,7 @@ def _plain(option: Any) -> Any:
     if isinstance(option, os.PathLike):
         return os.fspath(option)
     if isinstance(option, Mapping):
-        return {ids.plain(key, "an option's keys"): _plain(value) for key, value in option.items()}
+        return {key: _plain(value) for key, value in option.items()}
     if hasattr(option, "tolist"):
         return option.tolist()
     if isinstance(option, Iterable) and not isinstance(option, str):

@@ -6,8 +6,9 @@ numbers and None. It becomes JSON and tensors, as docs/file-format.md describes.
 The walker takes all the values at one place in the tree together, as a *column*. So a million
 users' arrays become one tensor, and are checked in one step.
 
-Loading checks what each field declares (see `jaxcl._core.containers`), and that a field holds None
-only if its annotation allows that. A container may also have these methods:
+Loading checks that each tensor is as it was saved. In what an estimator has learned, it also checks
+what each field declares (see `jaxcl._core.containers`), that no number is NaN, and that a field
+holds None only if its annotation allows that. A container there may also have these methods:
 
 - `check()` raises `ValueError` if its fields contradict each other.
 - `stored()` returns another container to save in its place, if it holds what cannot be saved.
@@ -18,9 +19,10 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import operator
 import pkgutil
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,16 +30,15 @@ import numpy as np
 
 from jaxcl._core.checks import require
 from jaxcl._core.codes import numbered, rows_by_code
-from jaxcl._core.containers import CONTAINERS, SIZE_NAMES, ArraySpec, container_name
+from jaxcl._core.containers import CONTAINERS, container_name, extremes
 from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.learned import BatchLog
 
 Node = dict[str, Any]  # a column's JSON
 Tensors = dict[str, np.ndarray]
-Sizes = dict[str, np.ndarray]  # for each name, the size that it stands for at each value
 
-SEQUENCES = {kind.__name__: kind for kind in (tuple, list, frozenset)}
 MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (BatchLog, ById, dict)}
+COLLECTIONS = MAPPINGS | {kind.__name__: kind for kind in (tuple, list, frozenset)}
 PLAIN = (str, bool, int, float, type(None))
 LEAVES: dict[str, Any] = {
     "array": np.ndarray | jax.Array,
@@ -45,49 +46,58 @@ LEAVES: dict[str, Any] = {
     "bytes": bytes,
     "plain": PLAIN,
 }
+LEARNERS = {"stats", "features", "rules", "selection", "oscl", "ist", "ensemble", "online"}
+PACKAGES = LEARNERS | {"tables", "estimators"}  # A file can make jaxcl import no others.
 LONGEST_LIST = 64  # A longer column of numbers becomes a tensor, and one of text is numbered.
 
 
 def encode(column: list[Any], path: str, tensors: Tensors) -> Node:
     """Return a column's JSON, and put its arrays into `tensors` under names that begin `path`."""
-    types = set(map(type, column))
-    if any(hasattr(kind, "stored") for kind in types):
+
+    def child(name: str, values: Any) -> Node:
+        return encode(list(values), f"{path}.{name}", tensors)
+
+    def tensor_node(kind: str, tensor: np.ndarray) -> Node:
+        name = path
+        while name in tensors:  # A list of lists gives both of its levels the same path.
+            name += "_"
+        tensors[name] = tensor
+        return {"type": kind, "tensor": name, **_describe(tensor)}
+
+    types, is_long = set(map(type, column)), len(column) > LONGEST_LIST
+    if is_long and types == {str} and len(set(column)) < len(column):
+        words, which = numbered(column)
+        return {"words": words, "which": child("which", which.tolist())}
+    if is_long and types == {int} and 0 <= min(column) <= max(column) < 2**63:
+        return tensor_node("number", np.array(column, np.min_scalar_type(max(column))))
+    if is_long and types == {float} and np.isfinite(column).all():
+        return tensor_node("number", np.array(column))
+    if any(hasattr(each, "stored") for each in types):
         return encode([x.stored() if hasattr(x, "stored") else x for x in column], path, tensors)
-    if types <= {*PLAIN}:
-        return _encode_plain(column, types, path, tensors)
-    forms = list(map(_form, column))
+    if all(_kind_of_node(each) == "plain" for each in types):
+        return {"values": column}
+
+    forms, first = list(map(_form, column)), column[0]
     if forms.count(forms[0]) < len(forms):
         _, which = numbered(forms)
-        groups = [[column[row] for row in rows] for _, rows in rows_by_code(which)]
-        return {
-            "mixed": [encode(group, f"{path}.{i}", tensors) for i, group in enumerate(groups)],
-            "which": encode(which.tolist(), f"{path}.which", tensors),
-        }
-    kind, first = forms[0][0], column[0]
-    if kind == "plain":
-        return {"values": column}
+        mixed = [child(str(i), (column[row] for row in rows)) for i, rows in rows_by_code(which)]
+        return {"mixed": mixed, "which": child("which", which.tolist())}
+    kind = forms[0][0]
     if kind == "container":
         names = [field.name for field in dataclasses.fields(first)]
-        fields = {
-            name: encode([getattr(each, name) for each in column], f"{path}.{name}", tensors)
-            for name in names
-        }
+        fields = {name: child(name, map(operator.attrgetter(name), column)) for name in names}
         return {"container": container_name(type(first)), "fields": fields}
     if kind == "bytes":
-        joined = np.frombuffer(b"".join(column), np.uint8).reshape(len(column), len(first))
-        return _tensor_node(kind, joined, path, tensors)
-    if kind in ("array", "scalar"):
-        stacked = np.asarray(column) if len(column) > 1 else np.asarray(first)[None]
-        return _tensor_node(kind, stacked, path, tensors)
+        return tensor_node(kind, np.stack([np.frombuffer(each, np.uint8) for each in column]))
+    if kind in ("array", "scalar"):  # One array needs no copy.
+        return tensor_node(kind, np.asarray(column) if column[1:] else np.asarray(first)[None])
 
-    node = {"type": kind, "lengths": encode(list(map(len, column)), f"{path}.lengths", tensors)}
+    node = {"type": kind, "lengths": child("lengths", map(len, column))}
     if kind == "frozenset":  # Sorted, so that equal models give equal files.
         column = [sorted(each, key=repr) for each in column]
-    items = list(
-        itertools.chain.from_iterable(x.items() if kind in MAPPINGS else x for x in column)
-    )
+    items = [item for each in column for item in (each.items() if kind in MAPPINGS else each)]
     if kind in MAPPINGS:
-        node["keys"] = encode([key for key, _ in items], f"{path}.keys", tensors)
+        node["keys"] = child("keys", (key for key, _ in items))
         items = [value for _, value in items]
     return node | {"items": encode(items, path, tensors)}
 
@@ -97,7 +107,7 @@ def _form(value: Any) -> tuple[Any, ...]:
     kind = _kind_of_node(value.__class__)
     if kind in ("array", "scalar"):
         return kind, value.dtype, value.shape
-    return kind, len(value) if kind == "bytes" else kind == "container" and type(value)
+    return kind, len(value) if kind == "bytes" else type(value)
 
 
 @functools.cache
@@ -107,55 +117,35 @@ def _kind_of_node(cls: Any) -> str:
             return kind
     if CONTAINERS.get(container_name(cls)) is cls:
         return "container"
-    if cls.__name__ in SEQUENCES | MAPPINGS:
+    if COLLECTIONS.get(cls.__name__) is cls:
         return cls.__name__
     raise TypeError(f"a value of type {cls.__name__} cannot be saved")
 
 
-def _encode_plain(column: list[Any], types: set[type], path: str, tensors: Tensors) -> Node:
-    if len(column) <= LONGEST_LIST:
-        return {"values": column}
-    if types == {str}:
-        words, which = numbered(column)
-        if len(words) < len(column):
-            return {"words": words, "which": encode(which.tolist(), f"{path}.which", tensors)}
-    elif types == {int} and 0 <= min(column) <= max(column) < 2**63:
-        integers = np.array(column, np.min_scalar_type(max(column)))
-        return _tensor_node("number", integers, path, tensors)
-    elif types == {float} and np.isfinite(column).all():
-        return _tensor_node("number", np.array(column), path, tensors)
-    return {"values": column}
-
-
-def _tensor_node(kind: str, tensor: np.ndarray, path: str, tensors: Tensors) -> Node:
-    while path in tensors:  # A list of lists gives both of its levels the same path.
-        path += "_"
-    tensors[path] = tensor
-    return {"type": kind, "tensor": path, **describe(tensor)}
-
-
-def describe(tensor: np.ndarray) -> dict[str, Any]:
-    """Return what a file records of a tensor, to be checked when it is loaded."""
-    finite = bool(np.isfinite(_extremes(tensor)).all())
+def _describe(tensor: np.ndarray) -> dict[str, Any]:
+    finite = bool(np.isfinite(extremes(tensor)).all())
     return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
 
 
-def tensor_of(node: Node, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-    """Return the tensor that a node names, if it is as the node describes it."""
+def take_tensor(node: Node, tensors: Tensors) -> np.ndarray:
+    """Remove and return the tensor that a node names, if it is as the node describes it.
+
+    Each can be taken only once, so a small file cannot ask for many copies of a tensor.
+    """
     name = node["tensor"]
     require(name in tensors, f"it lacks the tensor {name!r}")
-    for what, value in describe(tensors[name]).items():
+    for what, value in _describe(tensors[name]).items():
         require(node.get(what, value) == value, f"{name!r} is not as it was saved")
-    return tensors[name]
+    return tensors.pop(name)
 
 
 def container_named(name: str) -> Any:
     """Return one of jaxcl's own containers, importing as little of its package as will do."""
-    if name not in CONTAINERS:
-        package = importlib.import_module(f"jaxcl.{name.partition('.')[0]}")
-        for module in pkgutil.iter_modules(getattr(package, "__path__", ())):
+    if name not in CONTAINERS and (home := name.partition(".")[0]) in PACKAGES:
+        for module in pkgutil.iter_modules(importlib.import_module(f"jaxcl.{home}").__path__):
             if name not in CONTAINERS:
-                importlib.import_module(f"{package.__name__}.{module.name}")
+                importlib.import_module(f"jaxcl.{home}.{module.name}")
+    require(name in CONTAINERS, f"jaxcl has no container {name!r}")
     return CONTAINERS[name]
 
 
@@ -164,116 +154,99 @@ class Decoder:
     """Rebuilds and checks what `encode` took apart.
 
     Attributes:
-        tensors: The file's tensors.
+        tensors: The file's tensors. Each is removed when it is used.
+        is_learned: Whether the values are what an estimator has learned, and so must be sound.
+            Options and public containers come back as the user had them, even if they are wrong.
         convert: Is applied to each array, as `jax.numpy.asarray` might be.
         copy: Whether arrays that were saved together are copied apart, so that dropping one
             user's array frees its memory. Without it the values are fit only to be checked, and
             `restored` is not called.
     """
 
-    tensors: Mapping[str, np.ndarray]
+    tensors: Tensors
+    is_learned: bool
     convert: Callable[[np.ndarray], Any] = np.asarray
     copy: bool = True
 
-    def column(
-        self, node: Node, count: int, sizes: Sizes | None = None, spec: ArraySpec | None = None
-    ) -> list[Any]:
-        """Return the `count` values of a node. Any arrays among them must be as `spec` says."""
-        sizes = sizes or {}
+    def column(self, node: Node, count: int, size_of: Any = None, check: Any = None) -> list[Any]:
+        """Return the `count` values of a node.
+
+        `check` is what their field declares of its arrays, if anything. `size_of` takes the name of
+        a size in that declaration, and returns that size for each of the values.
+        """
         if "values" in node:
             column = list(node["values"])
-            sound = all(isinstance(x, PLAIN) and x == x for x in column)
-            require(sound, "it holds NaN, or a list in place of a value")
-            require(spec is None or {*column} <= {None}, "it holds a value in place of an array")
+            require(all(isinstance(x, PLAIN) for x in column), "it holds a list for a value")
+            require(not self.is_learned or all(x == x for x in column), "it holds NaN")
+            require(check is None or {*column} <= {None}, "it holds a value for an array")
         elif "words" in node:
             column = list(map(node["words"].__getitem__, self.column(node["which"], count)))
         elif "mixed" in node:
-            column = self._mixed(node, count, sizes, spec)
+            column = self._mixed(node, count, size_of, check)
         elif "container" in node:
-            column = self._containers(node, count, sizes)
+            column = self._containers(node, count, size_of)
         elif "tensor" in node:
-            column = self._arrays(node, sizes, spec)
+            column = self._arrays(node, count, size_of, check)
         else:
-            column = self._collections(node, count, sizes, spec)
+            column = self._collections(node, count, size_of, check)
         require(len(column) == count, "one of its lists has the wrong length")
         return column
 
-    def _mixed(self, node: Node, count: int, sizes: Sizes, spec: ArraySpec | None) -> list[Any]:
-        which, groups = self.column(node["which"], count), {}
-        for group, rows in rows_by_code(np.array(which)):
-            own = {name: size[rows] for name, size in sizes.items()}
-            groups[group] = iter(self.column(node["mixed"][group], len(rows), own, spec))
+    def _mixed(self, node: Node, count: int, size_of: Any, check: Any) -> list[Any]:
+        def values_of(group: int, rows: np.ndarray) -> list[Any]:
+            return self.column(node["mixed"][group], len(rows), lambda x: size_of(x)[rows], check)
+
+        which = self.column(node["which"], count)
+        groups = {i: iter(values_of(i, rows)) for i, rows in rows_by_code(np.array(which))}
         return [next(groups[group]) for group in which]
 
-    def _containers(self, node: Node, count: int, sizes: Sizes) -> list[Any]:
-        kind, columns, sizes = container_named(node["container"]), [], dict(sizes)
+    def _containers(self, node: Node, count: int, outer_size_of: Any) -> list[Any]:
+        kind, columns = container_named(node["container"]), dict[str, list[Any]]()
+
+        def size_of(name: str) -> np.ndarray:
+            if name not in columns:
+                return outer_size_of(name)
+            return np.array([x if isinstance(x, int) else len(x) for x in columns[name]])
+
         for field in dataclasses.fields(kind):
-            name, child = field.name, node["fields"][field.name]
-            column = self.column(child, count, sizes, field.metadata.get("array"))
-            columns.append(column)
-            if constraint := field.metadata.get("allowed"):
-                for value in column:
-                    constraint.check(f"its {name}", value)
-            elif field.default is not None and not re.search("None|Optional", str(field.type)):
-                require(all(value is not None for value in column), f"its {name} is null")
-            if name in SIZE_NAMES:
-                sizes[name] = np.array(list(map(_size, column)))
-        column = list(map(kind, *columns)) if columns else [kind()] * count
-        for each in column if hasattr(kind, "check") else ():
-            each.check()
-        restores = self.copy and hasattr(kind, "restored")
+            check = field.metadata.get("check_arrays") if self.is_learned else None
+            columns[field.name] = self.column(node["fields"][field.name], count, size_of, check)
+            if self.is_learned:
+                _check_field(field, columns[field.name])
+        column = list(map(kind, *columns.values()))
+        if self.is_learned and hasattr(kind, "check"):
+            for each in column:
+                each.check()
+        restores = self.is_learned and self.copy and hasattr(kind, "restored")
         return [each.restored() for each in column] if restores else column
 
-    def _arrays(self, node: Node, sizes: Sizes, spec: ArraySpec | None) -> list[Any]:
-        tensor = tensor_of(node, self.tensors)
-        if spec:
-            _check_arrays(node["tensor"], tensor, spec, sizes)
+    def _arrays(self, node: Node, count: int, size_of: Any, check: Any) -> list[Any]:
+        tensor = take_tensor(node, self.tensors)
+        require(len(tensor) == count, f"{node['tensor']!r} has the wrong length")
+        if check:
+            check(node["tensor"], tensor, size_of)
         if node["type"] == "array":
-            copies = self.copy and len(tensor) > 1
+            copies = self.copy and count > 1
             return list(map(self.convert, map(np.array, tensor) if copies else tensor))
         if node["type"] == "bytes":
             return [row.tobytes() for row in tensor]
         return tensor.tolist() if node["type"] == "number" else list(tensor)
 
-    def _collections(
-        self, node: Node, count: int, sizes: Sizes, spec: ArraySpec | None
-    ) -> list[Any]:
-        lengths = self.column(node["lengths"], count)
-        sizes = {name: size.repeat(lengths) for name, size in sizes.items()}
-        items = iter(self.column(node["items"], sum(lengths), sizes, spec))
+    def _collections(self, node: Node, count: int, size_of: Any, check: Any) -> list[Any]:
+        lengths, kind = self.column(node["lengths"], count), COLLECTIONS[node["type"]]
+        total = sum(lengths)
+        require(min(lengths) >= 0, "one of its lists has the wrong length")
+        items = iter(self.column(node["items"], total, lambda x: size_of(x).repeat(lengths), check))
         if node["type"] in MAPPINGS:
-            items = zip(self.column(node["keys"], sum(lengths)), items, strict=True)
-        kind = (SEQUENCES | MAPPINGS)[node["type"]]
+            items = zip(self.column(node["keys"], total), items, strict=True)
         column = [kind(itertools.islice(items, length)) for length in lengths]
         require(list(map(len, column)) == lengths, "its ids repeat")
         return column
 
 
-def _extremes(tensor: np.ndarray) -> np.ndarray:
-    """Return the least and greatest values, or NaN if there is one, with no large temporary."""
-    return np.array([tensor.min(), tensor.max()]) if tensor.size else tensor
-
-
-def _size(value: Any) -> int:
-    """Return the size that a field's name stands for, or -1 if it stands for none."""
-    if type(value) is int:
-        return value
-    return len(value) if isinstance(value, Sized) and getattr(value, "shape", None) != () else -1
-
-
-def _check_arrays(name: str, stacked: np.ndarray, spec: ArraySpec, sizes: Sizes) -> None:
-    """Check a column of arrays, stacked along a first axis, against their field's declaration."""
-    shape = stacked.shape[1:]
-    fits = len(shape) == len(spec.shape) and all(
-        size is None or np.all(length == (sizes[size] if isinstance(size, str) else size))
-        for length, size in zip(shape, spec.shape, strict=True)
-    )
-    require(fits, f"{name!r} has the wrong shape, {shape}")
-    require(stacked.dtype.kind in spec.kind, f"{name!r} holds {stacked.dtype}")
-    if not (spec.below or spec.gaps or np.ndim(spec.low) or np.ndim(spec.high)):
-        stacked = _extremes(stacked)
-    high = sizes[spec.below].reshape(-1, *[1] * len(shape)) - 1 if spec.below else spec.high
-    inside = (stacked >= spec.low) & (stacked <= high)
-    if spec.gaps:
-        inside |= np.isnan(stacked)
-    require(inside.all(), f"{name!r} holds NaN, or a number that is out of range")
+def _check_field(field: dataclasses.Field[Any], column: list[Any]) -> None:
+    if constraint := field.metadata.get("allowed"):
+        for value in column:
+            constraint.check(f"its {field.name}", value)
+    elif field.default is not None and not re.search("None|Optional", str(field.type)):
+        require(all(value is not None for value in column), f"its {field.name} is null")

@@ -139,6 +139,8 @@ class StoredStream:
         """Refuse a state whose arrays are not shaped as `init` shapes them, or are not finite."""
         state, late = self.state, self.state.late
         sizes = state.columns, state.classes, state.design.settings
+        drawn = state.columns * (state.design.settings.features // 2)  # `init` really draws these.
+        require(drawn <= state.design.frequencies.size, "its stream has too few frequencies")
         blank = jax.eval_shape(lambda: init(*sizes, delay=state.delay, dtype=np.float32))
         require(Packer.of(state) == Packer.of(blank), "its stream has an array of a wrong shape")
         # Only the rows whose labels are on their way may have gaps.

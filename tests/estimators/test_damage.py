@@ -5,6 +5,7 @@ import os
 import re
 import stat
 import sys
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
@@ -126,12 +127,57 @@ def test_any_missing_or_wrong_entry_is_called_damage(kind, tmp_path):
         assert is_called_damage(path, replace(contents, description=each))
 
 
+def with_entry(kind, path, old, new):
+    """The contents of a model's file, with the first match of `old` replaced in its JSON."""
+    jaxcl.save(MODELS[kind](), path)
+    contents = disk_format.read(path)
+    text, count = re.subn(old, new, json.dumps(contents.description), count=1)
+    assert count
+    return replace(contents, description=json.loads(text))
+
+
+@pytest.mark.parametrize("package", ["__main__", "cli", "plots", "_export", "os"])
+def test_a_file_can_import_only_the_learners(package, tmp_path):
+    contents = with_entry("rule", tmp_path / "model", "rules.Linear", f"{package}.Absent")
+    with mock.patch("jaxcl.files.walker.importlib") as importlib:
+        assert is_called_damage(tmp_path / "model", contents)
+    importlib.import_module.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new"),
+    [
+        (
+            "classifier",
+            r'("parts": {"type": "dict", "lengths": {"values": \[)\d+',
+            r"\g<1>99000000",
+        ),
+        ("online", r'(?s)("design".*?"features": {"values": \[)128', r"\g<1>9000000"),
+    ],
+)
+def test_a_size_that_a_file_only_claims_is_never_allocated(kind, old, new, tmp_path):
+    contents = with_entry(kind, tmp_path / "model", old, new)
+    tracemalloc.start()
+    is_refused = is_called_damage(tmp_path / "model", contents)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert is_refused
+    assert peak < 2**24
+
+
+def test_a_tensor_serves_once_and_cannot_have_endless_empty_rows(tmp_path):
+    contents = with_entry("rule", tmp_path / "model", '"value.gain"', '"value.centre"')
+    assert is_called_damage(tmp_path / "model", contents)
+    with pytest.raises(ValueError, match="too many empty rows"):
+        replace(contents, tensors={"empty": np.zeros((1, 10**9, 0))})
+
+
 def test_a_file_is_never_replaced_by_one_that_would_not_load(tmp_path):
     model, path = ContinualClassifier().fit(X, Y), tmp_path / "model"
     jaxcl.save(model, path)
     before = path.read_bytes()
-    with pytest.raises(ValueError, match="keys must be text, numbers or booleans, not tuple"):
-        jaxcl.save(model.set_params(task_weights={(1, 2): 3}), path)
+    with pytest.raises(TypeError, match="type object cannot be saved"):
+        jaxcl.save(model.set_params(task_weights={object(): 3}), path)
     model.set_params(task_weights=None).state_.store.ordered[0].mean[0] = np.nan
     with pytest.raises(ValueError, match=r"was not written.*mean' holds NaN"):
         jaxcl.save(model, path)

@@ -73,6 +73,23 @@ def test_task_weights_keep_their_ids(path):
     }
 
 
+@pytest.mark.parametrize(
+    "wrong", [{"shrinkage": np.nan}, {"class_weight": {0: np.nan}}, {"task_weights": {(1, 2): 3}}]
+)
+def test_a_wrong_option_can_be_saved_and_mended_later(path, wrong):
+    model = ContinualClassifier("discriminant").fit(X, Y)
+    expected = model.predict_proba(X)
+    copy = reloaded(model.set_params(**wrong), path)
+    assert repr(copy) == repr(model)
+    assert_allclose(copy.set_params(**dict.fromkeys(wrong)).predict_proba(X), expected)
+
+
+def test_a_feature_map_may_have_leading_axes(path):
+    single = ContinualClassifier("kernel", random_features=24).fit(X, Y).feature_map_
+    stacked = jax.tree.map(lambda leaf: np.stack([leaf] * 2), single)
+    chex.assert_trees_all_equal(reloaded(stacked, path), stacked, strict=True)
+
+
 def test_an_ensemble_goes_on_in_a_new_process_as_if_never_stopped(path):
     votes, y, user = ballots(classes=3)
     model = (

@@ -13,6 +13,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcl
+from jaxcl.files import disk_format
 from tests.answers import answers, assert_same_answers
 from tests.releases.programs import grow_up, use_container
 
@@ -113,6 +114,29 @@ def test_a_released_container_is_whole_and_can_be_saved_again(path, expected, tm
 
     assert_same_answers(use_container(path.stem, load), expected)
     assert_same_answers(use_container(path.stem, load_after_saving_again), expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "odd"),
+    [
+        ("estimators-973cd4c/fitted-rules", {"forgettable": 1}),
+        ("estimators-973cd4c/fitted-rules", {"shrinkage": True}),
+        ("estimators-973cd4c/fitted-rules", {"feature_map": 3}),
+        ("estimators-973cd4c/committee", {"gate_batch": "x"}),
+        ("estimators-973cd4c/committee", {"margin": np.nan}),
+        ("online-format-3", {"settings": "x"}),
+    ],
+)
+def test_a_released_model_loads_whatever_its_options_were(name, odd, tmp_path):
+    """The release saved any options, and took some that are now refused."""
+    contents, usual = disk_format.read(KEPT / f"{name}.jaxcl"), jaxcl.load(KEPT / f"{name}.jaxcl")
+    contents.description["options"] |= odd
+    disk_format.write(tmp_path / "model.jaxcl", contents)
+    model = jaxcl.load(tmp_path / "model.jaxcl")
+    assert repr(model.get_params()) == repr(usual.get_params() | odd)
+    model.set_params(**usual.get_params() | ({"settings": None} if "settings" in odd else {}))
+    rows = np.tile(usual.classes_[0] if "committee" in name else 1.0, (1, usual.n_features_in_))
+    assert_allclose(model.predict_proba(rows), usual.predict_proba(rows), atol=0.02)
 
 
 def test_a_declared_class_outlasts_its_rows():

@@ -9,7 +9,6 @@ ValueError: shrinkage must be a number in (0, 1] or None, not 2
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -47,10 +46,8 @@ class Constraint:
 def whole(least: int = 1) -> Constraint:
     """Allow whole numbers from `least` up."""
 
-    def allows(value: Any) -> bool:
-        return (
-            isinstance(value, (int, Integral)) and type(value) is not bool and int(value) >= least
-        )
+    def allows(value: Any) -> Any:
+        return isinstance(value, (int, np.integer)) and type(value) is not bool and value >= least
 
     return Constraint(f"a whole number of at least {least}", allows, lambda _, value: int(value))
 
@@ -128,7 +125,7 @@ NONE = one_of(None)
 TEXT = instance(str, "text")
 BOOLEAN = Constraint(
     "True or False",
-    lambda value: isinstance(value, Integral | np.bool_) and value in (0, 1),
+    lambda value: isinstance(value, int | np.integer | np.bool_) and value in (0, 1),
     lambda _, value: bool(value),
 )
 

@@ -13,6 +13,7 @@ import pandas as pd
 from jaxcl._host.notices import FloatIdsWarning, warn
 
 Id = Any  # text, a number or a boolean; None is the task or user of rows that name none
+Encoded = tuple[list[Id], np.ndarray]  # the distinct ids, and each row's position among them
 NAMES_SHOWN = 8  # in a message
 FEW = 256  # Up to this many values, Python's own dict numbers them faster than pandas.
 
@@ -42,6 +43,12 @@ def check_kinds(name: str, new: Iterable[Id], known: Iterable[Id] = ()) -> None:
         raise ValueError(f"{name} would mix {found}. Convert them to one kind.")
 
 
+def check_one_for_each_row(name: str, x: np.ndarray, rows: int) -> None:
+    """Refuse an argument whose shape is not (rows,)."""
+    if x.shape != (rows,):
+        raise ValueError(f"{name} must have one value for each of {rows} rows, not shape {x.shape}")
+
+
 def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
     """Do what `pandas.factorize` does, but quickly for a few values."""
     if len(array) > FEW or array.dtype.kind not in "biufUO":
@@ -54,7 +61,7 @@ def factorize(array: np.ndarray) -> tuple[np.ndarray, Any]:
     return np.fromiter(map(code.__getitem__, values), np.intp), distinct
 
 
-def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
+def encode(values: Any, name: str, rows: int) -> Encoded:
     """Return the distinct ids in order of appearance, and each row's position among them.
 
     `values` is one id for all rows, or one for each. `name` is what a refusal calls it.
@@ -64,10 +71,7 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
         return [plain(value, name)] * (rows > 0), np.zeros(rows, np.intp)
     # A list stays objects, or NumPy would turn 7 beside "7" into text.
     array = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
-    if array.shape != (rows,):
-        raise ValueError(
-            f"{name} must have one value for each of {rows} rows, not shape {array.shape}"
-        )
+    check_one_for_each_row(name, array, rows)
     try:
         codes, distinct = factorize(array)
     except TypeError:
@@ -81,9 +85,13 @@ def encode(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
     return ids, codes
 
 
-def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarray]:
-    """Encode task or user ids. Warn of floats, as scikit-learn takes weights in that place."""
+def encode_owners(values: Any, name: str, rows: int, known: Iterable[Id]) -> Encoded:
+    """Encode task or user ids, which must be of the same kind as some that are `known`.
+
+    Floats get a warning, since scikit-learn takes weights in that place.
+    """
     ids, codes = encode(values, name, rows)
+    check_kinds(name, ids, known)
     if ids and isinstance(ids[0], float) and np.ndim(values):
         message = (
             f"{name} holds floats ({listing(ids, 3)}), and each is taken for the id of a {name}. "
@@ -93,7 +101,7 @@ def encode_owners(values: Any, name: str, rows: int) -> tuple[list[Id], np.ndarr
     return ids, codes
 
 
-def encode_labels(y: Any, rows: int, estimator: object) -> tuple[list[Id], np.ndarray]:
+def encode_labels(y: Any, rows: int, estimator: object) -> Encoded:
     """Encode class labels, and refuse others with the messages that scikit-learn gives."""
     if y is None:
         name = type(estimator).__name__
@@ -137,11 +145,8 @@ def listing(ids: Iterable[Id], most: int = NAMES_SHOWN) -> str:
 
 def check_known(name: str, asked: Iterable[Id], known: Collection[Id], advice: str = "") -> None:
     """Refuse ids that are not among the known ones."""
-    unknown = [value for value in asked if value not in known]
-    if unknown:
-        raise ValueError(
-            f"unknown {name} {listing(unknown)}; the model has {listing(known)}{advice}"
-        )
+    if new := [value for value in asked if value not in known]:
+        raise ValueError(f"unknown {name} {listing(new)}; the model has {listing(known)}{advice}")
 
 
 def check_saved(name: str, ids: Collection[Id]) -> None:

@@ -102,17 +102,14 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
         estimators = (x for x in reversed(type(self).__mro__) if issubclass(x, Estimator))
         kind = next(x for x in estimators if hasattr(x, "_constraints"))  # not a user's subclass
         if not isinstance(other, kind):
-            raise TypeError(
-                f"only another {kind.__name__} can be merged, not {type(other).__name__}"
-            )
+            given = type(other).__name__
+            raise TypeError(f"only another {kind.__name__} can be merged, not {given}")
         return self._require(cast(Estimator, other)._learned)
 
     def _require(self, learned: Learned | None) -> Learned:
         if learned is None:
-            name = type(self).__name__
-            raise NotFittedError(
-                f"This {name} has learned nothing yet. Call fit or partial_fit first."
-            )
+            advice = "Call fit or partial_fit first."
+            raise NotFittedError(f"This {type(self).__name__} has learned nothing yet. {advice}")
         return learned
 
 

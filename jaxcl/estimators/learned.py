@@ -61,22 +61,17 @@ class FittedAttributes:
     """scikit-learn's fitted attributes, for anything that has a `state_`."""
 
     @property
-    def state_(self) -> Any:
-        """The state that has been learned."""
-        raise NotImplementedError
-
-    @property
-    def classes_(self) -> np.ndarray:
+    def classes_(self: Any) -> np.ndarray:
         """The labels, sorted. They name the columns of `predict_proba`."""
         return as_array(self.state_.classes)
 
     @property
-    def n_features_in_(self) -> int:
+    def n_features_in_(self: Any) -> int:
         """The number of input columns."""
         return self.state_.columns.count
 
     @property
-    def feature_names_in_(self) -> np.ndarray:
+    def feature_names_in_(self: Any) -> np.ndarray:
         """The names of the input columns, if they had any."""
         names = self.state_.columns.names
         if names is None:

@@ -11,7 +11,6 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.estimators.base import Estimator, update
 from jaxcl.estimators.learned import BatchLog
-from jaxcl.tables.batch import read_owners
 
 
 class PerIdEstimator(Estimator):
@@ -107,7 +106,7 @@ class PerIdEstimator(Estimator):
 
     def _read_ids(self, state: Any, given: Any, rows: int) -> tuple[list[Id], np.ndarray]:
         """Return the distinct ids of some rows, and each row's position among them."""
-        return read_owners(given, self._role, rows, state.members.examples())
+        return ids.encode_owners(given, self._role, rows, state.members.examples())
 
     def _check_room(self, state: Any, names: Any) -> None:
         """Refuse these ids if the model would then hold too many. Call it before the work."""

@@ -249,8 +249,7 @@ class Predictor(FittedAttributes):
         """List each task's number, or None if it is unknown, with the positions of its rows."""
         if task is None:
             return [(None, np.arange(rows))] if rows else []
-        tasks, codes = ids.encode_owners(task, "task", rows)
-        ids.check_kinds("task", tasks, self.tasks_[-1:])
+        tasks, codes = ids.encode_owners(task, "task", rows, known=self.tasks_[-1:])
         if self.options.unknown_task == "error":
             advice = ". unknown_task='shared' allows others."
             ids.check_known("task", tasks, self._task_numbers, advice)

@@ -235,7 +235,6 @@ class Decoder:
     def _collections(self, node: Node, count: int, size_of: Any, check: Any) -> list[Any]:
         lengths, kind = self.column(node["lengths"], count), COLLECTIONS[node["type"]]
         total = sum(lengths)
-        require(min(lengths) >= 0, "one of its lists has the wrong length")
         items = iter(self.column(node["items"], total, lambda x: size_of(x).repeat(lengths), check))
         if node["type"] in MAPPINGS:
             items = zip(self.column(node["keys"], total), items, strict=True)

@@ -67,20 +67,11 @@ def read_batch(
     labels, label_codes = ids.encode_labels(y, rows, model)
     declared = [] if classes is None else ids.encode_labels(classes, len(classes), model)[0]
     ids.check_kinds("y and classes" if declared else "y", labels + declared, known_classes)
-    names, owner_codes = read_owners(owners, role, rows, known_owners)
-    return Batch(labels, label_codes, declared, names, owner_codes, read_weights(weights, rows))
+    names, owner_codes = ids.encode_owners(owners, role, rows, known_owners)
+    return Batch(labels, label_codes, declared, names, owner_codes, _read_weights(weights, rows))
 
 
-def read_owners(
-    owners: Any, role: str, rows: int, known: Iterable[Id] = ()
-) -> tuple[list[Id], np.ndarray]:
-    """Return the distinct ids of tasks, users or series, and each row's position among them."""
-    names, codes = ids.encode_owners(owners, role, rows)
-    ids.check_kinds(role, names, known)
-    return names, codes
-
-
-def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
+def _read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
     """Return a finite weight that is not negative for each row, or None if none were given."""
     if sample_weight is None:
         return None
@@ -88,11 +79,8 @@ def read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:
         weights = np.array(sample_weight, float)
     except (TypeError, ValueError):
         raise ValueError("sample_weight must hold numbers") from None
-    if weights.shape not in ((), (rows,)):
-        raise ValueError(
-            f"sample_weight must have one value for each of {rows} rows, not shape {weights.shape}"
-        )
-    weights = np.broadcast_to(weights, rows)
+    weights = weights if weights.ndim else np.full(rows, weights)
+    ids.check_one_for_each_row("sample_weight", weights, rows)
     if (bad := ~((weights >= 0) & (weights <= MOST_WEIGHT))).any():
         raise ValueError(
             f"sample_weight holds {weights[bad.argmax()]:g} in row {bad.argmax()}. "

@@ -102,7 +102,6 @@ class Ragged:
         return total(some, len(self.gain), start)
 
     def _components(self, moments: "Moments", pooling: Pooling) -> Iterator[Scatter]:
-        assert moments.own_scatters
         for component, mean in enumerate(pooling.means):
             parts = np.flatnonzero((pooling.member == component) & (moments.weights > 0))
             between = np.sqrt(moments.weights[parts, None]) * (moments.means[parts] - mean)
@@ -201,6 +200,7 @@ class Moments:
 
     def own_scatter(self, by: str) -> Tensor:
         """Return each class's or cell's own scatter (components, features, features)."""
+        assert self.own_scatters
         return self.scatters.of_components(self, self.pooling(by))
 
     def covariances(self, by: str) -> Tensor:

@@ -1,4 +1,7 @@
-"""A store as the rules see it: `Moments` of centred and scaled columns, without wild folds."""
+"""A store as the rules see it: `Moments` of centred and scaled columns, without wild folds.
+
+The functions at the end say which columns vary, and what each is centred on and divided by.
+"""
 
 import functools
 from collections.abc import Callable
@@ -104,7 +107,8 @@ class View:
         codes, cell = np.unique(cells, return_inverse=True)
         groups, group = numbered(store.group(store.keys).tolist())
         scatters, scale, gain = [store.scatters[each] for each in groups], self.scale, self.gain
-        if any(each.dtype == np.float64 for each in (gain, *scatters)):  # Make units for float32.
+        # Scatters in float64 are copied into units that suit float32.
+        if gain.dtype == np.float64 or any(each.dtype == np.float64 for each in scatters):
             scatters = [each.standardised(gain) for each in scatters]
             scale, gain = np.ones(len(gain), np.float32), (gain > 0).astype(np.float32)
         return Moments(

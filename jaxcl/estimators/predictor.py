@@ -103,10 +103,6 @@ class Predictor(FittedAttributes):
             found = learned.fitted = Predictor(learned.state, options, earlier)
         return found
 
-    def stored(self) -> Fitted:
-        """Return what a file holds in this object's place."""
-        return self.fitted
-
     def lasting(self) -> Fitted | None:
         """Return what a pickle holds in this object's place, and what the next state inherits."""
         return self.fitted.lasting()

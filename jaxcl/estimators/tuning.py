@@ -3,7 +3,6 @@
 This module loads optax, so the classifier imports it only when one of them is called.
 """
 
-import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -71,7 +70,7 @@ class Tuning:
 
     def _check_judged(self, errors: np.ndarray, needed: Collection[Id]) -> None:
         """Refuse if a `needed` task, or every task, has no error."""
-        lacking = list(itertools.compress(self._judged, np.isnan(errors)))
+        lacking = [task for task, place in self._judged.items() if np.isnan(errors[place])]
         if len(lacking) < len(self._judged):
             lacking = [task for task in lacking if task in needed]
         if lacking:

@@ -11,16 +11,16 @@ classes are integers here, and arrays are NumPy's, except in OSCL and in the tun
 | Files | Job |
 | --- | --- |
 | `choice` | what was asked and what was found, as saved data |
-| `search`, `*_search` | which candidates to try, for each kind of statistics |
+| `search`, `kernel_search`, `vote_search` | which candidates to try, for each kind of statistics |
 | `held_out` | which rows to learn, and which to judge by |
-| `trial`, `modelled` | the best candidate and its outcomes, on real rows and on surrogates |
+| `trial` | the best candidate and its outcomes, on real rows and on surrogates |
 | `calibration`, `forecast`, `novelty` | what users are told |
 | `weighting`, `proxies` | task weights |
 """
 
 from jaxcl.rules.registry import FAMILIES
-from jaxcl.selection import choice, kernel_search, moment_search
-from jaxcl.selection.search import Search
+from jaxcl.selection import choice, kernel_search
+from jaxcl.selection.search import MomentSearch, Search
 from jaxcl.stats.summary import Statistics
 
 
@@ -32,4 +32,4 @@ def search_for(statistics: Statistics, request: choice.Request) -> Search:
         return VoteSearch(statistics, request)
     if FAMILIES[request.rule].learns_from == "fourier":
         return kernel_search.KernelSearch(statistics, request)
-    return moment_search.MomentSearch(statistics, request)
+    return MomentSearch(statistics, request)

@@ -37,9 +37,16 @@ def judge(
         rivals: Heed only this many of each outcome's best wrong classes, which is quicker.
         weight: Each outcome's weight. By default they are equal.
     """
-    leads, contested = _leads(scores, label, rivals)
-    if leads.size == 0:
+    outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
+    own = scores[outcome, label]
+    scores[outcome, label] = -np.inf
+    if rivals and scores.shape[1] > rivals:
+        scores = np.sort(scores, axis=1)[:, -rivals:]
+    scores = np.ascontiguousarray(scores.T)  # NumPy reduces a short first axis much faster.
+    contested = np.isfinite(own) & np.isfinite(scores.max(0))
+    if not contested.any():
         return 1.0, 0.0
+    leads = (scores.compress(contested, 1) - own[contested]).clip(-WIDEST_LEAD, WIDEST_LEAD)
     weight = (np.ones(len(label)) if weight is None else weight)[contested]
     best_rival, weight = leads.max(0), weight / weight.sum()
     # The own class comes first, with a lead of zero. All are then measured from the largest.
@@ -65,19 +72,6 @@ def judge(
         guess = guess + step if low < guess + step < high and abs(step) < 3 else (low + high) / 2
     shares[0] -= 1
     return temperature, float(weight @ np.einsum("ij,ij->j", shares, shares))
-
-
-def _leads(scores: np.ndarray, label: np.ndarray, rivals: int | None) -> tuple[np.ndarray, ...]:
-    """Return the rivals' leads (rivals, outcomes) in the contested outcomes, and mark those."""
-    outcome, scores = np.arange(len(label)), np.array(scores, np.float32)
-    own = scores[outcome, label]
-    scores[outcome, label] = -np.inf
-    if rivals and scores.shape[1] > rivals:
-        scores = np.sort(scores, axis=1)[:, -rivals:]
-    scores = np.ascontiguousarray(scores.T)  # NumPy reduces a short first axis much faster.
-    contested = np.isfinite(own) & np.isfinite(scores.max(0))
-    leads = scores.compress(contested, 1) - own[contested]
-    return leads.clip(-WIDEST_LEAD, WIDEST_LEAD), contested
 
 
 def guess_temperature(scorer: Scorer, moments: Moments) -> float:

@@ -20,11 +20,11 @@ from jaxcl._core import empirical
 from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
 from jaxcl._core.codes import rows_by_code
 from jaxcl.rules import covariances, fitted, registry
-from jaxcl.selection import moment_search, trial
+from jaxcl.selection import search
 from jaxcl.selection.choice import Choice, KnownTask, Outcomes, Request, Settings
 from jaxcl.selection.forecast import forecast
 from jaxcl.selection.held_out import Folds, HeldOut, Splits, kept_rows, turns
-from jaxcl.selection.modelled import Modelled, uncertainty_of_gain
+from jaxcl.selection.trial import Measured, Modelled, Trial, uncertainty_of_gain
 from jaxcl.stats.moments import Moments, Ragged
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.summary import Statistics
@@ -38,7 +38,7 @@ STRIDE = 1.5  # The plain update creeps, so its factor is raised to this power.
 MOST_LEVERAGE = 0.999
 
 
-class KernelSearch(moment_search.MomentSearch):
+class KernelSearch(search.MomentSearch):
     """Handles the kernel rule's settings itself, and leaves its rival's to `MomentSearch`."""
 
     def __init__(self, statistics: Statistics, request: Request) -> None:
@@ -92,7 +92,7 @@ class KernelSearch(moment_search.MomentSearch):
         scorer = fit(whole, self._map, view.centre, view.gain, penalty)
         return lambda _: scorer
 
-    def trial_of(self, choice: Choice, splits: Splits) -> trial.Trial | None:
+    def trial_of(self, choice: Choice, splits: Splits) -> Trial | None:
         """Leave the model's own rows out by a formula. Another model's rows are simply scored."""
         settings, judged = choice.settings, splits.judged
         if settings.rule != self.request.rule or splits.apart:
@@ -108,7 +108,7 @@ class KernelSearch(moment_search.MomentSearch):
         for _, rows, own_classes in splits.by_task(scored.part) if splits.known else ():
             allowed[rows] &= own_classes
         scores = {settings: np.where(allowed, scored.X, -np.inf)}
-        return (trial.Measured if on_rows else Modelled)(splits, scored.part, scored.weight, scores)
+        return (Measured if on_rows else Modelled)(splits, scored.part, scored.weight, scores)
 
     def proxy(self, settings: Settings, splits: Splits) -> Callable:
         """Let a linear rule on the columns show which way the weights should move."""

@@ -14,7 +14,7 @@ import scipy
 from jaxcl._core import empirical
 from jaxcl._core.arrays import cholesky, solve_lower
 from jaxcl.rules import covariances, fitted
-from jaxcl.selection import calibration, held_out, moment_search
+from jaxcl.selection import calibration, held_out, search
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import View
 
@@ -57,7 +57,7 @@ class Novelty:
     def __init__(self, view: View) -> None:
         self.view, self._folds = view, held_out.Folds.of(view)
         self._shrinkage = max(covariances.estimated_shrinkage(view.moments), LEAST_SHRINKAGE)
-        self._rank = moment_search.affordable_rank(self._folds, "class")
+        self._rank = search.affordable_rank(self._folds, "class")
         self.distances = Distances(view.moments, self._shrinkage, self._rank)
 
     def threshold(self, false_alarms: float) -> float:

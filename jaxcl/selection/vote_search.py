@@ -21,11 +21,10 @@ from jaxcl._core.forks import check_not_forked
 from jaxcl._core.padding import bucket, padded
 from jaxcl.rules import registry, votes
 from jaxcl.rules.fitted import Rule, Scorer
-from jaxcl.selection import modelled, search
+from jaxcl.selection import search, trial
 from jaxcl.selection.choice import Choice, Request, Settings
 from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
 from jaxcl.selection.proxies import Questions
-from jaxcl.selection.trial import Scores, answers
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
@@ -36,17 +35,17 @@ FAR_ORIGIN = 200  # spans from the origin, where products of means round off cla
 PADDED_CLASSES, PADDED_LAYERS = 10, (1, 2, 5, 10)
 
 
-class ModelledVotes(modelled.Modelled):
+class ModelledVotes(trial.Modelled):
     """Votes have no margins to widen, so the outliers were put among the surrogates themselves."""
 
     def simulate(self, choice: Choice) -> tuple[np.ndarray, float]:
         """Return the votes as they are, and an uncertainty from what the outliers added."""
         counted = self.scores[choice.settings][self.source]
         turn_sizes = np.bincount(self.folds.fold[self.part])
-        spreads = np.concatenate([modelled.outlier_spreads(self.folds, n) for n in turn_sizes])
-        wrong, is_usual = answers(counted, self.truth) != self.truth, spreads[self.source, 0] == 1
-        added = wrong.mean() - wrong[is_usual].mean()
-        return counted, modelled.uncertainty_of_tails(self.folds, added)
+        spreads = np.concatenate([trial.outlier_spreads(self.folds, n) for n in turn_sizes])
+        wrong = trial.answers(counted, self.truth) != self.truth
+        added = wrong.mean() - wrong[spreads[self.source, 0] == 1].mean()
+        return counted, trial.uncertainty_of_tails(self.folds, added)
 
 
 class VoteSearch(search.Search):
@@ -94,11 +93,11 @@ class VoteSearch(search.Search):
 
     def score(
         self, among: Sequence[Settings], splits: Splits, moments: Moments, rows: HeldOut
-    ) -> Scores:
+    ) -> trial.Scores:
         """Count the votes. Some surrogates move outward first, to stand for heavier tails."""
         if splits.judged.kept is None:
             centres = splits.judged.natural.means[rows.part]
-            spreads = modelled.outlier_spreads(splits.judged, len(rows.X))
+            spreads = trial.outlier_spreads(splits.judged, len(rows.X))
             rows = replace(rows, X=centres + spreads * (rows.X - centres))
         return super().score(among, splits, moments, rows)
 

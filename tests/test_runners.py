@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ensemble, ist, runners, sharding
 from jaxcl.evaluation import mistakes, simulations
-from jaxcl.runners._chunks import PROGRAMS_KEPT
+from jaxcl.runners._sweep import PROGRAMS_KEPT
 
 
 def costly(offset, scale, seed):

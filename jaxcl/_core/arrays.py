@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # Its submodules load on first use, so a saved model answers without them.
 
-from jaxcl._core import operations
+from jaxcl._core import codes, operations
 
 Tensor = Any  # a NumPy or a JAX array
 
@@ -81,11 +81,8 @@ def _reduce_segments(
 ) -> np.ndarray:
     """Loop over the segments, since NumPy's `at` and `reduceat` are slow along a first axis."""
     result = np.full((segments, *values.shape[1:]), empty, values.dtype)
-    order = np.argsort(segment, kind="stable")
-    ends = np.bincount(segment, minlength=segments).cumsum().tolist()
-    for number, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        if start < end:
-            result[number] = operation.reduce(values[order[start:end]])
+    for number, rows in codes.rows_by_code(segment):
+        result[number] = operation.reduce(values[rows])
     return result
 
 

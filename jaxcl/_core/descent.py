@@ -9,11 +9,9 @@ from jax import Array, lax
 
 from jaxcl._core.operations import varying_like
 
-Cost = Callable[[Array, Any], tuple[Array, Any]]
-
 
 def descend(
-    cost: Cost, start: Array, optimizer: Any, steps: int, notes: Any = None
+    cost: Callable, start: Array, optimizer: Any, steps: int, notes: Any = None, steepest: float = 0
 ) -> tuple[Array, Array, Any]:
     """Take steps of any optax optimiser, and return every point at which the cost was taken.
 
@@ -27,6 +25,7 @@ def descend(
         optimizer: An optax optimiser. One that searches along a line is given the cost too.
         steps: The number of steps.
         notes: The first step's notes: a pytree of the shapes and dtypes that `cost` returns.
+        steepest: If positive, each gradient is scaled down until no entry is larger than this.
 
     Returns:
         The points, their values and their notes, each with a first axis of length `steps`.
@@ -36,6 +35,7 @@ def descend(
     def step(carry: Any, _: None) -> tuple[Any, Any]:
         point, state, notes = carry
         (value, notes), slope = jax.value_and_grad(cost, has_aux=True)(point, notes)
+        slope /= (abs(slope).max() / steepest).clip(min=1) if steepest else 1
         extras = {"value": value, "grad": slope, "value_fn": lambda x: cost(x, notes)[0]}
         updates, state = optimizer.update(slope, state, point, **extras)
         return (optax.apply_updates(point, updates), state, notes), (point, value, notes)

@@ -13,9 +13,8 @@ from jaxcl._core.codes import positions
 from jaxcl._export.graph import Network, Value
 from jaxcl._export.table import FileInputs
 from jaxcl.features import softened
-from jaxcl.online.columns import CONSTANT_SHARE
-from jaxcl.online.scales import FARTHEST, HELD_BACK
-from jaxcl.online.tiles import SLOTS, TILINGS
+from jaxcl.online.columns import CONSTANT_SHARE, FARTHEST, HELD_BACK
+from jaxcl.online.filters import SLOTS, TILINGS
 from jaxcl.rules.fitted import ABSENT
 
 

@@ -8,13 +8,10 @@ regression mixes their scores, and a change in its weights marks a drift.
 of rows at a time. `jaxcl.OnlineClassifier` is the same learner for tables and named classes.
 """
 
-from jaxcl.online._functions import Run, features, init, logits, scores, simulate, step
-from jaxcl.online._growth import grow as grow
-from jaxcl.online._settings import Settings
-from jaxcl.online._stream import BLOCK as BLOCK
-from jaxcl.online._stream import State, Status
-from jaxcl.online._stream import learn_block as learn_block
-from jaxcl.online._stream import mixed_logits as mixed_logits
+from jaxcl.online._design import Settings
+from jaxcl.online._functions import features, init, logits, scores, simulate, step
+from jaxcl.online._functions import grow as grow
+from jaxcl.online._stream import Run, State, Status
 
 __all__ = [
     "Run",

@@ -4,20 +4,96 @@ A row z has the Fourier features `cos(z @ frequencies)` and `sin(z @ frequencies
 frequencies of its own, so that together the filters see more.
 """
 
+import dataclasses
 import math
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
-from jaxcl._core.containers import container
+from jaxcl._core.checks import BOOLEAN, Constraint, check_count, number, several, whole
+from jaxcl._core.containers import container, setting
 from jaxcl._core.operations import matmul
+from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.features import fourier_map
-from jaxcl.online._settings import Settings
-from jaxcl.online.tiles import Tilings
+from jaxcl.online.filters import Tilings
 
 WIDTH_STEP = 16  # A filter's width is a multiple of this, which suits vector instructions.
 SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6))]
+
+Numbers = Any  # A user gives a number, a tuple or an array. In a state it is always an array.
+EMPTY = Constraint("empty", lambda value: np.size(value) == 0, lambda *_: ())
+
+
+@container
+class Settings:
+    """The settings of the online learner.
+
+    All but the last three are traced by JAX, so they can be swept with `vmap` and learned with
+    `grad`.
+
+    Args:
+        noises: How fast each Kalman filter forgets: the variance that every row adds to its
+            weights, whose prior variance is one. There is one filter for each number. The default,
+            `(1e-5, 3e-4, 1e-2, 0.3)`, ranges from steady to very quick.
+        bandwidths: A factor for the frequencies of the filters' Fourier features: one number, or
+            one for each filter. A larger one gives a less smooth boundary. Default 1.
+        variance: The variance of a one-hot target around a filter's score. Default 0.1.
+        tile_noise: The variance added to a tile's weights when a row falls in it. Default 0.001.
+        rate: The learning rate of the logistic regression, as in `ensemble.Regression`. Default 6.
+        label_memories: One number for each running average of the labels: the share of the average
+            that is kept at each row. With 0 the average is the last label. Default `(0, 0.9)`.
+        memory: The share that is kept, at each row, of the evidence that a column matters, and of
+            the averages with which drifts are found. Default 0.999.
+        mixing_noise: The variance that a completely wrong prediction adds to the mixture's weights.
+            With late labels it is divided by the delay plus one. Default 0.02.
+        threshold: The evidence, as a log-odds, at which a drift is marked. Default 12.
+        features: About how many Fourier features each filter has. The time for a row grows with
+            the square of this number. Default 128.
+        fixed_scales: If true, the columns are taken to be standardised already, and all count
+            equally. Default false.
+        seed: The seed of the random features and tiles. Default 0.
+
+    Example:
+        Two filters, of which the first never forgets:
+
+        >>> Settings(noises=(0.0, 0.01), features=64).variance
+        0.1
+    """
+
+    noises: Numbers = setting((1e-5, 3e-4, 1e-2, 0.3), several(number("[0, 100]")))
+    bandwidths: Numbers = setting(1.0, several(number("[0, 100]")))
+    # With less variance, a block's Cholesky factor could fail in float32.
+    variance: Numbers = setting(0.1, number("[0.001, 1e6]"))
+    tile_noise: Numbers = setting(1e-3, number("[0, 100]"))
+    rate: Numbers = setting(6.0, number("[0, 1000]"))
+    label_memories: Numbers = setting((0.0, 0.9), several(number("[0, 1]")) | EMPTY)
+    memory: Numbers = setting(0.999, number("[0, 1]"))
+    mixing_noise: Numbers = setting(0.02, number("[0, 10]"))
+    threshold: Numbers = setting(12.0, number("[0, 1e30]"))
+    features: int = setting(128, whole(1), is_static=True)
+    fixed_scales: bool = setting(False, BOOLEAN, is_static=True)
+    seed: int = setting(0, whole(0), is_static=True)
+
+
+def as_arrays(settings: Settings, dtype: DTypeLike) -> Settings:
+    """Check a user's settings, and return them as arrays with a bandwidth for each filter."""
+    if not isinstance(settings, Settings):
+        raise ValueError(f"settings must be an online.Settings, not {type(settings).__name__}")
+    check_count("features", settings.features)
+    check_count("seed", settings.seed, least=0)
+    arrays: dict[str, Any] = {}
+    for name in ("variance", "tile_noise", "rate", "memory", "mixing_noise", "threshold"):
+        arrays[name] = jnp.asarray(getattr(settings, name), dtype)
+        check_shape(name, arrays[name])
+    for name in ("noises", "label_memories"):
+        arrays[name] = jnp.asarray(getattr(settings, name), dtype).ravel()
+    check_count("the number of noises", arrays["noises"].size)
+    bandwidths = jnp.asarray(settings.bandwidths, dtype)
+    arrays["bandwidths"] = broadcast("bandwidths", bandwidths, noises=arrays["noises"].size)
+    return dataclasses.replace(settings, **arrays)
 
 
 @container

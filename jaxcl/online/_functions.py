@@ -1,24 +1,27 @@
-"""The public functions of the online learner. They check their arguments and call `_stream`."""
+"""Start, run and grow a stream. The public functions check their arguments and call `_stream`."""
 
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxcl._core.checks import check_count
-from jaxcl._core.containers import container
+from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import check_shape
 from jaxcl._core.streams import check_state, per_step, replicate, run_users
-from jaxcl.online._design import Design
-from jaxcl.online._settings import Settings, as_arrays
-from jaxcl.online._stream import State, StepInfo, learn_rows, mixed_logits
+from jaxcl.online._design import Design, Settings, as_arrays
+from jaxcl.online._stream import Run, State, StepInfo, empty_state, mixed_logits, run_stream
 
-_empty_state = jax.jit(State.empty, static_argnums=(1, 2))
+# Tilings cut only the columns that they were drawn for. They are drawn again, and the tiles learn
+# afresh, once this many times as many columns are in use.
+RETILED_AT = 1.2
+
+_empty_state = jax.jit(empty_state, static_argnums=(1, 2))
 _logits = jax.jit(mixed_logits)
 
 
@@ -85,10 +88,9 @@ def step(
 
 @jax.jit
 def _step(state: State, X: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
-    state, info = learn_rows(state, jnp.atleast_2d(X), y.ravel(), jnp.broadcast_to(valid, y.size))
-    if y.ndim == 0:
-        info = StepInfo(info.prediction[0], info.logits[0], info.drift[0], info.status)
-    return state, info
+    run = run_stream(state, (jnp.atleast_2d(X), y.ravel(), jnp.broadcast_to(valid, y.size)))
+    own = slice(None) if y.ndim else 0
+    return run.state, StepInfo(run.predictions[own], run.logits[own], run.drifts[own], run.status)
 
 
 @any_mesh
@@ -149,27 +151,6 @@ def _checked_rows(state: State, X: ArrayLike, one: bool = False) -> Array:
     return X
 
 
-@container
-class Run:
-    """The result of `simulate`.
-
-    Attributes:
-        predictions: The class (streams, steps) predicted for each row before it was learned. It is
-            -1 for padding, for a skipped row, and until a stream has had a label.
-        logits: The log-probabilities (streams, steps, classes) behind those predictions. They are
-            zeros where the prediction is -1.
-        drifts: (streams, steps), true at each row that marks a drift.
-        status: Each stream's `Status` flags (streams,).
-        state: Every stream's last state. Pass it to `simulate` to go on.
-    """
-
-    predictions: Array
-    logits: Array
-    drifts: Array
-    status: Array
-    state: State
-
-
 @any_mesh_by_user
 def simulate(
     X: ArrayLike,
@@ -223,19 +204,38 @@ def simulate(
     else:
         check_state(state, State, streams, columns=columns, classes=classes, delay=delay)
         state = state if settings is None else _with_settings(state, settings)
-    return run_users(_run_stream, state, (X.astype(state.watch.error.dtype), y, valid), mesh)
+    return run_users(run_stream, state, (X.astype(state.watch.error.dtype), y, valid), mesh)
 
 
 def _with_settings(state: State, settings: Settings) -> State:
     new = replicate(as_arrays(settings, state.watch.error.dtype), state.status.shape)
-    if jax.tree.map(jnp.shape, new) != jax.tree.map(jnp.shape, state.design.settings):
-        raise ValueError(
-            "settings must have the state's features, fixed_scales and seed, and as many noises "
-            "and label_memories"
-        )
+    fit = jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, state.design.settings)
+    sizes = "features, fixed_scales and seed, and as many noises and label_memories"
+    require(fit, f"settings must have the state's {sizes}")
     return replace(state, design=replace(state.design, settings=new))
 
 
-def _run_stream(state: State, rows: tuple[Array, Array, Array]) -> Run:
-    state, info = learn_rows(state, *rows)
-    return Run(info.prediction, info.logits, info.drift, info.status, state)
+def grow(state: State, columns: int, classes: int, used: int = 0) -> State:
+    """Return one stream's state with room for this many columns and classes, as NumPy arrays.
+
+    Args:
+        state: A state that is no larger than that.
+        columns: The new number of columns. The old ones come first.
+        classes: The new number of classes.
+        used: How many of the columns hold data, if that number has risen.
+    """
+    settings, dtype = state.design.settings, state.design.frequencies.dtype
+    blank = jax.device_get(init(columns, classes, settings, delay=state.delay, dtype=dtype))
+    state, tiles = jax.tree.map(_in_corner, state, blank), blank.members.tiles
+    if used <= RETILED_AT * (state.design.tilings.columns.max() + 1):
+        return state
+    tilings = replace(blank.design.tilings, columns=blank.design.tilings.columns % used)
+    late = state.late and replace(state.late, members=replace(state.late.members, tiles=tiles))
+    design, members = replace(state.design, tilings=tilings), replace(state.members, tiles=tiles)
+    return replace(state, design=design, members=members, late=late)
+
+
+def _in_corner(old: np.ndarray, new: np.ndarray) -> np.ndarray:
+    new = np.array(new)
+    new[tuple(map(slice, np.shape(old)))] = old
+    return new

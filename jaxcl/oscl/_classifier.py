@@ -17,7 +17,7 @@ from jaxcl._core.operations import einsum, matmul, varying_like
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.oscl import _contrast, _error
 from jaxcl.oscl._contrast import Contrast, floored, map_contrasts, score_unit
-from jaxcl.oscl._labels import Fit, curvature_scale
+from jaxcl.oscl._labels import Fit, check_labels, curvature_scale
 from jaxcl.oscl._minimize import implicit
 from jaxcl.oscl._problem import ContrastScheme, Problem, pairs, proportions
 
@@ -123,7 +123,7 @@ def classifier(problem: Problem, fit: Fit, *, placement: str = "optimal") -> Cla
     """
     check_choice("placement", placement, PLACEMENTS)
     place = functools.partial(_place, task_weights=fit.task_weights, placement=placement)
-    placed = map_contrasts(place, problem, _error.check_labels(problem, fit.labels))
+    placed = map_contrasts(place, problem, check_labels(problem, fit.labels))
     coefficients, thresholds, orientation, centres, deviations = placed
     if problem.layout.own_span:
         by_cell = jnp.zeros((len(coefficients), problem.counts.size), coefficients.dtype)

@@ -10,7 +10,6 @@ The other files write their formulas for one contrast, and `map_contrasts` appli
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -71,21 +70,13 @@ class Contrast:
     def pooled_variance(self, weights: Array) -> Array:
         """Sum the sides' variance matrices (slots, slots), with `weights` (tasks, 2)."""
         members = weights if self.mix is None else einsum("ts,tsk->tk", weights, self.mix)
-        if self.variance.shape[1] == 1:
-            pooled = self.variance[:, 0] * members.sum()
-        else:
-            pooled = einsum("k,ikj->ij", members.ravel(), self.variance)
+        pooled = einsum("k,ikj->ij", members.ravel(), self.variance)
         if self.mix is None:
             return pooled
         # A side of several classes also varies by the differences between their means.
         grams = self.gram.reshape(len(self.mix), 1, -1, self.shares.size)
         offsets = grams - self.side_grams()[:, :, None]
         return pooled + einsum("tsk,tski,tskj->ij", weights[..., None] * self.mix, offsets, offsets)
-
-    def in_basis(self, basis: Array) -> "Contrast":
-        """Return the same contrast as a function of z, where `coefficients = basis @ z`."""
-        variance = einsum("ia,ikb->akb", basis, matmul(self.variance, basis))
-        return replace(self, gram=matmul(self.gram, basis), variance=variance)
 
 
 def _half_product(matrices: Array, vector: Array) -> Array:

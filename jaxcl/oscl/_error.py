@@ -16,12 +16,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
-
-from jaxcl._core.meshes import any_mesh
-from jaxcl._core.shapes import check_shape
-from jaxcl.oscl._contrast import Contrast, map_contrasts, score_unit
-from jaxcl.oscl._problem import Problem
 
 SIDES = np.array([1, -1], np.int8)  # The first side should score above the threshold.
 FAR = 1e4  # Nothing changes beyond this many deviations, and its square is safe in float32.
@@ -106,59 +100,3 @@ def log_total(log_errors: Array, weights: Array) -> Array:
     peak = lax.stop_gradient(jnp.where(weights > 0, log_errors, -(FAR**2)).max())
     total = (weights * jnp.exp(jnp.minimum(log_errors - peak, 30))).sum()
     return peak + jnp.log(jnp.where(total > 0, total, 1))
-
-
-def check_labels(problem: Problem, labels: ArrayLike) -> Array:
-    """Return the labels in the problem's dtype, or refuse them for their shape."""
-    contrasts, slots = problem.slots.shape
-    check_shape("labels", labels, contrasts=contrasts, slots=slots)
-    return jnp.asarray(labels, problem.gram.dtype)
-
-
-@any_mesh
-@jax.jit
-def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
-    """Predict the mean and variance of a fresh row's score, by the paper's Theorem 1.
-
-    The score of a row x, before any threshold, is the sum over slots of
-    `label * the cell's share of the rows * (the cell's mean . x)`.
-
-    Args:
-        problem: From `problem` or `population`.
-        labels: Any labels (contrasts, slots), such as those of a `Fit`.
-
-    Returns:
-        The means and the variances, each (contrasts, tasks, 2): the last axis is the contrast's
-        two sides. Both are zero for a side with no rows.
-    """
-
-    def one(contrast: Contrast, labels: Array) -> tuple[Array, Array]:
-        means, variances = contrast.moments(contrast.shares * labels)
-        return means, jnp.where(contrast.rows > 0, variances, 0)
-
-    means, variances = map_contrasts(one, problem, check_labels(problem, labels))
-    unit = score_unit(problem)
-    return means * unit, variances * unit * unit
-
-
-@any_mesh
-@jax.jit
-def error(problem: Problem, labels: ArrayLike) -> Array:
-    """Predict the error of each contrast in each task, when each task has its best threshold.
-
-    Args:
-        problem: From `problem` or `population`.
-        labels: Any labels (contrasts, slots), such as those of a `Fit`.
-
-    Returns:
-        The errors (contrasts, tasks). They are zero, with no gradient, where `problem.valid` is
-        false.
-    """
-
-    def one(contrast: Contrast, labels: Array) -> Array:
-        means, variances = contrast.moments(contrast.shares * labels)
-        deviations, priors = jnp.sqrt(variances), contrast.priors
-        log_errors = log_side_errors(means, deviations, *best_thresholds(means, deviations, priors))
-        return (priors * jnp.exp(capped(log_errors, priors))).sum(-1)
-
-    return jnp.where(problem.valid, map_contrasts(one, problem, check_labels(problem, labels)), 0)

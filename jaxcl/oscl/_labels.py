@@ -1,4 +1,6 @@
-"""Choose the labels: in closed form for one task, or by minimising the weighted error of all.
+"""Choose the labels, and predict the scores and errors that they give.
+
+Labels come in closed form for one task, or from minimising the weighted error of all tasks.
 
 `optimize` takes each contrast through four steps. It whitens the coefficients, so that the loss is
 about equally curved in all directions. It starts from one or two closed forms. It minimises the
@@ -20,9 +22,9 @@ from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.descent import descend
 from jaxcl._core.meshes import any_mesh
-from jaxcl._core.operations import matmul
+from jaxcl._core.operations import einsum, matmul
 from jaxcl._core.shapes import check_shape
-from jaxcl.oscl._contrast import Contrast, map_contrasts
+from jaxcl.oscl._contrast import Contrast, map_contrasts, score_unit
 from jaxcl.oscl._error import SIDES, best_thresholds, capped, log_side_errors, log_total
 from jaxcl.oscl._minimize import implicit, is_flat, minimize
 from jaxcl.oscl._problem import Problem, proportions
@@ -101,11 +103,10 @@ def _whitener(contrast: Contrast) -> Array:
     It does not depend on the task weights, so a sweep over them computes it once.
     """
     if contrast.variance.shape[1] == 1 and contrast.mix is None:
-        variance = contrast.variance[:, 0]
+        variance = contrast.variance[:, 0]  # If all contrasts share it, they share the work too.
     else:
         present = (contrast.rows > 0).astype(contrast.gram.dtype)
-        shares = jnp.where(present.any(), present, 1) / jnp.maximum(present.sum(), 1)
-        variance = contrast.pooled_variance(shares)
+        variance = contrast.pooled_variance(proportions(jnp.where(present.any(), present, 1), None))
     used = contrast.shares > 0
     both, identity = used[:, None] & used, jnp.eye(used.size, dtype=variance.dtype)
     scales = jnp.where(used, jnp.diag(variance), 1) ** -0.5
@@ -211,11 +212,17 @@ def optimize(
     """
     check_choice("threshold", threshold, ("task", "shared"))
     check_count("steps", steps, least=0)
-    shares, bad_weights = _normalised(problem, task_weights)
+    given = jnp.ones(problem.tasks) if task_weights is None else task_weights
+    given = jnp.asarray(given, problem.gram.dtype)
+    check_shape("task_weights", given, tasks=problem.tasks)
+    usable = (given >= 0).all() & (given.sum() > 0) & jnp.isfinite(given.sum())
+    shares = proportions(jnp.where(usable, given, 1))
 
     def solve(contrast: Contrast) -> tuple[Array, Array]:
         basis = _whitener(lax.stop_gradient(contrast))
-        whitened, weights = contrast.in_basis(basis), contrast.side_weights(shares)
+        variance = einsum("ia,ikb->akb", basis, matmul(contrast.variance, basis))
+        whitened = replace(contrast, gram=matmul(contrast.gram, basis), variance=variance)
+        weights = contrast.side_weights(shares)
         complete = (contrast.has_both_sides | (contrast.rows == 0).all(-1)).all()
         own = complete if threshold == "task" else None
         frozen = lax.stop_gradient(_LabelLoss(whitened, weights, own, jnp.ones((), basis.dtype)))
@@ -238,7 +245,7 @@ def optimize(
         return labels, jnp.where(finite, status, Status.NOT_FINITE).astype(jnp.int32)
 
     labels, status = map_contrasts(solve, problem, choosing=True)
-    return Fit(labels, status | bad_weights, shares)
+    return Fit(labels, jnp.where(usable, status, status | Status.BAD_WEIGHTS.value), shares)
 
 
 def curvature_scale(log_error: Array) -> Array:
@@ -247,16 +254,6 @@ def curvature_scale(log_error: Array) -> Array:
     At z deviations into a Gaussian's tail, that log is near `-z^2 / 2` and its curvature `z^2`.
     """
     return 1 / (0.3 - 2 * log_error)
-
-
-def _normalised(problem: Problem, task_weights: ArrayLike | None) -> tuple[Array, Array]:
-    """Return the weights scaled to sum to one, or equal ones if they are unusable, and a status."""
-    weights = jnp.ones(problem.tasks) if task_weights is None else jnp.asarray(task_weights)
-    check_shape("task_weights", weights, tasks=problem.tasks)
-    weights = weights.astype(problem.gram.dtype)
-    usable = (weights >= 0).all() & (weights.sum() > 0) & jnp.isfinite(weights.sum())
-    weights = jnp.where(usable, weights, 1)
-    return weights / weights.sum(), jnp.where(usable, 0, Status.BAD_WEIGHTS).astype(jnp.int32)
 
 
 @any_mesh
@@ -302,9 +299,64 @@ def plain(problem: Problem) -> Fit:
     Returns:
         A `Fit`, with equal task weights.
     """
-    classes = problem.counts.shape[1]
-    sides = problem.layout.sides(classes)
-    by_class = jnp.asarray(sides[:, 0].astype(int) - sides[:, 1], problem.gram.dtype)
+    classes, dtype = problem.counts.shape[1], problem.gram.dtype
+    by_class = jnp.asarray(SIDES @ problem.layout.sides(classes), dtype)
     signs = jnp.take_along_axis(by_class, problem.slots % classes, 1)
     labels = jax.vmap(_unit)(jnp.where(problem.cell_index >= 0, signs, 0))
-    return Fit(labels, jnp.zeros(len(labels), jnp.int32), _normalised(problem, None)[0])
+    return Fit(labels, jnp.zeros(len(labels), "i4"), proportions(jnp.ones(problem.tasks, dtype)))
+
+
+def check_labels(problem: Problem, labels: ArrayLike) -> Array:
+    """Return the labels in the problem's dtype, or refuse them for their shape."""
+    contrasts, slots = problem.slots.shape
+    check_shape("labels", labels, contrasts=contrasts, slots=slots)
+    return jnp.asarray(labels, problem.gram.dtype)
+
+
+@any_mesh
+@jax.jit
+def moments(problem: Problem, labels: ArrayLike) -> tuple[Array, Array]:
+    """Predict the mean and variance of a fresh row's score, by the paper's Theorem 1.
+
+    The score of a row x, before any threshold, is the sum over slots of
+    `label * the cell's share of the rows * (the cell's mean . x)`.
+
+    Args:
+        problem: From `problem` or `population`.
+        labels: Any labels (contrasts, slots), such as those of a `Fit`.
+
+    Returns:
+        The means and the variances, each (contrasts, tasks, 2): the last axis is the contrast's
+        two sides. Both are zero for a side with no rows.
+    """
+
+    def one(contrast: Contrast, labels: Array) -> tuple[Array, Array]:
+        means, variances = contrast.moments(contrast.shares * labels)
+        return means, jnp.where(contrast.rows > 0, variances, 0)
+
+    means, variances = map_contrasts(one, problem, check_labels(problem, labels))
+    unit = score_unit(problem)
+    return means * unit, variances * unit * unit
+
+
+@any_mesh
+@jax.jit
+def error(problem: Problem, labels: ArrayLike) -> Array:
+    """Predict the error of each contrast in each task, when each task has its best threshold.
+
+    Args:
+        problem: From `problem` or `population`.
+        labels: Any labels (contrasts, slots), such as those of a `Fit`.
+
+    Returns:
+        The errors (contrasts, tasks). They are zero, with no gradient, where `problem.valid` is
+        false.
+    """
+
+    def one(contrast: Contrast, labels: Array) -> Array:
+        means, variances = contrast.moments(contrast.shares * labels)
+        deviations, priors = jnp.sqrt(variances), contrast.priors
+        log_errors = log_side_errors(means, deviations, *best_thresholds(means, deviations, priors))
+        return (priors * jnp.exp(capped(log_errors, priors))).sum(-1)
+
+    return jnp.where(problem.valid, map_contrasts(one, problem, check_labels(problem, labels)), 0)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxcl import stats
 from jaxcl._core import empirical
+from jaxcl._core.arrays import divide
 from jaxcl._core.checks import check_choice, check_count
 from jaxcl._core.containers import container
 from jaxcl._core.descent import descend
@@ -20,8 +21,7 @@ from jaxcl._core.operations import varying_like
 from jaxcl._core.shapes import check_shape
 from jaxcl._core.streams import flags_of
 from jaxcl.oscl._classifier import classifier, moments_on, side_errors
-from jaxcl.oscl._error import moments
-from jaxcl.oscl._labels import Fit, Status, optimize
+from jaxcl.oscl._labels import Fit, Status, moments, optimize
 from jaxcl.oscl._problem import Problem
 
 SHARPNESS = 100  # The smooth maximum heeds tasks whose errors are within about 1% of the worst.
@@ -80,12 +80,9 @@ def task_errors(
     # A side that is alone in its task counts as half of a contrast.
     weights = faced * jnp.where((priors == 1) | ~one_owner, (priors > 0) / 2, priors)
 
-    def by_task(values: Array) -> Array:
-        return jax.ops.segment_sum(values.ravel(), owner.ravel(), problem.tasks)
-
-    totals = by_task(weights)
-    errors = by_task(weights * side_errors(rule, means, variances, known_task))
-    return errors / jnp.where(totals > 0, totals, 1)
+    errors = weights * side_errors(rule, means, variances, known_task)
+    by_task = jnp.zeros(problem.tasks, errors.dtype).at[owner]
+    return divide(by_task.add(errors), by_task.add(weights))
 
 
 def _weighting(problem: Problem, weights: Array, threshold: str, held_out: Any) -> Weighting:
@@ -128,20 +125,16 @@ def tune_weights(
     check_count("steps", steps)
     caps = jnp.array([jnp.inf] * problem.tasks if caps is None else caps, problem.gram.dtype)
     check_shape("caps", caps, tasks=problem.tasks)
-    # The goal is traced, so that both goals share one compiled program.
-    return _tune(problem, goal == "worst", caps, held_out, threshold, optimizer, steps)
+    # The goal and its caps are traced, so that all goals share one compiled program.
+    return _tune(problem, (goal == "worst", caps), held_out, threshold, optimizer, steps)
 
 
 @functools.partial(jax.jit, static_argnames=("threshold", "optimizer", "steps"))
 def _tune(
-    problem: Problem,
-    worst: Array,
-    caps: Array,
-    held_out: Any,
-    threshold: str,
-    optimizer: Any,
-    steps: int,
+    problem: Problem, goal: tuple, held_out: Any, threshold: str, optimizer: Any, steps: int
 ) -> Weighting:
+    worst, caps = goal
+
     def cost(logits: Array, _: Any) -> tuple[Array, tuple[Weighting, Array, Array]]:
         result = _weighting(problem, jax.nn.softmax(logits), threshold, held_out)
         logs = jnp.log(jnp.maximum(result.errors, LEAST_ERROR))
@@ -151,16 +144,16 @@ def _tune(
         exact = jnp.where(worst, logs.max(), smooth)
         return smooth + empirical.CAP_PENALTY * excess, (result, excess, exact)
 
-    bound = optax.stateless(lambda x, _: x / jnp.maximum(1, jnp.abs(x).max() / STEEPEST))
     optimizer = optimizer or optax.adam(optax.cosine_decay_schedule(0.3, steps), 0.7)
     equal = varying_like(jnp.zeros_like(caps), problem, caps, held_out)
     blank = Weighting(equal, equal, jnp.int32(0)), equal[0], equal[0]
-    results, excess, exact = descend(cost, equal, optax.chain(bound, optimizer), steps, blank)[2]
+    results, excess, exact = descend(cost, equal, optimizer, steps, blank, steepest=STEEPEST)[2]
 
     # The best step is the one that exceeds the caps least, and then best meets the goal.
+    # Errors that are NaN meet no caps.
     step = jnp.lexsort((exact, excess))[0]
     best = jax.tree.map(lambda leaf: leaf[step], results)
-    faults = {Status.CAPS_UNMET: excess[step] > 0, Status.NOT_FINITE: jnp.isnan(exact[step])}
+    faults = {Status.CAPS_UNMET: excess[step] != 0, Status.NOT_FINITE: jnp.isnan(exact[step])}
     return replace(best, status=best.status | flags_of(faults))
 
 

@@ -17,8 +17,7 @@ from jax.typing import ArrayLike
 from jaxcl import ensemble, ist, sharding
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import on_host
-from jaxcl._host.disk import replacing
-from jaxcl.runners._chunks import in_chunks
+from jaxcl._host import disk, terminal
 
 TIE = 1e-6  # A score this small is zero but for rounding.
 
@@ -104,21 +103,23 @@ def simulate_users(
 
     program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
 
-    def run(numbers: np.ndarray) -> UserResults:
-        path = folder is not None and Path(folder, f"users-{numbers[0]}.npz")
+    def run(first: int) -> UserResults:
+        path = folder is not None and Path(folder, f"users-{first}.npz")
         if path and sharding.everywhere(path.exists(), mesh):
             with np.load(path) as saved:
                 return UserResults(**saved)
-        results = sharding.to_host(program(numbers))
+        results = sharding.to_host(program(np.arange(first, first + chunk, dtype=np.int32)))
         if path:
-            with replacing(path) as temporary, temporary.open("wb") as file:
+            with disk.replacing(path) as temporary, temporary.open("wb") as file:
                 np.savez(file, **results._asdict())
         return results
 
     if folder is not None:
         # A function cannot be compared, so the stream is known by its first few users.
         _claim(Path(folder), (seed, chunk, sorted(options.items()), jax.vmap(draw)(np.arange(8))))
-    return in_chunks(run, users, chunk, "Simulating" if progress else None)
+    with terminal.progress(progress) as bar:
+        parts = list(map(run, bar.track(range(0, users, chunk), description="Simulating")))
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:users], *parts)
 
 
 def _simulate_one(rows: Any, options: dict[str, Any]) -> UserResults:
@@ -146,7 +147,7 @@ def _claim(folder: Path, settings: Any) -> None:
     path = folder / "settings.sha256"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
+        with disk.replacing(path) as temporary:
             temporary.write_text(digest.hexdigest())
     refusal = f"{folder} holds a run with another stream, seed, chunk or options. Use a new folder."
     require(path.read_text() == digest.hexdigest(), refusal)

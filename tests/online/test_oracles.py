@@ -10,7 +10,7 @@ from sklearn.linear_model import Ridge
 
 from jaxcl import online
 from jaxcl.online._design import _cosine
-from jaxcl.online._filter import CEILING, Filter
+from jaxcl.online.filters import CEILING, Filter
 
 
 def test_with_no_noise_and_fixed_scales_a_filter_is_ridge_regression():

@@ -1,59 +1,19 @@
-"""Random features of a row of numbers: rectified projections, and Fourier features.
-
-All are drawn by `np.random.RandomState`. NumPy promises that its numbers never change, so a saved
-seed gives the same features for ever.
-"""
+"""Random Fourier features, which the kernel rule and the online learner use."""
 
 from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxcl._core.arrays import Tensor, matmul, namespace
-from jaxcl._core.checks import check_count, require
+from jaxcl._core.checks import require
 from jaxcl._core.containers import array, container, static
-from jaxcl._core.meshes import any_mesh
-from jaxcl._core.operations import as_float
-from jaxcl._core.shapes import check_shape
 
 # Fourier features come in blocks. Each has a typical size of phase, a number of columns that one
 # feature reads (None for all), and its twelfths of the features.
 BANDS = ((0.45, None, 2), (0.9, None, 3), (1.8, None, 4), (3.6, None, 1), (1.8, 3, 2))
 SOFT_LIMIT = 4  # Beyond about this size, a standardised value counts by its logarithm.
-
-
-def gaussians(seed: int, *shape: int) -> np.ndarray:
-    """Draw standard Gaussian numbers, as float32."""
-    return np.random.RandomState(seed).standard_normal(shape).astype(np.float32)
-
-
-def relu_weights(features: int, count: int, seed: int) -> np.ndarray:
-    """Return the matrix W (features, count) of `random_relu`."""
-    return gaussians(seed, features, count) / np.float32(np.sqrt(features))
-
-
-@any_mesh
-def random_relu(X: ArrayLike, count: int, seed: int = 0) -> jax.Array:
-    """Compute `max(0, X @ W)` for a random Gaussian matrix W.
-
-    Args:
-        X: The rows (rows, features). Their columns should have similar scales.
-        count: The number of features to make.
-        seed: The seed of W. The default is 0.
-
-    Returns:
-        Features (rows, count).
-
-    Example:
-        >>> random_relu(np.ones((3, 5)), 100).shape
-        (3, 100)
-    """
-    X = as_float(X)
-    check_shape("X", X, rows=None, features=None)
-    check_count("count", count)
-    return jax.nn.relu(matmul(X, relu_weights(X.shape[1], count, seed)))
 
 
 def softened(standardised: Tensor) -> Tensor:

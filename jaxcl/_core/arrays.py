@@ -42,9 +42,7 @@ def divide(a: Tensor, b: Tensor) -> Tensor:
     return jnp.where(b > 0, _quotient(a, jnp.where(b > 0, b, 1)), 0)
 
 
-@jax.custom_jvp
-def _quotient(a: jax.Array, b: jax.Array) -> jax.Array:
-    return a / b
+_quotient = jax.custom_jvp(jnp.true_divide)
 
 
 @_quotient.defjvp

@@ -159,7 +159,7 @@ class ColumnModels:
 
     def opinions(self, z: Array) -> Opinions:
         """Return the scores of the regression and of the averages, for one standardised row."""
-        odds = matmul(self.regression.coefficients, _with_intercept(z))
+        odds = matmul(self.regression.coefficients, jnp.append(1, z))  # 1 is for the intercept.
         return Opinions(jnp.vstack([jax.nn.sigmoid(odds), self.labels]), self.seen, self.rows)
 
     def follow(self, settings: Settings, blocks: tuple[Array, ...], targets: Array) -> Any:
@@ -181,7 +181,7 @@ class ColumnModels:
     def _learn(self, settings: Settings, x: Array, z: Array, target: Array) -> "ColumnModels":
         # A class's regression starts with its first row, so that spare classes change nothing.
         seen, regression = self.seen | (target > 0), Regression(settings.rate, sharpness=1.0)
-        rows = Row(jnp.outer(2 * target - 1, _with_intercept(z)), seen.astype(z.dtype))
+        rows = Row(jnp.outer(2 * target - 1, jnp.append(1, z)), seen.astype(z.dtype))
         memories = settings.label_memories[:, None]
         return ColumnModels(
             jnp.minimum(self.rows + 1, MOST_ROWS),
@@ -191,7 +191,3 @@ class ColumnModels:
             jax.vmap(regression.step)(self.regression, rows)[0],
             memories * self.labels + (1 - memories) * target[None],
         )
-
-
-def _with_intercept(z: Array) -> Array:
-    return jnp.concatenate([jnp.ones(1, z.dtype), z])

@@ -15,8 +15,8 @@ from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh
 from jaxcl._core.operations import einsum, matmul, varying_like
 from jaxcl._core.shapes import broadcast, check_shape
-from jaxcl.oscl import _contrast, _error
-from jaxcl.oscl._contrast import Contrast, floored, map_contrasts, score_unit
+from jaxcl.oscl import _error
+from jaxcl.oscl._contrast import Contrast, floored, map_contrasts, merge_sides, score_unit
 from jaxcl.oscl._labels import Fit, check_labels, curvature_scale
 from jaxcl.oscl._minimize import implicit
 from jaxcl.oscl._problem import ContrastScheme, Problem, pairs, proportions
@@ -223,12 +223,7 @@ def moments_on(classifier: Classifier, cells: stats.Cells) -> tuple[Array, Array
     each = covariances.reshape(-1, *covariances.shape[2:])
     variances = lax.map(lambda matrix: (matmul(directions, matrix) * directions).sum(1), each)
     variances = jnp.broadcast_to(variances.T.reshape(-1, *covariances.shape[:2]), means.shape)
-    if scheme.one_vs_all:
-        mixes = jax.vmap(_contrast.class_mix, (None, 0))(counts, jnp.arange(classes))
-        means, variances = jax.vmap(_contrast.merge_sides)(mixes, means, variances)
-    else:
-        own = pairs(classes)[:, None]
-        means, variances = (jnp.take_along_axis(moment, own, 2) for moment in (means, variances))
+    means, variances = jax.vmap(merge_sides)(scheme.side_mix(counts), means, variances)
     return means, variances, scheme.side_priors(scheme.side_counts(counts))
 
 

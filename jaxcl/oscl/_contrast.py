@@ -116,12 +116,6 @@ def merge_sides(mix: Array | None, means: Array, variances: Array) -> tuple[Arra
     return merged, (mix * (variances + (means - merged[..., None]) ** 2)).sum(-1)
 
 
-def class_mix(counts: Array, own: Array) -> Array:
-    """Return each class's share (tasks, 2, classes) of the sides of `own` against the rest."""
-    is_own = jnp.arange(counts.shape[1]) == own
-    return proportions(counts[:, None] * jnp.stack([is_own, ~is_own]))
-
-
 def score_unit(problem: Problem) -> Array:
     """Return the largest squared length of a mean. Scores in this unit stay in float32's range."""
     largest = lax.stop_gradient((problem.means**2).sum(-1).max())
@@ -155,7 +149,7 @@ def contrast(problem: Problem, index: Array, *, choosing: bool) -> Contrast:
     variance = (spread + ridge[..., None] * jnp.eye(shares.size, dtype=gram.dtype)).swapaxes(0, 1)
     rows, owner = scheme.side_counts(counts)[index], problem.side_owners[index]
     priors, overall = problem.priors()[index], problem.priors(pooled=True)[index]
-    mix = class_mix(counts, index) if scheme.one_vs_all else None
+    mix = scheme.side_mix(counts)[index] if scheme.one_vs_all else None
     return Contrast(gram / unit, variance, proportions(shares), rows, priors, owner, mix, overall)
 
 

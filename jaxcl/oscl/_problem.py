@@ -66,6 +66,11 @@ class ContrastScheme:
             return jnp.stack([counts, counts.sum(-1, keepdims=True) - counts], -1).swapaxes(-2, -3)
         return counts[..., pairs(counts.shape[-1])].swapaxes(-2, -3)
 
+    def side_mix(self, counts: Array) -> Array:
+        """Return each class's share (contrasts, tasks, 2, classes) of each side's rows."""
+        rows = counts[None, :, None] * self.sides(counts.shape[1])[:, None]
+        return divide(rows, rows.sum(-1, keepdims=True))
+
     def side_priors(self, rows: Array) -> Array:
         """Turn the rows on each side (..., 2) into the sides' priors."""
         return proportions(rows if self.priors == "counts" else (rows > 0).astype(rows.dtype))
@@ -122,12 +127,12 @@ class Problem:
 
     def priors(self, *, pooled: bool = False) -> Array:
         """Return the sides' priors (contrasts, tasks, 2), or (contrasts, 2) for `pooled` tasks."""
-        rows = self.layout.side_counts(self.counts)
-        if self.emphasis is None:
-            return self.layout.side_priors(rows.sum(1) if pooled else rows)
-        weights = self.layout.side_counts(self.counts * self.emphasis)
-        rows, weights = (rows.sum(1), weights.sum(1)) if pooled else (rows, weights)
-        return proportions(self.layout.side_priors(rows) * divide(weights, rows))
+        emphasised = self.counts if self.emphasis is None else self.counts * self.emphasis
+        rows, weights = (self.layout.side_counts(each) for each in (self.counts, emphasised))
+        if pooled:
+            rows, weights = rows.sum(1), weights.sum(1)
+        priors = self.layout.side_priors(rows)
+        return priors if self.emphasis is None else proportions(priors * divide(weights, rows))
 
 
 def pairs(classes: int) -> np.ndarray:

@@ -128,9 +128,8 @@ def _is_static(axis: Any) -> bool:
     """Return whether an axis holds text or None, which cannot be traced."""
     # An iterator is no collection, and looking through it would use it up.
     is_list = isinstance(axis, Collection) and getattr(axis, "ndim", 1) == 1
-    if not is_list or isinstance(axis, jax.Array):
-        return False
-    return any(isinstance(value, str | None) for value in axis)
+    may_hold_text = is_list and not isinstance(axis, jax.Array)
+    return may_hold_text and any(isinstance(value, str | None) for value in axis)
 
 
 def _traced_values(name: str, axis: Any) -> jax.Array:

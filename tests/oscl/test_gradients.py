@@ -5,10 +5,12 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import oscl
+from jaxcl._core.descent import descend
 from tests.oscl.worlds import FEATURES, TASKS, cells_of, error, optimize, world
 
 TRUTH = world()
@@ -112,6 +114,22 @@ def test_tuned_weights_beat_a_grid_and_respect_caps():
         oscl.tune_weights(problem, "mean", caps=np.r_[1e-4, free[1:]]).status
         == oscl.Status.CAPS_UNMET
     )
+
+
+def test_errors_that_are_not_finite_meet_no_caps():
+    result = oscl.tune_weights(oscl.population(TRUTH.means * np.nan, *TRUTH[1:]))
+    assert result.status == oscl.Status.NOT_FINITE | oscl.Status.CAPS_UNMET
+    assert np.isnan(result.errors).all()
+
+
+def test_a_line_search_is_given_the_bounded_gradient():
+    def step_by_grad(_updates, state, _point, *, grad, **_):
+        return -grad, state
+
+    search = optax.GradientTransformationExtraArgs(lambda _: (), step_by_grad)
+    slopes = np.array([4.0, -2.0], "f4")
+    points, _, _ = descend(lambda x, _: (x @ slopes, None), jnp.zeros(2), search, 2, steepest=0.5)
+    assert_allclose(points[1], [-0.5, 0.25])
 
 
 def test_the_trade_off_is_monotone():

@@ -14,7 +14,7 @@ from sklearn.svm import SVC
 
 import jaxcl
 from jaxcl import ContinualClassifier, features
-from jaxcl.features._random import BANDS
+from jaxcl.features._fourier import BANDS
 from jaxcl.stats import kernel as _lifted
 
 

@@ -189,7 +189,7 @@ def _in_chunks(
     # A kept program may have been made for another kind of container, so only its arrays are used.
     chunks = (jax.tree.leaves(program(inputs, own)) for own in numbers.reshape(-1, length))
     by_leaf = zip(*map(sharding.to_host, chunks), strict=True)
-    return whole.out_tree.unflatten([np.concatenate(pieces)[:count] for pieces in by_leaf])
+    return jax.tree.unflatten(whole.out_tree, [np.concatenate(each)[:count] for each in by_leaf])
 
 
 @functools.lru_cache(PROGRAMS_KEPT)

@@ -27,6 +27,7 @@ COARSEST_STEP = 1 / 16
 GAP = 12345.678  # A gap is hashed as this number.
 CROWDED = 4  # With this many different rows for each hash, rows are hashed by all their bits.
 SAMPLED_ROWS = 256  # enough to show what is usual
+FEW_FEATURES = 32  # NumPy works on so few several times as fast if it goes column by column.
 FEWEST_ROWS = 10  # Fewer rows cannot show what is usual.
 
 Expansion = Callable[[np.ndarray], np.ndarray]  # from rows to their features
@@ -71,6 +72,8 @@ class RowsByPart:
             for start in range(0, len(every), length):
                 some = every[start : start + length]
                 rows = expand(self.X[some])
+                if features <= FEW_FEATURES:
+                    rows = np.asfortranarray(rows)
                 extremes = np.array([rows.min(0), rows.max(0)], float)
                 part, scatter = self._summarise(rows, some, widths(extremes))
                 if filled:

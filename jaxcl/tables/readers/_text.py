@@ -26,7 +26,7 @@ from jaxcl.tables.readers._table import Chunk, TableError
 SEPARATORS = ",;\t|"
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # in order of preference
 SAMPLE_BYTES = 2**20
-BLOCK_CHARACTERS = 2**17  # The guard takes so many at once. An odd line slows only its own block.
+BLOCK_CHARACTERS = 2**19  # The guard takes so many at once. An odd line slows only its own block.
 LONGEST_CELL = 2**24
 BLANKS = ' \t\xa0"\r\n'.encode()  # Beside separators, an empty row holds only these.
 NUMERALS = b"0123456789.+- "

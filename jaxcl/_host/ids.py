@@ -78,6 +78,8 @@ def encode(values: Any, name: str, rows: int) -> Encoded:
         raise ValueError(f"{name} must be text, numbers or booleans, not lists of them") from None
     if array.dtype.kind not in "biuU" and (codes < 0).any():
         raise ValueError(f"{name} is missing (None or NaN) in row {int(codes.argmin())}")
+    if array.dtype.kind in "iu":  # Thousands of users are often numbered, and need no check.
+        return np.asarray(distinct, array.dtype).tolist(), codes
     ids = [plain(value, name) for value in distinct]
     # Hashing takes True for 1, so look at every type that is there. Text hides nothing.
     if array.dtype == object and not all(isinstance(each, str) for each in ids):

@@ -5,7 +5,7 @@ pair of classes, or one for every node of a binary tree. The functions take NumP
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any, TypeVar
 
 import numpy as np
@@ -100,7 +100,13 @@ class ContrastTable:
         self.most_of_a_class = int(np.count_nonzero(self.signs, axis=1).max())
         self._membership = membership(self.signs).astype(float)
 
-    def lessons(self, y: np.ndarray, unknown: np.ndarray) -> np.ndarray:
+    def unknown(self, known: Sequence[Set[Any]]) -> np.ndarray | None:
+        """Mark the classes that each of these sets lacks, or return None if none lacks any."""
+        if min(map(len, known)) == len(self.classes):
+            return None
+        return np.array([[label not in own for label in self.classes] for own in known])
+
+    def lessons(self, y: np.ndarray, unknown: np.ndarray | None) -> np.ndarray:
         """Return each row's true side in each contrast, or 0 where the row teaches nothing.
 
         A row teaches the contrasts of its class, unless they hold another class that is unknown.
@@ -109,15 +115,14 @@ class ContrastTable:
             y: (rows,) class positions.
             unknown: (rows, classes) whether each row's user has yet to meet each class.
         """
-        if not unknown.any():
+        if unknown is None:
             return self.signs[y]
         others = unknown & (np.arange(len(self.classes)) != y[:, None])
         return self.signs[y] * (others @ np.abs(self.signs[:-1]) == 0)
 
     def logits(self, odds: np.ndarray, unknown: np.ndarray | None = None) -> np.ndarray:
-        """Do as the function `logits`, leaving out the classes that are `unknown` in each row."""
-        if unknown is None or not unknown.any():
-            return logits(odds, self._membership)
+        """Do as the function `logits` in NumPy, leaving out each row's `unknown` classes."""
+        if unknown is None:
+            return -np.logaddexp(0, np.concatenate([-odds, odds], -1)) @ self._membership
         lost = unknown @ self.signs[:-1]  # An unknown class loses all its contrasts for certain.
-        odds = np.where(lost == 0, odds, -CERTAIN * lost)
-        return np.where(unknown, -np.inf, logits(odds, self._membership))
+        return np.where(unknown, -np.inf, self.logits(np.where(lost, -CERTAIN * lost, odds)))

@@ -10,7 +10,6 @@ each call takes several lanes.
 """
 
 import functools
-import os
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -145,7 +144,8 @@ class LaneKind:
             starts: For each, the lane that it started from.
             rows: For each, a float32 agreement. With None, each lane is `records.solved` instead.
         """
-        (program, room, numbers), size = _program(self, rows is not None), self.record_bytes
+        check_not_forked()
+        (program, room, numbers), size = self._programs[rows is not None], self.record_bytes
 
         def call(first: int) -> tuple[Array, int]:
             given: list[Any] = []
@@ -169,6 +169,14 @@ class LaneKind:
         calls = map(call, range(0, len(lanes), room))
         return results(next(calls, None))
 
+    @functools.cached_property
+    def _programs(self) -> list[tuple[Callable[..., Array], int, bytes]]:
+        """The program that solves and the one that teaches, with the learner's numbers for each."""
+        numbers, structure = jax.tree.flatten(self.learner)
+        record, window = _without_window(self.blank_record), self.blank_record["window"]
+        packers = (Packer.of((record, window, record, row)) for row in (None, record["weights"]))
+        return [(*_compiled(x, structure), np.array(numbers, "f4").tobytes()) for x in packers]
+
 
 shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds make their blank lane only once.
 
@@ -188,24 +196,12 @@ def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
 
 
 @functools.lru_cache(16)
-def _program(kind: LaneKind, teaches: bool) -> tuple[Callable[..., Array], int, bytes]:
-    """Return the compiled program, the number of lanes that it takes, and the learner's numbers."""
-    check_not_forked()
-    numbers, structure = jax.tree.flatten(kind.learner)
-    record = _without_window(kind.blank_record)
-    row = record["weights"] if teaches else None  # A row has a number for each weight.
-    packer = Packer.of((record, kind.blank_record["window"], record, row))
+def _compiled(packer: Packer, structure: Any) -> tuple[Callable[..., Array], int]:
+    """Return the program for learners of one structure, and the number of lanes that it takes.
+
+    For each lane, `packer` packs its record, its window, its start's record, and a row or None.
+    """
     room = min(max(MOST_WORDS // packer.words, 1), MOST_LANES)
-    return _compiled(packer, structure, room), room, np.array(numbers, np.float32).tobytes()
-
-
-if hasattr(os, "register_at_fork"):  # A forked process must come to `check_not_forked` again.
-    os.register_at_fork(after_in_child=_program.cache_clear)
-
-
-@functools.lru_cache(16)
-def _compiled(packer: Packer, structure: Any, room: int) -> Callable[..., Array]:
-    """Return the program for learners of one structure, whatever their numbers are."""
     record, window, _, _ = packer.structure.unflatten(packer.leaves)
     result = Packer.of((record, window))
 
@@ -231,4 +227,4 @@ def _compiled(packer: Packer, structure: Any, room: int) -> Callable[..., Array]
         device = jax.local_devices()[0]
     on_device = jax.sharding.make_single_device_sharding(device)
     program = functools.partial(fused, every_lane, max(like.size for like in record.values()))
-    return jax.jit(program, in_shardings=on_device, out_shardings=on_device)
+    return jax.jit(program, in_shardings=on_device, out_shardings=on_device), room

@@ -302,6 +302,4 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
             classes |= user.met
         return state.with_classes(classes, state.declared) if classes else None
 
-    def _aligned(self, ours: Population, theirs: Population) -> tuple[Population, Population]:
-        ids.check_kinds("the classes", theirs.classes, ours.classes)
-        return ensemble_updates.aligned(ours, theirs)
+    _aligned = staticmethod(ensemble_updates.aligned)

@@ -100,12 +100,10 @@ class Population(Roster):
 
     def weights(self, users: Sequence[User]) -> np.ndarray:
         """Return the weights (users, contrasts, experts), followed by the bias if there is one."""
-        contrasts, lanes = self.contrasts.all, []
-        starts = [self.starts.get(each, self.kind.blank) for each in contrasts]
-        for user in users:
-            lanes += map(user.lanes.get, contrasts, starts)
-        weights = self.kind.weights(lanes)
-        return weights.reshape(len(users), len(contrasts), weights.shape[1])
+        starts = [(each, self.starts.get(each, self.kind.blank)) for each in self.contrasts.all]
+        lanes = [user.lanes.get(contrast, start) for user in users for contrast, start in starts]
+        shape = len(users), len(starts), self.kind.experts + self.kind.signed
+        return self.kind.weights(lanes).reshape(shape)
 
     def outputs(self, votes: ExpertVotes, rows: np.ndarray, some: Any = slice(None)) -> np.ndarray:
         """Return the experts' outputs (rows, contrasts, experts) for all contrasts, or `some`."""

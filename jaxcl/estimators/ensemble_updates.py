@@ -13,7 +13,7 @@ import psutil
 
 from jaxcl._core.checks import format_bytes, require
 from jaxcl._core.codes import ranks, rows_by_code
-from jaxcl._host.ids import Id
+from jaxcl._host.ids import Id, check_kinds
 from jaxcl._host.limits import WouldNotFitError
 from jaxcl.ensemble import records
 from jaxcl.estimators.ensemble_state import NEWCOMER, SMALLER, Contrast, Population, User
@@ -61,25 +61,25 @@ def _after_one_row(
     """Teach each of some different users one row, and count their mistakes on it."""
     table, outputs = state.contrasts, state.outputs(votes, rows)
     met = [user.met.union(votes.named_in(row)) for user, row in zip(users, rows, strict=True)]
-    known = map(state.declared.union, met)
-    unknown = np.array([[label not in own for label in table.classes] for own in known])
+    unknown = table.unknown([state.declared | classes for classes in met])
 
     # Begin to teach each lane for which its user's row is a lesson.
     sides = table.lessons(y, unknown)
-    owners, contrasts = lessons = sides.nonzero()
-    work = [(users[at], table.all[each]) for at, each in zip(*lessons, strict=True)]
-    new_lanes = _advanced(state, work, outputs[lessons] * sides[owners, contrasts, None])
+    owners, contrasts = (each.tolist() for each in sides.nonzero())
+    work = [(users[at], table.all[each]) for at, each in zip(owners, contrasts, strict=True)]
+    new_lanes = _advanced(state, work, (outputs * sides[..., None])[sides != 0])
 
     # While that runs, predict the rows by the users' old weights, and by the offline ones.
     weights = state.weights([*users, *[NEWCOMER] * len(users)]).reshape(2, *outputs.shape)
-    predicted = table.logits(state.kind.odds(outputs, weights), unknown).argmax(-1)
-    wrong, offline_wrong = ((predicted != y) | unknown.all(1)).tolist()
+    own, offline = table.logits(state.kind.odds(outputs, weights), unknown).argmax(-1).tolist()
 
     after = []
-    for at, user in enumerate(users):
-        mistakes = user.mistakes + wrong[at], user.offline_mistakes + offline_wrong[at]
-        classes = met[at] | {table.classes[y[at]]}
-        after.append(User(dict(user.lanes), classes, user.rows + 1, *mistakes))
+    for at, (user, true) in enumerate(zip(users, y.tolist(), strict=True)):
+        right = true if met[at] or state.declared else None  # With no class known, none is right.
+        mistakes = user.mistakes + (own[at] != right)
+        offline_mistakes = user.offline_mistakes + (offline[at] != right)
+        classes = met[at] | {table.classes[true]}
+        after.append(User(dict(user.lanes), classes, user.rows + 1, mistakes, offline_mistakes))
     for at, (_, contrast), lane in zip(owners, work, new_lanes, strict=True):
         after[at].lanes[contrast] = lane  # Nothing else holds these dicts yet.
     return after
@@ -103,6 +103,7 @@ def rearranged(state: Population, columns: Schema, order: list[int]) -> Populati
 
 def aligned(ours: Population, theirs: Population) -> tuple[Population, Population]:
     """Give `ours` the classes of both, and `theirs` our order of experts. Refuse any mismatch."""
+    check_kinds("the classes", theirs.classes, ours.classes)
     experts, names = theirs.columns.count, theirs.columns.names
     order = ours.columns.order_in(names) if names else list(range(experts))
     if experts != ours.columns.count:

@@ -132,6 +132,6 @@ def test_an_ensemble_learns_where_jax_has_no_cpu(monkeypatch):
 
     monkeypatch.setattr(jax, "local_devices", only_an_accelerator)
     monkeypatch.setattr(lanes, "_compiled", lanes._compiled.__wrapped__)
-    lanes._program.cache_clear()
+    lanes.shared_kind.cache_clear()
     found = PersonalizedEnsemble().partial_fit(VOTES, LABELS)
     np.testing.assert_array_equal(found.weights(), expected.weights())

@@ -112,6 +112,16 @@ def container(cls: type[T]) -> type[T]:
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
 
+def quick_replace(value: T, **changes: Any) -> T:
+    """Do as `dataclasses.replace` but sooner, and for any object with attributes.
+
+    Cached properties are kept, so none of them may depend on what is changed.
+    """
+    new = object.__new__(type(value))
+    vars(new).update(vars(value), **changes)
+    return new
+
+
 class Flags(enum.IntFlag):
     """Status bits, each declared with a message that says what to do."""
 

@@ -12,7 +12,7 @@ each call takes several lanes.
 import functools
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -90,9 +90,12 @@ class LaneKind:
         """Return the log-odds of each contrast's first side. The last axis is the experts'."""
         return self.settings.sharpness * np.add.reduce(outputs * weights, -1, float)
 
-    def status(self, lane: Lane) -> int:
-        """Return a lane's `ist.Status` flags."""
-        return struct.unpack_from("i", lane, 4 * (self.experts + self.signed))[0]
+    def status(self, lanes: Iterable[Lane]) -> int:
+        """Return the `ist.Status` flags that any of these lanes has."""
+        flags = 0
+        for lane in lanes:
+            flags |= struct.unpack_from("i", lane, 4 * (self.experts + self.signed))[0]
+        return flags
 
     def unpack(self, lanes: Sequence[Lane]) -> Record:
         """Return some lanes of equal length as one record, with a first axis of lanes."""

@@ -1,13 +1,12 @@
 """`PersonalizedEnsemble`, the estimator that learns each user's own weights over some experts."""
 
-import functools
-import operator
 from typing import Any, Self
 
 import numpy as np
 from scipy.special import softmax
 
 from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
+from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.ensemble.contrasts import KINDS
@@ -228,10 +227,9 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
             This model.
         """
         state = self.state_
-        count, names = state.columns.count, state.columns.names or ()
-        position = {name: at for known in (range(count), names) for at, name in enumerate(known)}
-        if unknown := [expert for expert in experts if expert not in position]:
-            ids.check_known("expert", unknown, names or range(count))
+        numbers, names = range(state.columns.count), state.columns.names or ()
+        position = positions(numbers) | positions(names)
+        ids.check_known("expert", [x for x in experts if x not in position], names or numbers)
         if experts:
             state = ensemble_updates.with_abstentions(state, [position[x] for x in experts])
         return self._commit(state, self.batches_)
@@ -292,9 +290,8 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         return state.classes, state.logits(read, *self._read_ids(state, user, len(read.values)))
 
     def _summarise(self, state: Population, member: User) -> list[Any]:
-        status = functools.reduce(operator.or_, map(state.kind.status, member.lanes.values()), 0)
         errors = member.mistakes / member.rows, member.offline_mistakes / member.rows
-        return [member.rows, *errors, status]
+        return [member.rows, *errors, state.kind.status(member.lanes.values())]
 
     def _after_forgetting(self, state: Population) -> Population | None:
         classes, users = set(state.declared), iter(state.members.values())

@@ -5,7 +5,6 @@ import math
 import pickle
 import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,7 +13,7 @@ import sklearn.base
 from scipy.special import softmax
 
 from jaxcl._core.checks import BOOLEAN, NONE, one_of, whole
-from jaxcl._core.containers import container
+from jaxcl._core.containers import container, quick_replace
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
@@ -205,9 +204,9 @@ class OnlineClassifier(BaseClassifier):
         if y not in labels or type(y) is not type(next(iter(labels))):
             read_batch(self, 1, [y], known_classes=labels)  # Only a new label needs its checks.
         row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=True)
-        state, [features] = options._ready(state, row, [y]).centred_to_learn(row.X)
-        stream = state.stream.with_row(features, state.numbers[y])
-        self._commit(replace(state, stream=stream), batches)
+        state, X = options._ready(state, row, [y]).centred_to_learn(row.X)
+        stream = state.stream.with_row(X[0], state.numbers[y])
+        self._commit(quick_replace(state, stream=stream), batches)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """Return the label of one row, given as a dict, or None if nothing has been learned."""
@@ -289,7 +288,7 @@ class OnlineClassifier(BaseClassifier):
         state, X = state.centred_to_learn(rows.X)
         y = np.array([state.numbers[label] for label in batch.labels], int)[batch.label_codes]
         stream, predictions = state.stream.with_rows(X, y)
-        return replace(state, stream=stream), predictions
+        return quick_replace(state, stream=stream), predictions
 
     def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
         """Return the sorted labels, and each row's logits for them."""

@@ -1,5 +1,6 @@
 """All that an `OnlineClassifier` has learned: a stream, and what its columns and classes mean."""
 
+import functools
 import warnings
 from dataclasses import replace
 from typing import Self
@@ -52,6 +53,11 @@ class FeatureLayout:
         """The encoding, or None if no row has come, as when classes were only declared."""
         return None if self.opening is not None and len(self.opening) == 0 else self.encoding
 
+    @functools.cached_property
+    def has_origin(self) -> bool:
+        """Whether every column's origin is fixed."""
+        return self.opening is None and not np.isnan(self.origin).any()
+
     def with_features(self, rows: Rows, sparse: bool) -> Self:
         """Return a layout that has any new columns, categories and gaps of these rows.
 
@@ -86,7 +92,7 @@ class FeatureLayout:
 
         A row that comes before the origin is fixed is taken to lie on it.
         """
-        if self.opening is None and not np.isnan(self.origin).any():
+        if self.has_origin:
             return self, self.centred(X)
         X, origin, opening, early = self._placed(X), self.origin, None, 0
         if self.opening is not None:

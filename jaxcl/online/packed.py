@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from jaxcl._core.batching import fused
 from jaxcl._core.checks import require
-from jaxcl._core.containers import container
+from jaxcl._core.containers import container, quick_replace
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.meshes import without_mesh
 from jaxcl._core.packing import Packer
@@ -71,56 +71,52 @@ class PackedStream:
 
     def with_row(self, x: np.ndarray, label: int) -> "PackedStream":
         """Return the stream after one more row, which waits to be learned."""
-        return self._with(*self._caught_up(), (label, x))
+        return quick_replace(self, _now=(*self._caught_up(), (label, x)))
 
     def with_rows(self, X: np.ndarray, y: np.ndarray) -> tuple["PackedStream", np.ndarray]:
         """Return the stream after some rows, and the class that was predicted for each, or -1."""
-        check_not_forked()
         (rest, log), predictions = self._caught_up(), np.empty(len(y), int)
         for start in range(0, len(y), LEARNED_AT_ONCE):
-            own, labels = slice(start, start + LEARNED_AT_ONCE), np.full(LEARNED_AT_ONCE, -1, "i4")
-            labels[: len(y[own])], rows = y[own], self._padded(X[own], LEARNED_AT_ONCE)
-            rest, answers = self._programs.learn_many(self._design, rest, rows, labels)
+            own = slice(start, start + LEARNED_AT_ONCE)
+            rows, labels = self._padded(X[own], LEARNED_AT_ONCE), np.full(LEARNED_AT_ONCE, -1, "i4")
+            labels[: len(y[own])] = y[own]
+            rest, answers = self._run(self._programs.learn_many, rest, rows, labels)
             predictions[own], drifts, status = np.asarray(answers)[: len(y[own])].T
             _check_status(status[-1])
             log = log.extended((predictions[own] != y[own]).tobytes(), (drifts > 0).tobytes())
-        return self._with(rest, log, None), predictions
+        return quick_replace(self, _now=(rest, log, None)), predictions
 
     def logits(self, X: np.ndarray) -> np.ndarray:
         """Return the log-probabilities (rows, `classes`) of some rows."""
-        check_not_forked()
         rest, logits = self._caught_up()[0], np.empty((len(X), self.classes))
-        with without_mesh():
-            for start in range(0, len(X), SCORED_AT_ONCE):
-                rows = X[start : start + SCORED_AT_ONCE]
-                found = self._programs.score(self._design, rest, self._padded(rows, SCORED_AT_ONCE))
-                logits[start : start + len(rows)] = np.asarray(found)[: len(rows)]
+        for start in range(0, len(X), SCORED_AT_ONCE):
+            rows = X[start : start + SCORED_AT_ONCE]
+            found = self._run(self._programs.score, rest, self._padded(rows, SCORED_AT_ONCE))
+            logits[start : start + len(rows)] = np.asarray(found)[: len(rows)]
         return logits
 
     def logits_of_one(self, x: np.ndarray) -> list[float]:
         """Return the log-probabilities of one row. The same call learns the row that waits."""
-        check_not_forked()
         rest, log, waiting = self._now
         label, row = waiting or (-1, x)
         given = np.zeros(1 + 2 * self.columns, np.float32)
         given[0], given[1 : 1 + len(row)], given[1 + self.columns :][: len(x)] = label, row, x
-        with without_mesh():
-            rest, answer = self._programs.learn_and_score(self._design, rest, given)
+        rest, answer = self._run(self._programs.learn_and_score, rest, given)
         prediction, drift, status, *logits = np.asarray(answer).tolist()
         _check_status(int(status))
         if waiting:  # Threads that race here store equal values.
             self._now = rest, log.extended(bytes([prediction != label]), bytes([drift > 0])), None
         return logits
 
+    def _run(self, program: Any, *arguments: Any) -> Any:
+        check_not_forked()
+        with without_mesh():
+            return program(self._design, *arguments)
+
     def _caught_up(self) -> tuple[Arrays, ErrorLog]:
         if self._now[2]:
             self.logits_of_one(np.zeros(0))
         return self._now[:2]
-
-    def _with(self, *now: Any) -> "PackedStream":
-        new = object.__new__(PackedStream)
-        vars(new).update(vars(self), _now=now)
-        return new
 
     def _padded(self, X: np.ndarray, rows: int) -> np.ndarray:
         result = np.zeros((rows, self.columns), np.float32)

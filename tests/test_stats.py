@@ -11,6 +11,7 @@ Y, TASK = random.choice(3, 701, p=[0.8, 0.2, 0]), random.integers(0, 2, 701)
 
 
 def check(cells, form):
+    covariances, cells = jax.device_get((stats.covariances(cells), cells))
     rows = [[X[(task == TASK) & (y == Y)].astype(float) for y in range(2)] for task in range(2)]
     assert cells.counts.tolist() == [[*map(len, each), 0] for each in rows]
     assert_allclose(
@@ -18,10 +19,8 @@ def check(cells, form):
     )
     scatter = np.array([[np.cov(cell.T) * (len(cell) - 1) for cell in each] for each in rows])
     axes = {"cell": (), "task": (1,), "shared": (0, 1)}[form]
-    freedom = (np.asarray(cells.counts[:, :2]) - 1).sum(axes, keepdims=True)[..., None, None]
-    assert_allclose(
-        stats.covariances(cells)[:, :2], scatter.sum(axes, keepdims=True) / freedom, atol=1e-3
-    )
+    freedom = (cells.counts[:, :2] - 1).sum(axes, keepdims=True)[..., None, None]
+    assert_allclose(covariances[:, :2], scatter.sum(axes, keepdims=True) / freedom, atol=1e-3)
 
 
 @pytest.mark.parametrize("form", ["cell", "task", "shared"])
@@ -30,7 +29,7 @@ def test_batches_merges_and_devices_all_equal_numpy(form):
     check(stats.update(empty, X, Y, TASK), form)
     check(stats.update(empty, X, Y, TASK, mesh=sharding.mesh()), form)
     cells = empty
-    for rows in np.split(random.permutation(701), [0, 1, 101]):
+    for rows in np.split(random.permutation(701), [0, 1, 351]):
         cells = stats.update(cells, X[rows], Y[rows], TASK[rows])
     check(cells, form)
     early = np.arange(701) < 300
@@ -71,6 +70,7 @@ def test_weighted_rows_and_decay_equal_numpy(scale):
     cells = stats.update(
         stats.decay(cells, 0.25), X, Y, TASK, ~early, weights=weights, mesh=sharding.mesh()
     )
+    covariances, cells = jax.device_get((stats.covariances(cells), cells))
     weights = np.where(early, 0.25, 1) * weights
     for task, y in np.ndindex(2, 2):
         own = (task == TASK) & (y == Y)
@@ -78,7 +78,7 @@ def test_weighted_rows_and_decay_equal_numpy(scale):
         assert cells.weights[task, y] == pytest.approx(weights[own].sum(), rel=1e-5, abs=0)
         assert_allclose(cells.means[task, y], np.average(X[own], 0, weights[own]), atol=2e-3)
         expected = np.cov(X[own].T, aweights=weights[own])
-        assert_allclose(stats.covariances(cells)[task, y], expected, atol=1e-3)
+        assert_allclose(covariances[task, y], expected, atol=1e-3)
 
 
 def test_a_bad_weight_rejects_its_row_and_a_zero_weight_teaches_nothing():

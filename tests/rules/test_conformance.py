@@ -54,7 +54,9 @@ def loss_and_gradient(name):
         logs = answers(name, cells_of(X, row_weights, mask), task_weights, numbers)
         return (logs * np.cos(np.arange(logs.size)).reshape(logs.shape)).sum()
 
-    return jax.jit(jax.value_and_grad(loss))
+    compiled = jax.jit(jax.value_and_grad(loss))
+    # A Python number and a NumPy number would each compile a program of their own.
+    return lambda arguments, mask: jax.device_get(compiled(jax.tree.map(np.array, arguments), mask))
 
 
 @every_rule

@@ -121,23 +121,23 @@ def test_the_error_is_the_share_of_mistakes_on_gaussian_rows(name):
 def test_the_error_has_the_normal_tail_and_a_true_gradient():
     X, y = np.array([[-2.0], [0], [0], [2]]) / 2**0.5, np.array([0, 0, 1, 1])
 
-    def errors(gap, task_weight):
+    def errors(point):
+        gap, task_weight = point
         rows = X + gap * y[:, None]
         train = stats.update(stats.init(2, 2, 1), rows + np.eye(4, 1), y, np.array([0, 1, 1, 1]))
         rule = rules.discriminant(train, jax.numpy.array([task_weight, 1]))
-        return rules.error(
-            rule, stats.update(stats.init(2, 2, 1), rows, y, 0), jax.random.key(0), draws=20_000
-        )
+        test = stats.update(stats.init(2, 2, 1), rows, y, np.zeros(4, int))
+        by_task = rules.error(rule, test, jax.random.key(0), draws=20_000)
+        return by_task[0], by_task
 
     # Both classes have unit variance. With no weight on its first row, the threshold is easy.
     means, variance = np.array([0, 2**-0.5 + 1]), 1 / 3
     threshold = means.mean() + variance * np.log(1 / 2) / (means[1] - means[0])
     expected = (norm.sf(threshold + 2**-0.5) + norm.cdf(threshold - means[1])) / 2
-    errors = jax.jit(errors)
-    assert_allclose(errors(1.0, 0.0), [expected, 0], atol=0.005)
-    slopes = jax.grad(lambda *point: errors(*point)[0], (0, 1))(1.0, 0.5)
-    for slope, step in zip(slopes, 1e-6 * np.eye(2), strict=True):
-        after, before = (errors(*(np.array([1.0, 0.5]) + each))[0] for each in (step, -step))
+    slopes_and_errors, point = jax.jit(jax.grad(errors, has_aux=True)), np.array([1.0, 0.5])
+    assert_allclose(slopes_and_errors(np.array([1.0, 0.0]))[1], [expected, 0], atol=0.005)
+    for slope, step in zip(slopes_and_errors(point)[0], 1e-6 * np.eye(2), strict=True):
+        after, before = (slopes_and_errors(point + each)[1][0] for each in (step, -step))
         assert_allclose(slope, (after - before) / 2e-6, rtol=1e-4)
 
 

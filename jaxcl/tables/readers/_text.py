@@ -149,7 +149,9 @@ class TextTable(TableWithHeaderRow):
         # With only its separators and line ends, the block must look like a perfect table.
         line_end = b"\r\n" if b"\r" in marks else b"\n"
         perfect = (separator * (len(self.header) - 1) + line_end) * len(ends)
-        if not block.endswith(line_end) or b"".join(marks.split(b'"')[::2]) != perfect:
+        # Most quotes hold no mark. Dropping those first saves splitting at each of them.
+        unquoted = b"".join(marks.replace(b'""', b"").split(b'"')[::2])
+        if not block.endswith(line_end) or unquoted != perfect:
             return False
         if b"\r" in marks and marks.count(b"\r") != np.sum(characters[ends - 2] == ord("\r")):
             return False  # A carriage return on its own ends a line too.

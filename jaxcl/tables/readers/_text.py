@@ -29,16 +29,26 @@ SAMPLE_BYTES = 2**20
 BLOCK_CHARACTERS = 2**19  # The guard takes so many at once. An odd line slows only its own block.
 LONGEST_CELL = 2**24
 BLANKS = ' \t\xa0"\r\n'.encode()  # Beside separators, an empty row holds only these.
-NUMERALS = b"0123456789.+- "
+NUMERALS = b"-./0123456789"  # They follow one another in ASCII.
 # What other scripts turn into as Windows-1252: whole words of accents, or Japanese lead bytes.
 GARBLED = re.compile(r"(?<![a-zA-Z])[À-ÖØ-öø-ÿŒŠ]{3,}(?![a-zA-Z])|ƒ[^0-9 ]ƒ")
 FOREIGN_WORD = re.compile(r"(?<!\w)[a-zA-Z0-9_]*+[^\0-\x7f\xa0][\w\x80-\x9f\xa1-\uffff]*")
+
+Block = tuple[np.ndarray, np.ndarray, bytes]  # some rows' numbers, their ends, and their UTF-8
 
 
 def _split(lines: Iterable[str], separator: str, strict: bool = False) -> Any:
     """Return a `csv` reader. Files that were joined may have a byte order mark on any line."""
     unmarked = (line.removeprefix("\ufeff") for line in lines)
     return csv.reader(unmarked, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _words_and_ends(block: bytes) -> tuple[bytes, np.ndarray]:
+    """Return the little that is left of a block without its numerals, and where its lines end."""
+    characters = np.frombuffer(block, np.uint8)
+    places = np.flatnonzero(characters - NUMERALS[0] >= len(NUMERALS))  # Lower bytes wrap round.
+    words = characters.take(places)
+    return words.tobytes(), places[words == ord("\n")] + 1
 
 
 def _is_one_of(characters: np.ndarray, wanted: bytes) -> np.ndarray:
@@ -91,24 +101,21 @@ class TextTable(TableWithHeaderRow):
         otherwise = LIKELY_COMMA if self.separator == ";" else None
         self.decimal = self.decimal or decimal_mark(inputs) or otherwise
 
-        # `data` holds the rows that wait for a chunk. For each there is a line's number and an end.
-        data, numbers, ends, count = bytearray(), [], [], 0
-        for more_numbers, more_ends, block in self._read_blocks(file):
-            numbers.append(more_numbers)
-            ends.append(more_ends + len(data))
-            data += block
-            count += len(more_numbers)
-            while count >= (size := self.chunk_rows):
-                all_numbers, all_ends = np.concatenate(numbers), np.concatenate(ends)
-                cut = all_ends[size - 1]
-                yield TextChunk(self, bytes(memoryview(data)[:cut]), all_numbers[:size])
-                del data[:cut]
-                numbers, ends, count = [all_numbers[size:]], [all_ends[size:] - cut], count - size
-        if count:
-            yield TextChunk(self, bytes(data), np.concatenate(numbers))
+        waiting: list[Block] = []
+        lacking = self.chunk_rows
+        for numbers, ends, data in self._read_blocks(file):
+            while len(numbers) >= lacking:  # This block fills a chunk, and is cut there.
+                cut = ends[lacking - 1]
+                yield TextChunk(self, [*waiting, (numbers[:lacking], ends[:lacking], data[:cut])])
+                numbers, ends, data = numbers[lacking:], ends[lacking:] - cut, data[cut:]
+                waiting, lacking = [], self.chunk_rows
+            waiting.append((numbers, ends, data))
+            lacking -= len(numbers)
+        if lacking < self.chunk_rows:
+            yield TextChunk(self, waiting)
 
-    def _read_blocks(self, file: IO[bytes]) -> Iterator[tuple[np.ndarray, np.ndarray, bytes]]:
-        """Yield some rows of data: their numbers, where each ends, and their text in UTF-8."""
+    def _read_blocks(self, file: IO[bytes]) -> Iterator[Block]:
+        """Yield the rows of data, each with the header's width."""
         number = self._skipped  # of the last line that was read
         with io.TextIOWrapper(file, self._encoding, newline="") as text:
             try:
@@ -116,8 +123,8 @@ class TextTable(TableWithHeaderRow):
                     text.readline()
                 while block := text.read(BLOCK_CHARACTERS) + text.readline():
                     before, data = number, block.encode()
-                    ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-                    if self._is_regular(data, ends):
+                    words, ends = _words_and_ends(data)
+                    if self._is_regular(data, words, ends):
                         number += len(ends)
                         yield np.arange(before, number) + 1, ends, data
                         continue
@@ -137,13 +144,12 @@ class TextTable(TableWithHeaderRow):
                 message = f"{self.name} is not all {self._encoding} after row {number}."
                 raise TableError(f"{message} Give its --encoding.") from None
 
-    def _is_regular(self, block: bytes, ends: np.ndarray) -> bool:
+    def _is_regular(self, block: bytes, words: bytes, ends: np.ndarray) -> bool:
         """Return whether each line of a block is surely a row of data with the header's width.
 
         This is the guard. It never splits the block, which would take longer than parsing it.
         """
         separator, characters = self.separator.encode(), np.frombuffer(block, np.uint8)
-        words = block.translate(None, NUMERALS)  # Little is left of a table of numbers.
         marks = words.translate(None, bytes(range(256)).translate(None, separator + b'"\r\n'))
 
         # With only its separators and line ends, the block must look like a perfect table.
@@ -172,7 +178,7 @@ class TextTable(TableWithHeaderRow):
 
     def _bare(self, words: bytes) -> str:
         """Return some text without its case, quotes and padding, to spot a repeated header."""
-        padding = b'"' if self.separator == "\t" else b'"\t'
+        padding = b' "' if self.separator == "\t" else b' "\t'
         return words.translate(None, padding).decode().replace("\xa0", "").casefold()
 
     def _tidy_line(self, cells: list[str]) -> bytes:
@@ -187,7 +193,9 @@ class TextChunk(Chunk):
     From the next chunk on, it is kept as text from the start.
     """
 
-    def __init__(self, table: TextTable, data: bytes, rows: np.ndarray) -> None:
+    def __init__(self, table: TextTable, blocks: Sequence[Block]) -> None:
+        numbers, _, texts = zip(*blocks, strict=True)
+        data, rows = b"".join(texts), np.concatenate(numbers)
         self._read_csv = functools.partial(
             pd.read_csv,
             sep=table.separator,

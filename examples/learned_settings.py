@@ -37,9 +37,9 @@ names = "rates", "slope", "trust", "sharpness"
 logs = {name: jnp.log(jnp.array(getattr(defaults, name), "float32")) for name in names}
 before = error(logs, *test)
 
-optimizer = optax.adam(0.1)
+optimizer = optax.adam(0.2)
 state = optimizer.init(logs)
-for _ in range(30):
+for _ in range(15):
     gradient, _ = gradient_and_logits(logs, *train)
     updates, state = optimizer.update(gradient, state)
     logs = optax.apply_updates(logs, updates)

@@ -22,8 +22,8 @@ from jaxcl import (
 )
 
 random = np.random.default_rng(0)
-STREAMS, X = random.uniform(-1, 1, (4, 5, 3)).astype("f4"), random.normal(size=(20, 3)).astype("f4")
-Y, SPLIT = np.arange(20) % 2, PartitionSpec("u")
+STREAMS, X = random.uniform(-1, 1, (4, 6, 3)).astype("f4"), random.normal(size=(24, 3)).astype("f4")
+Y, SPLIT = np.arange(24) % 2, PartitionSpec("u")
 
 
 def scanned(rows):
@@ -34,11 +34,11 @@ CALLS = {
     "ist": lambda put, mesh: ist.simulate(put(STREAMS), 4, mesh=mesh).weights,
     "ensemble": lambda put, mesh: (
         ensemble.simulate(
-            put(1 * (STREAMS > 0)), put(Y.reshape(4, 5)), 2, settings=ensemble.Hedge(0.5), mesh=mesh
+            put(1 * (STREAMS > 0)), put(Y.reshape(4, 6)), 2, settings=ensemble.Hedge(0.5), mesh=mesh
         ).logits
     ),
     "online": lambda put, mesh: (
-        online.simulate(put(STREAMS), put(Y.reshape(4, 5)), 2, mesh=mesh).logits
+        online.simulate(put(STREAMS), put(Y.reshape(4, 6)), 2, mesh=mesh).logits
     ),
     "rules": lambda put, mesh: rules.logits(
         rules.discriminant(stats.update(stats.init(1, 2, 3), put(X), put(Y), 0, mesh=mesh)), put(X)
@@ -100,7 +100,7 @@ def test_a_scan_from_init_under_shard_map():
     spread = jax.shard_map(own, mesh=sharding.mesh(), in_specs=split, out_specs=split)
     weights, counts = jax.jit(spread)(STREAMS, X, Y)
     assert_allclose(weights, ist.simulate(STREAMS, 4).weights, atol=1e-6)
-    assert counts.sum(0).tolist() == [10, 10]
+    assert counts.sum(0).tolist() == [12, 12]
 
 
 def test_a_mesh_of_several_hosts_needs_no_topology(monkeypatch):
@@ -109,5 +109,5 @@ def test_a_mesh_of_several_hosts_needs_no_topology(monkeypatch):
 
 
 def test_streams_that_are_split_along_their_steps(explicit):
-    split = jax.device_put(STREAMS[:, :4], NamedSharding(explicit, PartitionSpec(None, "u")))
-    assert_allclose(ist.simulate(split, 4).weights, ist.simulate(STREAMS[:, :4], 4).weights, 1e-5)
+    split = jax.device_put(STREAMS, NamedSharding(explicit, PartitionSpec(None, "u")))
+    assert_allclose(ist.simulate(split, 4).weights, ist.simulate(STREAMS, 4).weights, 1e-5)

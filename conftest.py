@@ -26,7 +26,8 @@ QUICK_COMPILING = (
     "--xla_cpu_parallel_codegen_split_count=1",  # Other workers already keep the cores busy.
 )
 # Each process traces a program again, even when it finds the compiled one in the cache. So tests
-# that share programs go to one worker. A test joins the first group whose pattern is in its id.
+# that share programs go to one worker. A test joins the first group whose pattern is in its file's
+# path or, failing that, in its name.
 # These groups are the slowest, and start first, so that no worker is left alone at the end.
 GROUPS = {
     "default flags": "test_default_flags",
@@ -59,8 +60,9 @@ def pytest_collection_modifyitems(config, items):
         return
     places = {}
     for item in items:
-        matches = (name for name in GROUPS if re.search(GROUPS[name], item.nodeid.lower()))
-        group = next(matches, item.nodeid.partition("::")[0])
+        path, _, test = item.nodeid.lower().partition("::")
+        found = (name for part in (path, test) for name in GROUPS if re.search(GROUPS[name], part))
+        group = next(found, path)
         item.add_marker(pytest.mark.xdist_group(group))
         places[item] = list(GROUPS).index(group) if group in GROUPS else len(GROUPS)
     items.sort(key=places.get)

@@ -70,10 +70,13 @@ def simulate(
         A `Run`. A row with a bad value is skipped, and flagged in the run's `status`.
 
     Example:
-        >>> votes = jnp.array([[[0, 1, 1], [2, 0, 0], [1, 2, 2]] * 5])  # Only the first is right.
-        >>> run = simulate(votes, votes[..., 0], classes=3, window=10)
+        Five users each label 70 rows. Of five experts, only the first is right:
+
+        >>> y = jnp.tile(jnp.arange(70) % 3, (5, 1))
+        >>> votes = jnp.stack([y] + 4 * [(y + 1) % 3], -1)
+        >>> run = simulate(votes, y, classes=3)
         >>> run.predictions[0, :2].tolist(), run.predictions[0, -3:].tolist()
-        ([1, 0], [0, 2, 1])
+        ([1, 2], [1, 2, 0])
     """
     votes, y = jnp.asarray(votes), jnp.asarray(y)
     check_count("classes", classes, least=2)

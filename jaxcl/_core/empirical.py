@@ -52,6 +52,8 @@ ROWS_TO_CALIBRATE = 3.5
 # `KNEES`, for the discriminant: log loss 0.310 -> 0.330.
 # `final_spread`, for a shared covariance: the interval holds on 11 -> 7 problems.
 # `final_spread`, for the rows that folds leave out: forecast off by 1.50 -> 1.62 points.
+# `calibration._reliability`, on two or three rows a class: the gap between confidence and accuracy
+#   in `benchmarks.few_rows` is 6.7 -> 8.6 points, though log loss is 0.81 -> 0.78.
 # `held_out.fine_turns`: forecast off by 1.33 -> 1.46 points.
 # `novelty._excess_by_parts`, against the estimate by traces: the same mean rate of false alarms,
 #   but asked for 1%, the worst is 2.6 -> 4.0%.

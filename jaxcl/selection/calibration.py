@@ -92,7 +92,17 @@ def guess_temperature(scorer: Scorer, moments: Moments) -> float:
     unevenness = (scores**2).sum() / trace**2 - 1 / freedom
     dimensions = (1 + 2 / freedom) * (1 - 1 / freedom) / unevenness if unevenness > 1e-6 else np.inf
     dimensions = min(max(dimensions, 1), np.count_nonzero(moments.variances), freedom * len(some))
-    return float(trace / freedom / (2 * dimensions**0.5))
+    return float(trace / freedom / (2 * dimensions**0.5) / _reliability(moments))
+
+
+def _reliability(moments: Moments) -> float:
+    """Return twice the share of the class means' variance that is not chance; 1 if unknown."""
+    classes = moments.by_class
+    present = classes.weights > 0
+    chance = moments.covariance("class").trace() * (1 / classes.counts[present]).mean()
+    if chance == 0:
+        return 1.0
+    return 2 * max(1 - chance / classes.means[present].var(0, ddof=1).sum(), 0.1)
 
 
 def sets(logits: np.ndarray, outcomes: Outcomes | None, coverage: float) -> np.ndarray:

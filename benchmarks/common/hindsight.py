@@ -1,6 +1,5 @@
 """How every Gaussian rule that the default chooses among would have fared."""
 
-
 from jaxcl.rules import registry
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.search import in_groups, scores

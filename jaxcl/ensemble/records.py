@@ -43,7 +43,7 @@ def blank(learner: Learner, settings: Settings, equal: np.ndarray, signed: bool)
     # The basic variables are the first expert's weight, and the slack of each row.
     basis = np.r_[1, np.zeros(experts - 1), np.ones(tableau.window), 0].astype(np.int8)
     weights = np.pad(equal, (0, int(signed))).astype(np.float32)
-    record = {name: np.zeros((), np.int32) for name in COUNTS}
+    record: dict[str, np.ndarray] = {name: np.zeros((), np.int32) for name in COUNTS}
     record |= {"basis": np.tile(basis, (tableaus, 1)), "window": zeros((tableau.window, experts))}
     if tableau.gate:
         record |= {"queue": zeros((tableau.gate.batch, experts)), "queued": record["seen"]}

@@ -222,7 +222,7 @@ class StoredPopulation:
         ids.check_saved("users", self.users)
         check_choice("its method", self.options["method"], METHODS)
         require(set(self.added) < set(range(self.columns.count)), "its added experts do not fit")
-        classes = self.declared.union(itertools.compress(self.classes, self.met.any(0)))
+        classes = self.declared.union(itertools.compress(self.classes, self.met.sum(0)))
         require(None not in classes and ids.ordered(classes) == self.classes, "its classes differ")
         require((self.tallies <= self.tallies[:, :1]).all(), "a user has more mistakes than rows")
         sizes, keys = (len(self.users) + 1, len(self.empty.contrasts.all)), [np.zeros(0, int)]

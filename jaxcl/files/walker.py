@@ -117,7 +117,7 @@ def _kind_of_node(cls: Any) -> str:
             return kind
     if CONTAINERS.get(container_name(cls)) is cls:
         return "container"
-    if COLLECTIONS.get(cls.__name__) is cls:
+    if cls in COLLECTIONS.values():
         return cls.__name__
     raise TypeError(f"a value of type {cls.__name__} cannot be saved")
 

@@ -6,7 +6,12 @@ import jax
 import numpy as np
 from numpy.testing import assert_allclose
 
-from jaxcl import ist, runners, sharding, stats
+from jaxcl import ensemble, ist, runners, sharding, stats
+
+
+def votes_and_labels(key):
+    rows = jax.random.bernoulli(key, shape=(30, 4)).astype(int)
+    return rows[:, 1:], rows[:, 0]
 
 
 def main(address, rank):
@@ -27,10 +32,9 @@ def main(address, rank):
 
     # With no mesh each process works alone, in however many chunks.
     assert runners.sweep(lambda a: a, {"a": range(4)}).tolist() == [0, 1, 2, 3]
+    options = {"classes": 2, "settings": ensemble.Hedge(0.5)}  # Hedge is quick to compile.
     alone, spread = (
-        runners.simulate_users(
-            lambda key: jax.random.uniform(key, (9, 3)) - 0.5, 4, chunk=2, mesh=own, window=4
-        )
+        runners.simulate_users(votes_and_labels, 4, chunk=2, mesh=own, **options)
         for own in (None, jax.make_mesh((mesh.size,), ("u",)))
     )
     assert not np.allclose(alone.weights[:2], alone.weights[2:])

@@ -159,7 +159,7 @@ def test_gradients_match_finite_differences(x64):
         return jnp.sin(run.logits).sum() + (run.weights**2).sum()
 
     (leaves, structure), gradients = jax.tree.flatten(given), jax.tree.leaves(loss(given)[1])
-    for index, gradient in enumerate(gradients):
+    for index, gradient in enumerate(jax.device_get(gradients)):
         step = 1e-7 * (1 + random.random(gradient.shape))
         up, down = (
             loss(

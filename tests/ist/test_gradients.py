@@ -13,7 +13,7 @@ INPUTS = (
     np.tanh(random.normal(0.2, 1, (2, 25, 5))),
     random.uniform(0.2, 0.5, (2, 25)),
     random.uniform(1, 2, 5),
-    0.3,
+    np.array(0.3),
 )
 PROBE = random.normal(size=25)
 
@@ -29,7 +29,7 @@ def test_gradients_match_finite_differences(x64, history):
         return run.objective.sum() + (run.weights @ PROBE[:5]).sum() + scores
 
     evaluate = jax.jit(jax.value_and_grad(outputs, range(4)))
-    gradients = evaluate(*INPUTS)[1]
+    gradients = jax.device_get(evaluate(*INPUTS)[1])
     for index, gradient in enumerate(gradients):
         direction = np.random.default_rng(index).normal(size=np.shape(INPUTS[index]))
         up, down = (
@@ -55,7 +55,7 @@ def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
         return run.objective.sum() + (run.scores**2).sum() + (run.snapshots**2).sum()
 
     evaluate = jax.jit(jax.value_and_grad(outputs, range(3)))
-    for index, gradient in enumerate(evaluate(*inputs)[1]):
+    for index, gradient in enumerate(jax.device_get(evaluate(*inputs)[1])):
         step = 1e-9 * random.normal(size=gradient.shape)
         up, down = (
             evaluate(*inputs[:index], inputs[index] + sign * step, *inputs[index + 1 :])[0]

@@ -103,7 +103,8 @@ def test_gradients_in_the_settings_and_the_features_match_finite_differences():
     point = jax.tree.map(
         np.float64, (Settings((0.01, 0.1), label_memories=0.5, features=14), X[:1])
     )
-    (leaves, structure), slopes = jax.tree.flatten(point), jax.tree.leaves(loss(point)[1])
+    leaves, structure = jax.tree.flatten(point)
+    slopes = jax.device_get(jax.tree.leaves(loss(point)[1]))
     for at, (leaf, slope) in enumerate(zip(leaves, slopes, strict=True)):
         move = 1e-7 * leaf * random.normal(size=leaf.shape)
         up, down = (

@@ -173,6 +173,7 @@ def init(
         The state, for `step` or `simulate`.
 
     Example:
+        >>> from jaxcl.ensemble import weights
         >>> weights(init(experts=2, classes=3, window=10)).tolist()  # a row for each pair
         [[0.5, 0.5], [0.5, 0.5], [0.5, 0.5]]
     """
@@ -261,6 +262,7 @@ def step(
         `status` has the user's `Status` flags so far.
 
     Example:
+        >>> from jaxcl.ensemble import weights
         >>> state = init(experts=3, classes=2, window=10)
         >>> state, info = step(state, jnp.array([0, 1, 0]), 1)
         >>> int(info.prediction), int(weights(state).argmax())

@@ -16,7 +16,8 @@ SMALL, ALL = Settings(noises=(1e-4, 0.1), features=14), np.ones(Y.shape, bool)
 
 
 def simulated(X=X, y=Y, valid=ALL, **options):
-    return online.simulate(X, y, 3, SMALL, valid, **options)
+    """Return the run in NumPy, where looking at it compiles nothing."""
+    return jax.device_get(online.simulate(X, y, 3, SMALL, valid, **options))
 
 
 def test_streams_on_a_mesh_equal_one_stream_a_row_at_a_time():
@@ -56,7 +57,8 @@ def test_a_late_label_is_unknown_until_it_comes():
 
 def test_a_reversed_rule_is_marked_though_the_mixture_was_still_improving():
     rows = np.random.default_rng(5).normal(size=(20, 1280, 2)).astype("f4")
-    drifts = online.simulate(rows, (rows[..., 0] > 0) ^ (np.arange(1280) >= 1200), 2).drifts
+    y = (rows[..., 0] > 0) ^ (np.arange(1280) >= 1200)
+    drifts = np.array(online.simulate(rows, y, 2).drifts)
     assert not drifts[:, :1200].any()
     assert drifts.any(1).sum() >= 18  # In one stream of 70, the members turn before the mixture.
 
@@ -84,8 +86,9 @@ def test_no_rank_is_promoted(delay):
 
 def test_a_grown_state_keeps_what_it_learned_until_new_columns_need_new_tiles():
     state = jax.tree.map(lambda leaf: leaf[0], simulated().state)
-    before, wider = online.scores(state, X[1]), np.pad(X[1], ((0, 0), (0, 2)))
-    roomy, retiled = (online.scores(online.grow(state, 5, 4, used), wider) for used in (3, 5))
+    scores, wider = jax.jit(online.scores), np.pad(X[1], ((0, 0), (0, 2)))
+    before = scores(state, X[1])
+    roomy, retiled = (np.array(scores(online.grow(state, 5, 4, used), wider)) for used in (3, 5))
     assert_allclose(roomy[..., :3], before, atol=1e-4)
     tiles = len(SMALL.noises)
     assert not retiled[:, tiles].any()

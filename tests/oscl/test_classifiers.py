@@ -64,16 +64,17 @@ def test_tasks_that_lack_classes():
     X, y, task = FRESH
     has = np.array([[1, 1, 0], [0, 0, 1], [0, 0, 0]], bool)
     problem = oscl.population(3 * TRUTH.means, TRUTH.covariances, TRUTH.counts * has)
-    assert problem.cell_index.tolist() == [
+    cell_index, valid = jax.device_get(jax.jit(lambda p: (p.cell_index, p.valid))(problem))
+    assert cell_index.tolist() == [
         [0, 1, -1, -1, -1, -1],
         [0, -1, -1, 5, -1, -1],
         [1, -1, -1, 5, -1, -1],
     ]
-    assert np.argwhere(problem.valid).tolist() == [[0, 0]]
+    assert np.argwhere(valid).tolist() == [[0, 0]]
     fit = optimize(problem, np.array([1.0, 0, 0]))
     assert not fit.status.any()
-    assert not fit.labels[np.asarray(problem.cell_index) < 0].any()
-    assert not error(problem, fit.labels)[~np.asarray(problem.valid)].any()
+    assert not fit.labels[cell_index < 0].any()
+    assert not error(problem, fit.labels)[~valid].any()
     classifier, X = oscl.classifier(problem, optimize(problem)), X + 2 * TRUTH.means[task, y]
     assert (np.asarray(oscl.predict(classifier, X)) == y)[has[task, y]].mean() > 0.9
     assert has[task, oscl.predict(classifier, X, task)][task < 2].all()

@@ -1,7 +1,8 @@
 """What each further row of a numeric CSV costs `jaxcl learn`, beside `pandas.read_csv`.
 
 Each is timed on a table and on one four times as long. The difference leaves out what is paid
-only once, such as choosing a rule and saving the model.
+only once, such as choosing a rule and saving the model. It runs on one core, since pandas reads
+on several and jaxcl does not.
 """
 
 import contextlib
@@ -61,4 +62,4 @@ def main(arguments):
 
 if __name__ == "__main__":
     quick = {"rows": 2**15, "styles": ["6 digits"]}
-    harness.run(main, quick=quick, rows=2**17, columns=20, styles=list(STYLES))
+    harness.run(main, quick=quick, one_core=True, rows=2**17, columns=20, styles=list(STYLES))

@@ -4,6 +4,7 @@ They are a class of their own, so that a saved model can predict without importi
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from jaxcl._core import choices
@@ -28,7 +29,8 @@ from jaxcl.tables.schema import COLUMN_NAMES, Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
 BYTES = Constraint("a size", lambda _: True, lambda name, value: parse_bytes(value, name))
-WEIGHTS = NONE | mapping_of(number("[0, inf)"))
+WEIGHT = number("[0, inf)")
+WEIGHTS = NONE | mapping_of(replace(WEIGHT | BOOLEAN, words=WEIGHT.words))  # A mask will do too.
 FEATURE_MAP = instance(FourierMap, "a model's feature_map_") | NONE
 
 

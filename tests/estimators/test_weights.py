@@ -207,3 +207,12 @@ REFUSALS = {
 def test_bad_weights_are_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         REFUSALS[message]()
+
+
+def test_a_mask_of_booleans_weights_as_ones_and_zeros_do():
+    X, y, task = blobs()
+    by_mask, by_numbers = (
+        ContinualClassifier(task_weights=weights).fit(X, y, task).predict_proba(X)
+        for weights in ({0: True, 1: False}, {0: 1.0, 1: 0.0})
+    )
+    assert_allclose(by_mask, by_numbers)

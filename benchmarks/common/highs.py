@@ -1,4 +1,4 @@
-"""HiGHS on the sliding-window program: cold, as an oracle, and hot-started, as the peer."""
+"""HiGHS on IST's sliding-window program: cold, as an oracle, and hot-started, as the peer."""
 
 import time
 
@@ -9,7 +9,8 @@ INFINITY = highspy.kHighsInf
 DUAL_SIMPLEX, PRIMAL_SIMPLEX = 1, 4
 
 
-def _solver(**options):
+def new_solver(**options):
+    """A silent solver. Presolve only slows programs as small as these."""
     solver = highspy.Highs()
     for name, value in {"output_flag": False, "presolve": "off", **options}.items():
         solver.setOptionValue(name, value)
@@ -20,7 +21,7 @@ class DualForm:
     """Maximise `margins . y - t` over `0 <= y <= 1` with `A' y <= t`: a column for each row."""
 
     def __init__(self, experts, **options):
-        self.solver = _solver(**options)
+        self.solver = new_solver(**options)
         self.every = np.arange(experts, dtype=np.int32)
         self.oldest = np.array([1], np.int32)
         for _ in range(experts):
@@ -41,7 +42,7 @@ class PrimalForm:
     """Minimise the sum of slacks with `A a + slack >= margins`: a row and a slack for each row."""
 
     def __init__(self, experts, **options):
-        self.solver = _solver(**options)
+        self.solver = new_solver(**options)
         self.every = np.arange(experts, dtype=np.int32)
         self.oldest = np.array([1], np.int32), np.array([experts], np.int32)
         self.solver.addVars(experts, np.zeros(experts), np.full(experts, INFINITY))

@@ -42,6 +42,10 @@ class FloatIdsWarning(UserWarning):
     """Task or user ids are floats, so they may have been meant as weights."""
 
 
+class NumericLabelsWarning(UserWarning):
+    """A table's labels are whole numbers that seldom repeat, so they may be amounts."""
+
+
 def warn(message: str | Warning) -> None:
     """Warn from the first frame outside jaxcl."""
     frame, level = inspect.currentframe(), 1

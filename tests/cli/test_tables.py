@@ -108,4 +108,35 @@ def test_a_label_column_of_distinct_floats_is_refused_with_the_size(jaxcl):
     table = "a,kind\n" + "".join(
         f"1,{value}\n" for value in np.random.default_rng(0).random(50_000)
     )
-    assert "would need" in jaxcl("learn model - --label kind", table.encode(), fails=True).err
+    command = "learn model - --label kind --categorical kind"
+    assert "would need" in jaxcl(command, table.encode(), fails=True).err
+
+
+def with_labels(labels):
+    return ("a;price\n" + "".join(f"{at % 7};{x}\n" for at, x in enumerate(labels))).encode()
+
+
+@pytest.mark.parametrize("online", ["", "--online"])
+@pytest.mark.parametrize("rows", [8, 300])
+@pytest.mark.parametrize(
+    "spelling", ["{}.25", "{},25", "${}", "{}.50 €", "EUR 1,{:03}.10", "1.{}1e-05"]
+)
+def test_prices_are_refused_as_classes(jaxcl, spelling, rows, online):
+    table = with_labels(map(spelling.format, range(rows)))
+    assert "--quantiles" in jaxcl(f"learn model - --label price {online}", table, fails=True).err
+    assert not Path("model").exists()
+
+
+def test_prices_are_counted_across_chunks(jaxcl, monkeypatch):
+    monkeypatch.setattr(_table, "MOST_ROWS", 12)
+    table = with_labels(f"{at // 4}.5" for at in range(100))
+    assert "--quantiles" in jaxcl("learn model - --label price", table, fails=True).err
+
+
+def test_numbers_that_may_be_classes_are_learned(jaxcl):
+    ratings, codes = [at % 10 / 2 for at in range(40)], [f"250.{at}" for at in range(1, 31)]
+    assert "warning" not in jaxcl("learn ratings - --label price", with_labels(ratings)).err
+    assert "--quantiles" in jaxcl("learn ids - --label price", with_labels(range(30))).err
+    jaxcl("learn codes - --label price --categorical price", with_labels(codes))
+    jaxcl("learn codes - --label price", with_labels(["251.1"]))
+    assert [len(load(name).classes_) for name in ("ratings", "ids", "codes")] == [10, 30, 31]

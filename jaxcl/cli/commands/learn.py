@@ -40,7 +40,7 @@ def learn(
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
     from jaxcl.cli import feeding, models
-    from jaxcl.tables import inputs, readers, roles, schema
+    from jaxcl.tables import amounts, inputs, readers, roles, schema
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
@@ -58,23 +58,28 @@ def learn(
             if not hasattr(other, "feature_map_"):
                 raise ValueError(f"{map_of} has not learned with --set rule=kernel")
             adapter.model.set_params(rule="kernel", feature_map=other.feature_map_)
-        for option, names in {"text": text, "categorical": categorical}.items():
+        label_at = table.find(label)
+        as_categories = [name for name in categorical or () if table.find(name) != label_at]
+        are_classes = len(as_categories) < len(categorical or ())  # The label is named among them.
+        for option, names in {"text": text, "categorical": as_categories}.items():
             new = [table.columns[table.find(name)] for name in names or ()]
             if every := [*dict.fromkeys([*schema.listed(getattr(adapter.model, option)), *new])]:
                 adapter.model.set_params(**{option: every})
 
         others = [None if name is None else table.find(name) for name in (task, groups, weight)]
         task_at, groups_at, weight_at = others
-        label_at = table.find(label)
         if weight_at is not None and weight_at in (label_at, task_at, groups_at):
             fault = f"column {weight!r} cannot be --weight and have another role"
             raise ValueError(f"{table.name}: {fault}")
         features = adapter.inputs(table, adapter.model, [label_at, *others])
 
         def arguments(chunk: Any) -> dict[str, Any]:
+            y = roles.ids(chunk, label_at, adapter.classes)
+            if not are_classes:
+                amounts.check_are_classes(y, adapter.classes, table.columns[label_at])
             found = {
                 "X": features.read(chunk),
-                "y": roles.ids(chunk, label_at, adapter.classes),
+                "y": y,
                 "task": roles.owners(chunk, task_at, task_name, adapter.owners),
                 "groups": roles.owners(chunk, groups_at, None, ()),
                 "sample_weight": None if weight_at is None else roles.weights(chunk, weight_at),

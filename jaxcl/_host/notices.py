@@ -26,6 +26,10 @@ class WildRowWarning(UserWarning):
         self.row, self.column, self.what = row, column, what
 
 
+class FillCodeWarning(WildRowWarning):
+    """A fill code such as -9999 lies far outside its column, and is taken as a gap."""
+
+
 class NewCategoryWarning(UserWarning):
     """Rows to predict hold categories that were never learned."""
 

@@ -15,8 +15,9 @@ import pandas as pd
 from jaxcl._core.containers import container
 from jaxcl._host.ids import listing
 from jaxcl._host.limits import check_limit
-from jaxcl._host.notices import NewCategoryWarning, warn
+from jaxcl._host.notices import FillCodeWarning, NewCategoryWarning, warn
 from jaxcl.features.encoding import Encoding
+from jaxcl.features.fill_codes import is_netcdf
 from jaxcl.tables import sentences
 from jaxcl.tables.faults import CellError, ColumnsError
 from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, texts_as_frame
@@ -136,6 +137,18 @@ def read_rows_to_predict(
     return replace(rows, has_gaps=True)
 
 
+def warn_of_fill_codes(rows: Rows, taken: np.ndarray) -> None:
+    """Say that some cells are `taken` as gaps, if any are. It has the shape of `rows.X`."""
+    if count := np.count_nonzero(taken):
+        row, column = divmod(int(taken.argmax()), taken.shape[1])
+        what = (
+            f"{rows.X[row, column]:.8g} is a fill code that lies far outside the column's other "
+            "values, so it is taken as a gap"
+        ) + (f". {count:,} cells in all hold such codes" if count > 1 else "")
+        where = f"row {row}, column {rows.schema.describe(column)}"
+        warn(FillCodeWarning(f"X, {where}: {what}.", row, column, what))
+
+
 def expects_only_numbers(schema: Schema | None, encoding: Encoding | None, options: Any) -> bool:
     """Return whether neither the options nor what was learned call for categories or text."""
     is_learned = (schema and schema.text) or (encoding and encoding.categories)
@@ -219,7 +232,8 @@ def _checked(rows: Rows, options: Any) -> Rows:
     with np.errstate(all="ignore"):
         if flat @ flat <= LARGEST_VALUE**2:  # This one pass clears nearly every input.
             return rows
-    if faults := bad_values(X, options.missing == "impute"):
+    codes = is_netcdf(X)
+    if faults := bad_values(np.where(codes, 0, X), options.missing == "impute"):
         row, column = min((fault.row, fault.column) for fault in faults)
         value = X[row, column]
         advice = f"Values must be finite and at most {LARGEST_VALUE:g} in size"
@@ -228,6 +242,7 @@ def _checked(rows: Rows, options: Any) -> Rows:
             found, advice = "NaN", "To take gaps, set missing='impute'"
         place = f"row {row}, column {rows.schema.describe(column)}"
         raise ColumnsError(f"X holds {found} in {place}. {advice}.", faults)
+    warn_of_fill_codes(rows, codes)
     # Rows are hashed by their bits, so every gap must be the same NaN.
-    gaps = np.isnan(X)
+    gaps = np.isnan(X) | codes
     return replace(rows, X=np.where(gaps, np.nan, X), has_gaps=bool(gaps.any()))

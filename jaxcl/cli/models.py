@@ -1,4 +1,4 @@
-"""Model files as the commands use them: opened for some use, locked, and saved.
+"""Model files as the commands use them: opened for some use, and saved.
 
 A *use* is a command or an option, such as `"merge"` or `"--task"`. Each adapter lists the uses that
 its estimator has, and a model is refused for any other.
@@ -8,10 +8,8 @@ import contextlib
 import json
 import os
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
 import jax
 
 from jaxcl import sharding
@@ -20,6 +18,7 @@ from jaxcl.cli.adapters import ADAPTERS, Adapter
 from jaxcl.cli.findings import counted
 from jaxcl.estimators.options import checked_options
 from jaxcl.files.saving import read, save
+from jaxcl.files.updates import remember
 
 CACHE_BYTES = 2**27  # Past this size, the programs that were used longest ago are deleted.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # `--set` takes either spelling.
@@ -43,28 +42,6 @@ def start_jax() -> None:
     warnings.filterwarnings("ignore", module=r"jax\._src\.(compiler|lru_cache)$")
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    """Make other commands wait before they update this model. Readers need no lock."""
-    path = path.resolve()
-    if not path.parent.is_dir():
-        raise ValueError(f"the folder {path.parent} does not exist")
-    # Whoever may replace the model must be able to open its lock, which holds nothing.
-    lock = filelock.FileLock(path.with_name(f".{path.name}.lock"), mode=0o666)
-    try:
-        held = lock.acquire(blocking=False)
-    except filelock.Timeout:
-        say(f"Waiting for another command to finish with {path.name}.")
-        held = lock.acquire()
-    except PermissionError:
-        if not os.path.exists(lock.lock_file):
-            raise ValueError(f"the folder {path.parent} may not be written to") from None
-        advice = "If no command is using the model, delete it"
-        raise ValueError(f"{lock.lock_file} belongs to another user. {advice}.") from None
-    with held:
-        yield
-
-
 def open_model(
     path: Path, *uses: str, may_be_empty: bool = False, text_model: str | None = None
 ) -> Adapter:
@@ -77,7 +54,7 @@ def open_model(
         text_model: For `predict` and `evaluate`: a sentence model to use instead of the saved one.
     """
     start_jax()
-    kind, saved = read(path)
+    kind, saved, checksum = read(path)
     for use in uses:
         if kind not in (kinds := _kinds_with(use)):
             needed = " or ".join(map(_with_article, kinds))
@@ -89,9 +66,12 @@ def open_model(
     if only_predicts and "missing" in options:
         options |= {"missing": "impute", "text_model": text_model or options.get("text_model")}
     try:
-        return ADAPTERS[kind](options, learned, only_predicts)
+        adapter = ADAPTERS[kind](options, learned, only_predicts)
     except TypeError as error:  # The file names an option that the estimator does not have.
         raise ValueError(f"{path} is damaged: {error}") from None
+    if not only_predicts:
+        remember(adapter.model, path, checksum)
+    return adapter
 
 
 def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
@@ -105,6 +85,7 @@ def open_to_learn(path: Path, settings: list[str], *uses: str) -> Adapter:
         adapter = open_model(path, *uses, may_be_empty=True)
     elif kinds := _kinds_with(*uses):
         adapter = ADAPTERS[kinds[0]]({}, None)
+        remember(adapter.model, path, "no file")
     else:
         raise ValueError(f"{' and '.join(uses[1:])} cannot be used together")
     if "missing" in (names := adapter.model.get_params()):

@@ -45,6 +45,7 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
     """The base of every estimator. docs/architecture.md shows how to add one."""
 
     _learned: Learned | None = None
+    _files: Mapping[Any, str] = {}  # the checksums that `files.updates` remembers
 
     @property
     def state_(self) -> Any:

@@ -32,6 +32,7 @@ class Contents:
     description: Any
     tensors: dict[str, np.ndarray]
     version: int = VERSION
+    checksum: str = ""  # of the file that they were read from
 
     def __post_init__(self) -> None:
         # An empty tensor takes no room in a file, but each of its rows would become an object.
@@ -40,8 +41,8 @@ class Contents:
         require(rows < 2**20 + 2 * sum(x.nbytes for x in tensors), "it has too many empty rows")
 
 
-def write(path: Path, contents: Contents) -> None:
-    """Write a file. Whatever happens, the path then holds the old file or the new one, whole."""
+def write(path: Path, contents: Contents) -> str:
+    """Replace a file, whole or not at all, and return the new file's checksum."""
     # The description grows with the ids, and safetensors limits its header, so it is a tensor too.
     text, version = json.dumps(contents.description).encode(), str(contents.version)
     tensors = {name: np.asarray(tensor, order="C") for name, tensor in contents.tensors.items()}
@@ -55,6 +56,7 @@ def write(path: Path, contents: Contents) -> None:
         cause = getattr(error, "strerror", None) or error
         number = getattr(error, "errno", None) or errno.EIO
         raise OSError(number, f"{path} was not written: {cause}") from None
+    return metadata["sha256"]
 
 
 def read(path: Path) -> Contents:
@@ -82,7 +84,7 @@ def read(path: Path) -> Contents:
         raise ValueError(f"{path} {ALTERED}")
     with as_damage(path):
         text = in_header if version == "1" else tensors.pop("description").tobytes()
-        return Contents(json.loads(text), tensors, int(version))
+        return Contents(json.loads(text), tensors, int(version), metadata["sha256"])
 
 
 @contextlib.contextmanager
@@ -100,6 +102,15 @@ def is_model(path: Path) -> bool:
     """Tell whether a file begins as a saved model does, even if the rest is damaged."""
     with path.open("rb") as file:
         return file.read(10)[4:] == SIGNATURE
+
+
+def saved_checksum(path: Path) -> str | None:
+    """Return the checksum that a file's header gives, or None if that cannot be read."""
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("sha256")
+    except safetensors.SafetensorError:
+        return None
 
 
 def _checksum(text: str, tensors: Mapping[str, np.ndarray]) -> str:

@@ -1,5 +1,6 @@
 """Save and load estimators, statistics, fitted rules and the states of solvers."""
 
+import contextlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -16,7 +17,7 @@ from jaxcl._core.forks import check_not_forked
 from jaxcl._host import ids
 from jaxcl.estimators import ESTIMATORS, estimator_named, kind_of
 from jaxcl.estimators.learned import BatchLog, Learned
-from jaxcl.files import disk_format, walker
+from jaxcl.files import disk_format, updates, walker
 from jaxcl.files.disk_format import Contents, as_damage
 
 # The public containers, and whether each loads with JAX's arrays, as its functions return it.
@@ -35,7 +36,7 @@ CONTAINERS = {
 }
 
 
-def save(model: Any, path: str | os.PathLike[str]) -> None:
+def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
     """Write a model to one file. Whatever happens, the path then holds the old file or the new one.
 
     A classifier's chosen settings and fitted rules are saved too, if a prediction has made them.
@@ -45,10 +46,14 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
             `State` or `Settings` of `ensemble` or `online`, or an `oscl.Problem`, `Fit` or
             `Classifier`. These containers may have leading axes, as `vmap` gives them.
         path: Where to write.
+        overwrite: Whether to replace whatever is there. By default, saving refuses to replace a
+            file that is no model, or one that has changed since this model was read from it or
+            last saved to it, since that would undo another's update.
 
     Raises:
         TypeError: If the model is none of those, or holds an object of your own class.
-        ValueError: If the model is unsound, so that the file could not be loaded again.
+        ValueError: If the file may not be replaced, or if the model is so unsound that it could
+            not be loaded again.
 
     Example:
         >>> import jaxcl, tempfile
@@ -64,9 +69,11 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     else:
         saved = ", ".join(["jaxcl's estimators", *CONTAINERS])
         raise TypeError(f"only {saved} can be saved, not {type(model).__name__}")
-    with as_damage(Path(path), "was not written, as it could not be read again ({})."):
+    path = Path(path)
+    with as_damage(path, "was not written, as it could not be read again ({})."):
         _decode(contents, copy=False)
-    disk_format.write(Path(path), contents)
+    with contextlib.nullcontext() if overwrite else updates.losing_nothing(model, path):
+        updates.remember(model, path, disk_format.write(path, contents))
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -81,25 +88,28 @@ def load(path: str | os.PathLike[str]) -> Any:
     Raises:
         ValueError: If the file is cut short, damaged, foreign or of a newer format.
     """
-    kind, value = read(Path(path))
+    kind, value, checksum = read(Path(path))
     with as_damage(Path(path)):
-        return estimator_named(kind).from_snapshot(*value) if kind in ESTIMATORS else value
+        model = estimator_named(kind).from_snapshot(*value) if kind in ESTIMATORS else value
+    updates.remember(model, Path(path), checksum)
+    return model
 
 
-def read(path: Path) -> tuple[str, Any]:
-    """Return a file's kind, and its container or its estimator's `snapshot`.
+def read(path: Path) -> tuple[str, Any, str]:
+    """Return a file's kind, its container or its estimator's `snapshot`, and its checksum.
 
     This builds no estimator, so it need not import scikit-learn.
     """
     contents = disk_format.read(path)
     with as_damage(path):
-        kind = contents.description["kind"]
+        kind, checksum = contents.description["kind"], contents.checksum
         check_choice("its kind", kind, (*ESTIMATORS, *CONTAINERS))
         if contents.version < disk_format.VERSION:
             from jaxcl.files import legacy  # It imports every learner.
 
             contents = _encode(kind, legacy.read(contents))
-        return kind, _decode(contents, convert=_to_jax if CONTAINERS.get(kind) else np.asarray)
+        convert = _to_jax if CONTAINERS.get(kind) else np.asarray
+        return kind, _decode(contents, convert=convert), checksum
 
 
 def _encode(kind: str, value: Any) -> Contents:

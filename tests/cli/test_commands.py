@@ -10,8 +10,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import ContinualClassifier, PersonalizedEnsemble, load, save, stats
-from jaxcl.cli import models
 from jaxcl.cli._app import COMMANDS, app
+from jaxcl.files.updates import locked
 from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
@@ -153,7 +153,7 @@ def test_a_second_command_waits_and_no_update_is_lost():
         "--task",
         "day",
     ]
-    with models.locked(Path("model")):
+    with locked(Path("model")):
         second = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         assert "Waiting" in second.stderr.readline()
         save(ContinualClassifier().fit(FEATURES, Y, 7), "model")
@@ -299,7 +299,7 @@ def test_a_page_replaces_no_model_table_or_link(jaxcl):
 
 
 def test_any_user_may_open_the_lock():
-    with models.locked(Path("model")):
+    with locked(Path("model")):
         assert Path(".model.lock").stat().st_mode & 0o666 == 0o666
 
 

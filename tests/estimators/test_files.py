@@ -147,9 +147,8 @@ jaxcl.save(model, {str(path)!r})"""
     assert path.read_bytes() == before
     if killed:
         assert result.returncode == -signal.SIGXFSZ
-        assert all(
-            each == path or each.match(".model.jaxcl.*.tmp") for each in path.parent.iterdir()
-        )
+        assert all(each == path or each.match(".model.jaxcl.*") for each in path.parent.iterdir())
+        jaxcl.save(jaxcl.load(path), path)  # The lock died with its holder.
     else:
         assert "was not written" in result.stderr
         assert list(path.parent.iterdir()) == [path]

@@ -31,10 +31,11 @@ def adapt(
     """
     from jaxcl._host.ids import listing
     from jaxcl.cli import feeding, models
+    from jaxcl.files.updates import locked
     from jaxcl.tables import readers, roles
 
     source = readers.Source(votes, tuple(ignore or ()), encoding, None, not no_header)
-    with models.locked(model), readers.read(source, [label]) as table:
+    with locked(model), readers.read(source, [label]) as table:
         adapter: Any = models.open_to_learn(model, settings or [], "adapt")
         if offline is not None and adapter.state:
             say(f"{model} exists, so --offline is not used: it starts a new model.")

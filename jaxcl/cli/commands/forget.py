@@ -19,11 +19,12 @@ def forget(
     """
     from jaxcl._host.ids import check_known, listing
     from jaxcl.cli import models
+    from jaxcl.files.updates import locked
     from jaxcl.tables.roles import like
 
     if not (uses := options.given(task_name=task_name, class_name=class_name, user_name=user_name)):
         raise ValueError("say what to forget, with --task-name, --class-name or --user-name")
-    with models.locked(model):
+    with locked(model):
         adapter = models.open_model(model, *uses)
         known_owners, classes = adapter.owners, adapter.classes
         owners = [like(each, known_owners) for each in task_name or user_name or ()]

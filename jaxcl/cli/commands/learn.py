@@ -40,6 +40,7 @@ def learn(
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
     from jaxcl.cli import feeding, models
+    from jaxcl.files.updates import locked
     from jaxcl.tables import amounts, inputs, readers, roles, schema
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
@@ -50,7 +51,7 @@ def learn(
         settings.append(f"text_model={json.dumps(name)}")
 
     source = readers.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
-    with models.locked(model), readers.read(source, [label]) as table:
+    with locked(model), readers.read(source, [label]) as table:
         inputs.check_label_is_a_name(table, label)
         adapter = models.open_to_learn(model, settings, "learn", *uses)
         if map_of is not None:

@@ -19,7 +19,8 @@ def merge(
 
     Example: jaxcl merge all.jaxcl north.jaxcl south.jaxcl
     """
-    from jaxcl.cli.models import locked, open_model, save_model
+    from jaxcl.cli.models import open_model, save_model
+    from jaxcl.files.updates import locked
 
     distinct = {path.resolve() for path in models}
     if len(distinct) < max(len(models), 2):

@@ -277,8 +277,8 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
     ) -> Self:
         """Become the model that never saw these rows. Give them just as `partial_fit` had them.
 
-        Rows that cannot have been learned are refused. But a large cell cannot tell one row from
-        others like it, and unlearning a row that was never learned corrupts the model.
+        A row is refused if it was not learned with this label, task and weight, or has been
+        unlearned already. In a cell of over 5,000 different rows, only a sample is checked.
 
         If a `batch_id` is given, it is forgotten too, so that its batch can be learned again.
 

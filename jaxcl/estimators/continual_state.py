@@ -21,7 +21,7 @@ from jaxcl.estimators.continual_options import ContinualOptions, budget_of
 from jaxcl.features.encoding import Encoding
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats import editing
-from jaxcl.stats.batch import RowsByPart, folds_of_groups, folds_of_rows, list_by_part
+from jaxcl.stats.batch import RowsByPart, hash_groups, hash_rows, list_by_part
 from jaxcl.stats.kernel import FEATURES, KernelStats
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import BOOKKEEPING, CELL, Store, key_of, label_of, pooled, task_of
@@ -139,14 +139,13 @@ class ContinualState(Summary):
         if len(self.store.parts) + len(used) > LIMITS["cells"]:  # Refuse before the slow listing.
             state._check_cells(key_of(task, label, 0)[used])
 
-        if groups is None:
-            fold = folds_of_rows(rows.X, folds, rows.has_gaps)
-        else:
+        hashes, for_folds = hash_rows(rows.X, rows.has_gaps)
+        if groups is not None:
             names, codes = ids.encode(groups, "groups", len(rows.X))
-            fold = folds_of_groups(list(map(str, names)), folds)[codes]
+            for_folds = hash_groups(list(map(str, names)))[codes]
         arrival = given.owner_codes * len(given.labels) + given.label_codes
-        rows_of = list_by_part(used, task, label, fold, arrival)
-        return state, RowsByPart(rows.X, rows_of, given.weights), tasks
+        rows_of = list_by_part(used, task, label, for_folds % folds, arrival)
+        return state, RowsByPart(rows.X, rows_of, given.weights, hashes=hashes), tasks
 
     def _with_ids(self, tasks: Iterable[Id], classes: Iterable[Id]) -> Self:
         """Return the state that has numbers for these tasks and classes too."""

@@ -1,6 +1,7 @@
 """Rows on their way into a store: each is given a fold, and each part's rows are summarised.
 
 A row's fold comes from a hash of the row, or of its group, so order and batching do not matter.
+Its *fingerprint* is 24 bits of that hash of the row, followed by the 32 bits of its weight.
 The hash is part of the file format: `unlearn` must find an old model's rows in their folds.
 
 `wild_values` points out values such as -9999 while their rows are still at hand.
@@ -17,7 +18,7 @@ import numpy as np
 from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_of, widths
+from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_of, tallied, widths
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
@@ -42,12 +43,14 @@ class RowsByPart:
         rows_of: For each part's key, the positions of its rows.
         weights: Each row's weight, or None if all are 1.
         copies: How many equal rows each one stands for, or None. Copies share the row's weight.
+        hashes: What `hash_rows` gives for X, or None if no fingerprints are wanted.
     """
 
     X: np.ndarray
     rows_of: dict[int, np.ndarray]
     weights: np.ndarray | None = None
     copies: np.ndarray | None = None
+    hashes: np.ndarray | None = None
 
     def counts(self) -> Counter[int]:
         """Count the rows of each part, by key."""
@@ -57,7 +60,7 @@ class RowsByPart:
         """Return the same rows, listed for a store that has one fold."""
         cells = keys_by(lambda key: key & CELL, self.rows_of).items()
         rows_of = {cell: np.concatenate([self.rows_of[x] for x in keys]) for cell, keys in cells}
-        return replace(self, rows_of=rows_of)
+        return replace(self, rows_of=rows_of, hashes=None)
 
     def pieces(
         self, expand: Expansion, features: int, filled: Sequence[int] = ()
@@ -108,8 +111,16 @@ class RowsByPart:
         if self.weights is not None:
             rows *= np.sqrt(weights)[:, None]
         typical = weights @ (weights if self.copies is None else weights / self.copies[some])
-        part = Part(count, weight, float(typical) / weight, rough + rest, spread)
+        prints = None if self.hashes is None else _prints(self.hashes[some], weights)
+        part = Part(count, weight, float(typical) / weight, rough + rest, spread, prints)
         return part, Scatter(rows) if len(rows) > 1 else Scatter.empty(len(width))
+
+
+def _prints(hashes: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    prints = hashes << 32 | weights.astype(np.float32).view(np.uint32)
+    if len(prints) == 1:
+        return np.array([prints, [1]])
+    return tallied(np.sort(prints), np.ones_like(prints))
 
 
 def list_by_part(
@@ -128,8 +139,11 @@ def list_by_part(
     return dict(zip(keys.tolist(), np.split(rows, starts[1:]), strict=True))
 
 
-def folds_of_rows(X: np.ndarray, folds: int, has_gaps: bool) -> np.ndarray:
-    """Return each row's fold, from a hash of its values."""
+def hash_rows(X: np.ndarray, has_gaps: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Return two hashes of each row's values: one for its fingerprint, and one for its fold.
+
+    They differ only if the batch shows that its rows differ in digits that the first leaves out.
+    """
     X = np.nan_to_num(X, nan=GAP) if has_gaps else X
     rounded = X.astype(np.float32, copy=False)
     hashes = _hash_bits(rounded)
@@ -137,21 +151,23 @@ def folds_of_rows(X: np.ndarray, folds: int, has_gaps: bool) -> np.ndarray:
         if max(X.max(), -X.min()) > COARSEST_STEP * 2**23:
             hashes += 3 * _hash_bits(((X - rounded) / COARSEST_STEP).astype(np.int32))
         # Columns such as 1 + 1e-9 * x are finer still, which only a batch of rows can show.
-        crowd = CROWDED * _distinct(hashes)
+        crowd = CROWDED * _distinct(hashes) if len(X) >= CROWDED else np.inf
         if crowd <= len(X) and crowd <= _distinct(_hash_bits(X)):
-            hashes = _hash_bits(X)
-    return _folds(hashes, folds)
+            return _shortened(hashes), _shortened(_hash_bits(X))
+    hashes = _shortened(hashes)
+    return hashes, hashes
 
 
-def folds_of_groups(names: Sequence[str], folds: int) -> np.ndarray:
-    """Return each group's fold, from a hash of its name."""
-    return _folds(np.array([zlib.crc32(name.encode()) for name in names], np.uint32), folds)
+def hash_groups(names: Sequence[str]) -> np.ndarray:
+    """Return a hash of each group's name, for its fold."""
+    return _shortened(np.array([zlib.crc32(name.encode()) for name in names], np.uint32))
 
 
-def _folds(hashes: np.ndarray, folds: int) -> np.ndarray:
+def _shortened(hashes: np.ndarray) -> np.ndarray:
+    """Stir 32 bits, and keep 24 of them."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
-    return ((hashes >> 8) % folds).astype(np.int64)
+    return (hashes >> 8).astype(np.int64)
 
 
 def _distinct(hashes: np.ndarray) -> int:

@@ -8,7 +8,17 @@ import numpy as np
 
 from jaxcl.stats.batch import Expansion, RowsByPart
 from jaxcl.stats.scatter import ROUNDING, Scatter, total
-from jaxcl.stats.store import Part, Store, combine, keys_by, label_of, pooled, task_of, widths
+from jaxcl.stats.store import (
+    Part,
+    Store,
+    combine,
+    joined_prints,
+    keys_by,
+    label_of,
+    pooled,
+    task_of,
+    widths,
+)
 
 # A float32 sum that falls to this share of what it was has about three digits left.
 LEAST_REMAINDER = 1e-4
@@ -59,7 +69,9 @@ def without_rows(
         for key in members:
             limits = store.limits[task_of(key)]
             for part, scatter, extremes in pieces[key]:
-                at_limit[task_of(key)] |= (extremes[0] <= limits[0]) | (extremes[1] >= limits[1])
+                # A feature that is worked out again may be rounded in another way.
+                least, greatest = limits + ROUNDING * widths(limits) * [[1], [-1]]
+                at_limit[task_of(key)] |= (extremes[0] <= least) | (extremes[1] >= greatest)
                 old, lost = parts.pop(key), [scatter]
                 _expect(known or _may_hold(old, part, limits), key)
                 if old.rows > part.rows and old.weight - part.weight > 1e-12 * old.weight:
@@ -107,7 +119,10 @@ def _expect(was_learned: bool, key: int) -> None:
 
 
 def _may_hold(part: Part, gone: Part, limits: np.ndarray) -> bool:
-    """Tell whether a part's weight and mean allow that some rows are among its own."""
+    """Tell whether a part's fingerprints, weight and mean allow that some rows are its own."""
+    prints = joined_prints(part, gone, -1)
+    if prints is not None and prints[1].min() < 0:
+        return False
     left = (part.weight - gone.weight) / part.weight
     if part.rows > gone.rows:
         return left > 1e-12
@@ -132,4 +147,4 @@ def _without_rounding(rest: Part, old: Part, limits: np.ndarray) -> Part:
     rounded = (rest.mean / step).round() * step
     value = np.select(list(np.abs(limits - rest.mean) < near), limits, rounded)
     spread = None if rest.spread is None else rest.spread * ~constant
-    return Part(rest.rows, rest.weight, typical, np.where(constant, value, rest.mean), spread)
+    return replace(rest, typical=typical, mean=np.where(constant, value, rest.mean), spread=spread)

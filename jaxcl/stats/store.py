@@ -40,6 +40,7 @@ ROOM_TO_GROW = 4
 PARTS_AT_ONCE = 1024  # Pooling more in one step would take much memory.
 TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
 FAINT = 1e-30  # A smaller deviation comes near to underflowing float32 itself.
+MOST_PRINTS = 1024  # for each part. Among more rows than that, a single stray one hardly matters.
 
 
 def key_of(task: Any, label: Any, fold: Any) -> Any:
@@ -76,6 +77,9 @@ class Part:
         mean: Their weighted mean, in float64 so that a large offset costs no precision.
         spread: Each column's standard deviation, and its *lean*: its third central moment over its
             second. One row has none, and nor has a part that began before file format 3.
+        prints: The rows' smallest different fingerprints, rising, above the number of rows that
+            have each. They show whether a row was learned. A part that began before file format 4
+            has none, and nor have the kernel rule's.
     """
 
     rows: int = checked(whole(1))
@@ -83,6 +87,7 @@ class Part:
     typical: float = checked(number("(0, inf)"))
     mean: np.ndarray = array("features")
     spread: np.ndarray | None = array(2, "features", low=[[0], [-LARGEST]], default=None)
+    prints: np.ndarray | None = array(2, None, kind="i", low=0, default=None)
 
     @property
     def has_spread(self) -> bool:
@@ -139,6 +144,28 @@ def pooled(parts: Sequence[Part]) -> Part:
     return Part(rows, weight, typical, anchor + shift, spread_of(second, third, unit))
 
 
+def joined_prints(a: Part, b: Part, sign: int = 1) -> np.ndarray | None:
+    """Add `b`'s fingerprints to `a`'s, or take them away. One that `a` lacks is then negative."""
+    if a.prints is None or b.prints is None:
+        return None
+    # A list that has been cut short says nothing of the fingerprints beyond its last.
+    known = [x.prints[0, -1] for x in (a, b) if x.prints is not None and x.prints[1].sum() < x.rows]
+    prints, copies = np.concatenate([a.prints, b.prints * [[1], [sign]]], 1)
+    order = prints.argsort(stable=True)
+    both = tallied(prints[order], copies[order])
+    both = both[:, : both[0].searchsorted(min(known), "right")] if known else both
+    both = both.compress(both[1], 1) if sign < 0 else both
+    return both if both.size else None
+
+
+def tallied(prints: np.ndarray, copies: np.ndarray) -> np.ndarray:
+    """Return the smallest of some sorted fingerprints, once each, above their summed copies."""
+    is_first = np.concatenate([[True], prints[1:] != prints[:-1]])
+    if not is_first.all():
+        prints, copies = prints[is_first], np.add.reduceat(copies, is_first.nonzero()[0])
+    return np.array([prints[:MOST_PRINTS], copies[:MOST_PRINTS]])
+
+
 def combine(a: Part, b: Part, sign: int = 1) -> tuple[Part, np.ndarray]:
     """Add `b`'s rows to `a`'s, or with the sign -1 take them away. This is Chan's update.
 
@@ -146,7 +173,9 @@ def combine(a: Part, b: Part, sign: int = 1) -> tuple[Part, np.ndarray]:
         The new part, and a row `shift` (1, features). The new part's scatter is `a`'s, plus `sign`
         times the sum of `b`'s and `shift' shift`.
     """
-    result = pooled([a, Part(sign * b.rows, sign * b.weight, b.typical, b.mean, b.spread)])
+    both = pooled([a, Part(sign * b.rows, sign * b.weight, b.typical, b.mean, b.spread)])
+    prints = joined_prints(a, b, sign)
+    result = Part(both.rows, both.weight, both.typical, both.mean, both.spread, prints)
     return result, (a.weight * b.weight / result.weight) ** 0.5 * (b.mean - a.mean)[None]
 
 

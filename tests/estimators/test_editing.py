@@ -9,6 +9,7 @@ from sklearn.exceptions import NotFittedError
 
 import jaxcl
 from jaxcl import ContinualClassifier
+from tests.answers import refused, reloaded
 from tests.estimators.samples import blobs
 
 X, Y, TASK = blobs(900, classes=4)
@@ -119,6 +120,42 @@ def test_rows_that_cannot_have_been_learned_are_refused(name):
     with pytest.raises(ValueError, match="never learned"):
         model.unlearn(*given)
     assert model.state_ is before
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_a_row_goes_only_once_and_only_as_it_came(name):
+    model = reloaded(fitted(name, FIRST)).merge(fitted(name, ~FIRST))
+    for row in range(690, 710, 2):
+        x, y, task = X[[row]], Y[[row]], TASK[[row]]
+        for stray in [(x, (y + 1) % 4, task), (x, y, 1 - task), (x + 1e-3, y, task)]:
+            with refused(model, "never learned"):
+                model.unlearn(*stray)
+        with refused(model, "never learned"):
+            model.unlearn(x, y, task, sample_weight=[0.9])
+        model.unlearn(x, y, task)
+        with refused(model, "never learned"):
+            model.unlearn(x, y, task)
+
+
+def test_equal_rows_go_as_often_as_they_came():
+    model = fitted("default").partial_fit(X[[0, 0]], Y[[0, 0]], task=TASK[0])
+    model.unlearn(X[[0, 0]], Y[[0, 0]], TASK[0]).unlearn(X[:1], Y[:1], TASK[0])
+    with refused(model, "never learned"):
+        model.unlearn(X[:1], Y[:1], TASK[0])
+
+
+def test_a_large_cell_has_bounded_fingerprints_that_catch_a_repeated_batch():
+    rows, y, _ = blobs(30_000, classes=2)
+    model, backwards = ContinualClassifier().fit(rows, y), ContinualClassifier()
+    for some in np.split(np.arange(30_000)[::-1], [1, 50, 20_000]):
+        backwards.partial_fit(rows[some], y[some])
+    for ours, theirs in zip(*(x.state_.store.ordered for x in (model, backwards)), strict=True):
+        assert ours.prints.shape == (2, 1024)
+        assert_array_equal(ours.prints, theirs.prints)
+    model.unlearn(rows[:20_000], y[:20_000]).partial_fit(rows[:9000], y[:9000])
+    model.unlearn(rows[8000:9000], y[8000:9000]).unlearn(rows[-30:], y[-30:])
+    with refused(model, "never learned"):
+        model.unlearn(rows[-30:], y[-30:])
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")

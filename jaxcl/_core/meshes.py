@@ -96,6 +96,16 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if empty else jax.set_mesh(None)
 
 
+def jit_on_cpu(function: Callable[..., T]) -> Callable[..., T]:
+    """Compile a small program with many branches, to which an accelerator only adds latency."""
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:  # `JAX_PLATFORMS` leaves out the CPU.
+        device = jax.local_devices()[0]
+    on_device = jax.sharding.make_single_device_sharding(device)
+    return jax.jit(function, in_shardings=on_device, out_shardings=on_device)
+
+
 def on_host(function: Function) -> Function:
     """Run a host function `without_mesh`, with its array arguments moved to automatic axes."""
 

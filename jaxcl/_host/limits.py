@@ -2,6 +2,11 @@
 
 import re
 
+import psutil
+
+from jaxcl._core.checks import format_bytes
+
+FEW_BYTES = 2**26  # For less than this, the system is not asked how much memory is free.
 LIMITS = {
     "features": 16_384,
     "a column's categories": 1_000,
@@ -26,6 +31,15 @@ def check_limit(what: str, size: int, advice: str) -> None:
     """Refuse a size past its limit."""
     if size > LIMITS[what]:
         raise ValueError(f"{what}: {size:,} is more than the limit of {LIMITS[what]:,}. {advice}")
+
+
+def check_memory(what: str, needed: int, advice: str) -> None:
+    """Refuse something that needs more bytes than the machine has free."""
+    if needed > FEW_BYTES and needed > (free := psutil.virtual_memory().available):
+        raise WouldNotFitError(
+            f"{what} would need {format_bytes(needed)}, and the machine has "
+            f"{format_bytes(free)} free. {advice}"
+        )
 
 
 def parse_bytes(amount: int | str, name: str = "memory") -> int:

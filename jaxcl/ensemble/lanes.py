@@ -25,6 +25,7 @@ from jaxcl._core.checks import require
 from jaxcl._core.containers import LARGEST, container
 from jaxcl._core.forks import check_not_forked
 from jaxcl._core.loops import put, take
+from jaxcl._core.meshes import jit_on_cpu
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._core.padding import bucket, padded
 from jaxcl.ensemble import records
@@ -223,11 +224,5 @@ def _compiled(packer: Packer, structure: Any) -> tuple[Callable[..., Array], int
 
         return lax.fori_loop(0, count[0], turn, jnp.zeros((room, result.words), WORD))
 
-    # The program is small and has many branches, so an accelerator would only add latency.
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # `JAX_PLATFORMS` leaves out the CPU.
-        device = jax.local_devices()[0]
-    on_device = jax.sharding.make_single_device_sharding(device)
     program = functools.partial(fused, every_lane, max(like.size for like in record.values()))
-    return jax.jit(program, in_shardings=on_device, out_shardings=on_device), room
+    return jit_on_cpu(program), room

@@ -9,19 +9,17 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 
-from jaxcl._core.checks import format_bytes, require
+from jaxcl._core.checks import require
 from jaxcl._core.codes import ranks, rows_by_code
 from jaxcl._host.ids import Id, check_kinds
-from jaxcl._host.limits import WouldNotFitError
+from jaxcl._host.limits import check_memory
 from jaxcl.ensemble import records
 from jaxcl.estimators.ensemble_state import NEWCOMER, SMALLER, Contrast, Population, User
 from jaxcl.tables.batch import Batch
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.votes import ExpertVotes
 
-FEW_BYTES = 2**26  # For less than this, the system is not asked how much memory is free.
 SAME_WEIGHTS = 1e-4  # Two machines may round the same fit differently.
 
 
@@ -155,8 +153,4 @@ def _check_memory(state: Population, votes: ExpertVotes, users: int) -> None:
     table = state.contrasts
     lanes = min(len(votes.values) * table.most_of_a_class, users * len(table.all))
     needed = lanes * state.kind.lane_bytes(soft=votes.values.ndim == 3)
-    if needed > FEW_BYTES and needed > (free := psutil.virtual_memory().available):
-        raise WouldNotFitError(
-            f"these {users:,} users would need {format_bytes(needed)}, and the machine has "
-            f"{format_bytes(free)} free. {SMALLER}"
-        )
+    check_memory(f"these {users:,} users", needed, SMALLER)

@@ -154,13 +154,26 @@ def test_classes_without_rows_and_a_task_of_one_class(check, rule):
         check(model, ASKED, task=task)
 
 
-def test_far_columns_keep_their_digits_and_are_warned_of(check):
-    far = np.array([1e6, -3e5, 0, 0, 0, 0])
-    rows = (ASKED + far).astype(np.float32)
-    rows[::3, 0] = np.nan
-    model = ContinualClassifier(missing="impute").fit(X + far, Y)
-    with pytest.warns(UserWarning, match="far from zero: 0, 1\\."):
-        check(model, rows)
+@pytest.mark.parametrize("rule", ["auto", "mixture", "transfer", "kernel", "online"])
+def test_timestamps_keep_their_digits(check, rule):
+    rows, asked = (each[:, :2].astype(float) * [30, 1] + [1.7e9, 0] for each in (X, ASKED))
+    asked[::3, 0] = np.nan
+    options = {"kernel": {"random_features": 100}}.get(rule, {})
+    model = OnlineClassifier() if rule == "online" else ContinualClassifier(rule, **options)
+    check(model.set_params(missing="impute").fit(rows, Y), asked, {"X": asked})
+
+
+def test_every_spelling_that_was_learned_is_known_and_leaves_with_its_category(check, path):
+    words = np.array(["Ely".ljust(10), "Bath".ljust(60), "\t5 \u2126", "1.7999999523162842"])
+    rows = pd.DataFrame({"a": X[:, 0], "word": words[Y]})
+    inputs = {"X": np.float32(rows[["a"]]), "categories": rows[["word"]].to_numpy(object)}
+    check(OnlineClassifier().fit(rows, Y), rows, inputs)
+    model = ContinualClassifier("ridge").fit(rows[Y < 2], Y[Y < 2], "early")
+    model.merge(ContinualClassifier("ridge").fit(rows[Y > 1].iloc[:, ::-1], Y[Y > 1], "late"))
+    jaxcl.save(model, saved := path.with_name("saved"))
+    check(jaxcl.load(saved), rows, inputs)
+    jaxcl.save(model.forget("early"), saved)
+    assert b"Bath" not in saved.read_bytes()
 
 
 def table(rows=300):
@@ -313,13 +326,15 @@ def test_the_javascript_example(path):
     folder = shutil.copytree(EXAMPLE, path.with_name("example"), ignore=unwanted)
     install = ["install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"]
     subprocess.run([shutil.which("npm"), *install], cwd=folder, check=True)
-    jaxcl.export(mixed(), path)
-    rows, inputs = odd_rows()
+    (frame, y), (rows, inputs) = table(), odd_rows()
+    frame["size"], rows["size"] = frame["size"] + 1.7e9, rows["size"] + 1.7e9
+    inputs["X"] = rows[["age", "size", "blank"]].to_numpy(float)
+    jaxcl.export(model := ContinualClassifier(missing="impute").fit(frame, y), path)
     given = json.dumps({name: own.tolist() for name, own in inputs.items()}).replace("NaN", "null")
     printed = subprocess.check_output(["node", folder / "predict.mjs", path, given])
     answers = pd.DataFrame(map(json.loads, printed.splitlines()))
-    assert_allclose(answers.probabilities.tolist(), mixed().predict_proba(rows), 0, TOLERANCE)
-    assert_array_equal(answers.label, mixed().predict(rows))
+    assert_allclose(answers.probabilities.tolist(), model.predict_proba(rows), 0, TOLERANCE)
+    assert_array_equal(answers.label, model.predict(rows))
 
 
 def test_only_an_onnx_file_or_an_empty_one_is_replaced(path):

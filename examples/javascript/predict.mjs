@@ -8,12 +8,12 @@
 import { readFile } from "node:fs/promises";
 import * as ort from "onnxruntime-web";
 
-function tensor(name, rows) {
+function tensor(type, rows) {
   const cells = rows.flat();
   const shape = [rows.length, rows[0].length];
-  return name === "categories"
+  return type === "string"
     ? new ort.Tensor("string", cells.map((cell) => String(cell ?? "")), shape)
-    : new ort.Tensor("float32", Float32Array.from(cells, (cell) => cell ?? NaN), shape);
+    : new ort.Tensor(type, cells.map((cell) => cell ?? NaN), shape);
 }
 
 // Integers come as BigInt, which JSON lacks, and booleans as bytes.
@@ -24,7 +24,7 @@ function plain(label, type) {
 const [path, json] = process.argv.slice(2);
 const given = JSON.parse(json);
 const session = await ort.InferenceSession.create(await readFile(path));
-const inputs = Object.fromEntries(session.inputNames.map((name) => [name, tensor(name, given[name])]));
+const inputs = Object.fromEntries(session.inputMetadata.map(({ name, type }) => [name, tensor(type, given[name])]));
 const { label, probabilities } = await session.run(inputs);
 
 const [rows, classes] = probabilities.dims;

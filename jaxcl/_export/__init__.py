@@ -29,6 +29,7 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
     the table's order, with NaN for a gap, and then each text's embedding. Columns of categories go
     in a second input, `"categories"`, as strings. For an ensemble, `"X"` holds each expert's vote
     as a position in `classes_`, with -1 for none, or else each expert's probabilities in turn.
+    If float32 would lose a column's digits, as it may a timestamp's, `"X"` is float64.
 
     The outputs are `"label"` (rows,) and `"probabilities"` (rows, `classes_`). The file's metadata
     names the columns and the classes.

@@ -38,8 +38,7 @@ def network(model: Any, task: Any = None) -> Network:
     learned = predictor.state
     rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
-    inputs = FileInputs(learned, learned.usual)
-    inputs.warn_if_coarse(rule.centre, divide(1, rule.gain))
+    inputs = FileInputs(learned, learned.usual, rule.centre, divide(1, rule.gain))
     X = inputs.features(rule.centre[: inputs.width])
     if rule.projection is not None:  # Random features are made from rows that are not centred.
         random = np.arange(inputs.width, len(rule.centre))

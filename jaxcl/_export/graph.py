@@ -1,7 +1,7 @@
 """The recorder: stand-in arrays that note what is done to them, as ONNX operators.
 
 NumPy hands its functions over to these arrays. So running a formula that was written for NumPy
-builds that formula's graph. Every number is float32, which is all that some runtimes have.
+builds that formula's graph. All arithmetic is float32, which is all that some runtimes have.
 """
 
 import sys
@@ -72,7 +72,7 @@ class Value(NDArrayOperatorsMixin):
 
 
 class Input(Value):
-    """A matrix (rows, `width`) that the file is given. Its `kind` is `np.float32`, or `object`."""
+    """A matrix (rows, `width`) that the file is given. Its `kind` is a float, or `object`."""
 
     def __init__(self, name: str, kind: type, width: int | str, meaning: str) -> None:
         super().__init__("")

@@ -49,10 +49,11 @@ def _centred(learned: Any, state: Any) -> tuple[FileInputs, Value]:
     scales = state.members.columns.scales
     mean, spread = (np.asarray(each)[places] for each in (scales.mean, scales.deviation))
     is_unset = np.isnan(origin)  # Such a column has had only gaps, and any value counts as a gap.
-    # A column that has been constant must still seem so once it is rounded to float32.
-    origin = np.nan_to_num(np.where(spread > 0, origin, origin.astype(np.float32)))
-    inputs = FileInputs(learned, np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)])
-    inputs.warn_if_coarse(origin, spread)
+    origin = np.nan_to_num(origin)
+    usual = np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)]
+    inputs = FileInputs(learned, usual, origin, spread)
+    # A column that has been constant must still seem so once it is rounded as the file's input is.
+    origin = np.where(spread > 0, origin, origin.astype(inputs.X.kind))
     features = inputs.features(origin) * ~is_unset
     feature = positions(places.tolist())
     return inputs, features.columns([feature.get(at, -1) for at in range(state.columns)])

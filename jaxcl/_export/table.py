@@ -1,7 +1,6 @@
 """The inputs of a classifier's exported file, and how the file turns them into features."""
 
 import itertools
-import unicodedata
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,9 @@ from jaxcl._core.arrays import Tensor
 from jaxcl._core.codes import positions
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host.ids import listing
-from jaxcl._host.notices import warn
-from jaxcl.tables.kinds import ANSWERS, category_name
+from jaxcl.tables.categories import usual_spellings
 
-MOST_ZEROS = 6  # after a whole number's point, as C's printf writes them
-COARSE = 1e-4  # A step of float32 that is over this share of a column's spread gets a warning.
+COARSE = 1e-4  # A column needs float64 if a step of float32 is over this share of its spread.
 
 
 class FileInputs:
@@ -23,6 +20,8 @@ class FileInputs:
     Args:
         learned: The classifier's state, which has `columns`, an `encoding` and `classes`.
         usual: The value that fills a gap in each column.
+        centre: Where each column's values lie.
+        spread: How far they lie from there.
 
     Attributes:
         width: The number of features.
@@ -31,9 +30,13 @@ class FileInputs:
         categories: The positions of its columns of categories.
         embeddings: For each column of text, the positions of its embedding among the features.
         floats: The position among the features of each column of "X".
+        origin: For each feature, what is subtracted before "X" is rounded to float32. Only a column
+            that would otherwise lose its digits has one, and then "X" is float64.
     """
 
-    def __init__(self, learned: Any, usual: np.ndarray) -> None:
+    def __init__(
+        self, learned: Any, usual: np.ndarray, centre: np.ndarray, spread: np.ndarray
+    ) -> None:
         columns, text = learned.columns, learned.columns.text
         self.columns, self.encoding, self.classes = columns, learned.encoding, learned.classes
         all_gaps = np.where(np.arange(columns.width) < columns.count, np.nan, 0)
@@ -49,13 +52,21 @@ class FileInputs:
         meaning = [self._list(self.numbers)] if self.numbers else []
         if text:
             meaning.append(f"the embedding by {text.model} of {self._list(self.embeddings)}")
-        self.X = Input("X", np.float32, len(self.floats), ", then ".join(meaning))
+        steps = np.spacing(np.abs(centre).astype(np.float32))
+        far = [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]
+        self.origin = np.zeros(self.width)
+        self.origin[far] = centre[far]
+        self.X = Input(
+            "X", np.float64 if far else np.float32, len(self.floats), ", then ".join(meaning)
+        )
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
     def features(self, centre: np.ndarray) -> Tensor:
         """Record `Encoding.features`, less a centre."""
         codes = map(self._codes, range(len(self.categories)))
-        cells = Value("Concat", *[self.X] * bool(self.floats), *codes, axis=1)
+        X = self.X
+        numbers = Value("Sub", X, self.origin[self.floats]).astype("f4") if self.origin.any() else X
+        cells = Value("Concat", *[numbers] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
         indicators = self.encoding.indicators
@@ -71,17 +82,9 @@ class FileInputs:
             is_number = np.isin(range(len(sources)), self.floats)
             values = np.where(is_number, cell, matches.astype(np.float32))
         # Subtracted in two parts, the centre keeps the digits that it has in float64.
-        coarse = centre.astype(np.float32)
-        return np.where(np.isnan(cell), self.in_gaps - centre, values - coarse - (centre - coarse))
-
-    def warn_if_coarse(self, centre: np.ndarray, spread: np.ndarray) -> None:
-        """Warn of columns whose values differ by too little for float32. Constant ones are fine."""
-        steps = np.spacing(np.abs(centre).astype(np.float32))
-        if far := [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]:
-            warn(
-                "The file takes float32, which keeps few digits of these columns, as they lie far "
-                f"from zero: {self._list(far)}. Subtract a constant from each before learning."
-            )
+        rest = centre - self.origin
+        coarse = rest.astype(np.float32)
+        return np.where(np.isnan(cell), self.in_gaps - centre, values - coarse - (rest - coarse))
 
     def network(self, logits: Value) -> Network:
         """Return the network of these logits, with metadata that names the columns."""
@@ -96,8 +99,13 @@ class FileInputs:
 
     def _codes(self, place: int) -> Value:
         """Return (rows, 1): each category's position among the indicators, or NaN for a gap."""
-        own = self.encoding.categories[self.categories[place]]
-        codes = {each: float(at) for category, at in own.items() for each in _spellings(category)}
+        column = self.categories[place]
+        own = self.encoding.categories[column]
+        # ONNX can neither strip nor normalise text, so it is given every spelling.
+        names = {each: name for name in own for each in usual_spellings(name)}
+        names |= {each: name for at, name, each in self.encoding.spellings if at == column}
+        names |= {name: name for name in own}
+        codes = {each: float(own[names[each]]) for each in sorted(names)}
         return Value(
             "LabelEncoder",
             self.words[:, [place]],
@@ -112,13 +120,3 @@ class FileInputs:
 
     def _list(self, columns: Any) -> str:
         return listing(self._names(columns))
-
-
-def _spellings(category: str) -> list[str]:
-    """List a category's usual spellings, since ONNX cannot strip or normalise text."""
-    forms = [category, unicodedata.normalize("NFD", category)]
-    forms += [f"{category}.{'0' * zeros}" for zeros in range(1, MOST_ZEROS + 1)]
-    for word in [word for word, answer in ANSWERS.items() if answer == category]:
-        forms += map("".join, itertools.product(*zip(word, word.upper(), strict=True)))
-    spaced = map("".join, itertools.product(("", " "), forms, ("", " ")))
-    return [each for each in spaced if category_name(each) == category]

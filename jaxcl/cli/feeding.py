@@ -18,6 +18,7 @@ from jaxcl._host.notices import WildRowWarning
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters.base import MOST_IDS_COMPARED, Adapter
 from jaxcl.cli.findings import counted
+from jaxcl.tables.faults import RowError
 from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk, Table, TableError
 from jaxcl.tables.roles import owners, warn_of_lookalikes
@@ -109,7 +110,11 @@ def learn_table(
             if batch_id in adapter.batches:
                 skipped += len(chunk)
                 continue
-            adapter.model.partial_fit(**given, batch_id=batch_id)
+            try:
+                adapter.model.partial_fit(**given, batch_id=batch_id)
+            except RowError as error:
+                place = f"{table.name}, row {chunk.rows[error.row]}"
+                raise TableError(f"{place}: {error.complaint}") from None
             offered += len(chunk)
             learned += int(np.count_nonzero(given.get("sample_weight", np.ones(len(chunk)))))
             for each in caught:  # The estimator names a place in the batch, not in the file.

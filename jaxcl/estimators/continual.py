@@ -26,7 +26,7 @@ from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 from jaxcl.stats.batch import wild_values
-from jaxcl.tables.batch import MOST_WEIGHT, Batch, read_batch
+from jaxcl.tables.batch import MOST_WEIGHT, Batch, check_last_row, read_batch
 from jaxcl.tables.numbers import LARGEST_VALUE
 from jaxcl.tables.rows import Rows, read_rows
 from jaxcl.tables.schema import Schema
@@ -435,6 +435,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             rows = read_rows(X, state.columns, state.encoding, options, type(self).__name__)
             given |= {"known_classes": state.classes[-1:], "known_owners": state.tasks[-1:]}
         batch = read_batch(self, len(rows.X), y, **given)
+        check_last_row(rows, batch, state.classes if state else ())
         if batch.weights is None:
             return rows, batch
         largest = np.sqrt(batch.weights) * np.fmax.reduce(np.abs(_numbers(rows)), 1, initial=0)

@@ -21,7 +21,7 @@ from jaxcl.estimators.base import BaseClassifier, update
 from jaxcl.estimators.online_state import SETTINGS, OnlineState
 from jaxcl.estimators.options import option, with_options
 from jaxcl.selection.forecast import interval
-from jaxcl.tables.batch import read_batch
+from jaxcl.tables.batch import check_last_row, read_batch
 from jaxcl.tables.dicts import read_dict
 from jaxcl.tables.rows import Rows, read_rows, read_rows_to_predict
 from jaxcl.tables.schema import COLUMN_NAMES, Names
@@ -280,6 +280,7 @@ class OnlineClassifier(BaseClassifier):
         rows = read_rows(X, *_known_columns(state), self, type(self).__name__)
         known = state.numbers if state else ()
         batch = read_batch(self, len(rows.X), y, classes=classes, known_classes=known)
+        check_last_row(rows, batch, known)
         if not batch.labels and not batch.declared:
             return state, np.zeros(0, int)
         if state is None:

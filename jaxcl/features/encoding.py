@@ -7,7 +7,7 @@ categories is itself always zero, which keeps every column's position whatever i
 import functools
 import hashlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import field
+from dataclasses import field, replace
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from jaxcl._core.containers import LARGEST, container
 
 # A column and a category. The feature is 1 where the column holds that category, or for None a gap.
 Indicator = tuple[int, str | None]
+Spelling = tuple[int, str, str]  # a column, a category, and the text of a cell that held it
 
 
 def category_code(category: str) -> float:
@@ -46,11 +47,13 @@ class Encoding:
         indicators: The features that follow the columns.
         blank: The columns that have had only gaps, and so may yet hold numbers or categories.
         fill: For columns of numbers, the value that is put in their gaps.
+        spellings: Unusual spellings of the categories, which an exported file must be told.
     """
 
     indicators: tuple[Indicator, ...] = ()
     blank: frozenset[int] = frozenset()
     fill: dict[int, float] = field(default_factory=dict)
+    spellings: frozenset[Spelling] = frozenset()
 
     @staticmethod
     def of(X: np.ndarray, categories: Mapping[int, Mapping[float, str]]) -> "Encoding":
@@ -93,7 +96,12 @@ class Encoding:
     def joined(self, other: "Encoding") -> "Encoding":
         """Return the encoding for the rows of both, with this one's fill."""
         both = _sorted(self.indicators + other.indicators)
-        return Encoding(both, self.blank & other.blank, self.fill)
+        return Encoding(both, self.blank & other.blank, self.fill, self.spellings | other.spellings)
+
+    def spelled(self, spellings: Iterable[Spelling]) -> "Encoding":
+        """Return the encoding with those of these spellings whose categories it has."""
+        own = frozenset(x for x in spellings if x[1] in self.categories.get(x[0], ()))
+        return replace(self, spellings=own) if own != self.spellings else self
 
     def renumbered(self, order: Sequence[int]) -> "Encoding":
         """Return the encoding for rows whose columns are taken in this order."""
@@ -102,6 +110,7 @@ class Encoding:
             tuple((new[column], category) for column, category in self.indicators),
             frozenset(new[column] for column in self.blank),
             {new[column]: value for column, value in self.fill.items()},
+            frozenset((new[column], name, text) for column, name, text in self.spellings),
         )
 
     def places_in(self, old: "Encoding", width: int) -> np.ndarray:

@@ -174,7 +174,7 @@ class Summary:
         shares = self.store.means(slice(self.width, None))
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
         blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
-        rest = self._recoded(Encoding(used, frozenset(blank)))
+        rest = self._recoded(Encoding(used, frozenset(blank)).spelled(old.spellings))
         return rest.without_stale_limits()._with_mean_fill()
 
     def without_stale_limits(self) -> Self:

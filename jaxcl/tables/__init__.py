@@ -8,7 +8,8 @@ be hashed into folds, and kept. `features.encoding` then turns rows into feature
 | --- | --- |
 | `rows` | any input of a classifier -> rows. Start here. |
 | `schema` | what a model remembers of its columns |
-| `kinds`, `numbers`, `sentences` | judge what a column holds; parse numbers; embed text |
+| `kinds` | judge what a column holds |
+| `numbers`, `categories`, `sentences` | parse numbers; name categories; embed text |
 | `frames`, `dicts` | data frames of any library; single rows as dicts |
 | `faults` | errors that carry a row and a column |
 | `batch`, `votes` | labels, ids and weights; the votes of experts |

@@ -1,6 +1,7 @@
 """The one reader of what comes with a batch's rows: labels, task or user ids, and weights."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,13 @@ import numpy as np
 from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl.tables.faults import RowError
+from jaxcl.tables.kinds import ROWS_TO_JUDGE
+from jaxcl.tables.rows import Rows
 
 MOST_WEIGHT = 1e18  # Weighted sums of squares must fit float32.
+TOTAL = re.compile(r"(?i)tota+l|\bs[uo]m(m?[ae])?\b|gesamt|итог|合[計计]|总计")
+SUM_ROUNDING = 0.01  # A spreadsheet sums more digits than it shows.
 
 
 @container
@@ -69,6 +75,28 @@ def read_batch(
     ids.check_kinds("y and classes" if declared else "y", labels + declared, known_classes)
     names, owner_codes = ids.encode_owners(owners, role, rows, known_owners)
     return Batch(labels, label_codes, declared, names, owner_codes, _read_weights(weights, rows))
+
+
+def check_last_row(rows: Rows, batch: Batch, classes: Collection[Id]) -> None:
+    """Refuse a last row that holds the sums of the rows above it, as a spreadsheet's often does.
+
+    Its label must be one that neither those rows nor the model's `classes` have. Unless that is a
+    word for a total, there must also be too many rows and sums for a coincidence.
+    """
+    codes, goes_on = batch.label_codes, rows.earlier_sums is not None
+    if len(codes) <= (not goes_on) or (codes[:-1] == codes[-1]).any():
+        return
+    if (label := batch.labels[codes[-1]]) in classes:
+        return
+    last, sums = rows.X[-1], rows.sums(-1)
+    is_judged = (sums != 0) & ~np.isnan(last)
+    is_judged[[*rows.categories, *range(rows.schema.count, len(last))]] = False
+    is_sum = is_judged & (abs(last - sums) <= SUM_ROUNDING * abs(sums))
+    stands_out = abs(last) > 2 * np.fmax.reduce(abs(rows.X[:-1]), initial=0)
+    are_many = (goes_on or len(codes) >= ROWS_TO_JUDGE) and 2 * is_sum.sum() >= is_judged.sum()
+    if (is_sum if TOTAL.search(str(label)) else is_sum & stands_out & are_many).any():
+        complaint = f"it holds the sums of the rows above, so {label!r} is no class. Delete it."
+        raise RowError(f"X, row {len(codes) - 1}: {complaint}", len(codes) - 1, complaint)
 
 
 def _read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:

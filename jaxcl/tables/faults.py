@@ -35,3 +35,11 @@ class ColumnsError(ValueError):
 
 class WrongTypeError(ValueError, TypeError):
     """Input of the wrong type. jaxcl promises a `ValueError`, and scikit-learn a `TypeError`."""
+
+
+class RowError(ValueError):
+    """A whole row cannot be learned. It has the `row`'s position, and a `complaint`."""
+
+    def __init__(self, message: str, row: int = 0, complaint: str = "") -> None:
+        super().__init__(message)
+        self.row, self.complaint = row, complaint

@@ -88,6 +88,8 @@ class InputColumns:
 class Features(InputColumns):
     """The input columns of a classifier."""
 
+    sums: np.ndarray | None = None  # of each column, over the chunks that have been learned
+
     def read(self, chunk: Chunk) -> "ChunkFeatures":
         """Return what a classifier's methods take as X."""
         return ChunkFeatures(self, chunk)
@@ -116,7 +118,7 @@ class ChunkFeatures:
         check_count(len(columns), schema, estimator)
 
         def as_typed(at: int) -> np.ndarray:
-            return chunk.text(columns[at])
+            return chunk.text(columns[at], padded=True)
 
         cells, faults = [*map(chunk.cells, columns)], list(inputs.unnamed)
         try:
@@ -126,6 +128,9 @@ class ChunkFeatures:
         if faults:
             raise chunk.error(*faults)
         _warn_of_slips(rows, encoding, inputs.is_predicting)
+        if not inputs.is_predicting:
+            rows = replace(rows, earlier_sums=inputs.sums)
+            inputs.sums = rows.sums()
         self._rows = rows
         return rows
 

@@ -1,7 +1,6 @@
 """Judge what a column holds: numbers, categories, or something that cannot be learned as it is."""
 
 import re
-import unicodedata
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,13 +9,10 @@ import numpy as np
 import pandas as pd
 
 from jaxcl._host.limits import LIMITS
-from jaxcl.features.encoding import Encoding, category_code
+from jaxcl.features.encoding import Encoding
 from jaxcl.tables.faults import CellError
 from jaxcl.tables.numbers import GAPS, is_number, plain_numbers
 from jaxcl.tables.schema import Schema
-
-ANSWERS = {"yes": "yes", "true": "yes", "no": "no", "false": "no"}  # in any case
-WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")  # In a column with gaps, 7 is often saved as 7.0.
 
 ROWS_TO_JUDGE = 20  # In fewer rows, any column may happen to differ in every row.
 MOST_NUMBERS = 20  # different numbers in a column that is taken for categories unasked
@@ -39,24 +35,6 @@ DATE = re.compile(
 QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")  # $5, 12 kg
 
 
-def category_name(cell: Any) -> str | None:
-    """Return the name under which a cell's category is remembered, or None for a gap."""
-    text = unicodedata.normalize("NFC", str(cell).strip())
-    if cell is None or text in GAPS:
-        return None
-    whole = WHOLE_NUMBER.fullmatch(text)
-    return whole[1] if whole else ANSWERS.get(text.lower(), text)
-
-
-def code_categories(cells: Any) -> tuple[np.ndarray, dict[float, str]]:
-    """Return each row's code, with NaN for a gap, and the category that each code stands for."""
-    rows, distinct = pd.factorize(cells)
-    names = [*map(category_name, distinct.tolist()), None]  # A missing cell has position -1.
-    codes = [np.nan if name is None else category_code(name) for name in names]
-    meanings = {code: name for code, name in zip(codes, names, strict=True) if name}
-    return np.array(codes)[rows], meanings
-
-
 def infer_kind(cells: np.ndarray) -> str:
     """Return "numbers" or "categories", or raise a `CellError` if the column holds neither.
 
@@ -67,7 +45,7 @@ def infer_kind(cells: np.ndarray) -> str:
         return "numbers"
     codes, distinct = pd.factorize(cells)
     pairs = zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True)
-    counts = {cell: count for cell, count in pairs if category_name(cell) is not None}
+    counts = {cell: count for cell, count in pairs if str(cell).strip() not in GAPS}
     rows = sum(counts.values())
 
     def mostly(holds: Callable[[str], Any]) -> bool:

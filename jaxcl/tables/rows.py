@@ -16,12 +16,13 @@ from jaxcl._core.containers import container
 from jaxcl._host.ids import listing
 from jaxcl._host.limits import check_limit
 from jaxcl._host.notices import FillCodeWarning, NewCategoryWarning, warn
-from jaxcl.features.encoding import Encoding
+from jaxcl.features.encoding import Encoding, Spelling
 from jaxcl.features.fill_codes import is_netcdf
 from jaxcl.tables import sentences
+from jaxcl.tables.categories import code_categories
 from jaxcl.tables.faults import CellError, ColumnsError
 from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, texts_as_frame
-from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, code_categories, infer_kind
+from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, infer_kind
 from jaxcl.tables.numbers import LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
 
@@ -36,6 +37,8 @@ class Rows:
         categories: For each column of categories, the name that each of its codes stands for.
         has_gaps: Whether X holds NaN.
         asked: The columns that the option `categorical` names.
+        spellings: The unusual spellings of categories among the cells.
+        earlier_sums: If the rows go on from earlier chunks of a file, each column's sum in those.
     """
 
     X: np.ndarray
@@ -43,6 +46,14 @@ class Rows:
     categories: dict[int, dict[float, str]]
     has_gaps: bool
     asked: Collection[int] = ()
+    spellings: Collection[Spelling] = ()
+    earlier_sums: np.ndarray | None = None
+
+    def sums(self, end: int | None = None) -> np.ndarray:
+        """Return each column's sum over the rows before `end`, and over any earlier chunks."""
+        X = self.X[:end]
+        own = np.nansum(X, 0) if self.has_gaps else np.ones(len(X)) @ X
+        return own if self.earlier_sums is None else own + self.earlier_sums
 
     def encoding(self, known: Encoding | None, used: np.ndarray | slice = slice(None)) -> Encoding:
         """Return the encoding that the `used` rows need, if they may join the `known` one."""
@@ -58,7 +69,7 @@ class Rows:
                     f"categories, for {listing(words, 3)}. Mend that and learn a new model, or "
                     "name the column in the option categorical."
                 )
-        needed = Encoding.of(self.X[used], self.categories)
+        needed = Encoding.of(self.X[used], self.categories).spelled(self.spellings)
         check_encodings(self.schema, needed)
         return needed
 
@@ -181,7 +192,7 @@ def read_columns(
         raise ValueError(f"text has changed since learning began; {advice}")
 
     X = np.zeros((len(cells[0]), schema.count), order="F")  # This order is quicker to fill.
-    categories, faults = {}, []
+    categories, spellings, faults = {}, list[Spelling](), []
     for column, own in enumerate(cells):
         try:
             if column in texts:
@@ -190,7 +201,9 @@ def read_columns(
             elif _kind(own, column, encoding, asked) == "numbers":
                 X[:, column] = parse_numbers(np.asarray(own), decimal)
             else:
-                X[:, column], categories[column] = code_categories(as_typed(column))
+                known = encoding.categories.get(column, ()) if encoding else ()
+                X[:, column], categories[column], unusual = code_categories(as_typed(column), known)
+                spellings += [(column, *each) for each in unusual]
                 if encoding is None and len(categories[column]) > MOST_CATEGORIES:
                     complaint = f"has more than the limit of {MOST_CATEGORIES:,} categories"
                     raise CellError("it", complaint, remedies=["ignore"])
@@ -204,7 +217,8 @@ def read_columns(
             message += " Drop or mend such a column, or name it in the option text or categorical."
         raise ColumnsError(message, faults + bad_values(X, options.missing == "impute"))
 
-    rows = _checked(Rows(np.ascontiguousarray(X), schema, categories, False, asked), options)
+    rows = Rows(np.ascontiguousarray(X), schema, categories, False, asked, spellings)
+    rows = _checked(rows, options)
     if not texts:
         return rows
     text, embeddings = sentences.embed(texts, options.text_model, schema.text)

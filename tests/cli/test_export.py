@@ -22,7 +22,9 @@ def assert_same(predicted, inputs):
 
 def test_a_classifier_for_one_task(jaxcl):
     X, y, day = blobs()
-    rows = pd.DataFrame({"shop": np.where(X[:, 2] > 0, "north", "south"), "a": X[:, 0]})
+    rows = pd.DataFrame(
+        {"shop": np.where(X[:, 2] > 0, "north".ljust(40), "south".rjust(10)), "a": X[:, 0]}
+    )
     rows.assign(kind=y, day=day).to_csv("rows.csv", index=False)
     rows.to_csv("new.csv", index=False)
     jaxcl("learn m rows.csv --label kind --task day")

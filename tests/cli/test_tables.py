@@ -140,3 +140,18 @@ def test_numbers_that_may_be_classes_are_learned(jaxcl):
     jaxcl("learn codes - --label price --categorical price", with_labels(codes))
     jaxcl("learn codes - --label price", with_labels(["251.1"]))
     assert [len(load(name).classes_) for name in ("ratings", "ids", "codes")] == [10, 30, 31]
+
+
+@pytest.mark.parametrize("rows", [28, 30])
+@pytest.mark.parametrize("last", ["Total,{},", ",{},Total", ",{},30"])
+def test_a_row_of_totals_is_named_whatever_its_chunk(jaxcl, monkeypatch, rows, last):
+    monkeypatch.setattr(_table, "MOST_ROWS", 7)
+    table = "id,a,kind\n" + "p,2.5,0\nq,NA,1\n" * (rows // 2) + last.format(1.25 * rows)
+    error = jaxcl("learn model - --label kind --ignore id", table.encode(), fails=True).err
+    assert f"standard input, row {rows + 2}" in error
+
+
+def test_na_is_a_category_a_label_and_a_task(jaxcl):
+    table = b"land,kind,place\nNA,NA,NA\nZA,b,NA\n,c,NA\n"
+    assert "'land' (2)" in jaxcl("learn model - --label kind --task place", table).err
+    assert jaxcl("predict model - --task place", table).out.split()[1:] == ["NA", "b", "c"]

@@ -98,7 +98,7 @@ def test_weights_count_in_the_mean_and_a_weightless_row_brings_no_category():
 
 def test_any_frame_and_any_spelling_gives_one_model():
     expected = taught(TASK >= 0).predict_proba(X)
-    typed = X.assign(member=X["member"].str.upper(), colour=" " + X["colour"].fillna("?"))
+    typed = X.assign(member=X["member"].str.upper(), colour=" " + X["colour"].fillna(""))
     typed["weight"] = ["NA" if pd.isna(x) else repr(x) for x in X["weight"]]
     for frame in [pl.from_pandas(X), typed, X.astype({"shop": "category"}), X.to_numpy()]:
         assert_allclose(model().fit(frame, Y, TASK).predict_proba(frame), expected, atol=1e-6)
@@ -250,3 +250,40 @@ def test_a_frame_has_the_numbers_that_a_file_would():
     assert_allclose(model().fit(commas, Y).predict_proba(X), model().fit(X, Y).predict_proba(X))
     with pytest.raises(ValueError, match="decimal mark of '1,250' in row 0 is in doubt"):
         model().fit(X.assign(size="1,250"), Y)
+
+
+@pytest.mark.parametrize("word", ["NA", "null", "?"])
+def test_the_words_for_a_gap_are_categories_among_text(word):
+    frame = pd.DataFrame({"land": [word, "ZA", "BW", None] * 5, "size": ["1", "1", word, "1"] * 5})
+    y = [word, "b", "c", "d"] * 5
+    learned = model(rule="ridge").fit(frame, y, task=word)
+    assert learned.predict(frame, word).tolist() == y
+    assert learned.state_.encoding.categories[0].keys() == {word, "ZA", "BW"}
+    assert learned.state_.encoding.fill == {1: 1}
+    strict = ContinualClassifier("ridge").fit(frame[["land"]][:3], y[:3])
+    assert strict.predict(frame[["land"]][:1]).tolist() == [word]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_number_is_one_category_in_any_type():
+    texts, y = ["1.8", "0.1", "1e-05", "1234567.125", "2.5", "7"], list(range(6))
+    forms = [np.array(texts, kind)[:, None] for kind in (np.float32, float, object)]
+    forms += [pd.DataFrame(forms[0]), pd.DataFrame(forms[0], dtype="category"), forms[0].tolist()]
+    for first in forms[:3]:
+        learned = ContinualClassifier("ridge", categorical=0).fit(first, y)
+        assert all(learned.predict(each).tolist() == y for each in forms)
+    versions = [["1.1"], ["1.10"]]
+    assert learned.fit(versions, [0, 1]).predict(versions).tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("kind", [ContinualClassifier, OnlineClassifier])
+@pytest.mark.parametrize(("rows", "label"), [(3, "Grand total:"), (50, "Total"), (50, "Razem")])
+def test_a_last_row_of_sums_is_refused(kind, rows, label):
+    numbers = np.random.default_rng(0).uniform(size=(rows, 3))
+    with pytest.raises(ValueError, match=f"row {rows}: it holds the sums.*{label}"):
+        kind().fit(np.vstack([numbers, numbers.sum(0)]).round(2), [*Y[:rows].astype(str), label])
+
+
+def test_a_class_may_be_called_total_and_a_row_may_happen_to_be_a_sum():
+    for rows, y in [([[1], [2], [9]], ["none", "part", "total"]), ([[1], [2], [3]], list("aab"))]:
+        assert y[-1] in ContinualClassifier().fit(rows, y).classes_

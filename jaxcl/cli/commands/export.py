@@ -35,6 +35,6 @@ def export(
         say(f"warning: {model} has no user {user!r}, so {out} holds the weights of a new user.")
     say(f"Wrote {out} ({format_bytes(size)}).")
     for each in recorded.inputs:
-        kind = "strings" if each.kind is object else "float32"
+        kind = "strings" if each.kind is object else each.kind.__name__
         say(f"Input {each.name}, {kind} (rows, {each.width}): {each.meaning}.")
     say(f"Outputs label and probabilities, for the classes {listing(recorded.classes)}.")

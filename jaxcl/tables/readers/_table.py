@@ -205,7 +205,11 @@ class Chunk:
                 yield from cells
 
     def text(
-        self, column: int, convert: Callable[[Any], Any] | None = None, required: bool = False
+        self,
+        column: int,
+        convert: Callable[[Any], Any] | None = None,
+        required: bool = False,
+        padded: bool = False,
     ) -> np.ndarray:
         """Return a column as it was typed, less any padding, with None for an empty cell.
 
@@ -213,6 +217,7 @@ class Chunk:
             column: Its position.
             convert: A function to apply to each distinct value that is not empty.
             required: Whether to refuse an empty cell.
+            padded: Whether to keep the padding.
         """
         cells = self._as_typed(column) if column < len(self._columns) else self.cells(column)
         try:
@@ -220,7 +225,9 @@ class Chunk:
         except TypeError:  # pandas cannot hash a cell.
             row = [cell.__hash__ for cell in cells].index(None)
             raise self.error(CellError("it", "holds a list or an object", row, column)) from None
-        values = [(x.strip() or None) if isinstance(x, str) else x for x in distinct.tolist()]
+        values = distinct.tolist()
+        if not padded:
+            values = [(x.strip() or None) if isinstance(x, str) else x for x in values]
         if convert:
             values = [None if value is None else convert(value) for value in values]
         found = np.array([*values, None], object)  # A missing cell has the code -1.

@@ -5,6 +5,7 @@ the rules on NumPy arrays, and the public functions trace the same code with JAX
 with `xp = namespace(...)`, and use the functions here for what the two libraries spell differently.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -103,13 +104,14 @@ def cholesky(covariances: Tensor) -> Tensor:
     """Return the lower Cholesky factors of covariances (..., n, n), which may be singular.
 
     Rounding leaves a singular covariance slightly indefinite, by about `eps * sqrt(n)` of its
-    diagonal, so a little more than that is added. A variance of zero is taken to be one.
+    diagonal, so a little more than that is added. Columns that are nearly always at one value round
+    alike and need more, so a factor that fails is tried again. A variance of zero is taken as one.
     """
     xp, variances = namespace(covariances), diagonal(covariances)
     share = 4 * float(np.finfo(covariances.dtype).eps) * covariances.shape[-1] ** 0.5
     jitter = xp.where(variances > 0, share * variances, 1)
     if xp is jnp:
-        return jnp.linalg.cholesky(add_diagonal(covariances, jitter))
+        return _retried_cholesky(add_diagonal(covariances, jitter), jitter)
     if covariances.ndim > 2:
         return np.stack([cholesky(each) for each in covariances])
     factorise = scipy.linalg.get_lapack_funcs("potrf", [covariances])
@@ -119,6 +121,30 @@ def cholesky(covariances: Tensor) -> Tensor:
         if not failed:
             return factor
     return factor * np.nan
+
+
+@jax.custom_jvp
+def _retried_cholesky(matrices: jax.Array, jitter: jax.Array) -> jax.Array:
+    """Factorise matrices that hold the `jitter` once. Give those that fail ten times as much."""
+
+    def attempt(state: tuple) -> tuple:
+        power, factors = state
+        again = jnp.linalg.cholesky(add_diagonal(matrices, jitter * (10**power - 1)))
+        return power + 1, jnp.where(jnp.isnan(factors[..., -1:, -1:]), again, factors)
+
+    def any_failed(state: tuple) -> jax.Array:
+        return (state[0] < JITTER_TRIES) & jnp.isnan(state[1][..., -1, -1]).any()
+
+    return jax.lax.while_loop(any_failed, attempt, (0, matrices * jnp.nan))[1]
+
+
+@_retried_cholesky.defjvp
+def _retried_cholesky_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Apply the usual derivative to the factors that were found, since a loop has no gradient."""
+    factors, change = _retried_cholesky(*primals), (tangents[0] + tangents[0].mT) / 2
+    solve = functools.partial(jax.lax.linalg.triangular_solve, factors, lower=True)
+    whitened = solve(solve(change, transpose_a=True), left_side=True)
+    return factors, operations.matmul(factors, (jnp.tril(whitened) + jnp.tril(whitened, -1)) / 2)
 
 
 def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Tensor:

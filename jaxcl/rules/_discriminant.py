@@ -29,6 +29,9 @@ def discriminant(
     It equals scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)`. See
     Hastie, Tibshirani and Friedman, "The Elements of Statistical Learning", section 4.3.
 
+    A class of one row shows no spread. If the other rows are too few to show it, P gains a guess at
+    it, which keeps the logits moderate. There the two differ.
+
     Args:
         cells: The statistics, in any covariance form.
         task_weights: A weight for each task (tasks,), which multiplies the weights of its rows. By

@@ -9,7 +9,7 @@ from jaxcl.stats.moments import Moments, Pooling
 # The diagonals to shrink toward, and what `describe_rule` calls each. The estimator divides columns
 # by their spans first, so there the identity stands for the spans.
 TARGETS = {"identity": "each column's span", "variance": "each column's variance"}
-# If every class is a single point, this share of all rows' variance stands in for their own.
+# If every class is a single point, the estimator takes this share of all rows' variance for theirs.
 LEAST_VARIANCE = 1e-6
 # A GPU's division is not exact, so there a single point seems to spread by a few rounding steps.
 ROUNDING_STEPS = 8
@@ -26,15 +26,36 @@ def target_diagonal(moments: Moments, target: str) -> Tensor:
 def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     """Shrink S, the covariance pooled within each `"class"` or `"cell"`, toward a diagonal T.
 
-    The result is `(1 - shrinkage) S + shrinkage * mean(diag(S) / T) * diag(T)`.
+    The result is `(1 - shrinkage) S + (shrinkage * mean(diag(S) / T) + u) * diag(T)`, where u is
+    the `_unseen_variance`. That is zero unless there are hardly more rows than classes or cells.
     """
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
-    level, overall = ((each / toward).mean() for each in (diagonal(covariance), moments.variances))
-    xp = namespace(covariance)
+    level = shrinkage * (diagonal(covariance) / toward).mean()
+    level += _unseen_variance(moments, by, toward)
+    return arrays.add_diagonal((1 - shrinkage) * covariance, level * toward)
+
+
+def _unseen_variance(moments: Moments, by: str, toward: Tensor) -> Tensor:
+    """Guess the variance that classes or cells of one row cannot show, in units of `toward`.
+
+    A cell is taken to vary as a class does. A class is taken to vary so much that, in n columns,
+    its mean leads another's by a logit of about 2 sqrt(n), as in `calibration.guess_temperature`.
+    The guess counts by the lone rows' share of the weight, and fades as other rows show the spread.
+    """
+    xp, variances, pooling = namespace(toward), moments.variances, moments.pooling(by)
     steps = 0 if xp is np else ROUNDING_STEPS  # Else one far class would hide the others' spread.
-    rounding = (steps * xp.finfo(covariance.dtype).eps) ** 2 * moments.variances
-    level = xp.where((diagonal(covariance) > rounding).any(), level, LEAST_VARIANCE * overall)
-    return arrays.add_diagonal((1 - shrinkage) * covariance, shrinkage * level * toward)
+    rounding = (steps * xp.finfo(variances.dtype).eps) ** 2 * variances
+    has_spread = (diagonal(moments.covariance(by)) > rounding).any()
+    if moments.unbiased:  # Lone rows are not in its divisor, and the estimator fits a temperature.
+        return ~has_spread * (LEAST_VARIANCE * (variances / toward).mean())
+    columns = xp.maximum((variances > 0).sum(), 1).astype(variances.dtype)
+    guess = (variances / toward).sum() / (2 * xp.sqrt(columns))
+    if by == "cell":
+        guess = (diagonal(moments.covariance("class")) / toward).mean()
+        guess += _unseen_variance(moments, "class", toward)
+    spare = xp.maximum(pooling.counts - 1, 0)
+    lone = divide((pooling.weights * (spare < 1e-4)).sum(), pooling.weights.sum())
+    return guess * xp.where(has_spread, lone * xp.maximum(1 - spare.sum() / columns, 0), 1)
 
 
 def estimated_shrinkage(moments: Moments) -> float:

@@ -29,7 +29,7 @@ def smooth_mistakes(scores: Array, label: Array, weights: Array, smoothing: floa
     """
     is_own = jnp.arange(scores.shape[1]) == jnp.reshape(label, (-1, 1))
     own, rival = jnp.where(is_own, scores, 0).sum(1), jnp.where(is_own, ABSENT, scores).max(1)
-    contested = (own > ABSENT / 2) & (rival > ABSENT / 2)
+    contested = ~(jnp.minimum(own, rival) <= ABSENT / 2)  # A NaN stays one, and is never right.
     margins = jnp.where(contested, own - rival, 0)
     shares = divide(weights * contested, (weights * contested).sum())
     mean = (shares * margins).sum()
@@ -59,7 +59,7 @@ def error(
 
     Returns:
         The errors (tasks,) over all classes. A task's classes count by their weights, and a task
-        with no weight has the error 0.
+        with no weight has the error 0. If the rule or the cells are not finite, the error is NaN.
 
     Example:
         >>> import jax

@@ -138,6 +138,9 @@ def test_gradients_are_finite_on_awkward_statistics(name, dtype):
         "a one-row cell and an empty one": (X, (cell > 1) | (firsts & (cell == 0)), TASK_WEIGHTS),
         "a task with no weight": (X, cell >= 0, np.array([1.0, 0, 1])),
         "a task with almost no weight": (X, cell >= 0, np.array([1.0, 1e-25, 1])),
+        "one row in every class": (spoiled, firsts & (TASK == 0), TASK_WEIGHTS),
+        "few distinct rows": (X[np.arange(ROWS) % 4], cell >= 0, TASK_WEIGHTS),
+        "nearly dead columns": (np.where(X > 2.5, X, -1), cell >= 0, TASK_WEIGHTS),
         "identical rows": (0 * X, cell >= 0, TASK_WEIGHTS),
     }
     with jax.enable_x64(dtype == np.float64):
@@ -145,6 +148,21 @@ def test_gradients_are_finite_on_awkward_statistics(name, dtype):
             arguments = rows, ROW_WEIGHTS, task_weights, numbers_of(name)
             found = jax.tree.leaves(loss_and_gradient(name)(arguments, mask))
             assert all(np.isfinite(leaf).all() for leaf in found), case
+
+
+@every_rule
+@pytest.mark.parametrize("unit", [1e-3, 1e3])
+def test_logits_are_moderate_with_one_row_a_class_or_a_cell(name, unit):
+    of_class, of_cell = (np.unique(x, return_index=True)[1] for x in (Y, TASK * CLASSES + Y))
+    rows, twin = X.copy(), np.flatnonzero(Y == 0)[1]
+    rows[twin] = rows[of_class[0]] + 1e-3
+    for learned in (of_class, of_cell, [*of_class, twin]):
+        rule = RULES[name](cells_of(unit * rows, mask=np.isin(np.arange(ROWS), learned)))
+        logits = np.asarray(rules.logits(rule, unit * QUERIES, TOLD))
+        assert rule.status == rules.Status.OK
+        assert np.ptp(logits, axis=1).max() < 100
+        if name != "ridge":  # Its penalty has units.
+            assert np.ptp(logits, axis=1).mean() > 1
 
 
 @every_rule

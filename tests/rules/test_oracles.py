@@ -1,5 +1,7 @@
 """The rules against scikit-learn and SciPy, and their smooth error against counted mistakes."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -151,6 +153,36 @@ def test_the_error_has_a_finite_gradient_on_awkward_cells():
         return rules.error(rules.mixture(cells), cells, jax.random.key(0), draws=16).sum()
 
     assert np.isfinite(jax.jit(jax.grad(error))(rows)).all()
+
+
+def test_the_error_is_true_when_rounding_leaves_a_covariance_indefinite():
+    """Float32 does that to columns that are nearly always at one value, like corner pixels."""
+    rows = X.copy()
+    rows[:, 0], rows[:, 1] = 0, rows[:, 2]
+    cells, key = cells_of(rows), jax.random.key(0)
+    rule, twins = rules.discriminant(cells), np.zeros((FEATURES, FEATURES), np.float32)
+    twins[1, 2] = twins[2, 1] = 1
+
+    @jax.jit
+    @jax.value_and_grad
+    def error(excess):
+        other = dataclasses.replace(cells, scatter=cells.scatter * (1 + excess * twins))
+        return rules.error(rule, other, key, draws=16).sum()
+
+    (sound, _), (rounded, slope), (failed, _) = map(error, np.float32([0, 2e-5, np.nan]))
+    assert sound > 0.1
+    assert_allclose(rounded, sound, atol=0.005)
+    assert np.isfinite(slope)
+    assert np.isnan(failed)
+
+
+def test_a_class_of_one_row_among_larger_ones_leaves_the_discriminant_lda():
+    weights = np.where(Y == 2, np.arange(len(Y)) == Y.argmax(), REPEATS)
+    rows = X.repeat(weights, 0), Y.repeat(weights)
+    with pytest.warns(UserWarning, match="Only one sample"):
+        oracle = LinearDiscriminantAnalysis("lsqr", 0.1).fit(*rows)
+    found = log_posteriors(rules.discriminant(cells_of(weights=weights)))
+    assert_allclose(found, log_softmax(oracle.decision_function(X), 1), atol=1e-3)
 
 
 def test_task_numbers_of_a_narrow_type_do_not_overflow():

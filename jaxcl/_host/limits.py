@@ -6,7 +6,7 @@ import psutil
 
 from jaxcl._core.checks import format_bytes
 
-FEW_BYTES = 2**26  # For less than this, the system is not asked how much memory is free.
+FEW_BYTES = 2**26  # For less than this, `check_memory` is not worth its time.
 LIMITS = {
     "features": 16_384,
     "a column's categories": 1_000,
@@ -35,7 +35,7 @@ def check_limit(what: str, size: int, advice: str) -> None:
 
 def check_memory(what: str, needed: int, advice: str) -> None:
     """Refuse something that needs more bytes than the machine has free."""
-    if needed > FEW_BYTES and needed > (free := psutil.virtual_memory().available):
+    if needed > (free := psutil.virtual_memory().available):
         raise WouldNotFitError(
             f"{what} would need {format_bytes(needed)}, and the machine has "
             f"{format_bytes(free)} free. {advice}"

@@ -13,7 +13,7 @@ import numpy as np
 from jaxcl._core.checks import require
 from jaxcl._core.codes import ranks, rows_by_code
 from jaxcl._host.ids import Id, check_kinds
-from jaxcl._host.limits import check_memory
+from jaxcl._host.limits import FEW_BYTES, check_memory
 from jaxcl.ensemble import records
 from jaxcl.estimators.ensemble_state import NEWCOMER, SMALLER, Contrast, Population, User
 from jaxcl.tables.batch import Batch
@@ -153,4 +153,5 @@ def _check_memory(state: Population, votes: ExpertVotes, users: int) -> None:
     table = state.contrasts
     lanes = min(len(votes.values) * table.most_of_a_class, users * len(table.all))
     needed = lanes * state.kind.lane_bytes(soft=votes.values.ndim == 3)
-    check_memory(f"these {users:,} users", needed, SMALLER)
+    if needed > FEW_BYTES:
+        check_memory(f"these {users:,} users", needed, SMALLER)

@@ -42,6 +42,10 @@ class FewClassesWarning(UserWarning):
     """A task has rows of only some classes, so no other class is predicted for it."""
 
 
+class OneExpertWarning(UserWarning):
+    """An ensemble has one expert and unsigned weights, so it has nothing to learn."""
+
+
 class FloatIdsWarning(UserWarning):
     """Task or user ids are floats, so they may have been meant as weights."""
 

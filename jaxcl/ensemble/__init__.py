@@ -6,7 +6,7 @@ many users through their streams. `init` and `step` take one user through one ro
 """
 
 from jaxcl.ensemble._api import init, simulate, step
-from jaxcl.ensemble._committee import Averaged, Committee, Settings, Unsigned
+from jaxcl.ensemble._committee import Averaged, Committee, Rehearsed, Settings, Unsigned
 from jaxcl.ensemble._learner import Hedge, Learner, Logistic, Regression, Row, Tableau
 from jaxcl.ensemble._stream import Run, State, bias, weights
 from jaxcl.ist import Status
@@ -18,6 +18,7 @@ __all__ = [
     "Learner",
     "Logistic",
     "Regression",
+    "Rehearsed",
     "Row",
     "Run",
     "Settings",

@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcl._core import empirical
-from jaxcl._core.checks import number, several
+from jaxcl._core.checks import NONE, number, several
 from jaxcl._core.containers import container, setting
 from jaxcl._core.operations import matmul
 from jaxcl.ensemble import _learner
@@ -180,11 +180,75 @@ def _with_zero_bias(weights: Array) -> Array:
 
 
 @container
+class RehearsedState:
+    """The state of a `Rehearsed` learner. Each array has an axis for the two sides."""
+
+    inner: Any  # the inner learner's state
+    means: Array  # (2, experts) each side's mean agreement
+    counts: Array  # (2,) each side's rows, of which old ones count less
+
+
+@container
+class Rehearsed(Learner):
+    """Reminds a signed ensemble's learner, after each row, of the contrast's other side.
+
+    Left alone, a learner with a bias answers whichever side it saw last: one correction, or a run
+    of one label, changes its answer to every row. So after each row it also learns the other
+    side's mean row, with the weight
+
+        min(1, the other side's rows / this side's rows) / sqrt(experts).
+
+    The first factor lets a common class stay more likely than a rare one. The second is there
+    because the more experts a row has, the less a step on it moves other rows. The first rows of a
+    side are spared it: for the k-th it is at least 1 / k.
+
+    Args:
+        learner: A learner such as `Regression`, for rows whose last expert is the bias.
+        prior_rows: Each side starts with this many imagined rows, on which every expert does as
+            the sign of its prior weight expects; 5 by default.
+        memory: The share of a side's rows that is left after each new one; 0.998 by default.
+    """
+
+    learner: Learner
+    prior_rows: ArrayLike = 5.0
+    memory: ArrayLike = 0.998
+    fuses = True
+
+    def init(self, prior: Array) -> RehearsedState:
+        """Start each side with its imagined rows."""
+        means = jnp.stack([jnp.sign(prior).at[-1].set(side) for side in (1, -1)])
+        return RehearsedState(self.learner.init(prior), means, jnp.zeros(2, prior.dtype))
+
+    def weights(self, state: RehearsedState) -> Array:
+        """Return the inner learner's weights."""
+        return self.learner.weights(state.inner)
+
+    def step(self, state: RehearsedState, row: Row) -> tuple[RehearsedState, Any]:
+        """Learn the row, and then the other side's mean row. See `Learner.step`."""
+        is_first = row.agreement[-1] > 0  # The bias always votes for the first side.
+        is_own, prior_rows = (
+            jnp.stack([is_first, ~is_first]),
+            cast_like(self.prior_rows, state.means),
+        )
+        own, other = jnp.where(is_first, state.counts, state.counts[::-1])
+        spill = jnp.maximum((row.agreement.size - 1) ** -0.5, 1 / (own + 1))
+        weight = row.weighted(spill * jnp.minimum(1, (other + prior_rows) / (own + prior_rows)))
+        inner, info = self.learner.step(state.inner, row)
+        inner, _ = self.learner.step(inner, Row(jnp.where(is_first, *state.means[::-1]), weight))
+
+        added = row.weighted(is_own.astype(own.dtype))
+        counts = jnp.where(is_own, cast_like(self.memory, own), 1) * state.counts + added
+        rates = (added / (counts + prior_rows))[:, None]
+        means = state.means + rates * (row.agreement[None] - state.means)
+        return RehearsedState(inner, means, counts), info
+
+
+@container
 class Settings:
     """The numbers of the default committee. All are traced, so they can be swept and learned.
 
     The committee's members are `Averaged` `Tableau`s and `Logistic` learners. With `signed=True`
-    it also has `Regression` members.
+    it also has `Rehearsed` `Regression` members.
 
     Args:
         margins: The margin of each `Tableau`; (0.5, 0.3) by default.
@@ -196,11 +260,13 @@ class Settings:
         signed_rates: The step size of each `Regression` member. The default ones range from too
             slow to too fast, so that one of them is nearly the best for any user.
         signed_prior_shares: The share of the prior at which each `Regression` member starts. By
-            default one slow member starts at the prior, and the others at zero.
+            default the slowest and the two fastest start at the prior, and the others at zero.
         trust: How fast the committee moves to the members with less log loss; 0.3 by default.
         memory: The share of the past that is left after each row. The default, 0.998, remembers
             about 500 rows.
         sharpness: The factor that turns a score into a log-odds; 8 by default.
+        rehearsal: The `prior_rows` with which the `Regression` members are `Rehearsed`; 5 by
+            default. With None they are not rehearsed.
 
     Example:
         >>> committee = Settings(trust=1.0).committee()
@@ -214,10 +280,11 @@ class Settings:
     rates: Numbers = setting((0.04, 0.01), several(number("(0, inf)")))
     slope: ArrayLike = setting(4.0, number("(0, inf)"))
     signed_rates: Numbers = setting((2.0, 2.0, 8.0, 32.0, 128.0), several(number("(0, inf)")))
-    signed_prior_shares: Numbers = setting((1.0, 0.0, 0.0, 0.0, 0.0), several(number("[0, 1]")))
+    signed_prior_shares: Numbers = setting((1.0, 0.0, 0.0, 1.0, 1.0), several(number("[0, 1]")))
     trust: ArrayLike = setting(0.3, number("[0, inf)"))
     memory: ArrayLike = setting(0.998, number("[0, 1]"))
     sharpness: ArrayLike = setting(_learner.SHARPNESS, number("(0, inf)"))
+    rehearsal: ArrayLike | None = setting(5.0, number("(0, inf)") | NONE)
 
     def committee(self, signed: bool = False, **options: Any) -> Committee:
         """Build the committee that has these numbers.
@@ -234,7 +301,9 @@ class Settings:
         members: tuple[Learner, ...] = (Averaged(tableaus, self.least_averaging_rate), logistic)
         if signed:
             rates, shares = self.signed_rates, self.signed_prior_shares
-            free = _learner.Regression(rates, shares, self.memory, self.sharpness)
+            free: Learner = _learner.Regression(rates, shares, self.memory, self.sharpness)
+            if self.rehearsal is not None:
+                free = Rehearsed(free, self.rehearsal, self.memory)
             members = (*map(Unsigned, members), free)
         return Committee(members, self.trust, self.memory, self.sharpness)
 

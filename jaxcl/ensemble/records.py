@@ -25,7 +25,7 @@ from jaxcl.ensemble._learner import Learner, Row, Tableau, parts_of
 Record = Mapping[str, Any]
 
 # The arrays that are made of the experts' votes, and all whose last axis begins with the experts.
-FROM_VOTES = ("window", "queue", "pull", "coefficients")
+FROM_VOTES = ("window", "queue", "pull", "coefficients", "means")
 BY_EXPERT = (*FROM_VOTES, "weights", "averages", "basis")
 COUNTS = ("entered", "seen", "status")  # the integers of an `ist.State`
 NEW = -1  # in `rearranged`, an expert that had no position before
@@ -54,6 +54,9 @@ def blank(learner: Learner, settings: Settings, equal: np.ndarray, signed: bool)
     if signed:
         shares = np.array(settings.signed_prior_shares, np.float32)
         record |= {"coefficients": np.outer(shares, weights), "surprise": zeros(len(shares))}
+        if settings.rehearsal is not None:
+            means = np.array([[*np.sign(equal), side] for side in (1, -1)], np.float32)
+            record |= {"means": means, "counts": zeros(2)}
         weights *= 1 - (1 - shares).sum() / members  # Each member has an equal say.
     return record | {"weights": weights}
 

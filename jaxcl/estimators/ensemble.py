@@ -9,6 +9,7 @@ from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
 from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl._host.notices import OneExpertWarning, warn
 from jaxcl.ensemble.contrasts import KINDS
 from jaxcl.ensemble.records import NEW
 from jaxcl.estimators import ensemble_state, ensemble_updates
@@ -19,6 +20,11 @@ from jaxcl.estimators.per_id import PerIdEstimator
 from jaxcl.ist.methods import METHODS
 from jaxcl.tables.batch import read_batch
 from jaxcl.tables.votes import ExpertVotes, read_votes
+
+ONE_EXPERT = (
+    "With one expert, these rows cannot change any prediction: its weight is always 1. "
+    "To correct a single model, set signed=True. Or add more experts."
+)
 
 
 @with_options
@@ -52,7 +58,8 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         vote_classes: For votes that are probabilities, the labels of their last axis. With these,
             a model can predict by equal weights before it has learned anything.
         signed: If true, weights may be negative and have any sum, and each contrast has a `bias`.
-            That helps where some experts are reliably wrong, or where labels come in runs.
+            That helps where some experts are reliably wrong, where labels come in runs, and
+            with a single expert.
         settings: The committee's numbers: an `ensemble.Settings`, or a dict of some of its fields.
             With None, a model keeps the numbers that it began with, even if the defaults change.
 
@@ -161,6 +168,8 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
 
         every_class = {*state.classes, *(named if batch.labels else batch.declared)}
         state = state.with_classes(every_class, state.declared.union(batch.declared))
+        if batch.labels and state.columns.count == 1 and not options.signed:
+            warn(OneExpertWarning(ONE_EXPERT))
         taught = ensemble_updates.taught(state, read, batch)
         return self._commit_members(state, taught, batches, batch_id)
 

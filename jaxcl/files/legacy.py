@@ -236,7 +236,7 @@ def _ensemble(
     fixed |= {"margin": margin, "prior_share": prior_share, "signed": recipe.get("signed", False)}
     fixed |= {"gate_batch": batch, "gate_threshold": None if threshold is None else int(threshold)}
     fixed |= {"contrasts": "tree" if state["tree"] else "pairs"}
-    settings = ensemble_state.SETTINGS.check("settings", recipe.get("settings", FIRST_SETTINGS))
+    settings = _ensemble_settings(recipe, options)
 
     tables, (owners, contrasts, is_soft) = [], tensors["lanes"].T
     require(np.isin(is_soft, (0, 1)).all(), "a window is of no kind")
@@ -261,3 +261,15 @@ def _ensemble(
         return Learned(population, _batches(state, tensors, users))
     batches = {name: tuple(users[at] for at in taught) for name, taught in state["batches"]}
     return Learned(population, BatchLog(batches))
+
+
+def _ensemble_settings(recipe: Json, options: Json) -> Settings:
+    """Return an old ensemble's settings, and make its option agree with them."""
+    numbers, given = dict(recipe.get("settings", vars(FIRST_SETTINGS))), options.get("settings")
+    if recipe.get("signed"):  # It goes on as it began, without rehearsal.
+        numbers["rehearsal"] = None
+        options["settings"] = None if given is None else numbers
+    elif not isinstance(given, Settings):  # Numbers that it never used take today's defaults.
+        asked = given if isinstance(given, dict) else {}
+        numbers = {x: numbers[x] for x in numbers if x in asked or not x.startswith("signed_")}
+    return ensemble_state.SETTINGS.check("settings", numbers)

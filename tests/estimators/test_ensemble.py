@@ -154,6 +154,24 @@ def test_signed_weights_use_a_liar_and_a_bias_and_are_those_of_simulate(tmp_path
     assert model.fit(hard, Y).score(hard, Y) > 0.85 > 0.6 > unsigned.score(hard, Y)
 
 
+def test_corrections_of_one_signed_expert_leave_the_other_rows_alone():
+    sure = (0.05 + 0.85 * np.eye(3))[:, None]  # Row i has one expert, who is 90% sure of class i.
+    model = PersonalizedEnsemble(signed=True, vote_classes=[0, 1, 2])
+    assert model.partial_fit(sure[[1]], [0]).predict(sure[[0, 2]]).tolist() == [0, 2]
+    assert model.partial_fit(sure[[1] * 9], [0] * 9).predict(sure).tolist() == [0, 0, 2]
+
+    # The expert takes half of class 1 for class 0, but less surely. The labels come in runs.
+    random, y = np.random.default_rng(0), np.arange(120) // 40
+    votes = np.array([random.dirichlet(a) for a in np.array([[9, 1, 1], [5, 5, 1], [1, 2, 6]])[y]])
+    model.partial_fit(votes[::2, None], y[::2], user="runs")
+    assert model.score(votes[1::2, None], y[1::2], "runs") > np.mean(votes.argmax(1) == y)
+
+
+def test_one_unsigned_expert_says_that_it_cannot_learn():
+    with pytest.warns(UserWarning, match="cannot change any prediction.*signed=True"):
+        PersonalizedEnsemble().partial_fit([["a"]], ["a"])
+
+
 @pytest.mark.parametrize(
     "settings",
     [

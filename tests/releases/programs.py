@@ -183,6 +183,8 @@ def change_the_experts():
 KERNEL = {"rule": "kernel", "random_features": 96}
 GATED = {"margin": 0.3, "window": 20, "gate_threshold": 2, "gate_batch": 7}
 # Each entry is a program and its arguments.
+# The upgrade step in CHANGELOG.md, for a signed ensemble that should answer as it did.
+UNREHEARSED = {"signed_prior_shares": (1, 0, 0, 0, 0), "rehearsal": None}
 PREDICTIONS = {
     **{
         f"continual, {rule}": (classify, {"rule": rule})
@@ -230,7 +232,7 @@ PREDICTIONS = {
     "ensemble, no offline rows": (personalise, {"offline": False}),
     "ensemble, probabilities": (personalise, {"soft": True}),
     "ensemble, settings": (personalise, {"soft": True, "settings": {"trust": 1.0}}),
-    "ensemble, signed": (personalise, {"soft": True, "signed": True}),
+    "ensemble, signed": (personalise, {"soft": True, "signed": True, "settings": UNREHEARSED}),
     "ensemble, tree": (personalise, {"soft": True, "contrasts": "tree"}),
     "ensemble, gated": (personalise, {"soft": True} | GATED),
     "ensemble, changed experts": (change_the_experts, {}),

@@ -21,6 +21,7 @@ from jaxcl.cli._app import app
 RECORDS = sorted((Path(__file__).parent / "data").glob("interface-*.json"))
 # Defaults that have changed on purpose, as CHANGELOG.md tells users: (command, option): default.
 CHANGED_DEFAULTS = {("predict", "--spreadsheet"): "True"}
+CHANGED_PARAMETERS = {"jaxcl.ensemble:Settings": ["signed_prior_shares"]}  # likewise
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
@@ -83,7 +84,7 @@ def inputs_of(command):
 @for_each_released("signatures")
 def test_released_calls_still_fit(name, released):
     now = parameters_of(pkgutil.resolve_name(name))
-    assert broken_parameters(released, now) == []
+    assert broken_parameters(released, now) == CHANGED_PARAMETERS.get(name, [])
 
 
 @for_each_released("attributes")

@@ -222,6 +222,18 @@ def test_categories_and_gaps(check):
     check(kernel.fit(*table()), *odd_rows())
 
 
+@pytest.mark.filterwarnings("ignore:.*is a fill code")
+@pytest.mark.parametrize("options", [{}, {"rule": "kernel", "random_features": 96}])
+@pytest.mark.parametrize("origin", [0, 1.7e9])
+def test_fill_codes_are_gaps_and_prices_are_numbers(check, options, origin):
+    rows = X * [1, 1000, 1, 1, 1, 1] + [0, 5000, origin, 0, 0, 0]
+    rows[::7, 0], rows[::9, 1] = -9999, 9999
+    asked = rows[:100].copy()
+    asked[::3, 2], asked[::4, 3], asked[::5, 4], asked[1::5, 1] = 999, -999.9, 9.97e36, 999
+    inputs = {"X": asked.astype(float if origin else np.float32)}
+    check(ContinualClassifier(**options).fit(rows, Y), asked, inputs)
+
+
 def test_only_categories(check):
     (frame, y), (rows, inputs), names = table(), odd_rows(), ["town", "paid", "floor"]
     model = ContinualClassifier(missing="impute").fit(frame[names], y)

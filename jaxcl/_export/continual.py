@@ -39,10 +39,11 @@ def network(model: Any, task: Any = None) -> Network:
     rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
     inputs = FileInputs(learned, learned.usual, rule.centre, divide(1, rule.gain))
-    X = inputs.features(rule.centre[: inputs.width])
+    X = inputs.features(rule.centre[: inputs.width], predictor.are_gaps)
     if rule.projection is not None:  # Random features are made from rows that are not centred.
         random = np.arange(inputs.width, len(rule.centre))
-        features = with_random_features(inputs.features(np.zeros(inputs.width)), rule.projection)
+        columns = inputs.features(np.zeros(inputs.width), predictor.are_gaps)
+        features = with_random_features(columns, rule.projection)
         X = np.hstack([X, features[:, random] - rule.centre[random]])
     # The centre and the random features are done, so the rest of the rule must skip them.
     rest = replace(rule, scorer=TrimmedScorer(rule.scorer), projection=None, centre=0)

@@ -4,6 +4,7 @@ NumPy hands its functions over to these arrays. So running a formula that was wr
 builds that formula's graph. All arithmetic is float32, which is all that some runtimes have.
 """
 
+import functools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -104,12 +105,18 @@ UFUNCS: dict[np.ufunc, str | Callable[..., Value]] = {
     np.negative: "Neg",
     np.maximum: "Max",
     np.arcsinh: "Asinh",
+    np.less: "Less",
     np.greater_equal: "GreaterOrEqual",
+    np.bitwise_and: "And",
+    np.bitwise_or: "Or",
     np.log1p: lambda x: np.log(1 + x),
     np.logaddexp: lambda a, b: a + Value("Softplus", b - a),
 }
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Value]] = {
     np.where: lambda condition, *sides: Value("Where", condition, *map(_as_float, sides)),
     np.concatenate: lambda values, axis: Value("Concat", *values, axis=axis),
+    np.isin: lambda x, some: functools.reduce(
+        np.bitwise_or, (x == y for y in np.unique(_as_float(some)))
+    ),
     np.hstack: lambda values: Value("Concat", *values, axis=1),
 }

@@ -1,6 +1,7 @@
 """The inputs of a classifier's exported file, and how the file turns them into features."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxcl._core.arrays import Tensor
 from jaxcl._core.codes import positions
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host.ids import listing
+from jaxcl.features.fill_codes import is_code
 from jaxcl.tables.categories import usual_spellings
 
 COARSE = 1e-4  # A column needs float64 if a step of float32 is over this share of its spread.
@@ -61,11 +63,17 @@ class FileInputs:
         )
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
-    def features(self, centre: np.ndarray) -> Tensor:
-        """Record `Encoding.features`, less a centre."""
+    def features(self, centre: np.ndarray, are_gaps: Callable | None = None) -> Tensor:
+        """Record `Encoding.features`, less a centre.
+
+        `are_gaps(codes, columns)` tells whether fill codes in some columns stand for gaps.
+        """
         codes = map(self._codes, range(len(self.categories)))
         X = self.X
         numbers = Value("Sub", X, self.origin[self.floats]).astype("f4") if self.origin.any() else X
+        if are_gaps and self.numbers:
+            given = X.astype("f4")
+            numbers = np.where(is_code(given) & are_gaps(given, self.floats), np.nan, numbers)
         cells = Value("Concat", *[numbers] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}

@@ -25,10 +25,10 @@ from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
-from jaxcl.stats.batch import wild_values
+from jaxcl.stats.batch import find_fill_codes, wild_values
 from jaxcl.tables.batch import MOST_WEIGHT, Batch, check_last_row, read_batch
 from jaxcl.tables.numbers import LARGEST_VALUE
-from jaxcl.tables.rows import Rows, read_rows
+from jaxcl.tables.rows import Rows, read_rows, warn_of_fill_codes
 from jaxcl.tables.schema import Schema
 
 
@@ -395,7 +395,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
     @property
     def feature_map_(self) -> FourierMap:
         """The kernel rule's features: as they are fixed, or as the rows so far would fix them."""
-        state = self.state_
+        state = self.state_.resolved
         if state.kernel is None:
             raise AttributeError("only a model that was begun with rule='kernel' has a feature map")
         return state.kernel.map_for(state.store, state.encoding)
@@ -497,10 +497,37 @@ def _numbers(rows: Rows) -> np.ndarray:
 def _learn(
     state: ContinualState | None, rows: Rows, given: Batch, groups: Any, options: ContinualOptions
 ) -> tuple[ContinualState, list[Id]]:
-    """Return the state with these rows, and the tasks that they taught. Warn of any wild rows."""
+    """Return the state with these rows, and the tasks that they taught. Warn of odd values."""
     state = state or ContinualState.blank(rows.schema, options)
-    result = state.with_rows(rows, given, groups, options)
     X = _numbers(rows)[:, : rows.schema.count]
+    cells = find_fill_codes(X)
+    row, column = cells if given.weights is None else cells[:, given.weights[cells[0]] > 0]
+    codes = set(zip(column.tolist(), X[row, column].tolist(), strict=True))
+    # Random features cannot keep codes apart, so a state without them must show what those are.
+    start = state.without_relu_features() if codes and state.relu_features else state
+    result = start.with_rows(rows, given, groups, options, codes)
+    if codes:
+        taken = np.zeros(X.shape, bool)
+        taken[row, column] = result[0].are_gaps(X[row, column], column)
+        if state.relu_features:
+            _refuse_fill_codes(rows, taken)
+            result = state.with_rows(rows, given, groups, options, ())
+        warn_of_fill_codes(rows, taken)
+        X = np.where(taken, np.nan, X)
+    _warn_of_wild_values(X, rows, given, state)
+    return result
+
+
+def _refuse_fill_codes(rows: Rows, taken: np.ndarray) -> None:
+    for row, column in np.argwhere(taken).tolist():
+        raise ValueError(
+            f"X, row {row}, column {rows.schema.describe(column)}: the fill code "
+            f"{rows.X[row, column]:.8g} stands for a gap, and random_features needs numbers "
+            "without gaps. Use rule='kernel'."
+        )
+
+
+def _warn_of_wild_values(X: np.ndarray, rows: Rows, given: Batch, state: ContinualState) -> None:
     found, (low, high) = wild_values(X, given.label_codes, state.store)
     if wild := [row for row in found if given.weights is None or given.weights[row]]:
         row, column = min(wild), found[min(wild)]
@@ -511,4 +538,3 @@ def _learn(
         )
         where = f"row {row}, column {rows.schema.describe(column)}"
         warn(WildRowWarning(f"X, {where}: {what}.", row, column, what))
-    return result

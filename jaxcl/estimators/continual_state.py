@@ -18,7 +18,7 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import LIMITS, check_limit
 from jaxcl._host.notices import warn
 from jaxcl.estimators.continual_options import ContinualOptions, budget_of
-from jaxcl.features.encoding import Encoding
+from jaxcl.features.encoding import Encoding, with_gaps_for
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats import editing
 from jaxcl.stats.batch import RowsByPart, hash_groups, hash_rows, list_by_part
@@ -29,6 +29,8 @@ from jaxcl.stats.summary import Statistics, Summary
 from jaxcl.tables.batch import Batch
 from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
+
+Codes = Collection[tuple[int, float]]  # columns, each with a fill code
 
 
 @container
@@ -104,14 +106,23 @@ class ContinualState(Summary):
     # Learning.
 
     def with_rows(
-        self, rows: Rows, given: Batch, groups: Any, options: ContinualOptions
+        self, rows: Rows, given: Batch, groups: Any, options: ContinualOptions, codes: Codes
     ) -> tuple[Self, list[Id]]:
-        """Return the state that has learned these rows too, and the tasks that they taught."""
+        """Return the state that has learned these rows too, and the tasks that they taught.
+
+        `codes` are the fill codes in the rows that are to be kept apart from the numbers.
+        """
         needed = rows.encoding(self.encoding, given.used)
-        state, batch, taught = self._prepared(options)._listed(rows, given, groups)
+        needed = needed.with_fill_codes(codes) if codes else needed
+        state, batch, taught = self._prepared(options)._listed(rows, given, groups, codes)
         state = state.learn(batch, state._encoding_with(needed), budget_of(options))
         grouped = self.grouped if groups is None else self.grouped.union(taught)
         return replace(state, declared=self.declared.union(given.declared), grouped=grouped), taught
+
+    def without_relu_features(self) -> Self:
+        """Return the state of the columns alone."""
+        store = self.store.with_columns(np.arange(self.width))
+        return replace(self, relu_features=0, store=store)
 
     def _prepared(self, options: ContinualOptions) -> Self:
         """Return the state with the `keep_rows` and the `feature_map` that the options now give."""
@@ -124,8 +135,10 @@ class ContinualState(Summary):
         kernel = self.kernel.fixed(feature_map, self.encoding, budget_of(options))
         return replace(state, kernel=kernel)
 
-    def _listed(self, rows: Rows, given: Batch, groups: Any) -> tuple[Self, RowsByPart, list[Id]]:
-        """Give each row a task's number, a class's number and a fold.
+    def _listed(
+        self, rows: Rows, given: Batch, groups: Any, codes: Codes
+    ) -> tuple[Self, RowsByPart, list[Id]]:
+        """Give each row a task's number, a class's number and a fold. For folds, `codes` are gaps.
 
         Returns:
             The state with numbers for any new ids, the rows listed by part, and their tasks' ids.
@@ -141,8 +154,10 @@ class ContinualState(Summary):
 
         hashes, for_folds = hash_rows(rows.X, rows.has_gaps)
         if groups is not None:
-            names, codes = ids.encode(groups, "groups", len(rows.X))
-            for_folds = hash_groups(list(map(str, names)))[codes]
+            names, group = ids.encode(groups, "groups", len(rows.X))
+            for_folds = hash_groups(list(map(str, names)))[group]
+        elif codes:
+            for_folds = hash_rows(with_gaps_for(codes, rows.X), True)[1]
         arrival = given.owner_codes * len(given.labels) + given.label_codes
         rows_of = list_by_part(used, task, label, for_folds % folds, arrival)
         return state, RowsByPart(rows.X, rows_of, given.weights, hashes=hashes), tasks
@@ -190,7 +205,7 @@ class ContinualState(Summary):
 
     def without_rows(self, rows: Rows, given: Batch, groups: Any, keep_rows: int) -> Self | None:
         """Return the state that never saw these rows."""
-        state, batch, tasks = self._listed(rows, given, groups)
+        state, batch, tasks = self._listed(rows, given, groups, self.encoding.fill_codes)
         needed = rows.encoding(self.encoding, given.used)
         for column, category in set(needed.indicators).difference(self.encoding.indicators):
             what, name = repr(category) if category else "a gap", self.columns.describe(column)
@@ -261,7 +276,7 @@ class ContinualState(Summary):
 
     def beside(self, other: "ContinualState") -> "ContinualState":
         """Return another model's state with our classes and features, to judge our rules on it."""
-        other = self._aligned(other)._renumbered(other.tasks, self.classes)
+        other = self._aligned(other.resolved)._renumbered(other.tasks, self.classes)
         check_encodings(self.columns, self.encoding, other.encoding)
         return other.encoded_like(self)
 

@@ -28,7 +28,8 @@ from jaxcl.selection import Search, calibration, search_for
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
-from jaxcl.tables.rows import Rows, read_rows_to_predict
+from jaxcl.stats.batch import find_fill_codes
+from jaxcl.tables.rows import Rows, read_rows_to_predict, warn_of_fill_codes
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
 SHARE = number("(0, 1)")
@@ -77,11 +78,14 @@ class Predictor(FittedAttributes):
     """One state under one set of checked options. `ContinualClassifier` documents the queries.
 
     Attributes:
+        state: The state, with its fill codes resolved.
+        are_gaps: Takes fill codes and their columns, and tells which of them stand for gaps.
         fitted: All that has been chosen and fitted so far. It is replaced, and never edited.
     """
 
     def __init__(self, state: Any, options: Any, earlier: Fitted | None = None) -> None:
         """Start from what was fitted `earlier`, if that still holds."""
+        state, self.are_gaps = state.resolved, state.are_gaps
         self.state, self.options, self.statistics = state, options, state.statistics(options)
         self.request, self.tasks_ = request_of(options, state), state.tasks
         self.fitted = Fitted(self.request, options.retune, None, {})
@@ -117,7 +121,14 @@ class Predictor(FittedAttributes):
         if isinstance(X, Rows):
             return X
         columns, encoding = self.state.columns, self.state.encoding
-        return read_rows_to_predict(X, columns, encoding, self.options, "ContinualClassifier")
+        rows = read_rows_to_predict(X, columns, encoding, self.options, "ContinualClassifier")
+        row, column = find_fill_codes(rows.X)
+        if not len(row) or not (are_gaps := self.are_gaps(rows.X[row, column], column)).any():
+            return rows
+        taken = np.zeros(rows.X.shape, bool)
+        taken[row, column] = are_gaps
+        warn_of_fill_codes(rows, taken)
+        return replace(rows, X=np.where(taken, np.nan, rows.X), has_gaps=True)
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Return each row's label."""

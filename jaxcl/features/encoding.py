@@ -2,11 +2,14 @@
 
 A new indicator was zero in all earlier rows, so statistics can take it on exactly. A column of
 categories is itself always zero, which keeps every column's position whatever it turns out to hold.
+
+A fill code, such as -9999, may have an indicator too. It is then encoded as a gap that has this
+further mark, so that the statistics can later be read with the code as a gap or as a number.
 """
 
 import functools
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import field, replace
 
 import numpy as np
@@ -16,8 +19,8 @@ from jaxcl._core.checks import require
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import LARGEST, container
 
-# A column and a category. The feature is 1 where the column holds that category, or for None a gap.
-Indicator = tuple[int, str | None]
+# A column, and what it holds where the feature is 1: a category, a fill code, or for None a gap.
+Indicator = tuple[int, str | float | None]
 Spelling = tuple[int, str, str]  # a column, a category, and the text of a cell that held it
 
 
@@ -36,7 +39,15 @@ def with_random_features(X: Tensor, projection: Tensor | None) -> Tensor:
 
 
 def _sorted(indicators: Iterable[Indicator]) -> tuple[Indicator, ...]:
-    return tuple(sorted(set(indicators), key=lambda each: (each[0], each[1] or "")))
+    return tuple(sorted(set(indicators), key=lambda x: (x[0], type(x[1]) is float, x[1] or "")))
+
+
+def with_gaps_for(codes: Iterable[tuple[int, float]], X: np.ndarray) -> np.ndarray:
+    """Return a copy of some rows, with NaN wherever one of these columns holds its code."""
+    X = X.copy()
+    for column, code in codes:
+        X[X[:, column] == np.float64(code), column] = np.nan
+    return X
 
 
 @container
@@ -70,8 +81,10 @@ class Encoding:
         require(len({*self.indicators}) == len(self.indicators), "its indicators repeat")
         for column, category in self.indicators:
             is_sound = type(column) is int and 0 <= column < count
-            require(is_sound and isinstance(category, str | None), "an indicator is of no column")
-        require({*self.fill, *self.blank} <= {*self.filled}, "its gaps have no flags")
+            is_sound &= isinstance(category, str | float | None)
+            require(is_sound, "an indicator is of no column")
+        coded = (column for column, _ in self.fill_codes)
+        require({*self.fill, *self.blank, *coded} <= {*self.filled}, "its gaps have no flags")
         require(all(abs(x) <= LARGEST for x in self.fill.values()), "its gaps' fill is not finite")
 
     @functools.cached_property
@@ -79,7 +92,7 @@ class Encoding:
         """For each column of categories, each category's position among the indicators."""
         found: dict[int, dict[str, int]] = {}
         for at, (column, category) in enumerate(self.indicators):
-            if category is not None:
+            if isinstance(category, str):
                 found.setdefault(column, {})[category] = at
         return found
 
@@ -87,6 +100,12 @@ class Encoding:
     def flags(self) -> dict[int, int]:
         """For each column that has had gaps, the position of the indicator that marks them."""
         return {column: at for at, (column, name) in enumerate(self.indicators) if name is None}
+
+    @functools.cached_property
+    def fill_codes(self) -> dict[tuple[int, float], int]:
+        """For each column and fill code, the position of the indicator that marks it."""
+        pairs = enumerate(self.indicators)
+        return {(column, code): at for at, (column, code) in pairs if isinstance(code, float)}
 
     @property
     def filled(self) -> list[int]:
@@ -102,6 +121,12 @@ class Encoding:
         """Return the encoding with those of these spellings whose categories it has."""
         own = frozenset(x for x in spellings if x[1] in self.categories.get(x[0], ()))
         return replace(self, spellings=own) if own != self.spellings else self
+
+    def with_fill_codes(self, codes: Collection[tuple[int, float]]) -> "Encoding":
+        """Return the encoding that marks these columns' codes, and no others."""
+        others = [each for each in self.indicators if each not in self.fill_codes]
+        flags = [(column, None) for column, _ in codes]
+        return replace(self, indicators=_sorted([*others, *flags, *codes]))
 
     def renumbered(self, order: Sequence[int]) -> "Encoding":
         """Return the encoding for rows whose columns are taken in this order."""
@@ -137,6 +162,9 @@ class Encoding:
             gaps[:, column], result[:, column] = ~matches.any(1), 0
             unflagged = gaps[:, column, None] & (column not in self.flags)
             result[:, width + places] = np.where(unflagged, usual[width + places], matches)
+        for (column, code), at in self.fill_codes.items():
+            matches = result[:, width + at] = X[:, column] == np.float64(code)
+            gaps[matches, column], result[matches, column] = True, usual[column]
         for column, at in self.flags.items():
             result[:, width + at] = gaps[:, column]
         return result

@@ -4,23 +4,25 @@ A row's fold comes from a hash of the row, or of its group, so order and batchin
 Its *fingerprint* is 24 bits of that hash of the row, followed by the 32 bits of its weight.
 The hash is part of the file format: `unlearn` must find an old model's rows in their folds.
 
-`wild_values` points out values such as -9999 while their rows are still at hand.
+`find_fill_codes` and `wild_values` point out odd values while their rows are still at hand.
 """
 
 import functools
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from jaxcl._core import empirical
 from jaxcl._core.containers import container
+from jaxcl.features import fill_codes
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_of, tallied, widths
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
+NUMBERS_IN_CACHE = 2**15
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
 # A value is hashed to float32's precision, so that its type and its last digits do not move a row.
 # Far from the origin that is too coarse, and the value is hashed to this step.
@@ -63,11 +65,12 @@ class RowsByPart:
         return replace(self, rows_of=rows_of, hashes=None)
 
     def pieces(
-        self, expand: Expansion, features: int, filled: Sequence[int] = ()
+        self, expand: Expansion, features: int, flags: Mapping[int, int] | None = None
     ) -> dict[int, Iterator[Piece]]:
         """Summarise each part's rows, some at a time, and only when they are asked for.
 
-        `expand` puts a value into the gaps of the `filled` columns. That value sets no limit.
+        `flags` gives the feature that marks the gaps of each column of numbers. The value that
+        `expand` puts into a gap sets no limit.
         """
         length = max(NUMBERS_AT_ONCE // features, 1)
 
@@ -78,11 +81,11 @@ class RowsByPart:
                 if features <= FEW_FEATURES:
                     rows = np.asfortranarray(rows)
                 extremes = np.array([rows.min(0), rows.max(0)], float)
-                part, scatter = self._summarise(rows, some, widths(extremes))
-                if filled:
-                    given = self.X[some[:, None], filled]
-                    extremes[:, filled] = np.fmin.reduce(given), np.fmax.reduce(given)
-                yield part, scatter, extremes
+                width = widths(extremes)
+                if flags:
+                    given = np.where(rows[:, [*flags.values()]], np.nan, rows[:, [*flags]])
+                    extremes[:, [*flags]] = np.fmin.reduce(given), np.fmax.reduce(given)
+                yield *self._summarise(rows, some, width), extremes
 
         return {key: pieces_of(rows) for key, rows in self.rows_of.items()}
 
@@ -176,7 +179,7 @@ def _distinct(hashes: np.ndarray) -> int:
 
 def _hash_bits(X: np.ndarray) -> np.ndarray:
     bits = np.ascontiguousarray(X).view(np.uint32)
-    odd, length = odd_numbers(bits.shape[1]), max(2**15 // bits.shape[1], 1)
+    odd, length = odd_numbers(bits.shape[1]), max(NUMBERS_IN_CACHE // bits.shape[1], 1)
     chunks = (bits[start : start + length] for start in range(0, len(X), length))
     # Whole numbers have only high bits, and a product moves no bit down. So they are shifted too.
     return np.concatenate([np.einsum("ij,j->i", each ^ (each >> 16), odd) for each in chunks])
@@ -186,6 +189,20 @@ def _hash_bits(X: np.ndarray) -> np.ndarray:
 def odd_numbers(count: int) -> np.ndarray:
     """Return fixed random odd numbers to hash with, one for each column."""
     return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
+
+
+def find_fill_codes(X: np.ndarray) -> np.ndarray:
+    """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
+    found, length = [np.zeros((2, 0), int)], max(NUMBERS_IN_CACHE // X.shape[1], 1)
+    for start in range(0, len(X), length):
+        sizes = np.abs(X[start : start + length], dtype=np.float32)
+        # Comparing in float32, and only with the codes that are in range, rules out most cells.
+        if (largest := np.fmax.reduce(sizes, None)) >= fill_codes.SMALLEST:
+            codes = fill_codes.SIZES.astype(np.float32)
+            cells = np.flatnonzero(np.isin(sizes, np.unique(codes[codes <= largest])))
+            found.append(np.array(np.divmod(cells + start * X.shape[1], X.shape[1])))
+    cells = np.concatenate(found, 1)
+    return cells[:, fill_codes.is_code(X[*cells])] if cells.size else cells
 
 
 def wild_values(

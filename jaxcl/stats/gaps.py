@@ -2,7 +2,8 @@
 
 Changing a fill adds a multiple of the flag to the column. That is linear, so the statistics can
 follow it exactly. A store can therefore always use the mean of the given values as the fill,
-whatever order the rows came in.
+whatever order the rows came in. In the same way a fill code, which is stored as a gap with a flag
+of its own, can be made a number again.
 """
 
 from collections import defaultdict
@@ -14,7 +15,7 @@ from jaxcl._core.arrays import divide, segment_sum
 from jaxcl._core.containers import container
 from jaxcl.stats.batch import RowsByPart
 from jaxcl.stats.scatter import Scatter
-from jaxcl.stats.store import Part, Store, spread_of, task_of
+from jaxcl.stats.store import Part, Store, pooled, spread_of, task_of
 
 NOTHING = 1e-12  # A smaller share of a part's weight is rounding.
 
@@ -52,6 +53,27 @@ class Gaps:
         mean = self.fill + divide(store.weights @ (store.means(self.columns) - self.fill), weight)
         least, greatest = store.extremes()[:, self.columns]
         return weight, np.fmin(np.fmax(mean, least), greatest)
+
+    def mean_and_span(self, store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the mean, the span and about the number of each feature's given values.
+
+        The fills must be those means. A store from before file format 3 gives ranges for spans.
+        """
+        whole, share = pooled(store.ordered), np.ones(store.features)
+        share[self.columns] = _share_given(whole.mean[self.flags])
+        if whole.spread is None:
+            return whole.mean, np.nan_to_num(np.ptp(store.extremes(), axis=0)), share * whole.rows
+        deviation, lean = whole.spread.astype(float)
+        return whole.mean, np.hypot(divide(2 * deviation, share**0.5), lean), share * whole.rows
+
+    def as_values(self, store: Store, values: np.ndarray) -> Store:
+        """Return the store whose flagged cells hold these values, which then set limits too."""
+        limits = {task: each.copy() for task, each in store.limits.items()}
+        shares = segment_sum(store.means(self.flags), task_of(store.keys), max(limits) + 1)
+        for task, each in limits.items():
+            (least, greatest), own = each[:, self.columns], np.where(shares[task], values, np.nan)
+            each[:, self.columns] = np.fmin(least, own), np.fmax(greatest, own)
+        return replace(self.refilled(store, values), limits=limits)
 
     def without_stale_limits(self, store: Store) -> Store:
         """Return the store with no limits for a column in which a task now has only gaps."""

@@ -1,7 +1,8 @@
 """What the kernel rule learns beside the columns' statistics: those of the rows' Fourier features.
 
 The feature map needs the columns' scales. So the first rows *wait*, as they are, until enough have
-come to fix the map. From then on no row is kept.
+come to fix the map. From then on no row is kept. The map outlives any rows that are forgotten, so
+it holds only rough numbers.
 """
 
 import sys
@@ -13,6 +14,7 @@ from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, fourier_map
 from jaxcl.features.encoding import Encoding, category_code
+from jaxcl.features.fill_codes import is_far
 from jaxcl.stats.batch import Expansion, RowsByPart
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import Budget, Store, label_of
@@ -21,6 +23,8 @@ from jaxcl.stats.view import View
 FIRST_ROWS = 4000  # The map is fixed once this many rows have come.
 FEATURES = 3072  # unless `random_features` says otherwise
 FEATURES_FOR_A_ROW, FEWEST_FEATURES = 8, 256  # While rows wait, more would only be slower.
+STEPS = 16  # A fixed map knows a centre, a span or a variance only to about one part in this many.
+FEW_ROWS = 4.5  # In units of its span, a column with k rare values has a variance of k / rows.
 NO_ROWS = Sample(sys.maxsize, {})  # a sample that will keep every row
 NO_STORE = Store(1, 1, "cell", 1, {}, {}, {})  # It takes its number of features from the map.
 
@@ -28,8 +32,6 @@ NO_STORE = Store(1, 1, "cell", 1, {}, {}, {})  # It takes its number of features
 @container
 class KernelStats:
     """Either rows are `waiting`, or there is a `map`, and a `store` of its features in one fold.
-
-    Where a method takes `plain`, that is the store of the columns themselves, with all rows in it.
 
     Attributes:
         count: The option `random_features`.
@@ -52,21 +54,33 @@ class KernelStats:
         require(is_sound, "its kernel rule is incomplete")
 
     def map_for(self, plain: Store, encoding: Encoding, *, for_now: bool = False) -> FourierMap:
-        """Return the map, or make one for the rows so far. One that is `for_now` may be smaller."""
+        """Return the map, or make one from the `plain` store, which must mark no fill codes.
+
+        A map that is only `for_now` is not rounded, and may be smaller.
+        """
         if self.map is not None:
             return self.map
         view = View.of(plain, int(label_of(plain.keys).max()) + 1)
-        varies, scale = view.gain > 0, view.scale.astype(float)
+        centre, variances, varies = view.centre.copy(), view.moments.variances, view.gain > 0
+        centre[list(encoding.fill)] = list(encoding.fill.values())
+        if not for_now:
+            # If only a few rows differ from a column's one value, its span would give theirs away.
+            means = view.store.means()
+            usual = np.median(means, axis=0)
+            is_rare = ((means == usual).mean(0) > 0.5) & (variances * plain.rows.sum() < FEW_ROWS)
+            varies, centre = varies & ~is_rare, np.where(is_rare, usual, centre)
         # A column that has not varied yet may be in any unit. Pixels at least share one.
+        scale = view.scale.astype(float)
         scale = np.where(varies, scale, np.median(scale[varies]) if varies.any() else 1)
-        width = plain.features - len(encoding.indicators)
-        centre, count = view.centre[:width].copy(), self.count or FEATURES
+        width, count = plain.features - len(encoding.indicators), self.count or FEATURES
+        column = [*range(width), *(column for column, _ in encoding.indicators)]
+        variances = np.bincount(column, variances * varies).astype(np.float32)
         if for_now:
             count = min(count, max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES))
-        centre[list(encoding.fill)] = list(encoding.fill.values())
-        column = [*range(width), *(column for column, _ in encoding.indicators)]
-        variances = np.bincount(column, view.moments.variances).astype(np.float32)
-        return fourier_map(centre, scale[:width], variances, count, self.seed, self.names)
+        else:
+            scale, variances = _rounded(scale, scale), _rounded(variances, variances)
+            centre = _rounded(centre, scale)
+        return fourier_map(centre[:width], scale[:width], variances, count, self.seed, self.names)
 
     def fixed(self, feature_map: FourierMap, encoding: Encoding, budget: Budget) -> "KernelStats":
         """Return the statistics with this map for good. Any waiting rows go into its store."""
@@ -83,11 +97,9 @@ class KernelStats:
             )
         return self
 
-    def fixed_if_due(self, plain: Store, encoding: Encoding, budget: Budget) -> "KernelStats":
-        """Fix the map, if enough rows have come."""
-        if self.map or plain.rows.sum() < FIRST_ROWS:
-            return self
-        return self.fixed(self.map_for(plain, encoding), encoding, budget)
+    def is_due(self, plain: Store) -> bool:
+        """Tell whether the map should now be fixed, given the store of the columns themselves."""
+        return self.map is None and plain.rows.sum() >= FIRST_ROWS
 
     def learn(self, batch: RowsByPart, encoding: Encoding, budget: Budget) -> "KernelStats":
         """Add some rows."""
@@ -108,9 +120,22 @@ class KernelStats:
         return replace(ours, store=store)
 
 
+def _rounded(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Round to the power of two that is nearest to a `STEPS`th of each size."""
+    step = 2 ** np.log2(np.where(sizes > 0, sizes, 1) / STEPS).round()
+    return (values / step).round() * step
+
+
 def expansion(feature_map: FourierMap, encoding: Encoding) -> Expansion:
-    """Return the function from rows to Fourier features. It fills a gap with the map's centre."""
-    encoding = replace(encoding, fill={at: feature_map.centre[at] for at in encoding.filled})
+    """Return the function from rows to Fourier features. It fills a gap with the map's centre.
+
+    These features cannot be corrected later, so the map alone says whether a fill code is a gap.
+    """
+    centre, gain, indicators = feature_map.centre, feature_map.gain, list(encoding.indicators)
+    for (column, code), at in encoding.fill_codes.items():
+        if not is_far(code, centre[column], 1 / gain[column]):
+            indicators[at] = column, np.inf  # No cell matches this, so the code stays a number.
+    encoding = Encoding(tuple(indicators), fill={at: centre[at] for at in encoding.filled})
     extended = with_indicators(feature_map, encoding)
     return lambda X: extended(encoding.features(X))
 
@@ -119,14 +144,16 @@ def with_indicators(feature_map: FourierMap, encoding: Encoding) -> FourierMap:
     """Extend a map of the columns to their indicators.
 
     An indicator's frequencies are its column's, times noise that its name seeds. So a map holds no
-    category, and models that share a map agree on any category that they meet later.
+    category, and models that share a map agree on any category that they meet later. A fill code's
+    indicator counts for nothing.
     """
     if not encoding.indicators:
         return feature_map
     frequencies, zeros = [feature_map.frequencies], np.zeros(len(encoding.indicators))
     for column, category in encoding.indicators:
-        random = np.random.RandomState([column, int(category_code(category or "")) % 2**32])
+        random = np.random.RandomState([column, int(category_code(str(category or ""))) % 2**32])
         frequencies.append(frequencies[0][column] * random.standard_normal(frequencies[0].shape[1]))
-    centre, gain = np.r_[feature_map.centre, zeros], np.r_[feature_map.gain, zeros + 1]
+    counts = [not isinstance(category, float) for _, category in encoding.indicators]
+    centre, gain = np.r_[feature_map.centre, zeros], np.r_[feature_map.gain, counts]
     centre[list(encoding.categories)] = 0
     return FourierMap(centre, gain, np.vstack(frequencies, dtype=np.float32), feature_map.sizes)

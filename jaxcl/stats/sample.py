@@ -4,7 +4,7 @@ That is a fair sample which does not depend on order, merges exactly, and goes w
 Equal rows are kept once, with their number, so that a common row cannot crowd out all others.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from jaxcl._core.checks import whole
 from jaxcl._core.codes import rows_by_code
 from jaxcl._core.containers import LARGEST, array, checked, container
+from jaxcl.features.encoding import with_gaps_for
 from jaxcl.stats.batch import RowsByPart, odd_numbers
 from jaxcl.stats.editing import NeverLearnedError
 from jaxcl.stats.store import CELL, FOLD, Store, key_of, label_of, task_of
@@ -95,6 +96,13 @@ class Sample:
         cells = {key: replace(x, X=x.X[:, order[: x.X.shape[1]]]) for key, x in self.cells.items()}
         return replace(self, cells=cells)
 
+    def with_gaps(self, codes: Collection[tuple[int, float]]) -> "Sample":
+        """Return the rows with gaps in place of these columns' fill codes."""
+        if not (codes and self.cells):
+            return self
+        batch = self.as_batch()
+        return Sample(self.most, {}).learn(replace(batch, X=with_gaps_for(codes, batch.X)))
+
     def as_batch(self) -> RowsByPart:
         """Return all rows, in an order that does not depend on how they came."""
         cells = sorted(self.cells)
@@ -123,7 +131,8 @@ def _by_cell(batch: RowsByPart, most: int) -> dict[int, CellRows]:
         chosen = hashes <= np.unique(hashes)[:most][-1]
         rows, ones = rows[chosen], np.ones(chosen.sum(), np.int64)
         weights = ones if batch.weights is None else batch.weights[rows]
-        own = CellRows(hashes[chosen], batch.X[rows], (key & FOLD) * ones, ones, weights)
+        copies = ones if batch.copies is None else batch.copies[rows]
+        own = CellRows(hashes[chosen], batch.X[rows], (key & FOLD) * ones, copies, weights)
         pieces.setdefault(key & CELL, []).append(own)
     return {cell: _united(each) for cell, each in pieces.items()}
 

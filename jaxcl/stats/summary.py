@@ -4,22 +4,28 @@ A `Summary` keeps a store, a sample of rows and the kernel rule's statistics in 
 them in step with the `Encoding`, as new categories and gaps add features and as fills move. The
 estimator's state is a subclass, which adds the names of the columns, the tasks and the classes.
 
+A summary keeps fill codes such as -9999 apart, since later rows may show them to be gaps or to be
+numbers. Rules are fitted to the `resolved` summary, in which each is one or the other.
+
 `Statistics` is what the search for a rule may ask of a summary.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
 import numpy as np
 
+from jaxcl._core.arrays import Tensor
 from jaxcl._core.checks import require, whole
-from jaxcl._core.containers import checked, container
+from jaxcl._core.containers import LARGEST, checked, container
 from jaxcl.features import FourierMap, relu_weights
-from jaxcl.features.encoding import Encoding, with_random_features
+from jaxcl.features.encoding import Encoding, with_gaps_for, with_random_features
+from jaxcl.features.fill_codes import is_far
 from jaxcl.stats import editing, wild
-from jaxcl.stats.batch import RowsByPart
+from jaxcl.stats.batch import FEWEST_ROWS, RowsByPart
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
 from jaxcl.stats.kernel import KernelStats, expansion, with_indicators
 from jaxcl.stats.sample import Sample
@@ -100,18 +106,21 @@ class Summary:
         # The form is settled first, so that a batch which cannot fit allocates nothing large.
         features = self.width + len(encoding.indicators) + self.relu_features
         form = budget.form(replace(self.store, features=features), counts)
-        ready, filled = replace(self, store=self.store.in_form(form)), []
+        ready, flags = replace(self, store=self.store.in_form(form)), {}
         if encoding.indicators:
-            ready, filled = ready._recoded(encoding), encoding.filled
-        if filled:
-            ready = ready._with_mean_fill(ready._gaps.given_in_batch(batch))
+            ready = ready._recoded(encoding)
+            flags = {column: self.width + encoding.flags[column] for column in encoding.filled}
+        if flags:
+            given = replace(batch, X=with_gaps_for(encoding.fill_codes, batch.X))
+            ready = ready._with_mean_fill(ready._gaps.given_in_batch(given))
 
-        store, kernel = ready.store.plus(batch.pieces(ready.expand, features, filled)), ready.kernel
-        if kernel:
-            budget = replace(budget, taken=budget.taken + store.size(counts))
-            kernel = kernel.fixed_if_due(store, ready.encoding, budget)
-            kernel = kernel.learn(batch, ready.encoding, budget)
-        return replace(ready, store=store, kept=kept, kernel=kernel)
+        store = ready.store.plus(batch.pieces(ready.expand, features, flags))
+        result = replace(ready, store=store, kept=kept)
+        if result.kernel is None:
+            return result
+        budget = replace(budget, taken=budget.taken + store.size(counts))
+        result, kernel = result._with_map_if_due(result.kernel, budget)
+        return replace(result, kernel=kernel.learn(batch, result.encoding, budget))
 
     def merge(self, other: "Summary", encoding: Encoding, budget: Budget) -> Self:
         """Add the rows of a summary that numbers tasks and classes as this one does."""
@@ -124,12 +133,13 @@ class Summary:
             theirs = theirs._with_fill(ours._gaps.fill)
         kept, kernel = ours.kept.plus(theirs.kept.cells.items()), ours.kernel
         store = replace(budget, taken=kept.size).merged(ours.store, theirs.store)
+        ours = replace(ours, store=store, kept=kept)
         if kernel and theirs.kernel:
             budget = replace(budget, taken=kept.size + store.size(store.counts()))
             if theirs.kernel.map is None:
-                kernel = kernel.fixed_if_due(store, ours.encoding, budget)
+                ours, kernel = ours._with_map_if_due(kernel, budget)
             kernel = kernel.merge(theirs.kernel, ours.encoding, budget)
-        return replace(ours, store=store, kept=kept, kernel=kernel)
+        return replace(ours, kernel=kernel)
 
     def unlearn(self, batch: RowsByPart) -> Self:
         """Take some rows back, or raise `NeverLearnedError`. The limit of `kept` may fall."""
@@ -174,12 +184,55 @@ class Summary:
         shares = self.store.means(slice(self.width, None))
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
         blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
-        rest = self._recoded(Encoding(used, frozenset(blank)).spelled(old.spellings))
+        coded = {column for column, code in used if isinstance(code, float)}
+        rest = self._recoded(Encoding(used, frozenset(blank) - coded).spelled(old.spellings))
         return rest.without_stale_limits()._with_mean_fill()
 
     def without_stale_limits(self) -> Self:
         """Drop a column's limits in each task that has only gaps there."""
         return replace(self, store=self._gaps.without_stale_limits(self.store))
+
+    def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
+        """Tell whether fill codes stand for gaps, if they are in these columns."""
+        mean, span, count = (each[columns] for each in self._given_values)
+        # A few values cannot show that a positive code is no price.
+        if_positive = np.where(count > FEWEST_ROWS - 0.5, span, LARGEST**0.5)
+        return is_far(codes, mean, np.where(codes > 0, if_positive, span))
+
+    @property
+    def resolved(self) -> Self:
+        """The summary of the same rows, had each fill code come as a gap or as a plain number."""
+        encoding, store = self.encoding, self.store
+        if not encoding.fill_codes:
+            return self
+        columns, codes = map(np.array, zip(*encoding.fill_codes, strict=True))
+        are_gaps = self.are_gaps(codes, columns)
+        for code in np.unique(codes[~are_gaps]).tolist():
+            # In the marked rows, the column goes from its fill to the code, and its flag to zero.
+            own = columns[~are_gaps & (codes == code)].tolist()
+            marks = [(x, encoding.fill_codes[x, code], encoding.fill[x], code) for x in own]
+            marks += [(self.width + encoding.flags[x], at, 1, 0) for x, at, _, _ in marks]
+            features, at, old, new = map(np.array, zip(*marks, strict=True))
+            store = Gaps(features, self.width + at, old).as_values(store, new)
+        gaps = list(itertools.compress(encoding.fill_codes, are_gaps))
+        rest = replace(self, store=store)._recoded(encoding.with_fill_codes([])).pruned()
+        kernel = rest.kernel and replace(rest.kernel, waiting=rest.kernel.waiting.with_gaps(gaps))
+        return replace(rest, kept=rest.kept.with_gaps(gaps), kernel=kernel)
+
+    @functools.cached_property
+    def _given_values(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The mean, span and number of each column's values, without its gaps and fill codes."""
+        if self.kernel and (fixed := self.kernel.map):
+            return np.asarray(fixed.centre), 1 / np.asarray(fixed.gain), np.full(self.width, np.inf)
+        return self._gaps.mean_and_span(self.store)
+
+    def _with_map_if_due(self, kernel: KernelStats, budget: Budget) -> tuple[Self, KernelStats]:
+        """Fix our `kernel`'s map if enough rows have come, and move the fills to its centre."""
+        if not kernel.is_due(self.store):
+            return self, kernel
+        plain = self.resolved
+        kernel = kernel.fixed(kernel.map_for(plain.store, plain.encoding), self.encoding, budget)
+        return replace(self, kernel=kernel)._with_mean_fill(), kernel
 
     @property
     def _gaps(self) -> Gaps:

@@ -119,7 +119,19 @@ def ensemble(soft=False, offline=False, **options):
 
 
 def with_a_wild_row(X, y, task):
-    return np.where(EVERY_ROW[:, None] == 0, -9999, X), y, task
+    return np.where(EVERY_ROW[:, None] == 0, -5000, X), y, task
+
+
+def with_fill_codes(X, y, task):
+    """Column 0 has gaps, and codes that stand for gaps. In column 1, 999 is a number."""
+    X = X * np.r_[1, 200, np.ones(X.shape[1] - 2)]
+    X[::7, 0], X[3::20, 0], X[5::30, 0], X[::9, 1] = -9999, 32767, np.nan, 999
+    return X, y, task
+
+
+def continual_with_fill_codes(**options):
+    case = continual(with_fill_codes(*blobs(ROWS, 0)), missing="impute", **options)
+    return replace(case, forgets_to_the_last_bit=False)
 
 
 def with_a_shared_map():
@@ -155,6 +167,7 @@ CONFIGURATIONS = {
         "kept rows": lambda: continual(keep_rows=25),
         "random features": lambda: continual(rule="ridge", random_features=8),
         "a wild row": lambda: continual(with_a_wild_row(*blobs(ROWS, 0))),
+        "fill codes": continual_with_fill_codes,
         "kernel with a shared map": with_a_shared_map,
         "table": continual_on_a_table,
         "table and task covariances": lambda: continual_on_a_table(covariance="task"),

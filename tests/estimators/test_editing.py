@@ -162,7 +162,7 @@ def test_a_large_cell_has_bounded_fingerprints_that_catch_a_repeated_batch():
 def test_what_the_storage_cannot_do_is_refused():
     with pytest.raises(ValueError, match="'low_rank' form has not kept enough"):
         ContinualClassifier(covariance="low_rank", rank=2).fit(X, Y).unlearn(X[:1], Y[:1])
-    for wild in ([[-9999.0] * 6], [[1e9, 0, 0, 0, 0, 0]]):
+    for wild in ([[-5000.0] * 6], [[2e9, 0, 0, 0, 0, 0]]):
         with pytest.raises(ValueError, match=r"column 0 .* rounding"):
             ContinualClassifier().fit(X, Y).partial_fit(wild, [0]).unlearn(wild, [0])
 

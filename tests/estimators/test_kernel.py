@@ -95,6 +95,14 @@ def test_first_rows_wait_and_then_leave_only_their_scales(tmp_path):
     assert_same(model, kernel().fit(X, Y))
 
 
+def test_a_fixed_map_keeps_nothing_of_a_forgotten_row():
+    rows, task = np.c_[X, np.zeros(len(X))], np.arange(len(X)) == 0
+    rows[0, 4], other = 5.3, rows.copy()  # Only this row has anything in the last column.
+    other[0] = *X[1], 71.0
+    ours, theirs = (kernel().fit(each, Y, task).forget(True) for each in (rows, other))
+    assert ours.feature_map_.equals(theirs.feature_map_)
+
+
 def test_with_a_shared_map_merging_forgetting_and_order_are_exact(tmp_path):
     frame = pd.DataFrame(X, columns=list("abcd"))
     jaxcl.save(kernel().fit(frame[:50], Y[:50]).feature_map_, tmp_path / "map")

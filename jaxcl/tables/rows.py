@@ -153,8 +153,8 @@ def warn_of_fill_codes(rows: Rows, taken: np.ndarray) -> None:
     if count := np.count_nonzero(taken):
         row, column = divmod(int(taken.argmax()), taken.shape[1])
         what = (
-            f"{rows.X[row, column]:.8g} is a fill code that lies far outside the column's other "
-            "values, so it is taken as a gap"
+            f"{rows.X[row, column]:.8g} lies far outside the column's other values. It is a fill "
+            "code, and is taken as a gap"
         ) + (f". {count:,} cells in all hold such codes" if count > 1 else "")
         where = f"row {row}, column {rows.schema.describe(column)}"
         warn(FillCodeWarning(f"X, {where}: {what}.", row, column, what))

@@ -14,6 +14,7 @@ from jaxcl.estimators.continual_options import ContinualOptions
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.selection.forecast import Forecast
+from jaxcl.tables.kinds import describe_kinds
 
 WHY_WORSE = "These rows may differ from those learned, or those may depend on each other."
 
@@ -32,6 +33,11 @@ class ContinualAdapter(Adapter):
         if not only_predicts:
             return super().make(options, learned, only_predicts)
         return Predictor.of(learned, checked_options(ContinualOptions(**options), learned.state))
+
+    def kinds(self) -> str:
+        """Say how each column was read. A fill code counts as a gap only if it is taken as one."""
+        state = self.state
+        return describe_kinds(state.columns, state.resolved.encoding) if state else ""
 
     def prepare(self) -> None:
         """Choose the settings, and fit the rules."""

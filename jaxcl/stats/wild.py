@@ -1,4 +1,4 @@
-"""Set aside the folds that are spoiled by wild rows, which hold -9999, say, among values near 1.
+"""Set aside the folds that are spoiled by wild rows, which hold 5000, say, among values near 1.
 
 A wild row is learned like any other, and cannot be taken out of a scatter afterwards. But it spoils
 only one fold of its cell, and the other folds show that. So when a rule is fitted, the other folds

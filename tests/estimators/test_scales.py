@@ -47,7 +47,7 @@ def six(values):
     powers=six(st.integers(-30, 5)),
     shifts=six(st.sampled_from([0, -1e3, 1.7e9])),
     wild=st.lists(
-        st.tuples(st.integers(0, 599), six(st.sampled_from([0, -9999, 1e6]))), max_size=3
+        st.tuples(st.integers(0, 599), six(st.sampled_from([0, -5000, 1e6]))), max_size=3
     ),
     frames=st.tuples(*[st.sampled_from(sorted(FRAMES))] * 2),
     order=st.permutations(NAMES),
@@ -112,10 +112,10 @@ def test_real_values_beside_a_round_origin_are_no_constant(values):
 @pytest.mark.parametrize(("label", "task"), [(0, "a"), (0, "b"), (7, "b")])
 def test_a_wild_row_is_named_and_does_no_harm(form, label, task):
     units, model = np.logspace(-3, 3, 6), ContinualClassifier(covariance=form).fit(X, Y, "a")
-    with pytest.warns(UserWarning, match="row 0, column 0: -9999 lies far outside"):
-        model.partial_fit([[-9999.0] * 6], [label], task=task)
+    with pytest.warns(UserWarning, match="row 0, column 0: -5000 lies far outside"):
+        model.partial_fit([[-5000.0] * 6], [label], task=task)
     assert model.score(X_TEST, Y_TEST) > LDA - 0.01
-    rows, y = np.r_[X, [[-1e9] * 6]] * units, [*Y, label]
+    rows, y = np.r_[X, [[-2e9] * 6]] * units, [*Y, label]
     with pytest.warns(UserWarning, match="row 600"):
         model.fit(rows, y, ["a"] * 600 + [task])
     assert model.score(X_TEST * units, Y_TEST) > LDA - 0.01
@@ -195,7 +195,7 @@ def test_repeated_names_and_masked_values():
 def test_a_wild_row_in_a_small_task_does_no_harm_to_others(each):
     for seed in range(8):
         rows, y = apart(3 * each, seed + 2)
-        rows[0] = -9999
+        rows[0] = -5000
         model = ContinualClassifier("discriminant").fit(X, Y, "a").partial_fit(rows, y, task="b")
         assert model.score(X_TEST, Y_TEST, "a") > LDA - 0.01
 

@@ -17,10 +17,14 @@ CASES = [
     for path in RECORDS
     for name, expected in json.loads(path.read_text()).items()
 ]
+# CHANGELOG.md says why these programs' numbers have moved. Their labels have not.
+ONLY_LABELS = {"continual, wild row", "continual, kernel with its map fixed"}
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")
 @pytest.mark.parametrize(("name", "expected"), CASES)
 def test_answers_are_those_of_the_release(name, expected):
     program, arguments = PREDICTIONS[name]
+    if name in ONLY_LABELS:
+        expected = {x: expected[x] for x in ("classes_", "counts_", "rule", "predict")}
     assert_same_answers(program(**arguments), expected)

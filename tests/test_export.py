@@ -245,8 +245,8 @@ def test_text_comes_as_embeddings_in_the_tables_order(check, monkeypatch):
         def __call__(self, texts):
             return np.float32([[len(text), text.count("e"), text.count("s")] for text in texts])
 
-    embed = Encoder(digest="0" * 64, width=3)
-    monkeypatch.setattr(sentences, "encoder", lambda _: embed)
+    embed = Encoder(digest="0" * 64, width=3, revision=None)
+    monkeypatch.setattr(sentences, "encoder", lambda *_: embed)
     frame, y = table()
     frame = frame[["town", "size", "paid"]].replace("?", "")
     model = ContinualClassifier(text=["paid", "town"], missing="impute").fit(frame, y)

@@ -38,6 +38,10 @@ class NewGapWarning(UserWarning):
     """Rows to predict have gaps in columns that had none in learning."""
 
 
+class UnreadableTextWarning(UserWarning):
+    """The sentence model does not know the words or signs of some texts."""
+
+
 class FewClassesWarning(UserWarning):
     """A task has rows of only some classes, so no other class is predicted for it."""
 

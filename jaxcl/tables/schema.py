@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from jaxcl._core.checks import NONE, TEXT, Constraint, require, several, whole
+from jaxcl._core.checks import BOOLEAN, NONE, TEXT, Constraint, require, several, whole
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import container, static
 from jaxcl._host.ids import check_known, listing
@@ -42,14 +42,19 @@ class TextColumns:
     Attributes:
         columns: Their positions, in the order of their embeddings.
         model: The sentence model's name or folder.
-        digest: A hash of the sentence model's files.
+        digest: A hash of the sentence model's files and settings.
         width: The length of one embedding.
+        revision: The commit of the sentence model's repository, or None for a folder.
+        plain: Whether the sentence model's own settings are passed over, and its separate weights
+            left out of the digest. Models in formats 1 to 3 learned so.
     """
 
     columns: tuple[int, ...] = static(several(whole(0)))
     model: str = static(TEXT)
     digest: str = static(TEXT)
     width: int = static(whole(1))
+    revision: str | None = static(NONE | TEXT, default=None)
+    plain: bool = static(BOOLEAN, default=False)
 
     def check_same(self, other: "TextColumns") -> None:
         """Refuse another sentence model. The same files under another name are the same model."""

@@ -9,11 +9,15 @@ import lzma
 import re
 import zipfile
 from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
+from uuid import UUID
 
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow
+import pyarrow.parquet
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -61,6 +65,8 @@ FORMATS = {
     "a title of JSON": b'{"exported": "2024"}\n' + CSV,
     "JSON Lines": json_lines(FRAME.replace({"kind": {"1": 1}})),
     "JSON Lines with lists, gzipped": gzip.compress(json_lines(LISTS)),
+    "Parquet with an index": FRAME.set_axis(np.arange(90) ** 2).to_parquet(),
+    "Parquet with a named index": FRAME.rename_axis("id").to_parquet(index=True),
     "Parquet with lists": LISTS.to_parquet(),
     "xlsx": workbook(
         notes=[["column", "meaning"], ["kind", "the label"]],
@@ -98,6 +104,14 @@ REFUSED = {
     ).to_parquet(),
     ", row 2: it has 3 cells": workbook(s=[["a", "kind"], [1, 0, 5]]),
     "row 3, column 'a': 'x' is not a number": workbook(s=[["a", "kind"], [1, 0], ["x", 1]]),
+    "row 2, column 'kind': the value is missing.": workbook(s=[["a", "kind"], [1, "#N/A"]]),
+    "row 2, column 'kind': #REF! is an error": workbook(s=[["a", "kind"], [1, "#REF!"]]),
+    "row 3, column 'a': it is a formula with no saved": workbook(
+        s=[["a", "kind"], [1, 0], ["=A2+1", 1]]
+    ),
+    "column 'a': it holds dates": pd.DataFrame(
+        {"a": [pd.Period("2024Q1")], "kind": 0}
+    ).to_parquet(),
     "row 2, .* units or a second header": b"a,b,kind\ncm,kg,\n1,2,x\n",
     "'#1'.*column 'day'.*column 'note'.*--ignore '#1' --ignore 'day' --ignore 'note'": (
         b",a,day,note,kind\n0,1,2024-01-02,it was fine all day and then it rained,x\n"
@@ -207,3 +221,64 @@ def test_a_hidden_sheet_is_passed_over_and_a_date_is_as_shown(jaxcl):
     book.save("table")
     jaxcl("learn model table --label kind")
     assert load("model").classes_.tolist() == ["2020-01-02"]
+
+
+def text_of(data, tmp_path, ignore=()):
+    """Each used column of a table, as the commands see it."""
+    (tmp_path / "t").write_bytes(data)
+    with tables.read(tables.Source(str(tmp_path / "t"), ignore), ["kind"]) as table:
+        [chunk] = table.chunks()
+        used = set(range(len(table.columns))) - table.ignored - set(table.places)
+        return {table.columns[at]: chunk.text(at).tolist() for at in used}
+
+
+def test_a_workbooks_cells_are_as_shown(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [
+        ["Week 3"],
+        ["a", "b", "kind", "unused"],
+        [1, None, "one_x000D_\ntwo_x000D_", "=1+1"],
+        [2, "#N/A", None, "#DIV/0!"],
+        [3, 4, "z"],
+    ]:
+        book.active.append(row)
+    for cells in ("A1:D1", "A3:B3", "C3:C4"):
+        book.active.merge_cells(cells)
+    book.save(file := io.BytesIO())
+    expected = {"a": ["1", "2", "3"], "b": ["1", None, "4"], "kind": [*["one\r\ntwo"] * 2, "z"]}
+    assert text_of(file.getvalue(), tmp_path, ("unused",)) == expected
+
+
+def test_a_null_changes_no_other_cell_of_parquet(tmp_path):
+    values = {
+        "when": datetime(2024, 1, 2, 3),
+        "long": 2**62 + 1,
+        "price": Decimal("1.50"),
+        "user": UUID(int=7),
+        "binary": b"ann",
+        "e": [1.5, 2.5],
+    }
+    found = []
+    for first in ([], [None]):
+        table = pyarrow.table({name: [*first, value] for name, value in values.items()})
+        pyarrow.parquet.write_table(table, file := io.BytesIO())
+        found.append(text_of(file.getvalue(), tmp_path))
+    assert found[1] == {name: [None, *cells] for name, cells in found[0].items()}
+    assert [found[0][name][0] for name in ("long", "price", "binary", "e1")] == [
+        2**62 + 1,
+        "1.50",
+        "ann",
+        2.5,
+    ]
+    assert found[0]["user"] == [str(UUID(int=7))]
+    lines = b'{"e": null, "kind": 0}\n{"e": [], "kind": 0}\n{"e": [1], "kind": 0}'
+    assert text_of(lines, tmp_path)["e0"] == [None, None, 1]
+
+
+def test_a_frames_categorical_type_holds_in_parquet(jaxcl):
+    frame = pd.DataFrame({"a": [1, 2, None], "b": list("123"), "kind": [Decimal(7)] * 3})
+    said = jaxcl(
+        "learn model - --label kind", frame.astype({"a": "category", "b": "category"}).to_parquet()
+    ).err
+    assert "categories: 'a' (2), 'b' (3)" in said
+    assert load("model").classes_.tolist() == ["7"]

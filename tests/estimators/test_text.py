@@ -75,7 +75,7 @@ def test_a_model_is_known_by_its_files(folder, tmp_path):
 
 
 def test_a_model_that_cannot_be_had_is_named(monkeypatch, tmp_path):
-    def offline(*_):
+    def offline(*_, **__):
         raise ConnectionError("no network")
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)

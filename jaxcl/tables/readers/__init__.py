@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import IO
 
 from jaxcl.tables.readers._arrays import NpzTable, ParquetTable
-from jaxcl.tables.readers._records import JsonLines, Workbook
+from jaxcl.tables.readers._records import JsonLines
 from jaxcl.tables.readers._table import Chunk, Source, Table, TableError, reading_as
 from jaxcl.tables.readers._text import TextTable
+from jaxcl.tables.readers._workbook import Workbook
 
 __all__ = ["Chunk", "Source", "Table", "TableError", "read"]
 

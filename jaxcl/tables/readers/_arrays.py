@@ -1,15 +1,23 @@
 """The formats that store typed arrays: NumPy's NPZ, and Parquet."""
 
-import itertools
 import math
+import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from datetime import time
+from decimal import Decimal
 from typing import IO, Any
+from uuid import UUID
 
 import numpy as np
+import pandas as pd
 from numpy.lib import format as npy
 
+from jaxcl._host.ids import listing
+from jaxcl._host.terminal import say
 from jaxcl.tables.readers._table import Chunk, Table, TableError, reading_as
+
+LISTS_AT_ONCE = 64  # in the search for a column's first list
 
 
 def _read_layout(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
@@ -76,21 +84,61 @@ class ParquetTable(Table):
 
     def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
         with reading_as(self.source, "Parquet"), self._open(file) as parquet:
-            for batch in itertools.islice(parquet.iter_batches(1), 1):
-                cells = (_cells(column)[0] for column in batch.columns)
-                self.first_row = [x.tolist() if isinstance(x, np.ndarray) else x for x in cells]
-            return parquet.schema_arrow.names
+            schema = parquet.schema_arrow
+            self.first_values = [_first_list(parquet, field) for field in schema]
+            frame = schema.pandas_metadata or {}  # It is there if pandas wrote the file.
+            self._in_pandas = {each.get("field_name"): each for each in frame.get("columns", ())}
+            self.index = [name for name in frame.get("index_columns", ()) if name in schema.names]
+            if named := [name for name in self.index if not name.startswith("__index_level_")]:
+                say(f"The index of {self.name}, {listing(named)}, is not an input.")
+            return schema.names
 
     def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
         with reading_as(self.source, "Parquet"), self._open(file) as parquet:
-            end = 0
+            end, in_pandas = 0, [self._in_pandas.get(name, {}) for name in self.header]
             for batch in parquet.iter_batches(self.chunk_rows):
                 start, end = end, end + len(batch)
-                yield Chunk(self, [*map(_cells, batch.columns)], range(start + 1, end + 1))
+                columns = [*map(_cells, batch.columns, in_pandas)]
+                yield ParquetChunk(self, columns, range(start + 1, end + 1))
 
 
-def _cells(column: Any) -> np.ndarray:
-    column = column.storage if hasattr(column.type, "shape") else column  # Tensors become lists.
-    if column.null_count:  # `to_numpy` would turn whole numbers beside a gap into floats.
-        return np.fromiter(column.to_pylist(), object)
-    return column.to_numpy(zero_copy_only=False)
+class ParquetChunk(Chunk):
+    """A chunk in which a decimal, a UUID or a binary string that serves as an id is text."""
+
+    def _as_typed(self, column: int) -> np.ndarray:
+        cells = self.cells(column)
+        return np.fromiter(map(_as_id, cells), object) if cells.dtype == object else cells
+
+
+def _as_id(cell: Any) -> Any:
+    if isinstance(cell, bytes):
+        try:
+            return cell.decode()
+        except UnicodeError:
+            return cell.hex()
+    return str(cell) if isinstance(cell, Decimal | UUID | time) else cell
+
+
+def _first_list(parquet: Any, field: Any) -> Any:
+    """Return a column's first list that is not empty, or None."""
+    if not getattr(field.type, "storage_type", field.type).num_fields:
+        return None
+    batches = parquet.iter_batches(LISTS_AT_ONCE, columns=[field.name])
+    return next((cell for batch in batches for cell in batch.column(0).to_pylist() if cell), None)
+
+
+def _cells(column: Any, in_pandas: dict[str, Any]) -> Any:
+    """Return a column's values, which are the same whether or not there are nulls among them."""
+    given = column.drop_null()
+    if getattr(given.type, "extension_name", "") == "arrow.uuid":
+        values = np.fromiter(given.to_pylist(), object)
+    else:  # Tensors are stored as lists.
+        values = getattr(given, "storage", given).to_numpy(zero_copy_only=False)
+    if period := re.fullmatch(r"period\[(.+)\]", str(in_pandas.get("numpy_type"))):
+        values = np.array(pd.PeriodIndex.from_ordinals(values, freq=period[1]).astype(str), object)
+    if column.null_count:
+        present, values = values, np.full(len(column), None)
+        is_given = column.is_valid().to_numpy(zero_copy_only=False)
+        values[is_given] = present.astype(str) if present.dtype.kind in "mM" else present
+    is_categorical = in_pandas.get("pandas_type") == "categorical" and values.dtype.kind != "M"
+    return pd.Categorical(values) if is_categorical else values

@@ -1,9 +1,7 @@
-"""The formats that store one row after another: what they share, xlsx, and JSON Lines."""
+"""The formats that store one row after another: what they share, and JSON Lines."""
 
-import contextlib
 import itertools
 import json
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from datetime import datetime, time
@@ -12,8 +10,7 @@ from typing import IO, Any
 import numpy as np
 import pandas as pd
 
-from jaxcl._host.terminal import say
-from jaxcl.tables.readers._table import Chunk, Table, TableError, folded, reading_as
+from jaxcl.tables.readers._table import Chunk, Table, TableError, folded
 
 SAMPLE_ROWS = 200  # The header must stand among these first rows,
 HEADER_CANDIDATES = 50  # and among the first so many that are not empty.
@@ -82,12 +79,6 @@ class TableWithHeaderRow(Table):
         return any(name.strip()[:1].isalpha() for name in self.header)
 
 
-def _in_chunks(table: Table, records: Iterator[Record]) -> Iterator[Chunk]:
-    while some := list(itertools.islice(records, table.chunk_rows)):
-        numbers, rows = zip(*some, strict=True)
-        yield SpelledChunk(table, list(pd.DataFrame(rows, dtype=object).to_numpy().T), numbers)
-
-
 class SpelledChunk(Chunk):
     """A chunk whose ids are text, as in a text file, even where the format stores numbers."""
 
@@ -102,43 +93,13 @@ def _spelled(cell: Any) -> Any:
     return cell if isinstance(cell, bool | list | dict) or pd.isna(cell) else str(cell)
 
 
-class Workbook(TableWithHeaderRow):
-    """The visible sheet of an xlsx file that is most like a table with the expected names."""
-
-    @contextlib.contextmanager
-    def _sheets(self, file: IO[bytes]) -> Iterator[dict[str, Iterator[Record]]]:
-        import openpyxl
-
-        warnings.filterwarnings("ignore", module="openpyxl")  # They are all about formatting.
-        with reading_as(self.source, "xlsx"):
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            for sheet in sheets:
-                sheet.reset_dimensions()  # Some programs record too few rows.
-            yield {each.title: enumerate(each.iter_rows(values_only=True), 1) for each in sheets}
-
-    def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
-        with self._sheets(file) as sheets:
-            samples = {name: list(itertools.islice(sheets[name], SAMPLE_ROWS)) for name in sheets}
-        found = {name: find_header(sample, expected) for name, sample in samples.items()}
-
-        def score(name: str) -> tuple[Any, ...]:
-            """A sheet of notes may name the columns too, but it holds no numbers."""
-            cells = (cell for _, row in samples[name][found[name][1] + 1 :] for cell in row)
-            return found[name][0][:2], any(isinstance(cell, int | float) for cell in cells)
-
-        self._sheet = max(found, key=score)
-        if sum(bool(header_score) for header_score, _ in found.values()) > 1:
-            say(f"Of the sheets of {self.name}, only {self._sheet!r} is read.")
-        return self._take_header(samples[self._sheet], found[self._sheet][1])
-
-    def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
-        width = len(self.header)
-        with self._sheets(file) as sheets:
-            rows = itertools.islice(sheets[self._sheet], self._skipped, None)
-            padded = ((at, [*cells, *[None] * (width - len(cells))]) for at, cells in rows)
-            data = ((at, cells[:width]) for at, cells in padded if self._is_data(at, cells))
-            yield from _in_chunks(self, data)
+def in_chunks(
+    table: Table, records: Iterator[Record], kind: type[Chunk] = SpelledChunk
+) -> Iterator[Chunk]:
+    """Gather rows into chunks."""
+    while some := list(itertools.islice(records, table.chunk_rows)):
+        numbers, rows = zip(*some, strict=True)
+        yield kind(table, list(pd.DataFrame(rows, dtype=object).to_numpy().T), numbers)
 
 
 class JsonLines(Table):
@@ -157,11 +118,10 @@ class JsonLines(Table):
     def _read_header(self, file: IO[bytes], expected: Sequence[str]) -> list[str]:
         first_values: dict[str, Any] = {}
         for _, cells in self._objects(file):  # A name may first appear far down, so all is read.
-            if not cells.keys() <= first_values.keys():
-                first_values |= {x: cells[x] for x in cells if x not in first_values}
-        self.first_row = list(first_values.values())
+            first_values |= {x: cells[x] for x in cells if first_values.get(x) in (None, [])}
+        self.first_values = list(first_values.values())
         return list(first_values)
 
     def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
         rows = ((at, [*map(cells.get, self.header)]) for at, cells in self._objects(file))
-        return _in_chunks(self, (row for row in rows if _used_width(row[1])))
+        return in_chunks(self, (row for row in rows if _used_width(row[1])))

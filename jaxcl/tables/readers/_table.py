@@ -81,14 +81,15 @@ class Table(ABC):
         columns: Those names, trimmed and made distinct. After them, each column `e` that holds
             lists of numbers adds the columns `e0`, `e1` and so on.
         places: For each column of lists, the columns that it adds.
-        ignored: The columns that the user leaves out.
+        ignored: The columns that the user leaves out, and any index.
         roles: The columns that have been asked for as text, such as the label.
         decimal: What is known of the decimal mark: see `tables.numbers`.
         chunk_rows: The number of rows in a chunk. It may be lowered before reading.
     """
 
     header_is_a_row = False  # Only such a table can lack its header.
-    first_row: Sequence[Any] = ()  # in formats whose cells can be lists
+    first_values: Sequence[Any] = ()  # past any gaps, in formats whose cells can be lists
+    index: Sequence[str] = ()  # the columns that the file calls an index, which is no input
 
     def __init__(self, source: Source, path: Path, expected: Sequence[str]) -> None:
         self.source, self.path, self.name, self.decimal = source, path, str(source), source.decimal
@@ -102,15 +103,15 @@ class Table(ABC):
             raise TableError(f"{source} is empty, or is not a table")
 
         names, self.places = [name.strip() for name in self.header], {}
-        for column, cell in enumerate(self.first_row):
-            holds_numbers = isinstance(cell, list) and cell and isinstance(cell[0], Real)
+        for column, cell in enumerate(self.first_values):
+            holds_numbers = isinstance(cell, list) and any(isinstance(x, Real) for x in cell)
             if holds_numbers and folded(names[column]) not in map(folded, source.ignore):
                 self.places[column] = range(len(names), len(names) + len(cell))
                 names += [f"{names[column]}{place}" for place in range(len(cell))]
         self.columns, self._alike = _made_distinct(names), defaultdict(list)
         for column, name in enumerate(self.columns):
             self._alike[folded(name)].append(column)
-        self.ignored, self.roles = set(self.find_all(source.ignore)), set[int]()
+        self.ignored, self.roles = set(self.find_all([*source.ignore, *self.index])), set[int]()
         self.chunk_rows = min(max(CELLS_PER_CHUNK // len(names), 1), MOST_ROWS)
 
     @abstractmethod
@@ -241,7 +242,10 @@ class Chunk:
         found: dict[int, np.ndarray] = {}
         for column, places in self.table.places.items():
             for row, cell in enumerate(lists := self._columns[column].tolist()):
-                if not isinstance(cell, list | np.ndarray) or len(cell) != len(places):
+                is_list = isinstance(cell, list | np.ndarray)
+                if cell is None or (is_list and len(cell) == 0):
+                    lists[row] = [None] * len(places)
+                elif not is_list or len(cell) != len(places):
                     complaint = f"is not a list of {len(places)} numbers, as the first is"
                     raise self.error(CellError("it", complaint, row, column, ["ignore"]))
             try:

@@ -28,6 +28,7 @@ TERMINAL_ROWS, TERMINAL_COLUMNS, PAGE_ROWS = 30, 13, 2000  # the most that a tab
 MOST_SHADED = 80  # classes in a confusion table
 MOST_NUMBERED = 24  # A shaded table with more columns is *dense*: it shows only its colours.
 DENSE_HINT = "<p>Darker is a larger share of the row. Point at a square for its figure.</p>"
+PAGE_STARTS = (b"<!doctype html", b"<html")
 PAGE = """<!doctype html><html lang="en"><head>
 <meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{title}</title><style>{style}</style></head><body><h1>{title}</h1>
@@ -98,8 +99,8 @@ def check_replaceable(path: Path | None) -> None:
     if path is None or not path.is_file():
         return
     with path.open("rb") as file:
-        start = file.read(64).lstrip()
-    is_page = path.suffix.lower() in (".html", ".htm") or start[:1] in (b"", b"<")
+        start = file.read(64).lstrip().lower()
+    is_page = path.suffix.lower() in (".html", ".htm") or not start or start.startswith(PAGE_STARTS)
     if not is_page or is_model(path):
         raise ValueError(f"--html names {path}, which is no page, and would be lost")
 

@@ -21,17 +21,19 @@ NEARLY_ALL = 0.9  # Text that differs in more of the rows than this is taken for
 WORDY, VERY_WORDY = 4, 8  # the mean number of words in a cell of free text
 NAMES_SHOWN = 20
 
-MONTH = "(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
-DATE = re.compile(
-    rf"""(?ix) \d{{4}}([-/.])\d\d?\1\d\d?(?:\b|T)            # 2024-01-31
-    | \d\d?([-/.])(\d\d?|[a-z]{{3}})\2\d\d(\d\d)?\b         # 31/01/2024, 31-Jan-24
-    | \d\d?:\d\d\b                                          # 9:30
-    | [a-z]{{3,9}}\.?\ \d\d?,\ \d{{4}}                      # January 31, 2024
-    | \d\d?\ [a-z]{{3,9}}\ \d{{4}}                          # 31 January 2024
-    | (19|20)\d\d(-0[1-9]|-1[0-2]|Q[1-4])$                  # 2024-01, 2024Q1
-    | (\d\d{MONTH}|{MONTH}-)(19|20)?\d\d$                   # 05JAN2024, Jan-24
-    """
-)
+MONTH = r"((jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(r?uary|ch|il|e|y|ust|t|[teo]+m?ber)?)"
+DAY, YEAR = r"(\d\d?(\.|st|nd|rd|th)?)", r"((19|20)\d\d)"
+DATE_FORMS = [
+    r"\d{4}(?P<a>[-/.])\d\d?(?P=a)\d\d?(\b|T)",  # 2024-01-31
+    r"\d\d?(?P<b>[-/.])(\d\d?|[a-z]{3})(?P=b)\d\d(\d\d)?\b",  # 31/01/2024, 31-Jan-24
+    rf"\d\d?:\d\d\b|{YEAR}(\d{{4}}T\d\d|年\d\d?月)",  # 9:30, 20240131T0930, 2024年1月
+    rf"([a-z]{{3,9}}\.? {DAY},|{MONTH}\.? {DAY}) \d{{4}}",  # January 31, 2024
+    rf"{DAY} [^\W\d]{{3,9}} \d{{4}}",  # 31 January 2024
+    rf"{YEAR}([-/M](0[1-9]|1[0-2])|[- ]?(Q[1-4]|W[0-5]\d|{MONTH}))$",  # 2024-01, 2024Q1
+    rf"((0?[1-9]|1[0-2])/|Q[1-4][-/ ]?){YEAR}$",  # 01/2024, Q1 2024
+    rf"(\d\d?{MONTH}|{MONTH}[- ])(19|20)?\d\d($|:)",  # 05JAN2024, Jan-24
+]
+DATE = re.compile(rf"(?i)((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.join(DATE_FORMS)})")
 QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")  # $5, 12 kg
 
 

@@ -289,7 +289,8 @@ def test_a_page_replaces_no_model_table_or_link(jaxcl):
     for name in ("model", "other"):
         jaxcl(f"learn {name} data.csv --label kind")
     Path("table").write_bytes(Path("data.csv").read_bytes())
-    for name in ("model", "other", "data.csv", "table"):
+    Path("rows.xml").write_text("<rows><row/></rows>")
+    for name in ("model", "other", "data.csv", "table", "rows.xml"):
         assert "would be lost" in jaxcl(f"report model --html {name}", fails=True).err
     assert "no/page was not written" in jaxcl("report model --html no/page", fails=True).err
     Path("link").symlink_to("page.html")

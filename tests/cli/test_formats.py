@@ -249,6 +249,21 @@ def test_a_workbooks_cells_are_as_shown(tmp_path):
     assert text_of(file.getvalue(), tmp_path, ("unused",)) == expected
 
 
+@pytest.mark.parametrize("second", ["0", "2"])
+def test_formulas_that_were_all_saved_as_zero_are_refused(tmp_path, second):
+    book = zipfile.ZipFile(io.BytesIO(workbook(s=[["a", "kind"], ["=0", 0], ["=2", 1]])))
+    members = {name: book.read(name).decode() for name in book.namelist()}
+    for formula, value in [("0", "0"), ("2", second)]:
+        sheet = members["xl/worksheets/sheet1.xml"]
+        saved = re.sub(f"(<f>{formula}</f>)<v ?/?>(</v>)?", rf"\1<v>{value}</v>", sheet)
+        members["xl/worksheets/sheet1.xml"] = saved
+    if second == "2":
+        assert text_of(zipped(**members), tmp_path)["a"] == ["0", "2"]
+    else:
+        with pytest.raises(ValueError, match="row 2, column 'a': it is a formula with no saved"):
+            text_of(zipped(**members), tmp_path)
+
+
 def test_a_null_changes_no_other_cell_of_parquet(tmp_path):
     values = {
         "when": datetime(2024, 1, 2, 3),

@@ -239,7 +239,13 @@ def test_a_categorical_type_holds_categories_even_if_they_are_numbers(spell):
     assert ContinualClassifier("discriminant").fit(frame, codes % 2).score(frame, codes % 2) == 1
 
 
-@pytest.mark.parametrize("date", ["05JAN2024", "2024-01", "Jan-24", pd.Period("2024Q1")], ids=str)
+DATES = (
+    "05JAN2024|5Jan24|05JAN2024:10:00:00|2024-01|2024/01|01/2024|2024M01|2024-W05|Q1 2024|2024-Q1|"
+    "Jan-24|January 2024|Jan 5 2024|Fri, 05 Jan 2024|5. März 2024|20240105T1010|2024年1月5日"
+)
+
+
+@pytest.mark.parametrize("date", [*DATES.split("|"), pd.Period("2024Q1")], ids=str)
 def test_months_and_periods_are_dates(date):
     with pytest.raises(ValueError, match=r"'when'.*dates"):
         model().fit(X.assign(when=date), Y)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
 from xml.etree import ElementTree
@@ -23,7 +24,7 @@ from jaxcl.tables.readers._records import (
 from jaxcl.tables.readers._table import Chunk, reading_as
 
 CONTROL_CODE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # Excel saves a carriage return as _x000D_.
-UNSAVED = "is a formula with no saved value; open the workbook in a spreadsheet, and save it"
+UNSAVED = CellError("it", "is a formula with no saved value. Save the file from a spreadsheet")
 
 
 class Workbook(TableWithHeaderRow):
@@ -105,8 +106,10 @@ def _survey(sheet: Any) -> tuple[dict[int, list[Any]], dict[int, list[Any]]]:
     """
     from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
-    merged: dict[int, list[Any]] = {}
-    valueless: dict[int, list[Any]] = {}
+    merged, valueless, zeros = defaultdict(list), defaultdict(list), {}
+    # XlsxWriter saves 0 for every formula, and asks the spreadsheet to work them all out.
+    is_stale = b'fullCalcOnLoad="1"' in sheet.parent._archive.read("xl/workbook.xml")
+    lacking: dict[str, CellError | None] = {}
     with sheet._get_source() as source:
         for _, element in ElementTree.iterparse(source):
             tag = element.tag.rpartition("}")[2]
@@ -114,14 +117,17 @@ def _survey(sheet: Any) -> tuple[dict[int, list[Any]], dict[int, list[Any]]]:
                 element.clear()
             elif tag == "mergeCell":
                 left, top, right, bottom = range_boundaries(element.get("ref"))
-                merged.setdefault(top, []).append((range(left - 1, right), bottom))
-            elif tag == "c" and "r" in element.attrib:
+                merged[top].append((range(left - 1, right), bottom))
+            elif tag == "c" and (place := element.get("r")):
                 parts = {part.tag.rpartition("}")[2]: part.text or "" for part in element}
                 kind, value = element.get("t"), parts.get("v")
-                is_saved = value or "is" in parts or (kind == "str" and value == "")
-                if kind == "e" or ("f" in parts and not is_saved):
-                    row, column = coordinate_to_tuple(element.attrib["r"])
-                    fault = CellError(value or "it", "is an error" if value else UNSAVED)
-                    instead = None if value == "#N/A" else fault
-                    valueless.setdefault(row, []).append((column - 1, instead))
+                if kind == "e" and value:
+                    lacking[place] = None if value == "#N/A" else CellError(value, "is an error")
+                elif "f" in parts and not (value or "is" in parts or (kind, value) == ("str", "")):
+                    lacking[place] = UNSAVED
+                elif "f" in parts and (is_stale := is_stale and value == "0"):
+                    zeros[place] = UNSAVED
+    for place, instead in (lacking | zeros if is_stale else lacking).items():
+        row, column = coordinate_to_tuple(place)
+        valueless[row].append((column - 1, instead))
     return merged, valueless

@@ -110,7 +110,8 @@ def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
         # Imported here, so that JAXCL_FUSE=0 also rescues a JAX that has moved this module.
         from jax.experimental.xla_metadata import set_xla_metadata
 
-        outputs = with_probe(*jax.tree.map(_on_every_device, arguments))
+        # Without the barrier XLA would move constant arguments inside, and then ignore them.
+        outputs = with_probe(*lax.optimization_barrier(jax.tree.map(_on_every_device, arguments)))
         result, probe = jax.tree.map(_on_every_device, outputs)
         # The attribute goes to the operation that made the probe, which is the whole call.
         probe = set_xla_metadata(probe, xla_cpu_small_call="true", inlineable="false")

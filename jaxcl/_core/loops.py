@@ -111,7 +111,7 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
 
 def first(mask: Array) -> Array:
     """Return the first true position of a vector, or the last position if none is true."""
-    return _least(jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1))
+    return least(jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1))
 
 
 def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
@@ -122,21 +122,51 @@ def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
     """
     keys = _as_integers(values)
     if not lockstep:
-        least = _least(keys)
-        return first(keys == least), lax.bitcast_convert_type(least, values.dtype)
+        lowest = least(keys)
+        return first(keys == lowest), lax.bitcast_convert_type(lowest, values.dtype)
 
     def lesser(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
         return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
 
     worst = jnp.array(jnp.iinfo(keys.dtype).max, keys.dtype), jnp.int32(keys.size)
-    least, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, lesser, (0,))
-    return index, lax.bitcast_convert_type(least, values.dtype)
+    lowest, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, lesser, (0,))
+    return index, lax.bitcast_convert_type(lowest, values.dtype)
 
 
 def maximum(values: Array) -> Array:
-    """Return the `max` of a vector of non-negative floats."""
-    return lax.bitcast_convert_type(~_least(~_as_integers(values)), values.dtype)
+    """Return the `max` of non-negative floats, along the first axis."""
+    keys = _as_integers(values)
+    return lax.bitcast_convert_type(keys.max(0) if keys.ndim > 1 else ~least(~keys), values.dtype)
+
+
+def every(mask: Array) -> Array:
+    """Return whether a whole vector is true."""
+    return least(mask.astype(jnp.int32)) > 0
+
+
+def ranks(values: Array) -> Array:
+    """Return distinct integers that sort as these non-negative floats do, but for their last bits.
+
+    Each value's position is written over those bits, so that one reduction finds both the least
+    value and its `position`.
+    """
+    keys = _as_integers(values)
+    return keys & ~_position_bits(values) | lax.iota(keys.dtype, keys.size)
+
+
+def position(rank: Array, among: Array) -> Array:
+    """Return the position of one of the `ranks`."""
+    return (rank & _position_bits(among)).astype(jnp.int32)
+
+
+def is_finite(rank: Array) -> Array:
+    """Return whether one of the `ranks` is that of a finite value."""
+    return rank < _as_integers(jnp.array(jnp.inf, f"float{8 * rank.dtype.itemsize}"))
+
+
+def _position_bits(vector: Array) -> int:
+    return (1 << (vector.size - 1).bit_length()) - 1
 
 
 def nearly_largest(values: Array) -> tuple[Array, Array]:
@@ -145,8 +175,8 @@ def nearly_largest(values: Array) -> tuple[Array, Array]:
     Each value's position is written over those bits, so that one reduction finds both results.
     """
     keys, low = _as_integers(values), (1 << (values.size - 1).bit_length()) - 1
-    least = _least(~(keys | low) | lax.iota(keys.dtype, keys.size))
-    return (least & low).astype(jnp.int32), lax.bitcast_convert_type(~(least | low), values.dtype)
+    lowest = least(~(keys | low) | lax.iota(keys.dtype, keys.size))
+    return (lowest & low).astype(jnp.int32), lax.bitcast_convert_type(~(lowest | low), values.dtype)
 
 
 def minima(matrix: Array, axis: int) -> Array:
@@ -165,7 +195,8 @@ def _folded(vector: Array, neutral: int) -> Array:
     return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
 
 
-def _least(integers: Array) -> Array:
+def least(integers: Array) -> Array:
+    """Return the `min` of a vector of integers."""
     if integers.size <= 2 * FOLD:
         return integers.min()
     # The complements keep XLA from merging the two reductions into one loop over scalars.

@@ -28,6 +28,7 @@ CONTAINERS = {
     "oscl.Problem": True,
     "oscl.Fit": True,
     "oscl.Classifier": True,
+    "lp.State": True,
     "ist.State": True,
     "ensemble.State": True,
     "ensemble.Settings": True,

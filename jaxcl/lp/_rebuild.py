@@ -1,0 +1,105 @@
+"""Check a tableau against the original rows, and make it afresh from them.
+
+A rebuild sheds all past rounding error, and chooses the program's units again.
+"""
+
+from dataclasses import replace
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl._core import loops
+from jaxcl._core.loops import gather, maximum, repeat, take, total, when
+from jaxcl._core.operations import matmul
+from jaxcl.lp._program import Rows
+from jaxcl.lp._scaling import Units, scaled
+from jaxcl.lp.state import State
+from jaxcl.lp.tableau import Tableau, tolerances
+
+FLOOR = 1 / 8  # In a check, every term counts as at least this share of a typical one.
+LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
+
+
+def is_accurate(state: State, rebuilt: Array) -> Array:
+    """Return whether the original rows bear out a tableau that says it is optimal.
+
+    Two things prove an optimum: each row's residual at `x` is what the tableau believes, and the
+    rows' slopes at those residuals balance the cost. Each sum may be off by a small share of the
+    size of its terms, so the test does not rest on the units that the tableau was built with.
+    """
+    rows, tableau, x = state.rows, state.tableau, state.x
+    residuals, slopes = state.belief()
+    pull = state.cost + matmul(rows.a, slopes)
+    # A bound of zero holds its variable against any pull.
+    held = (x == 0) & jnp.where(pull > 0, state.lower == 0, state.upper == 0)
+    least_slopes = FLOOR * tableau.steepest * state.factors
+    if state.units is None:  # Then `x` and the scaled rows are of size 1.
+        row_terms = 1 / state.factors
+        column_terms = total((jnp.abs(slopes) + least_slopes) * row_terms)
+    else:
+        # Only a fresh unit is trusted: `x` may have shrunk since the last rebuild.
+        size = jnp.where(rebuilt, 1, jnp.minimum(maximum(jnp.abs(tableau.x())), 1))
+        least_x = FLOOR * size * state.units.value * state.units.columns
+        row_terms = matmul(jnp.abs(x) + least_x, jnp.abs(rows.a))
+        column_terms = matmul(jnp.abs(rows.a), jnp.abs(slopes) + least_slopes)
+    share = tolerances(x).drift * jnp.where(rebuilt, LENIENCE, 1)
+    misfit = jnp.abs(state.residuals() - residuals)
+    fits = misfit <= share * (row_terms + jnp.abs(rows.b)) + 1e-18 / state.factors * (
+        state.units.value if state.units else 1
+    )
+    balances = held | (jnp.abs(pull) <= share * (column_terms + jnp.abs(state.cost)))
+    return loops.every(fits) & loops.every(balances)
+
+
+def rebuild(state: State, lockstep: bool) -> State:
+    """Build the tableau afresh at its basis, or near it if that is singular."""
+    sides, no_left, no_right = state.basis().sides, state.lower == 0, state.upper == 0
+    units = state.units and Units.suiting(state.rows, ~no_left & ~no_right, state.bounds)
+    rows, factors = scaled(state.rows, units)
+    cost = units.cost(state.cost) if units else state.cost
+    left = jnp.concatenate([jnp.where(no_left, -jnp.inf, cost), -rows.below])
+    right = jnp.concatenate([jnp.where(no_right, jnp.inf, cost), rows.above])
+    tableau = _eliminate(Tableau.all_slack(rows.a, rows.b, left, right), sides, lockstep)
+    tableau = _refine(tableau, rows, sides).reprice().refresh_norms(lockstep=lockstep)
+    return replace(state, tableau=tableau, units=units, factors=factors, stale=jnp.bool(False))
+
+
+def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
+    """Reach a basis by Gauss-Jordan elimination with partial pivoting, skipping dependent rows."""
+    leaves = (gather(sides, slack.basic.number) == 0) & (slack.basic.number < sides.size)
+    enters = sides[: slack.columns] != 0
+
+    def next_row(after: Array | int) -> Array:
+        rows = jnp.arange(leaves.size, dtype=jnp.int32)
+        return loops.least(jnp.where(leaves & (rows > after), rows, leaves.size))
+
+    def one_pivot(carry: tuple[Tableau, Array]) -> tuple[Tableau, Array]:
+        tableau, row = carry
+        may_enter = enters & (tableau.nonbasic.number < tableau.columns)
+        sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
+        column, size = loops.nearly_largest(sizes)
+        found = (row < leaves.size) & (size > tolerances(size).pivot / 10)
+        pivot = tableau.pivot_at(column, row)
+        tableau = when(
+            found, lambda old: old.exchange(pivot, lockstep=lockstep), tableau, lockstep=lockstep
+        )
+        return tableau, next_row(row)
+
+    start, most = (slack, next_row(-1)), min(slack.columns, sides.size - slack.columns)
+    if lockstep:  # There is at most one pivot for each column, so the host need not be asked.
+        return lax.fori_loop(0, most, lambda _, carry: one_pivot(carry), start)[0]
+    return repeat(one_pivot, start, lambda carry: carry[1] < leaves.size)[0]
+
+
+def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:
+    """Take one step of iterative refinement, and break the ties as the basis had them."""
+    x, basic, nonbasic = tableau.x(), tableau.basic.number, tableau.nonbasic.number
+    actual = jnp.concatenate([x, matmul(x, rows.a) - rows.b, jnp.ones(1, x.dtype)])
+    values = gather(actual, basic) - matmul(gather(actual, nonbasic), tableau.edges)
+
+    # A constraint counts as met if rounding error could explain its violation.
+    terms = jnp.pad(matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b), (x.size, 1))
+    terms = gather(terms, basic) + matmul(gather(terms, nonbasic), jnp.abs(tableau.edges))
+    error = tolerances(x).zero * jnp.where(tableau.basic.violated(values), 1 + terms, 1)
+    sides = jnp.where(gather(sides, basic) < 0, -1, 1).astype(x.dtype)
+    return replace(tableau, values=values).break_ties(sides, jnp.abs(values) < error)

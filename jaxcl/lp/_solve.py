@@ -1,0 +1,204 @@
+"""The public functions for programs that are solved once: `solve` and `linprog`."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxcl._core.checks import require
+from jaxcl._core.containers import container
+from jaxcl._core.meshes import any_mesh
+from jaxcl.lp import gradient
+from jaxcl.lp._program import Program, Rows, as_arrays, broadcast_program, precision
+from jaxcl.lp.primal import Plan
+from jaxcl.lp.state import State
+from jaxcl.lp.tableau import Basis
+
+
+@container
+class Solution:
+    """The result of `solve` or `linprog`. Every field has the programs' leading axes.
+
+    Attributes:
+        x: (variables,) the optimum, if the status is zero. It is NaN for a program with a bad
+            value, and otherwise the last vertex that was reached.
+        objective: The objective at `x`. It is infinity for an infeasible program, minus infinity
+            for an unbounded one, and NaN for one with a bad value.
+        duals: (rows,) the derivative of the optimal objective with respect to each row's `b`.
+        pivots: How many pivots were made.
+        status: `Status` flags; zero if `x` is optimal.
+        state: The final basis, from which a program of the same shape can start.
+    """
+
+    x: Array
+    objective: Array
+    duals: Array
+    pivots: Array
+    status: Array
+    state: Basis
+
+
+@any_mesh
+def solve(
+    program: Program,
+    state: Basis | None = None,
+    max_pivots: int | None = None,
+    *,
+    long_steps: bool = True,
+) -> Solution:
+    """Solve a linear program, or a batch of them.
+
+    The result's `x`, `objective` and `duals` are differentiable with respect to every field of the
+    program. The derivatives are those of the final basis, so `x` has none in `cost` or the slopes.
+
+    Args:
+        program: A `Program`. Leading axes of its fields make a batch.
+        state: A hot start: the `state` of an earlier solution, of a program of the same shape.
+        max_pivots: The most pivots to make. By default there are as many as the optimum needs.
+        long_steps: Whether a pivot may cross several kinks, which saves pivots in regressions.
+
+    Returns:
+        A `Solution`. A program with a bad value is flagged in its own `status`.
+
+    Example:
+        >>> median = Rows(a=[[1.0], [1.0], [1.0]], b=[1.0, 2.0, 9.0], below=0.5, above=0.5)
+        >>> done = solve(Program([0.0], median))
+        >>> done.x.tolist(), float(done.objective), int(done.status)
+        ([2.0], 4.0, 0)
+    """
+    return _solve(as_arrays(program), state, Plan(max_pivots, bool(long_steps)), False)
+
+
+@any_mesh
+def linprog(
+    c: ArrayLike,
+    A_ub: ArrayLike | None = None,
+    b_ub: ArrayLike | None = None,
+    A_eq: ArrayLike | None = None,
+    b_eq: ArrayLike | None = None,
+    bounds: Any = (0, None),
+    *,
+    state: Basis | None = None,
+    max_pivots: int | None = None,
+) -> Solution:
+    """Minimise `c @ x` with `A_ub @ x <= b_ub` and `A_eq @ x == b_eq`, as SciPy's `linprog` does.
+
+    Leading axes of the arguments make a batch of programs. `solve` describes the derivatives.
+
+    Args:
+        c: (..., variables) the costs.
+        A_ub: (..., inequalities, variables), or None if there are no inequalities.
+        b_ub: (..., inequalities).
+        A_eq: (..., equalities, variables), or None if there are no equalities.
+        b_eq: (..., equalities).
+        bounds: One pair `(least, greatest)` for all variables, or a pair for each. None in a pair
+            means no bound. By default every variable is at least 0.
+        state: A hot start: the `state` of an earlier call, with arguments of the same shapes.
+        max_pivots: The most pivots to make. By default there are as many as the optimum needs.
+
+    Returns:
+        A `Solution`. Its `duals` are SciPy's marginals: the inequalities', then the equalities'.
+
+    Example:
+        >>> done = linprog([-1.0, -2.0], A_ub=[[1.0, 1.0]], b_ub=[4.0], bounds=(0, 3))
+        >>> done.x.tolist(), float(done.objective), done.duals.tolist()
+        ([1.0, 3.0], -7.0, [-1.0])
+    """
+    c = jnp.asarray(c)
+    require(c.shape[-1:] > (0,), f"c must have shape (..., variables), not {c.shape}")
+    parts = [_constraints("ub", A_ub, b_ub, 0, c), _constraints("eq", A_eq, b_eq, jnp.inf, c)]
+    lower, upper, are_signs = _bounds((0, None) if bounds is None else bounds, c.shape[-1])
+    batch = jnp.broadcast_shapes(*(part.b.shape[:-1] for part in parts))
+
+    def join(*leaves: Array, axis: int = -1) -> Array:
+        return jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[axis:]) for x in leaves], axis)
+
+    a, b = join(*(part.a for part in parts), axis=-2), join(*(part.b for part in parts))
+    below = np.repeat([part.below for part in parts], [part.b.shape[-1] for part in parts])
+    dtype = precision(c, a, b)
+    program = Program(c, Rows(a, b, below, jnp.inf), lower, upper)
+    program = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), program)
+    return _solve(program, state, Plan(max_pivots, long_steps=False), are_signs)
+
+
+def _constraints(kind: str, a: Any, b: Any, below: float, c: Array) -> Rows:
+    """Return `linprog`'s inequalities or equalities as rows."""
+    require((a is None) == (b is None), f"A_{kind} and b_{kind} must be given together")
+    variables = c.shape[-1]
+    a, b = (
+        (jnp.zeros((0, variables), c.dtype), c.ravel()[:0])
+        if a is None
+        else map(jnp.asarray, (a, b))
+    )
+    fits = a.ndim >= 2 and a.shape[-1] == variables
+    require(fits, f"A_{kind} must have shape (..., rows, variables={variables}), not {a.shape}")
+    b = jnp.atleast_1d(b)
+    complaint = f"b_{kind} of shape {b.shape} does not fit A_{kind} of shape {a.shape}"
+    sizes = zip(a.shape[-3::-1], b.shape[-2::-1], strict=False)
+    require(
+        b.shape[-1] == a.shape[-2] and all(1 in pair or pair[0] == pair[1] for pair in sizes),
+        complaint,
+    )
+    return Rows(a, jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape[:-1], b.shape)), below, jnp.inf)
+
+
+def _bounds(bounds: Any, variables: int) -> tuple[Any, Any, bool]:
+    """Return the lower and upper bounds, and whether they are known to be zero or infinite."""
+
+    def filled(pair: Any) -> Any:
+        if not isinstance(pair, list | tuple):
+            return pair
+        ends = (-np.inf, np.inf) if len(pair) == 2 else [np.nan] * len(pair)
+        return [end if each is None else filled(each) for each, end in zip(pair, ends, strict=True)]
+
+    known = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
+    complaint = (
+        f"bounds must be one pair (least, greatest), or a pair for each of {variables} variables"
+    )
+    try:
+        pairs = (np if known else jnp).asarray(filled(bounds), float)
+    except (TypeError, ValueError):
+        raise ValueError(complaint) from None
+    require(pairs.shape[-2:] in [(2,), (1, 2), (variables, 2)], complaint)
+    lower, upper = pairs[..., 0], pairs[..., 1]
+    if not known:
+        return lower, upper, False
+    are_signs = bool(np.isin(pairs, [0, -np.inf, np.inf]).all())
+    return (
+        None if (lower == -np.inf).all() else lower,
+        None if (upper == np.inf).all() else upper,
+        are_signs,
+    )
+
+
+@functools.partial(jax.jit, static_argnames="bounds_are_signs")
+def _solve(program: Program, basis: Basis | None, plan: Plan, bounds_are_signs: bool) -> Solution:
+    require(isinstance(basis, Basis | None), f"state must be a solution's state, not {type(basis)}")
+    program = broadcast_program(
+        program, precision(program), basis.sides.shape[:-1] if basis else ()
+    )
+    batch, variables = program.cost.shape[:-1], program.cost.shape[-1]
+    plan = replace(plan, history=True, typical_pivots=variables)
+
+    def one(program: Program, sides: Array | None) -> Solution:
+        state = State.of(program, 0, bounds_are_signs=bounds_are_signs)
+        if sides is not None:
+            require(
+                sides.shape == state.tableau.sides.shape, "state is of a program of another shape"
+            )
+            state = replace(state, tableau=Basis(sides))
+        state, records = gradient.settle(plan, state)
+        assert program.rows is not None
+        duals = 0 - gradient.slopes(state)[state.bounds :][: program.rows.b.size]
+        x, objective, duals = state.reported((state.x, state.optimum(), duals))
+        return Solution(x, objective, duals, records.pivots[0], state.status, state.basis())
+
+    solver: Any = one
+    for _ in batch:
+        solver = jax.vmap(solver)
+    return solver(program, basis and jnp.broadcast_to(basis.sides, batch + basis.sides.shape[-1:]))

@@ -1,0 +1,232 @@
+"""The primal simplex method, and the `Plan` that holds a compiled program's choices.
+
+The method walks downhill from vertex to vertex. Each pivot chooses a column to enter (*pricing*),
+and moves along it until a basic variable reaches its kink (the *ratio test*). A *long step* goes on
+across kinks for as long as the objective still falls.
+
+While some variable lies on a hard side, the objective is the sum of such distances, and finite
+slopes count for nothing. That is *phase 1*, and it uses the same pivots.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl._core import loops
+from jaxcl._core.checks import NONE, whole
+from jaxcl._core.containers import container, static
+from jaxcl._core.loops import nearly_largest, take, when
+from jaxcl._core.operations import matmul, select
+from jaxcl.lp.tableau import Pivot, Tableau, Variables, tolerances
+
+LARGEST_UNROLLED_BUDGET = 8  # Few rows need more pivots, so more masked ones would be wasted.
+PIVOTS_PER_VARIABLE = 5  # After this many, rounding error may be steering, so a rebuild follows.
+MASKED_CROSSINGS = 3  # In lock-step a long step crosses at most this many kinks.
+SHORTEST_DISTANCE = 1e-34  # Among equalities that are met, the largest pivot then blocks first.
+BACKWARDS = 2.0**40  # A forced pivot counts a step uphill as this much longer.
+NO_COLUMN, ENDLESS = -1, -2  # Nothing leads downhill; or something does, and never ends.
+
+
+@container
+class Plan:
+    """The choices of algorithm. They are static: each combination compiles its own program.
+
+    A subclass may replace the methods, as `jaxcl.ist.methods` does.
+    """
+
+    max_pivots: int | None = static(default=None)
+    long_steps: bool = static(default=True)
+    checks: bool = static(default=True)  # whether answers are checked against the original rows
+    history: bool = static(default=False)  # whether to record each row's score, pivots and status
+    snapshots_every: int | None = static(default=None)  # how often to record `x`
+    vertices: bool = static(default=False)  # whether to record each row's vertex, for a gradient
+    cold: bool = static(default=False)  # whether every tableau starts with a rebuild
+    typical_pivots: int = static(default=4)  # for each row; it sizes an accelerator's blocks
+    lockstep: bool = static(default=False)  # whether this is the accelerators' program
+
+    def __post_init__(self) -> None:
+        (whole(0) | NONE).check("max_pivots", self.max_pivots)
+        (whole(1) | NONE).check("snapshots_every", self.snapshots_every)
+
+    @property
+    def whole_rows(self) -> bool:
+        """Whether a tick in lock-step does a whole row with all its pivots, and not one pivot."""
+        small = self.max_pivots is not None and self.max_pivots <= LARGEST_UNROLLED_BUDGET
+        return self.lockstep and small
+
+    def budget(self, tableau: Tableau, tries: Array | int = 1) -> Array:
+        """Return the most pivots that one row may take, in so many tries."""
+        most = tries * PIVOTS_PER_VARIABLE * tableau.place.size
+        return jnp.minimum(most, min(2**30 if self.max_pivots is None else self.max_pivots, 2**30))
+
+    def merit(self, tableau: Tableau, gain: Array) -> Array:
+        """Rate the columns, given how fast the objective falls along each: by steepest edge."""
+        return gain * lax.rsqrt(tableau.norms)
+
+    def enter(
+        self, tableau: Tableau, residual: Variables, a: Array, b: Array
+    ) -> tuple[Tableau, Any]:
+        """Give a basic residual a new row. Return the tableau, and the pivots that this took."""
+        return tableau.overwrite(residual, a, b, self.lockstep), 0
+
+    def answer(self, x: Array, last: Array) -> Array:
+        """Return what to report, given the vertex and the last answer."""
+        return x
+
+
+@container
+class Walk:
+    """A tableau after some pivots."""
+
+    tableau: Tableau
+    pivots: Array  # how many were made
+    column: Array  # the next to enter, `NO_COLUMN` or `ENDLESS`
+
+
+def steps_to_kinks(values: Array, motion: Array, backwards: Array | float = jnp.inf) -> Array:
+    """Return how far to move until each value reaches its kink, or infinity if it never does."""
+    steps = jnp.maximum(jnp.abs(values), SHORTEST_DISTANCE) / jnp.abs(motion)
+    away = jnp.where(motion > 0, values, -values) > 0
+    steps *= jnp.where(away, backwards, 1)
+    return jnp.where(jnp.abs(motion) > tolerances(values).pivot, steps, jnp.inf)
+
+
+def _gains(reduced: Array, nonbasic: Variables) -> tuple[Array, Array]:
+    """Return how fast the objective falls as non-basic variables rise, and as they fall."""
+    return -reduced - nonbasic.right, reduced + nonbasic.left
+
+
+def _entering_column(tableau: Tableau, flat: Array | float, plan: Plan) -> Array:
+    gain = jnp.maximum(*_gains(tableau.reduced, tableau.nonbasic.only_hard(tableau.infeasible)))
+    merit = jnp.where(gain > flat * tableau.steepest, plan.merit(tableau, gain), 0)
+    column, best = nearly_largest(merit)
+    return jnp.where(best > 0, column, NO_COLUMN)
+
+
+@container
+class Step:
+    """How far a pivot moves along its column."""
+
+    rank: Array  # of the kink at which it stops, in the order of `loops.ranks`
+    gain: Array  # how fast the objective would still fall beyond that kink
+    reduced: Array  # the reduced costs, once the earlier kinks have been crossed
+    steepest: Array  # the steepest slope that has gone into them
+
+
+def _long_step(tableau: Tableau, ranks: Array, motion: Array, step: Step, plan: Plan) -> Step:
+    """Go on across kinks until the objective stops falling, or there are no more."""
+
+    def bend(rank: Array) -> tuple[Array, Array, Array]:
+        row = loops.position(rank, ranks)
+        crossed = tableau.basic.at(row).only_hard(tableau.infeasible)
+        return row, crossed.right - crossed.left, take(motion, row)
+
+    def past_kink(step: Step) -> Step:
+        _, jump, speed = bend(step.rank)
+        return replace(step, gain=step.gain - jump * jnp.abs(speed))
+
+    def cross(step: Step) -> Step:
+        row, jump, speed = bend(step.rank)
+        rank = loops.least(jnp.where(ranks > step.rank, ranks, jnp.iinfo(ranks.dtype).max))
+        change = jnp.where(speed > 0, jump, -jump) * take(tableau.edges, row, axis=1)
+        further = Step(rank, step.gain, step.reduced + change, jnp.maximum(step.steepest, jump))
+        return select(loops.is_finite(rank), past_kink(further), replace(step, gain=0 * step.gain))
+
+    step = past_kink(step)
+    if not plan.lockstep:
+        return loops.repeat(cross, step, lambda step: step.gain > 0)
+    for _ in range(MASKED_CROSSINGS):
+        step = when(step.gain > 0, cross, step, lockstep=True)
+    return step
+
+
+def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
+    """Update the norms by Goldfarb and Reid's recurrence. They only steer, so may be rough."""
+    overlap = matmul(tableau.edges, pivot.edge)
+    along = (1 + take(overlap, pivot.column)) * pivot.ratios**2
+    others = jnp.maximum(tableau.norms - 2 * pivot.ratios * overlap + along, 1 + pivot.ratios**2)
+    return jnp.where(jnp.arange(tableau.columns) == pivot.column, along, others)
+
+
+def _pivot(
+    tableau: Tableau, column: Array, wanted: Array, forced: Array, flat: Any, plan: Plan
+) -> tuple[Tableau, Array]:
+    """Pivot on a column if that is `wanted`. Return the tableau, and whether a pivot was made."""
+    entering = tableau.nonbasic.at(column)
+    up, down = _gains(
+        take(tableau.reduced, column), entering.only_hard(tableau.infeasible | forced)
+    )
+    direction = jnp.where(down > up, -1, 1).astype(up.dtype)
+    motion = direction * take(tableau.edges, column)
+    ranks = loops.ranks(
+        steps_to_kinks(tableau.values, motion, jnp.where(forced, BACKWARDS, jnp.inf))
+    )
+    gain = jnp.where(forced, 0, jnp.maximum(up, down) - flat * tableau.steepest)
+    step = Step(loops.least(ranks), gain, tableau.reduced, tableau.steepest)
+    goes = wanted & (loops.is_finite(step.rank) | forced)
+    if plan.long_steps:
+        step = _long_step(tableau, ranks, motion, step, plan)
+    pivot = tableau.pivot_at(column, loops.position(step.rank, ranks))
+
+    def move(old: Tableau) -> Tableau:
+        sides = (
+            jnp.where(ranks < step.rank, -old.sides(), old.sides())
+            if plan.long_steps
+            else old.sides()
+        )
+        sides = jnp.where(jnp.arange(sides.size) == pivot.row, direction, sides)
+        return old.exchange(pivot, lockstep=plan.lockstep).keep_sides(sides)
+
+    if plan.lockstep:  # The kernel that writes the new edges can measure them at little cost.
+        moved = when(goes, move, tableau, lockstep=True)
+        fresh = moved.reprice().refresh_norms(lockstep=True)
+        return when(goes, lambda _: fresh, moved, lockstep=True), goes
+
+    slope, in_column = entering.slope(direction), jnp.arange(tableau.columns) == column
+    reduced = jnp.where(in_column, -pivot.leaving.slope(pivot.value), step.reduced)
+    reduced -= (take(step.reduced, column) + slope) * pivot.ratios
+    steepest = jnp.maximum(step.steepest, jnp.abs(slope))
+    prices = {"reduced": reduced, "steepest": steepest, "norms": _norms_after(tableau, pivot)}
+    return when(goes, lambda old: replace(move(old), **prices).reprice_if_needed(), tableau), goes
+
+
+def optimize(
+    tableau: Tableau,
+    budget: Array,
+    plan: Plan,
+    forced: Array | int = NO_COLUMN,
+    unrolled: int | None = None,
+    flat: Array | float | None = None,
+) -> Walk:
+    """Pivot a tableau towards the optimum.
+
+    Args:
+        tableau: Where to start. Its reduced costs and norms must be up to date.
+        budget: The most pivots to make.
+        plan: The pricing rule, and the platform's form of the program.
+        forced: A column that enters whatever that does to the objective, with a budget of 1.
+        unrolled: In lock-step, a number of masked pivots to make with no loop; or None.
+        flat: The tolerance for a gain, if it is not the usual one.
+    """
+    flat = tolerances(tableau.values).gain if flat is None else flat
+    forcing = jnp.asarray(forced) >= 0
+
+    def unfinished(walk: Walk) -> Array:
+        return (walk.column >= 0) & (walk.pivots < budget)
+
+    def one_pivot(walk: Walk) -> Walk:
+        new, made = _pivot(walk.tableau, walk.column, unfinished(walk), forcing, flat, plan)
+        column = jnp.where(unfinished(walk), ENDLESS, walk.column)
+        return Walk(
+            new, walk.pivots + made, jnp.where(made, _entering_column(new, flat, plan), column)
+        )
+
+    column = jnp.where(forcing, forced, _entering_column(tableau, flat, plan))
+    walk = Walk(tableau, jnp.int32(0), column)
+    if not plan.lockstep or unrolled is None:
+        return loops.repeat(one_pivot, walk, unfinished, lockstep=plan.lockstep)
+    for _ in range(unrolled):
+        walk = one_pivot(walk)
+    return walk

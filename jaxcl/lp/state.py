@@ -1,0 +1,167 @@
+"""What is kept for one program: its rows, its tableau, its answer and its status.
+
+The rows lie in fixed *slots*: first the bounds, then the program's own rows, then the window. A
+bound of zero is a hard side of its variable. Any other bound is a row like the rest, so that a far
+bound costs no precision.
+"""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl._core.containers import container, static
+from jaxcl._core.loops import gather
+from jaxcl._core.operations import matmul, select
+from jaxcl.lp._program import Program, Rows, Status, flag, screened
+from jaxcl.lp._scaling import Units
+from jaxcl.lp.tableau import Basis, Tableau
+
+
+@container
+class State:
+    """One stream's program, window and tableau or, with a leading axis, many streams'.
+
+    `init` and `simulate` make one, and `jaxcl.save` can store it. Its other fields are private.
+
+    Attributes:
+        x: (variables,) the answer after the last step, and zeros before the first.
+        status: The `Status` flags after the last step.
+        entered: How many rows have entered the window.
+    """
+
+    x: Array
+    status: Array
+    entered: Array
+    cost: Array
+    lower: Array
+    upper: Array
+    rows: Rows  # with the slots along the last axis; the window's are a ring buffer
+    tableau: Any  # a `Tableau`, or in a compact state its `Basis`
+    units: Units | None  # None if the variables need no scaling
+    factors: Any  # (slots,) what each row is multiplied by in the tableau
+    sound: Array  # whether the program passed its checks; if not, it was replaced by an empty one
+    stale: Array  # whether the tableau must be rebuilt before any use
+    unsolved: Array  # whether the program must be solved before the next row is scored
+    window: int = static()
+    bounds: int = static()  # how many slots hold bounds
+
+    @classmethod
+    def of(cls, program: Program, window: int, *, bounds_are_signs: bool = False) -> Self:
+        """Make the compact state of one program, whose fields have been broadcast.
+
+        With `bounds_are_signs`, the caller promises that every bound is zero or infinite.
+        """
+        cost, infinite = program.cost, jnp.full_like(program.cost, jnp.inf)
+        lower = -infinite if program.lower is None else program.lower
+        upper = infinite if program.upper is None else program.upper
+        assert program.rows is not None
+        rows, flags = screened(program.rows)
+        finite = jnp.isfinite(cost) & ~jnp.isnan(lower) & ~jnp.isnan(upper)
+        crossed = (lower > upper) | (lower == jnp.inf) | (upper == -jnp.inf)
+        status = flag(~finite.all(), Status.NOT_FINITE) | flag(crossed.any(), Status.CROSSED_BOUNDS)
+        status |= jnp.bitwise_or.reduce(flags)
+        empty = 0, -infinite, infinite, Rows(0, 0, 0, 0)
+        cost, lower, upper, rows = select(status == 0, (cost, lower, upper, rows), empty)
+
+        parts = []
+        if program.lower is not None and not bounds_are_signs:
+            parts.append(_bound_rows(lower, below=jnp.inf, above=0))
+        if program.upper is not None and not bounds_are_signs:
+            parts.append(_bound_rows(upper, below=0, above=jnp.inf))
+        bounds, empty_slots = len(parts) * cost.size, window or int(rows.b.size == 0)
+        rows = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts, rows)
+        rows = jax.tree.map(
+            lambda x: jnp.pad(x.T, [(0, 0)] * (x.ndim - 1) + [(0, empty_slots)]), rows
+        )
+        basis = Basis((jnp.arange(cost.size + rows.b.size) >= cost.size).astype(jnp.int8))
+        x, zero = jnp.zeros_like(cost), jnp.int32(0)
+        units = Units(x + 1, jnp.ones((), x.dtype), jnp.int32(0), x * 0, jnp.zeros((), x.dtype))
+        flags = status == 0, jnp.bool(True), jnp.bool(True)
+        return cls(
+            x, status, zero, cost, lower, upper, rows, basis, units, None, *flags, window, bounds
+        )
+
+    @property
+    def fixed(self) -> int:
+        """The number of slots before the window's."""
+        return self.rows.b.shape[-1] - self.window
+
+    @property
+    def is_compact(self) -> bool:
+        """Whether the state holds a basis in place of a tableau."""
+        return isinstance(self.tableau, Basis)
+
+    def basis(self) -> Basis:
+        """Return the present basis."""
+        return self.tableau if self.is_compact else self.tableau.basis()
+
+    def compact(self) -> Self:
+        """Keep only the tableau's basis."""
+        return replace(self, tableau=self.basis(), factors=None, stale=jnp.ones_like(self.stale))
+
+    def expanded(self) -> Self:
+        """Make room for a tableau, if the state is compact. The next step rebuilds it."""
+        if not self.is_compact:
+            return self
+        slopes = jnp.zeros(self.tableau.sides.size, self.x.dtype)
+        shapes = jax.eval_shape(Tableau.all_slack, self.rows.a, self.rows.b, slopes, slopes)
+        tableau = jax.tree.map(jnp.zeros_like, shapes).with_basis(self.tableau)
+        return replace(self, tableau=tableau, factors=jnp.ones_like(self.rows.b))
+
+    def vertex(self) -> Array:
+        """Return `x` at the tableau's vertex."""
+        x = self.tableau.x()
+        x = jnp.where(jnp.abs(x) > 1e-18, x, 0)  # without the perturbations
+        return jnp.clip(self.units.x(x) if self.units else x, self.lower, self.upper)
+
+    def residuals(self) -> Array:
+        """Return `a @ x - b` for each slot."""
+        return matmul(self.x, self.rows.a) - self.rows.b
+
+    def objective(self) -> Array:
+        """Return the objective at `x`, leaving out the hard sides. It is differentiable."""
+        residuals, sides = self.residuals(), self.basis().sides[self.x.size :]
+        # Derivatives follow the basis: rounding must not put a tight row on either side.
+        along = (soft_slopes(self.rows, sides) * residuals).sum()
+        loss = lax.stop_gradient((soft_slopes(self.rows, residuals) * residuals).sum())
+        return matmul(self.cost, self.x) + loss + (along - lax.stop_gradient(along))
+
+    def optimum(self) -> Array:
+        """Return the objective, or an infinity if the program is infeasible or unbounded."""
+        objective = jnp.where(self.status & Status.UNBOUNDED, -jnp.inf, self.objective())
+        return jnp.where(self.status & Status.INFEASIBLE, jnp.inf, objective)
+
+    def reported(self, results: Any) -> Any:
+        """Return these results, or NaN in their place if the program had a bad value."""
+        return jax.tree.map(lambda leaf: jnp.where(self.sound, leaf, jnp.nan), results)
+
+    def belief(self) -> tuple[Array, Array]:
+        """Return each slot's residual, and its cost's slope, according to the tableau.
+
+        A tight row's slope is the one that balances all the others, if its cost allows that.
+        """
+        tableau, rows, place = self.tableau, self.rows, self.tableau.place[self.x.size :]
+        entries, tight = (
+            gather(jnp.concatenate([tableau.reduced, tableau.values]), place),
+            place < self.x.size,
+        )
+        balancing = jnp.clip(-entries * self.factors, -rows.below, rows.above)
+        residuals = jnp.where(tight, 0, entries / self.factors)
+        residuals *= self.units.value if self.units else 1
+        return residuals, jnp.where(tight, balancing, soft_slopes(rows, entries))
+
+
+def soft_slopes(rows: Rows, sides: Array) -> Array:
+    """Return each row's slope on the side that has this sign; zero at a kink or on a hard side."""
+    slopes = jnp.where(sides < 0, -rows.below, jnp.where(sides > 0, rows.above, 0))
+    return jnp.where(jnp.isinf(slopes), 0, slopes)
+
+
+def _bound_rows(bound: Array, below: float, above: float) -> Rows:
+    """Return a row for each variable. It is empty if the bound is infinite or zero."""
+    needed = jnp.isfinite(bound) & (bound != 0)
+    rest = (jnp.where(needed, each, 0).astype(bound.dtype) for each in (bound, below, above))
+    return Rows(jnp.diag(needed.astype(bound.dtype)), *rest)

@@ -1,0 +1,280 @@
+"""The condensed simplex tableau, and the two changes made to it: a pivot, and a new row.
+
+The tableau's *variables* are the program's own, `x`, and after them a *residual*, `a @ x - b`, for
+each row. Every one has a cost that is linear on each side of a *kink* at zero. An infinite slope
+marks a *hard* side, where the variable may not be. So a bound, a constraint and a hinge are alike.
+
+As many variables as `x` has are non-basic. They are held at their kinks, and each has a column. The
+others are basic, and each has a row:
+
+    basic[r] = values[r] + sum over c of edges[c, r] * nonbasic[c].
+
+A row of the program whose residual is non-basic is *tight*.
+
+Ties are common, and are broken lexicographically. A basic variable that should be zero holds a
+*perturbation* of about 1e-25, whose sign says which side of its kink it counts as lying on.
+Degenerate pivots move the perturbations, which are too small to change any other value. So no basis
+repeats, and yet the program that is solved is the unperturbed one. An equality that is met has no
+side to lie on, and holds exactly zero.
+"""
+
+from dataclasses import replace
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl._core.containers import container
+from jaxcl._core.loops import gather, maximum, put, smallest, take, total, when
+from jaxcl._core.operations import matmul
+
+PERTURBATION = 1e-25
+PERTURBATION_RANGE = (1e-33, 1e-18)  # A smaller one could underflow, and a larger pass for a value.
+VECTOR_WIDTH = 8  # The rows are padded to a multiple of this, for SIMD.
+EVEN_SLOPES = 32  # Among slopes that differ more, one's rounding error could swamp another.
+NO_SLOPE = 2.0**30  # stands for the gentlest slope of a program that has none
+
+
+@container
+class Tolerances:
+    """Thresholds that lie just above the rounding error left by a few hundred pivots."""
+
+    zero: float  # A value this small is a tie.
+    pivot: float  # A smaller entry may be rounding error, and is never pivoted on.
+    gain: float  # A slope of the objective is flat below this share of the steepest slope.
+    drift: float  # A sum over the original rows may be off by this share of its terms.
+
+
+def tolerances(array: Array) -> Tolerances:
+    """Return the tolerances for an array's precision. They suit a program that has been scaled."""
+    if array.dtype == jnp.float64:
+        return Tolerances(zero=1e-13, pivot=1e-8, gain=1e-10, drift=1e-10)
+    return Tolerances(zero=1e-6, pivot=1e-4, gain=5e-5, drift=2e-5)
+
+
+@container
+class Basis:
+    """A vertex of a program, from which a tableau can be rebuilt. Its field is private."""
+
+    sides: Array  # (variables,) int8: 0 for a non-basic variable, and else its side, 1 or -1
+
+
+@container
+class Variables:
+    """Some of the tableau's variables, with the slopes of their costs on each side of the kink."""
+
+    number: Array
+    left: Array  # minus infinity for a hard side
+    right: Array  # infinity for a hard side
+
+    def at(self, index: Array) -> Self:
+        """Return one of the variables."""
+        return jax.tree.map(lambda leaf: take(leaf, index), self)
+
+    def put(self, index: Array, new: Self, lockstep: bool) -> Self:
+        """Replace one of the variables."""
+        return jax.tree.map(lambda leaf, one: put(leaf, index, one, lockstep=lockstep), self, new)
+
+    def slope(self, side: Array) -> Array:
+        """Return the slope on the side that has this sign, or zero if that side is hard."""
+        slope = jnp.where(side < 0, self.left, self.right)
+        return jnp.where(jnp.isinf(slope), 0, slope)
+
+    def violated(self, side: Array) -> Array:
+        """Return whether the side that has this sign is hard."""
+        return (side < 0) & jnp.isinf(self.left) | (side > 0) & jnp.isinf(self.right)
+
+    def allowed(self, side: Array) -> Array:
+        """Return this side if it is not hard, else the other one, and 0 if both are hard."""
+        no_left, no_right = jnp.isinf(self.left), jnp.isinf(self.right)
+        return jnp.where(no_left | no_right, no_left.astype(side.dtype) - no_right, side)
+
+    def only_hard(self, condition: Array) -> Self:
+        """Make every finite slope zero, if `condition` holds."""
+        left, right = (jnp.where(condition & ~jnp.isinf(s), 0, s) for s in (self.left, self.right))
+        return replace(self, left=left, right=right)
+
+    def gentlest(self) -> Array:
+        """Return the size of each variable's gentlest slope that is not zero."""
+        left, right = (jnp.where(s == 0, NO_SLOPE, jnp.abs(s)) for s in (self.left, self.right))
+        return jnp.minimum(jnp.minimum(left, right), NO_SLOPE)
+
+
+@container
+class Pivot:
+    """Everything that one pivot reads from the tableau.
+
+    It is read before a branch and used inside it. Nothing in the branch then needs the old edges,
+    so XLA can update them in place.
+    """
+
+    column: Array
+    row: Array
+    entering: Variables  # the column's variable, which becomes basic
+    leaving: Variables  # the row's variable, which becomes non-basic
+    edge: Array  # (rows,) the pivot's column
+    entry: Array  # the pivot element
+    ratios: Array  # (columns,) the pivot's row, with -1 in the element's place, over the element
+    value: Array  # the leaving variable's value
+
+
+@container
+class Tableau:
+    """One scaled program at a basis. Columns come first, so that each is contiguous."""
+
+    edges: Array  # (columns, rows)
+    values: Array  # (rows,)
+    basic: Variables  # (rows,)
+    nonbasic: Variables  # (columns,)
+    place: Array  # (variables,) each one's position among the columns and, after them, the rows
+    norms: Array  # (columns,) the squared length of each edge, for the steepest-edge rule
+    reduced: Array  # (columns,) reduced costs: the slope of the basic variables' cost
+    infeasible: Array  # If so, that cost is the sum of the distances into hard sides: phase 1.
+    steepest: Array  # the steepest slope that has gone into `reduced`
+    gentlest: Array  # the program's gentlest slope that is not zero
+
+    @classmethod
+    def all_slack(cls, a: Array, b: Array, left: Array, right: Array) -> Self:
+        """Make the tableau in which `x` is non-basic. It must be repriced before any pivot.
+
+        `a` is (columns, rows), and the slopes are those of all the variables.
+        """
+        columns, padding = len(a), (0, -b.size % VECTOR_WIDTH)
+        variables = Variables(jnp.arange(left.size, dtype=jnp.int32), left, right)
+        basic = jax.tree.map(lambda leaf: jnp.pad(leaf[columns:], padding), variables)
+        return cls(
+            edges=jnp.pad(a, ((0, 0), padding)),
+            values=jnp.pad(-b, padding, constant_values=1),
+            basic=replace(basic, number=columns + jnp.arange(basic.number.size, dtype=jnp.int32)),
+            nonbasic=jax.tree.map(lambda leaf: leaf[:columns], variables),
+            place=variables.number,
+            norms=jnp.ones(columns, a.dtype),
+            reduced=jnp.zeros(columns, a.dtype),
+            infeasible=jnp.bool(False),
+            steepest=jnp.ones((), a.dtype),
+            gentlest=smallest(variables.gentlest())[1],
+        )
+
+    @property
+    def columns(self) -> int:
+        """The length of `x`, which is also the number of the first residual."""
+        return self.reduced.shape[-1]
+
+    def x(self) -> Array:
+        """Return the program's own variables at this vertex."""
+        row = self.place[: self.columns] - self.columns
+        return jnp.where(row >= 0, gather(self.values, row), 0)
+
+    def inverse(self) -> Array:
+        """Return how `x` moves along each column: the inverse of the basis, (columns, columns)."""
+        place = self.place[: self.columns]
+        basic = jnp.take(self.edges, place - self.columns, axis=1, mode="clip")
+        return jnp.where(place >= self.columns, basic, jnp.arange(self.columns)[:, None] == place)
+
+    def basis(self) -> Basis:
+        """Return the basis, with the side on which each basic variable lies."""
+        sides = gather(jnp.where(self.values < 0, -1, 1), self.place - self.columns)
+        return Basis(jnp.where(self.place < self.columns, 0, sides).astype(jnp.int8))
+
+    def with_basis(self, basis: Basis) -> Self:
+        """Return a placeholder whose `basis()` is this one. It must be rebuilt before any use."""
+        signs = jnp.pad(jnp.array([1, -1], self.values.dtype), (0, self.values.size - 2))
+        place = jnp.where(basis.sides == 0, 0, self.columns + (basis.sides < 0))
+        return replace(self, values=signs, place=place.astype(jnp.int32))
+
+    def pivot_at(self, column: Array, row: Array) -> Pivot:
+        """Read the pivot that makes a column's variable basic, and a row's variable non-basic."""
+        edge, along_row = take(self.edges, column), take(self.edges, row, axis=1)
+        entry, entering, leaving = take(edge, row), self.nonbasic.at(column), self.basic.at(row)
+        ratios = jnp.where(jnp.arange(self.columns) == column, -1, along_row) / entry
+        return Pivot(column, row, entering, leaving, edge, entry, ratios, take(self.values, row))
+
+    def exchange(self, pivot: Pivot, *, lockstep: bool = False) -> Self:
+        """Make a pivot. The caller must bring `reduced` and `norms` up to date.
+
+        It is a rank-one update of the edges, after which the pivot's own row and column are set.
+        """
+        in_row = jnp.arange(self.values.size) == pivot.row
+        direction = jnp.where(in_row, 1, pivot.edge)
+        edges = self.edges - pivot.ratios[:, None] * pivot.edge[None]
+        edges = put(edges, pivot.column, direction * (1 / pivot.entry), lockstep=lockstep)
+        place = put(self.place, pivot.entering.number, self.columns + pivot.row, lockstep=lockstep)
+        return replace(
+            self,
+            edges=put(edges, pivot.row, -pivot.ratios, axis=1, lockstep=lockstep),
+            values=jnp.where(in_row, 0, self.values) - pivot.value / pivot.entry * direction,
+            basic=self.basic.put(pivot.row, pivot.entering, lockstep),
+            nonbasic=self.nonbasic.put(pivot.column, pivot.leaving, lockstep),
+            place=put(place, pivot.leaving.number, pivot.column, lockstep=lockstep),
+        )
+
+    def break_ties(self, sides: Array, tied: Array) -> Self:
+        """Put the `tied` values at their kinks, perturbed to these sides unless those are hard."""
+        sides = self.basic.allowed(sides)
+        distance = sides * self.values
+        perturbed = (distance > PERTURBATION_RANGE[0]) & (distance < PERTURBATION_RANGE[1])
+        sizes = PERTURBATION * np.random.default_rng(0).uniform(1, 2, sides.size)
+        values = jnp.where(tied & ~perturbed, sides * jnp.asarray(sizes, sides.dtype), self.values)
+        return replace(self, values=values)
+
+    def keep_sides(self, sides: Array) -> Self:
+        """Break the ties of the values that rounding has left at or beyond their kinks."""
+        return self.break_ties(sides, sides * self.values < tolerances(sides).zero)
+
+    def sides(self) -> Array:
+        """Return the side on which each basic variable lies: 1 or -1."""
+        return jnp.where(self.values < 0, -1, 1).astype(self.values.dtype)
+
+    def reprice(self) -> Self:
+        """Find out whether the tableau is feasible, and compute the reduced costs afresh."""
+        violated, slopes = self.basic.violated(self.values), self.basic.slope(self.values)
+        steepest = maximum(jnp.where(violated, jnp.inf, jnp.abs(slopes)))
+        infeasible = steepest == jnp.inf
+        reduced = matmul(self.edges, jnp.where(infeasible, violated * self.sides(), slopes))
+        steepest = jnp.where(infeasible, 1, jnp.maximum(steepest, self.gentlest))
+        return replace(self, reduced=reduced, infeasible=infeasible, steepest=steepest)
+
+    def reprice_if_needed(self) -> Self:
+        """Reprice, unless updating the reduced costs was enough."""
+        uneven = self.steepest > EVEN_SLOPES * self.gentlest
+        return when(self.infeasible | uneven, lambda old: old.reprice(), self)
+
+    def refresh_norms(self, *, lockstep: bool) -> Self:
+        """Compute the edges' squared lengths afresh."""
+        return replace(self, norms=1 + total(self.edges**2, lockstep=lockstep))
+
+    def overwrite(self, residual: Variables, a: Array, b: Array, lockstep: bool) -> Self:
+        """Give a basic residual a new row and new slopes."""
+        row = take(self.place, residual.number) - self.columns
+        by_variable = jnp.pad(a, (0, 1))  # Residuals read this zero.
+        by_row = gather(by_variable, self.basic.number)
+        new = matmul(self.edges, by_row) + gather(by_variable, self.nonbasic.number)
+        value = total(self.values * by_row, lockstep=lockstep) - b
+        tie = residual.allowed(jnp.ones_like(value)) * PERTURBATION * (1 + row / self.values.size)
+        value = jnp.where(jnp.abs(value) < tolerances(value).zero, tie.astype(b.dtype), value)
+
+        def write(old: Self) -> Self:
+            return replace(
+                old,
+                edges=put(old.edges, row, new, axis=1, lockstep=lockstep),
+                values=put(old.values, row, value, lockstep=lockstep),
+                basic=old.basic.put(row, residual, lockstep),
+                gentlest=jnp.minimum(old.gentlest, residual.gentlest()),
+            )
+
+        if lockstep:
+            return write(self).reprice().refresh_norms(lockstep=True)
+        old, slope = take(self.edges, row, axis=1), residual.slope(value)
+        updated = replace(
+            self,
+            norms=jnp.maximum(self.norms + new**2 - old**2, 1),
+            reduced=self.reduced
+            + slope * new
+            - self.basic.at(row).slope(take(self.values, row)) * old,
+            infeasible=self.infeasible | residual.violated(value),
+            steepest=jnp.maximum(self.steepest, jnp.abs(slope)),
+        )
+        # This branch is always taken. It puts the reads before the write, which saves a copy.
+        return when(row >= 0, write, updated).reprice_if_needed()

@@ -58,9 +58,8 @@ class FileInputs:
         far = [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]
         self.origin = np.zeros(self.width)
         self.origin[far] = centre[far]
-        self.X = Input(
-            "X", np.float64 if far else np.float32, len(self.floats), ", then ".join(meaning)
-        )
+        kind = np.float64 if far else np.float32
+        self.X = Input("X", kind, len(self.floats), ", then ".join(meaning))
         self.words = Input("categories", object, len(self.categories), self._list(self.categories))
 
     def features(self, centre: np.ndarray, are_gaps: Callable | None = None) -> Tensor:
@@ -69,10 +68,11 @@ class FileInputs:
         `are_gaps(codes, columns)` tells whether fill codes in some columns stand for gaps.
         """
         codes = map(self._codes, range(len(self.categories)))
-        X = self.X
-        numbers = Value("Sub", X, self.origin[self.floats]).astype("f4") if self.origin.any() else X
+        numbers: Tensor = self.X
+        if self.origin.any():
+            numbers = Value("Sub", self.X, self.origin[self.floats]).astype(np.float32)
         if are_gaps and self.numbers:
-            given = X.astype("f4")
+            given = self.X.astype(np.float32)
             numbers = np.where(is_code(given) & are_gaps(given, self.floats), np.nan, numbers)
         cells = Value("Concat", *[numbers] * bool(self.floats), *codes, axis=1)
         place = positions([*self.floats, *self.categories])

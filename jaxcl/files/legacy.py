@@ -69,7 +69,7 @@ def read(contents: Contents) -> Any:
         return options, None
     count, names, *later = description["columns"]
     odd_names, text = [*later, None, None][:2]
-    text = text and TextColumns(tuple(text[0]), *text[1:], plain=True)
+    text = text and TextColumns(tuple(text[0]), text[1], text[2], text[3], plain=True)
     columns = Schema(count, names and tuple(names), odd_names and tuple(odd_names), text)
     if description["kind"] == "OnlineClassifier":
         return options, _online(state, tensors, columns, options)

@@ -21,6 +21,7 @@ TABLE = pd.DataFrame(
     }
 )
 X = TABLE.drop(columns="kind")
+BLANK = {"colour": ""}  # Among categories, only an empty cell is a gap.
 
 
 def chances(result):
@@ -31,8 +32,8 @@ def chances(result):
     ("write", "flags"),
     [
         (lambda t: t.to_csv("t", index=False), ""),
-        (lambda t: t.to_csv("t", index=False, na_rep="?", sep=";", decimal=","), ""),
-        (lambda t: t.to_csv("t", index=False, na_rep=" NA"), ""),
+        (lambda t: t.fillna(BLANK).to_csv("t", index=False, na_rep="?", sep=";", decimal=","), ""),
+        (lambda t: t.fillna(BLANK).to_csv("t", index=False, na_rep=" NA"), ""),
         (lambda t: t.to_csv("t", index=False, header=False, encoding="utf-8-sig"), "--no-header"),
         (lambda t: t.to_json("t", orient="records", lines=True), ""),
         (lambda t: t.to_parquet("t"), ""),

@@ -77,6 +77,7 @@ def test_every_format_in_chunks(jaxcl, monkeypatch, kind):
         ("a,b,kind\n1,2,x\n\n-,4,y\n", "row 4, column 'a': '-' is not a number"),
         ("a,b,kind\n1,inf,x\n", "row 2, column 'b': inf is too large"),
         ("a,b,kind\n1,2,\n", "row 2, column 'kind': the value is missing"),
+        ("a,b,kind\n1,2,x\n1,2,#N/A\n", "row 3, column 'kind': #N/A is an error"),
         ("a,b,kind\n1,2,x\n1,2\n", "row 3: it has 2 cells"),
         ('a,b,kind\n1,2,"x\n1,2,y\n', "bad quoting"),
         ("a;b;kind\n1,250;2;x\n", "--decimal"),

@@ -67,6 +67,19 @@ def test_labels_and_ids_come_back_as_given(path, names):
     assert model.tasks_ == sorted(set(given.tolist()))
 
 
+def test_a_model_gives_one_file_and_its_header_may_be_in_any_order(path):
+    model, saved = jaxcl.load(path), set()
+    for _ in range(20):
+        jaxcl.save(model, path)
+        saved.add(path.read_bytes())
+    [data] = saved
+    end = 8 + int.from_bytes(data[:8], "little")
+    header = json.dumps(dict(reversed(json.loads(data[8:end]).items()))).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data[end:])
+    jaxcl.save(jaxcl.load(path), path)
+    assert path.read_bytes() == data
+
+
 def test_task_weights_keep_their_ids(path):
     assert reloaded(ContinualClassifier("oscl", task_weights={7: 2.0}), path).task_weights == {
         7: 2.0

@@ -28,6 +28,7 @@ from jaxcl.tables.schema import repeats
 # Saved models know a learned chunk by its number, so its size is part of the file format.
 CELLS_PER_CHUNK, MOST_ROWS = 2**20, 2**15
 FAULTS_SHOWN, COLUMNS_NAMED = 8, 200
+SPREADSHEET_ERRORS = {"#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}
 
 
 class TableError(ValueError):
@@ -217,7 +218,7 @@ class Chunk:
         Args:
             column: Its position.
             convert: A function to apply to each distinct value that is not empty.
-            required: Whether to refuse an empty cell.
+            required: Whether to refuse an empty cell, or an error that a spreadsheet left.
             padded: Whether to keep the padding.
         """
         cells = self._as_typed(column) if column < len(self._columns) else self.cells(column)
@@ -234,6 +235,9 @@ class Chunk:
         found = np.array([*values, None], object)  # A missing cell has the code -1.
         if required and (gaps := pd.isna(found)[codes]).any():
             raise self.error(CellError("the value", "is missing", int(gaps.argmax()), column))
+        if required and (errors := SPREADSHEET_ERRORS.intersection(values)):
+            row = int(np.argmax(found[codes] == min(errors)))
+            raise self.error(CellError(min(errors), "is an error", row, column))
         return found[codes]
 
     @functools.cached_property

@@ -24,7 +24,7 @@ class Forecast:
         per_task: Each task's error, by its id. A task that was not judged has the overall error.
         confusion: For each true class, the share that is given each label (classes, classes).
         rows: The number of held-out rows behind the figures; 0 if there are too few to tell.
-        measured: Whether it was measured on kept rows, or else modelled from the statistics.
+        measured: Whether it was measured on real rows, or else modelled from the statistics.
     """
 
     error: float

@@ -56,7 +56,8 @@ class KernelSearch(search.MomentSearch):
         if not self._has_spread:
             return rival
         heeded = folds.natural.weighted(folds.whole.weights > 0)
-        found = best_penalties(heeded, self._map.blocks, int(folds.rows[folds.parts].sum()))
+        rows = round(folds.rows[folds.parts].sum() / self.view.copies)
+        found = best_penalties(heeded, self._map.blocks, rows)
         settings = Settings.of(self.request.rule, penalties=tuple(float(f"{x:.3g}") for x in found))
         ours = self.assess(Choice(settings), self.splits())
         if rival.outcomes is None or ours.outcomes is None:  # There is one fold, or one group.
@@ -103,7 +104,8 @@ class KernelSearch(search.MomentSearch):
             scored = self._scores_of_kept_rows(ridge, judged)
         else:
             judged = self._feature_folds if judged is self.folds else Folds.of(self._features)
-            splits, scored = replace(splits, judged=judged, apart=True), ridge.of_surrogates(judged)
+            splits = replace(splits, judged=judged, apart=True)
+            scored = ridge.of_surrogates(judged, self.view.copies)
         allowed = np.broadcast_to(self.present, scored.X.shape).copy()
         for _, rows, own_classes in splits.by_task(scored.part) if splits.known else ():
             allowed[rows] &= own_classes
@@ -195,10 +197,10 @@ class LeaveOut:
         leverage = np.minimum(weight * np.square(whitened).sum(1), MOST_LEVERAGE)
         return target + residuals / (1 - leverage[:, None]).astype(np.float32)
 
-    def of_surrogates(self, judged: Folds) -> HeldOut:
+    def of_surrogates(self, judged: Folds, copies: float) -> HeldOut:
         """Draw left-out scores, as the `X` of rows, from each cell's Gaussian of fitted values.
 
-        A row's leverage is taken to be its weight's share of the total leverage.
+        A row is left out with its `copies`. Their leverage is their weight's share of the total.
         """
         moments, natural = self._moments, judged.natural
         assert isinstance(natural.scatters, Ragged)
@@ -214,7 +216,7 @@ class LeaveOut:
         of_scores = replace(natural, means=means, scatters=Ragged(scatters, ones, ones))
         scored = replace(judged, natural=of_scores)
         [(_, made_up)] = turns(Splits(scored, scored, apart=True))
-        leverage = self._freedom * moments.weights / judged.rows / moments.weights.sum()
+        leverage = self._freedom * copies * moments.weights / judged.rows / moments.weights.sum()
         leverage = np.minimum(leverage, MOST_LEVERAGE)[made_up.part, None].astype(np.float32)
         target = self._targets[natural.label[made_up.part]]
         return replace(made_up, X=target + (made_up.X - target) / (1 - leverage))

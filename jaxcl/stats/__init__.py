@@ -15,6 +15,7 @@ The public `Cells` are a fixed grid in JAX. The other modules hold the statistic
 - `store` keeps each fold of each cell, with a `scatter` for each. `batch` brings rows to it, and
   `editing` takes them out.
 - `summary` keeps a store in step with its `gaps`, a `sample` of rows and the `kernel` rule's store.
+- `repeats` makes folds fair if many rows are equal.
 - `view` sets `wild` folds aside, and centres and scales the columns.
 
 Both kinds become `moments`, from which every rule is fitted.

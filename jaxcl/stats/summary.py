@@ -28,6 +28,7 @@ from jaxcl.stats import editing, wild
 from jaxcl.stats.batch import FEWEST_ROWS, RowsByPart
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
 from jaxcl.stats.kernel import KernelStats, expansion, with_indicators
+from jaxcl.stats.repeats import Repeats, possible_rows
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import CELL, Budget, Store, label_of, task_of
 from jaxcl.stats.view import View
@@ -303,10 +304,16 @@ class Statistics:
     ) -> View:
         """Return the view under these weights. The `kernel` rule is judged on any waiting rows."""
         summary = self._summary.keeping(self._keep_rows)
-        view = View.of(summary.store, self.classes, by_task, by_class)
+        store, expand, copies = summary.store, summary.expand, 1.0
         sample = summary.real_rows if kernel else summary.kept
-        removable = view.store is summary.store and not self.grouped
-        return view.with_rows(sample, summary.expand, removable=removable)
+        if not self.grouped and (repeats := Repeats.of(store)):
+            tried = possible_rows(store.extremes()[:, : summary.width], summary.encoding, sample)
+            if (features := repeats.recurring(store, expand, tried)) is None:
+                store, sample, copies = repeats.as_duplicates(store, sample)
+            else:
+                (store, sample), expand = repeats.dealt(store, features), np.asarray
+        view = replace(View.of(store, self.classes, by_task, by_class), copies=copies)
+        return view.with_rows(sample, expand, removable=view.store is store and not self.grouped)
 
     def fourier(self, view: View, by_task: Weights, by_class: Weights) -> tuple[FourierMap, View]:
         """Return the Fourier map of a view's standardised rows, and a view of its features."""
@@ -314,7 +321,8 @@ class Statistics:
         assert kernel is not None
         feature_map = kernel.map_for(self._summary.store, encoding, for_now=True)
         store = kernel.fixed(feature_map, encoding, self._budget).store
-        extended = with_indicators(feature_map, encoding)
+        parts = {key: replace(x, typical=x.typical * view.copies) for key, x in store.parts.items()}
+        store, extended = replace(store, parts=parts), with_indicators(feature_map, encoding)
         features = View.of(store, self.classes, by_task, by_class, scaled=extended.blocks == 0)
         return extended.of_standardised(view.centre, view.scale), features
 

@@ -55,6 +55,7 @@ class View:
         gain: The inverse of `scale`, or zero for a column that is ignored.
         few: Whether there are only a few rows for each class.
         kept: Real rows to judge rules on, if there are any.
+        copies: How often a row came, on average, if many rows are duplicates.
     """
 
     store: Store
@@ -64,6 +65,7 @@ class View:
     gain: np.ndarray
     few: bool
     kept: KeptRows | None = None
+    copies: float = 1.0
 
     @staticmethod
     def of(

@@ -134,6 +134,24 @@ def continual_with_fill_codes(**options):
     return replace(case, forgets_to_the_last_bit=False)
 
 
+def with_few_distinct_rows(X, *labels_and_tasks):
+    """Nine different rows: two columns of three values each. The other columns are dead."""
+    return np.where(np.arange(X.shape[1]) < 2, X.round().clip(-1, 1), 0.37), *labels_and_tasks
+
+
+def with_a_class_of_one_row(X, y, *tasks):
+    """The last column is dead, and the one before it nearly so."""
+    X = np.c_[X[:, :-2], np.where(EVERY_ROW % 100 == 9, X[:, -2], -1), np.zeros(ROWS)]
+    return X, np.where(EVERY_ROW == 100, 2, y % 2), *tasks
+
+
+def ensemble_with_a_user_of_one_row():
+    """Expert 3 never changes its vote, and user 2 has one row. Votes often repeat anyway."""
+    case = ensemble()
+    X = np.where(np.arange(case.X.shape[1]) == 3, 0, case.X)
+    return replace(case, X=X, owners=np.where(EVERY_ROW == 100, 2, case.owners % 2))
+
+
 def with_a_shared_map():
     feature_map = ContinualClassifier(**KERNEL).fit(*blobs(50, 3)).feature_map_
     return continual(feature_map=feature_map, **KERNEL)
@@ -168,6 +186,8 @@ CONFIGURATIONS = {
         "random features": lambda: continual(rule="ridge", random_features=8),
         "a wild row": lambda: continual(with_a_wild_row(*blobs(ROWS, 0))),
         "fill codes": continual_with_fill_codes,
+        "few distinct rows": lambda: continual(with_few_distinct_rows(*blobs(ROWS, 0))),
+        "dead columns, one row": lambda: continual(with_a_class_of_one_row(*blobs(ROWS, 0))),
         "kernel with a shared map": with_a_shared_map,
         "table": continual_on_a_table,
         "table and task covariances": lambda: continual_on_a_table(covariance="task"),
@@ -177,6 +197,9 @@ CONFIGURATIONS = {
     },
     OnlineClassifier: {
         "default": online,
+        "few distinct rows, dead columns, one row": lambda: online(
+            with_a_class_of_one_row(*with_few_distinct_rows(*stream(ROWS, 0)))
+        ),
         "settings and late labels": lambda: online(delay=10, settings={"memory": 0.99}),
         "table": lambda: replace(
             online(table(ROWS, 0)[:2], missing="impute", categorical="zone"), batching_matters=True
@@ -184,6 +207,7 @@ CONFIGURATIONS = {
     },
     PersonalizedEnsemble: {
         "default": ensemble,
+        "a dead expert, one row": ensemble_with_a_user_of_one_row,
         "offline rows": lambda: ensemble(offline=True),
         "signed": lambda: ensemble(soft=True, offline=True, signed=True),
         "tree": lambda: ensemble(soft=True, offline=True, contrasts="tree"),

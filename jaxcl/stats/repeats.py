@@ -1,0 +1,160 @@
+"""Make the folds fair when many rows are equal, as in a table of one column of categories.
+
+Equal rows share a fold, so that a duplicate is never judged by a rule that has learned it. But if
+rows *recur*, a new row is most likely equal to an old one, and a fold would hold out just what the
+final rule knows best. So when a rule is chosen, each row's copies are dealt out among all folds.
+
+Copies are taken to recur on either of two signs: they have different labels, or the columns have so
+few values that rows must often be equal. Any other copies are duplicates, and count as one row.
+
+All this is read from the parts' fingerprints. The store itself is left as it is, so order,
+batching, merging and unlearning still change nothing.
+"""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcl._core.arrays import segment_sum
+from jaxcl._core.codes import rows_by_code
+from jaxcl._core.containers import container
+from jaxcl.features.encoding import Encoding, category_code
+from jaxcl.stats.batch import Expansion, hash_rows
+from jaxcl.stats.sample import CellRows, Sample
+from jaxcl.stats.store import CELL, FOLD, Store, label_of, pooled, widths
+
+NOTABLE_SHARE = 0.1  # Copies that are a smaller share of all rows hardly matter.
+# Rows recur if this share of them has several labels, or if this share of all possible rows came.
+LEAST_SIGN = 0.25
+MOST_ROWS_WITH_SEVERAL_LABELS = 50  # More may well be items that several people have labelled.
+MOST_ROWS_TRIED = 2**14  # Among more, two would too often have the same fingerprint.
+MOST_ROUNDS, MOST_TURNS = 100, 10_000  # of `_rows_from_moments`; each round turns every part
+MOST_HANDS = 4000  # Past this many rows, copies are dealt several at a time.
+
+
+@container
+class Repeats:
+    """A store's fingerprints. The arrays but `hashes` have an entry for each one of each part."""
+
+    key: np.ndarray  # of its part
+    row: np.ndarray  # its number among the different rows
+    copies: np.ndarray
+    weight: np.ndarray  # of all those copies
+    hashes: np.ndarray  # of the different rows
+
+    @staticmethod
+    def of(store: Store) -> "Repeats | None":
+        """Return None if copies are few, or if the fingerprints are not known."""
+        listed = [part.prints for part in store.ordered if part.prints is not None]
+        if len(listed) < len(store.keys):
+            return None
+        key, (prints, copies) = store.keys.repeat([x.shape[1] for x in listed]), np.hstack(listed)
+        each = prints.astype(np.uint32).view(np.float32).astype(float)
+        weight = copies * each
+        if copies.mean() < 2 and 0 < np.ptp(each) < 2**24 and not (each % 1).any():
+            copies = weight.astype(int)  # This is a table of different rows and their counts.
+        hashes, first, row = np.unique(prints >> 32, return_index=True, return_inverse=True)
+        has_copies = len(hashes) <= (1 - NOTABLE_SHARE) * copies.sum()
+        # Rows that differ only in their last digits have one fingerprint, but several folds.
+        are_equal = (key & FOLD == key[first][row] & FOLD).all()
+        return Repeats(key, row, copies, weight, hashes) if has_copies and are_equal else None
+
+    def recurring(self, store: Store, expand: Expansion, X: np.ndarray) -> np.ndarray | None:
+        """Return each entry's features if rows recur. The rows are first looked for among X."""
+        if not np.isclose(self.weight.sum(), store.weights.sum(), rtol=1e-6, atol=0):
+            return None  # A part has had more different rows than it keeps fingerprints of.
+        label, first = label_of(self.key), np.unique(self.row, return_index=True)[1]
+        disputed = np.bincount(self.row, label != label[first][self.row])[self.row] > 0
+        recur = np.average(disputed, weights=self.copies) >= LEAST_SIGN
+        recur &= len(self.hashes) <= MOST_ROWS_WITH_SEVERAL_LABELS
+
+        found, at, _ = np.intersect1d(hash_rows(X, True)[0], self.hashes, return_indices=True)
+        if len(found) == len(self.hashes):
+            recur |= len(at) / math.prod(len(np.unique(x)) for x in X[at].T) >= LEAST_SIGN
+            features = expand(X[at])[self.row].astype(float)
+            shift = np.average(features, 0, self.weight) - pooled(store.ordered).mean
+            # Another row may have the same fingerprint by chance, and would move the mean.
+            if recur and (np.abs(shift) <= 1e-5 * widths(store.extremes())).all():
+                return features
+        return self._rows_from_moments(store) if recur and store.form == "cell" else None
+
+    def _rows_from_moments(self, store: Store) -> np.ndarray:
+        """Find rows that have just each part's mean and scatter, and agree from part to part.
+
+        A part's moments fix its rows but for a rotation. So each part's rows are turned toward the
+        mean of all parts' guesses, in rounds. See Gower, "Generalized Procrustes Analysis", 1975.
+        """
+        scale, origin = widths(store.extremes()), pooled(store.ordered).mean
+        means = (store.means()[store.keys.searchsorted(self.key)] - origin) / scale
+        shares = (self.weight / np.bincount(self.row, self.weight)[self.row])[:, None]
+        parts = [
+            (own, store.scatters[key].truncated(len({*self.row[own]}) - 1, scale).factor / scale)
+            for key, own in rows_by_code(self.key)
+        ]
+        noise = np.random.default_rng(0).normal(0, 0.01, (len(self.hashes), len(scale)))
+        X = means + noise[self.row]  # The noise tells apart rows that have the same labels.
+        for _ in range(min(MOST_ROUNDS, 1 + MOST_TURNS // len(parts))):
+            guess = segment_sum(shares * X, self.row, len(self.hashes))[self.row]
+            for own, root in parts:
+                weight = self.weight[own]
+                centred = guess[own] - np.average(guess[own], 0, weight)
+                centred *= np.sqrt(weight)[:, None]
+                left, _, right = np.linalg.svd(centred @ root.T, full_matrices=False)
+                offsets = left @ right @ root / np.sqrt(weight)[:, None]
+                X[own] = means[own] + offsets - np.average(offsets, 0, weight)
+        return X * scale + origin
+
+    def dealt(self, store: Store, features: np.ndarray) -> tuple[Store, Sample]:
+        """Shuffle each cell's copies in a fixed way, and deal them to the folds of a new store."""
+        hands = -(-self.copies // math.ceil(self.copies.sum() / MOST_HANDS))
+        source, cells = np.arange(len(hands)).repeat(hands), {}
+        sizes = (self.copies[source] + np.arange(len(source)) % hands[source]) // hands[source]
+        weights = sizes * (self.weight / self.copies)[source]
+        for cell, own in rows_by_code(self.key[source] & CELL):
+            own, turn = np.random.default_rng(0).permutation(own), np.arange(len(own))
+            X = features[source[own]]
+            cells[cell] = CellRows(turn, X, turn % store.folds, sizes[own], weights[own])
+        sample = Sample(len(source), cells)
+        pieces = sample.as_batch().pieces(np.asarray, store.features)
+        again = replace(store, parts={}, scatters={}).plus(pieces)
+        return replace(again, limits=store.limits), sample
+
+    def as_duplicates(self, store: Store, sample: Sample) -> tuple[Store, Sample, float]:
+        """Let a row's copies add to its weight, but not to the effective number of rows.
+
+        Returns:
+            The new store; the sample, unless it would mislead by lacking a very common row; and a
+            row's mean number of copies.
+        """
+        parts, different = dict(store.parts), 0.0
+        for key, own in rows_by_code(self.key):
+            part = parts[key]
+            copies = min(self.copies[own].sum(), part.rows) / len({*self.row[own]})
+            parts[key] = replace(part, typical=part.typical * copies)
+            different += part.rows / copies
+        is_common = np.bincount(self.row, self.weight) > NOTABLE_SHARE * store.weights.sum()
+        kept = [hash_rows(cell.X, True)[0] for cell in sample.cells.values()]
+        if kept and not np.isin(self.hashes[is_common], np.concatenate(kept)).all():
+            sample = Sample(0, {})
+        return replace(store, parts=parts), sample, float(store.rows.sum() / different)
+
+
+def possible_rows(limits: np.ndarray, encoding: Encoding, kept: Sample) -> np.ndarray:
+    """List the kept rows, and if they are few, all rows of categories, limits and whole numbers."""
+    found = [cell.X for cell in kept.cells.values()] + [limits]
+    for reach in (0, 1, 3):  # Unlearning narrows the limits, so rows may lie beyond them.
+        values = []
+        for least, greatest in limits.T:
+            low, high = least - reach * (greatest - least), greatest + reach * (greatest - least)
+            whole = range(math.ceil(low), math.floor(high) + 1) if high - low < 1000 else ()
+            values.append(sorted({least, greatest, *whole}))
+        for column, categories in encoding.categories.items():
+            values[column] = [*map(category_code, categories)]
+        for column in encoding.flags:
+            values[column].append(np.nan)
+        if math.prod(map(len, values)) > MOST_ROWS_TRIED:
+            break
+        found.append(np.array([*itertools.product(*values)]))
+    return np.vstack(found)

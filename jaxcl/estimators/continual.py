@@ -502,7 +502,7 @@ def _learn(
     X = _numbers(rows)[:, : rows.schema.count]
     cells = find_fill_codes(X)
     row, column = cells if given.weights is None else cells[:, given.weights[cells[0]] > 0]
-    codes = set(zip(column.tolist(), X[row, column].tolist(), strict=True))
+    codes = state.codes_to_mark(set(zip(column.tolist(), X[row, column].tolist(), strict=True)))
     # Random features cannot keep codes apart, so a state without them must show what those are.
     start = state.without_relu_features() if codes and state.relu_features else state
     result = start.with_rows(rows, given, groups, options, codes)

@@ -119,6 +119,16 @@ class ContinualState(Summary):
         grouped = self.grouped if groups is None else self.grouped.union(taught)
         return replace(state, declared=self.declared.union(given.declared), grouped=grouped), taught
 
+    def codes_to_mark(self, codes: Codes) -> Codes:
+        """Leave out the fill codes that an earlier release may have learned as numbers.
+
+        They must stay numbers, or `unlearn` could not tell in which way a row was learned.
+        """
+        if not codes or all(part.prints is not None for part in self.store.parts.values()):
+            return codes
+        (low, high), marked = self.store.extremes(), self.encoding.fill_codes
+        return [(at, x) for at, x in codes if (at, x) in marked or not low[at] <= x <= high[at]]
+
     def without_relu_features(self) -> Self:
         """Return the state of the columns alone."""
         store = self.store.with_columns(np.arange(self.width))

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxcl._core.arrays import divide, segment_sum
 from jaxcl._core.containers import container
+from jaxcl.stats import wild
 from jaxcl.stats.batch import RowsByPart
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import Part, Store, pooled, spread_of, task_of
@@ -57,14 +58,34 @@ class Gaps:
     def mean_and_span(self, store: Store) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return the mean, the span and about the number of each feature's given values.
 
-        The fills must be those means. A store from before file format 3 gives ranges for spans.
+        Wild folds do not count. A store from before file format 3 gives ranges for spans.
         """
+        store = self.without_wild_folds(store)[1]
         whole, share = pooled(store.ordered), np.ones(store.features)
         share[self.columns] = _share_given(whole.mean[self.flags])
         if whole.spread is None:
             return whole.mean, np.nan_to_num(np.ptp(store.extremes(), axis=0)), share * whole.rows
         deviation, lean = whole.spread.astype(float)
         return whole.mean, np.hypot(divide(2 * deviation, share**0.5), lean), share * whole.rows
+
+    def without_wild_folds(self, store: Store) -> tuple[np.ndarray, Store]:
+        """Set wild folds aside. Return the mean fill of the others, and their store with that fill.
+
+        One wild value moves a mean fill so far that every fold which has gaps looks wild too. So
+        the folds are judged with another fill: the median of the parts' means.
+        """
+        if not len(wild.suspect_columns(store)):
+            return self.fill, store
+        shares = _share_given(store.means(self.flags))
+        offsets = np.ma.array(store.means(self.columns) - self.fill) / shares  # Zeros are masked.
+        calm = replace(self, fill=self.fill + np.ma.median(offsets, 0).filled(0))
+        every = self.refilled(store, calm.fill)
+        rest, lone = wild.without_wild_folds(every)
+        if rest is every:
+            return self.fill, store
+        rest = rest.only(np.setdiff1d(rest.keys, lone))
+        fill = mean_of(calm.given_in_store(rest))
+        return fill, calm.refilled(rest, fill)
 
     def as_values(self, store: Store, values: np.ndarray) -> Store:
         """Return the store whose flagged cells hold these values, which then set limits too."""

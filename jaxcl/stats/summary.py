@@ -202,10 +202,15 @@ class Summary:
 
     @property
     def resolved(self) -> Self:
-        """The summary of the same rows, had each fill code come as a gap or as a plain number."""
+        """The summary to fit rules to. It marks no fill codes, and no wild row moves its fills."""
+        plain = self._without_fill_codes() if self.encoding.fill_codes else self
+        if not plain.encoding.filled or (self.kernel and self.kernel.map):
+            return plain
+        return plain._with_fill(plain._gaps.without_wild_folds(plain.store)[0])
+
+    def _without_fill_codes(self) -> Self:
+        """Return the summary of the same rows, had each code come as a gap or as a plain number."""
         encoding, store = self.encoding, self.store
-        if not encoding.fill_codes:
-            return self
         columns, codes = map(np.array, zip(*encoding.fill_codes, strict=True))
         are_gaps = self.are_gaps(codes, columns)
         for code in np.unique(codes[~are_gaps]).tolist():

@@ -32,7 +32,7 @@ def without_wild_folds(store: Store) -> tuple[Store, np.ndarray]:
         The store without them, and the keys of wild parts that had to stay, since each is the only
         row of its class.
     """
-    suspect = _suspect_columns(store)
+    suspect = suspect_columns(store)
     spoiled, lone = _survey(store, suspect) if len(suspect) else ({}, store.keys[:0])
     if spoiled:
         # A wild value in a column that says little about the class costs less than a lost fold.
@@ -74,7 +74,7 @@ def _spare_weights(store: Store) -> dict[int, float]:
     return spare
 
 
-def _suspect_columns(store: Store) -> np.ndarray:
+def suspect_columns(store: Store) -> np.ndarray:
     """Find the columns whose range is far wider than most parts are. Usually there are none."""
     some, spare = store.keys[:: -(-len(store.keys) // SAMPLED_PARTS)], _spare_weights(store)
     groups = [group for group in np.unique(store.group(some)).tolist() if spare[group] > 0]

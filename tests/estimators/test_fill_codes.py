@@ -98,6 +98,26 @@ def test_what_a_code_is_follows_the_rows_that_are_known():
     assert model.predictor().state.encoding.indicators == ((0, None),)
 
 
+@pytest.mark.filterwarnings("ignore:.*lies far outside")
+@pytest.mark.parametrize("gap", [np.nan, -9999])
+def test_one_wild_value_neither_hides_codes_nor_fills_gaps(gap):
+    rows, y = np.where(CODED, gap, X), X[:, 0] > 0
+    rows[np.argmin(CODED[:, 0]), 0] = 1e5
+    clean, model = (ContinualClassifier(missing="impute").fit(x, y) for x in (GAPPY, rows))
+    assert model.score(X, y) > clean.score(X, y) - 0.02 > 0.9
+    assert abs(model.predictor().state.encoding.fill[0] - np.nanmean(GAPPY[:, 0])) < 0.1
+
+
+def test_a_model_from_before_fingerprints_unlearns_its_prices():
+    model = fitted(PRICES * (1 + 1e-12), FIRST)  # An earlier release learned codes as numbers.
+    for part in model.state_.store.parts.values():
+        vars(part)["prints"] = None
+    model.partial_fit(PRICES[~FIRST], Y[~FIRST], task=TASK[~FIRST])
+    model.unlearn(PRICES[300:500], Y[300:500], TASK[300:500])
+    nudged = PRICES * (1 + 1e-12)
+    assert_same(model, PRICES, fitted(nudged, np.r_[:300, 500:600]), nudged)
+
+
 def test_a_few_rows_show_only_a_negative_code_to_be_a_gap():
     assert ContinualClassifier().fit([[10], [12], [999]], [0, 0, 1]).predict([[900]]) == 1
     with pytest.warns(FillCodeWarning):

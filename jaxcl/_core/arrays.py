@@ -53,6 +53,12 @@ def _quotient_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     return quotient, (tangents[0] - quotient * tangents[1]) / primals[1]
 
 
+def rounded(values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+    """Round each value to the power of two that is nearest to its step. Zero rounds nothing."""
+    powers = 2 ** np.log2(np.where(steps > 0, steps, 1)).round()
+    return np.where(steps > 0, (values / powers).round() * powers, values)
+
+
 def segment_sum(values: Tensor, segment: Tensor, segments: int) -> Tensor:
     """Sum the rows of `values` by their `segment` numbers, which are below `segments`."""
     if namespace(values, segment) is jnp:

@@ -24,7 +24,7 @@ from jaxcl.stats import editing
 from jaxcl.stats.batch import RowsByPart, hash_groups, hash_rows, list_by_part
 from jaxcl.stats.kernel import FEATURES, KernelStats
 from jaxcl.stats.sample import Sample
-from jaxcl.stats.store import BOOKKEEPING, CELL, Store, key_of, label_of, pooled, task_of
+from jaxcl.stats.store import BOOKKEEPING, CELL, Store, key_of, label_of, task_of
 from jaxcl.stats.summary import Statistics, Summary
 from jaxcl.tables.batch import Batch
 from jaxcl.tables.rows import Rows, check_encodings
@@ -82,7 +82,7 @@ class ContinualState(Summary):
     @functools.cached_property
     def usual(self) -> np.ndarray:
         """The mean of each column and indicator. It stands in for a kind of gap never learned."""
-        return pooled(self.store.ordered).mean[: self.store.features - self.relu_features]
+        return self._gaps.mean_and_span(self.store)[0][: self.store.features - self.relu_features]
 
     @functools.cached_property
     def class_rows(self) -> np.ndarray:
@@ -169,7 +169,7 @@ class ContinualState(Summary):
         elif codes:
             for_folds = hash_rows(with_gaps_for(codes, rows.X), True)[1]
         arrival = given.owner_codes * len(given.labels) + given.label_codes
-        rows_of = list_by_part(used, task, label, for_folds % folds, arrival)
+        rows_of = list_by_part(used, task, label, (for_folds % folds).astype(np.int64), arrival)
         return state, RowsByPart(rows.X, rows_of, given.weights, hashes=hashes), tasks
 
     def _with_ids(self, tasks: Iterable[Id], classes: Iterable[Id]) -> Self:
@@ -344,7 +344,7 @@ def _warn_of_ranges(before: Store, after: Store) -> None:
     ):
         warn(
             "this model began in an earlier release, which scales columns by their ranges. The "
-            "statistics are now without these rows, but the ranges still include them."
+            "statistics are now without these rows, but the ranges still roughly include them."
         )
 
 

@@ -153,7 +153,10 @@ def _classifier(
     chosen, fitted = _tree(state["selection"], tensors), None
     selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
     rules = {name: _tree(rule, tensors) for name, rule in state["rules"].items()}
-    if selection or rules:
+    # A wild row once moved the fill of gaps. Rules that were fitted with such a fill must go.
+    if (selection or rules) and np.allclose(
+        *([*x.encoding.fill.values()] for x in (learned, learned.resolved))
+    ):
         with contextlib.suppress(ValueError):  # Once an option is mended, the model chooses again.
             given = checked_options(ContinualOptions(**options), learned)
             fitted = Fitted(request_of(given, learned), given.retune, selection, rules)

@@ -23,6 +23,7 @@ from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
 NUMBERS_IN_CACHE = 2**15
+ROUNDED_CODES = np.unique(fill_codes.SIZES.astype(np.float32))
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
 # A value is hashed to float32's precision, so that its type and its last digits do not move a row.
 # Far from the origin that is too coarse, and the value is hashed to this step.
@@ -120,7 +121,7 @@ class RowsByPart:
 
 
 def _prints(hashes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    prints = hashes << 32 | weights.astype(np.float32).view(np.uint32)
+    prints = hashes.astype(np.int64) << 32 | weights.astype(np.float32).view(np.uint32)
     if len(prints) == 1:
         return np.array([prints, [1]])
     return tallied(np.sort(prints), np.ones_like(prints))
@@ -170,7 +171,7 @@ def _shortened(hashes: np.ndarray) -> np.ndarray:
     """Stir 32 bits, and keep 24 of them."""
     for multiplier in (0x85EBCA6B, 0xC2B2AE35):
         hashes = (hashes ^ (hashes >> 16)) * np.uint32(multiplier)
-    return (hashes >> 8).astype(np.int64)
+    return hashes >> 8
 
 
 def _distinct(hashes: np.ndarray) -> int:
@@ -193,15 +194,14 @@ def odd_numbers(count: int) -> np.ndarray:
 
 def find_fill_codes(X: np.ndarray) -> np.ndarray:
     """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
-    found, length = [np.zeros((2, 0), int)], max(NUMBERS_IN_CACHE // X.shape[1], 1)
+    found, length = [np.zeros(0, int)], max(NUMBERS_IN_CACHE // X.shape[1], 1)
     for start in range(0, len(X), length):
-        sizes = np.abs(X[start : start + length], dtype=np.float32)
-        # Comparing in float32, and only with the codes that are in range, rules out most cells.
-        if (largest := np.fmax.reduce(sizes, None)) >= fill_codes.SMALLEST:
-            codes = fill_codes.SIZES.astype(np.float32)
-            cells = np.flatnonzero(np.isin(sizes, np.unique(codes[codes <= largest])))
-            found.append(np.array(np.divmod(cells + start * X.shape[1], X.shape[1])))
-    cells = np.concatenate(found, 1)
+        # Comparing in float32, and only the large values, quickly rules out most cells.
+        sizes = np.abs(X[start : start + length], dtype=np.float32).ravel()
+        if len(cells := (sizes >= fill_codes.SMALLEST).nonzero()[0]):
+            cells = cells[(sizes[cells] == ROUNDED_CODES[:, None]).any(0)]
+            found.append(cells + start * X.shape[1])
+    cells = np.array(np.divmod(np.concatenate(found), X.shape[1]))
     return cells[:, fill_codes.is_code(X[*cells])] if cells.size else cells
 
 

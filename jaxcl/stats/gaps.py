@@ -1,7 +1,7 @@
 """Gaps among numbers. In a store, a gap holds its column's *fill*, and a *flag* feature marks it.
 
 Changing a fill adds a multiple of the flag to the column. That is linear, so the statistics can
-follow it exactly. A store can therefore always use the mean of the given values as the fill,
+follow it exactly. A rule can therefore always have the mean of the given values as the fill,
 whatever order the rows came in. In the same way a fill code, which is stored as a gap with a flag
 of its own, can be made a number again.
 """
@@ -74,18 +74,17 @@ class Gaps:
         One wild value moves a mean fill so far that every fold which has gaps looks wild too. So
         the folds are judged with another fill: the median of the parts' means.
         """
-        if not len(wild.suspect_columns(store)):
-            return self.fill, store
-        shares = _share_given(store.means(self.flags))
-        offsets = np.ma.array(store.means(self.columns) - self.fill) / shares  # Zeros are masked.
-        calm = replace(self, fill=self.fill + np.ma.median(offsets, 0).filled(0))
-        every = self.refilled(store, calm.fill)
-        rest, lone = wild.without_wild_folds(every)
-        if rest is every:
-            return self.fill, store
-        rest = rest.only(np.setdiff1d(rest.keys, lone))
-        fill = mean_of(calm.given_in_store(rest))
-        return fill, calm.refilled(rest, fill)
+        gaps = self
+        if len(wild.suspect_columns(store)):
+            shares = np.ma.masked_equal(_share_given(store.means(self.flags)), 0)
+            offsets = (store.means(self.columns) - self.fill) / shares
+            gaps = replace(self, fill=self.fill + np.ma.median(offsets, 0).filled(0))
+            store, lone = wild.without_wild_folds(self.refilled(store, gaps.fill))
+            store = (
+                store.only(np.setdiff1d(store.keys, lone)) if len(lone) < len(store.keys) else store
+            )
+        fill = mean_of(gaps.given_in_store(store))
+        return fill, gaps.refilled(store, fill)
 
     def as_values(self, store: Store, values: np.ndarray) -> Store:
         """Return the store whose flagged cells hold these values, which then set limits too."""

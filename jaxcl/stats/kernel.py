@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxcl._core.arrays import rounded
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, fourier_map
@@ -78,8 +79,8 @@ class KernelStats:
         if for_now:
             count = min(count, max(FEATURES_FOR_A_ROW * self.waiting.rows, FEWEST_FEATURES))
         else:
-            scale, variances = _rounded(scale, scale), _rounded(variances, variances)
-            centre = _rounded(centre, scale)
+            scale, variances = (rounded(each, each / STEPS) for each in (scale, variances))
+            centre = rounded(centre, scale / STEPS)
         return fourier_map(centre[:width], scale[:width], variances, count, self.seed, self.names)
 
     def fixed(self, feature_map: FourierMap, encoding: Encoding, budget: Budget) -> "KernelStats":
@@ -118,12 +119,6 @@ class KernelStats:
         ours, theirs = (each.fixed(feature_map, encoding, budget) for each in (self, other))
         store = replace(budget, for_kernel=True).merged(ours.store, theirs.store)
         return replace(ours, store=store)
-
-
-def _rounded(values: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Round to the power of two that is nearest to a `STEPS`th of each size."""
-    step = 2 ** np.log2(np.where(sizes > 0, sizes, 1) / STEPS).round()
-    return (values / step).round() * step
 
 
 def expansion(feature_map: FourierMap, encoding: Encoding) -> Expansion:

@@ -160,10 +160,8 @@ def joined_prints(a: Part, b: Part, sign: int = 1) -> np.ndarray | None:
 
 def tallied(prints: np.ndarray, copies: np.ndarray) -> np.ndarray:
     """Return the smallest of some sorted fingerprints, once each, above their summed copies."""
-    is_first = np.concatenate([[True], prints[1:] != prints[:-1]])
-    if not is_first.all():
-        prints, copies = prints[is_first], np.add.reduceat(copies, is_first.nonzero()[0])
-    return np.array([prints[:MOST_PRINTS], copies[:MOST_PRINTS]])
+    starts = np.concatenate([[True], prints[1:] != prints[:-1]]).nonzero()[0][: MOST_PRINTS + 1]
+    return np.array([prints[starts], np.add.reduceat(copies, starts)])[:, :MOST_PRINTS]
 
 
 def combine(a: Part, b: Part, sign: int = 1) -> tuple[Part, np.ndarray]:
@@ -395,7 +393,9 @@ class Budget:
         if self.for_kernel and forms[:2] == ["cell", "task"]:
             is_crowded = ROOM_TO_GROW * size("cell") > self.memory
             forms = forms[1:] if is_crowded and size("task") < size("cell") else forms
-        if size(forms[0]) <= self.memory:
+        # Usually there is room for each part to have a whole matrix, which is quick to tell.
+        plenty = 4 * store.features * (store.features + store.rank + 9) + 2 * BOOKKEEPING
+        if self.taken + len(counts) * plenty <= self.memory or size(forms[0]) <= self.memory:
             return forms[0]
         fitting = [form for form in forms if size(form) <= self.memory]
         if fitting[:2] == ["low_rank", "task"]:

@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxcl._core.arrays import Tensor
+from jaxcl._core.arrays import Tensor, rounded
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import LARGEST, checked, container
 from jaxcl.features import FourierMap, relu_weights
@@ -34,6 +34,8 @@ from jaxcl.stats.store import CELL, Budget, Store, label_of, task_of
 from jaxcl.stats.view import View
 
 Weights = np.ndarray | None  # one for each task, or for each class
+
+FILL_STEPS = 1024  # A stored fill is rounded to this share of its column's range.
 
 _relu_weights = functools.lru_cache(1)(relu_weights)
 
@@ -274,10 +276,13 @@ class Summary:
         return replace(self, encoding=replace(self.encoding, fill=fills), store=store)
 
     def _with_mean_fill(self, *more: Given, their_map: FourierMap | None = None) -> Self:
-        """Fill gaps with the mean of our values and `more`; but with a fixed map, at its centre."""
+        """Fill gaps near the mean of our values and `more`; but with a fixed map, at its centre."""
         if self.kernel and (feature_map := self.kernel.map or their_map):
             return self._with_fill(np.asarray(feature_map.centre, float)[self._gaps.columns])
-        return self._with_fill(mean_of(self._gaps.given_in_store(self.store), *more))
+        mean = mean_of(self._gaps.given_in_store(self.store), *more)
+        # Moving a fill copies statistics, so it stays put until the mean has moved some way.
+        ranges = np.ptp(self.store.extremes()[:, self._gaps.columns], axis=0)
+        return self._with_fill(rounded(mean, np.nan_to_num(ranges) / FILL_STEPS))
 
 
 class Statistics:

@@ -108,6 +108,14 @@ def test_one_wild_value_neither_hides_codes_nor_fills_gaps(gap):
     assert abs(model.predictor().state.encoding.fill[0] - np.nanmean(GAPPY[:, 0])) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:.*lies far outside")
+def test_one_wild_value_does_not_fill_gaps_at_prediction():
+    rows, y = np.where(np.arange(600)[:, None] == 0, 1e5, X), X[:, 0] + X[:, 1] > 0
+    clean, model = (ContinualClassifier().fit(x, y) for x in (X, rows))
+    asked = np.where(CODED, -9999, X)
+    assert (model.predict(asked) == clean.predict(asked)).mean() > 0.97
+
+
 def test_a_model_from_before_fingerprints_unlearns_its_prices():
     model = fitted(PRICES * (1 + 1e-12), FIRST)  # An earlier release learned codes as numbers.
     for part in model.state_.store.parts.values():

@@ -49,7 +49,7 @@ def test_the_statistics_are_those_of_a_table_encoded_by_hand():
     peer = LinearDiscriminantAnalysis().fit(by_hand(X), Y)
     assert (ours.predict(X) == peer.predict(by_hand(X))).mean() > 0.99
     for label in range(3):
-        part, own = ours.state_.store.ordered[label], by_hand(X)[label == Y]
+        part, own = ours.state_.resolved.store.ordered[label], by_hand(X)[label == Y]
         assert_allclose(part.mean[2], own["weight"].mean(), rtol=1e-12)
         assert_allclose(part.spread[0, 2], own["weight"].std(ddof=0), rtol=1e-5)
         centred = own["weight"] - own["weight"].mean()

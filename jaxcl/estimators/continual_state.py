@@ -344,7 +344,7 @@ def _warn_of_ranges(before: Store, after: Store) -> None:
     ):
         warn(
             "this model began in an earlier release, which scales columns by their ranges. The "
-            "statistics are now without these rows, but the ranges still roughly include them."
+            "statistics are now without these rows, but the ranges still include them, roughly."
         )
 
 

@@ -111,7 +111,7 @@ def _with_narrower_limits(store: Store, suspect: Mapping[int, np.ndarray | bool]
             wide = widths(old) > ROUNDING * np.abs(old).max(0)
             moved = np.abs(rest.ends - old) > ROUNDING * widths(old)  # A binary column's do not.
             limits[task] = np.where(suspect[task] & wide & moved, np.clip(rest.ends, *old), old)
-        else:  # A task from before file format 3 is scaled by its ranges, so those are only blurred.
+        else:  # A task from before file format 3 is scaled by its ranges, which are only blurred.
             limits[task] = np.where(suspect[task], rounded(old, (old[1] - old[0]) / 16), old)
     return replace(store, limits=limits)
 

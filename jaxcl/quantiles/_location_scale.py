@@ -1,0 +1,156 @@
+"""A location-scale model of the outcome: `y = centre + width * noise`.
+
+    centre = mean forecast + weights @ features
+    width  = scale * (1 + weights @ warnings) * (1 + 1 / rows)
+
+The *scale* is the running mean size of `y - centre`. Every feature is a difference in the outcome's
+unit, and every warning is a ratio, so nothing depends on a series' unit or origin. Both sets of
+weights come from ridge regressions that forget. They start at zero, so with few rows the model is
+the mean forecast and the size of its errors. The last factor allows for a scale that few rows gave.
+
+All levels share these few weights, so they need far fewer rows than a regression for each level.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from jaxcl._core.arrays import add_diagonal, cholesky, divide
+from jaxcl._core.containers import container
+from jaxcl._core.operations import matmul
+from jaxcl.quantiles._settings import Number, Settings
+
+# A feature counts as at most this many scales, so that float32 can hold the sum of its squares
+# beside ordinary ones. Otherwise the first sale after many zeros would outweigh all that follow.
+LARGEST_FEATURE = 100
+NARROWEST = 0.3  # The width is at least this share of the scale: a linear fit can go below zero.
+OTHER_FEATURES, WARNINGS = 6, 3  # The features also hold one for each forecast.
+
+
+def mean_forecast(x: Array) -> Array:
+    """Return the mean of a row of forecasts. If they are equal, it is exactly that number."""
+    return x[0] + (x - x[0]).mean()
+
+
+def running_mean(mean: Array, new: Array, count: Array, memory: Number) -> Array:
+    """Add a value to the mean of `count` others. Past `memory` values, old ones fade."""
+    return mean + (new - mean) / jnp.minimum(count + 1, memory)
+
+
+def _excess(size: Array, usual: Array, most: Number) -> Array:
+    """Return `size / usual - 1`, but less than `most`, and zero if both are zero."""
+    return divide(size - usual, jnp.maximum(usual, size / most))
+
+
+@container
+class Ridge:
+    """A ridge regression that is solved again after each row, and in which old rows fade."""
+
+    weights: Array
+    gram: Array  # the faded sum of the rows' outer products
+
+    def learn(
+        self, row: Array, miss: Array, weight: Number, memory: Number, penalty: Number
+    ) -> "Ridge":
+        """Add a row. `miss` is its `weight` times the error that the present fit makes on it."""
+        gram = self.gram - self.gram / memory + weight * row[:, None] * row
+        # Solving for the change, and not for the weights, makes the factor's rounding harmless.
+        pull = row * miss - penalty / memory * self.weights
+        factor = cholesky(add_diagonal(gram, penalty))
+        return Ridge(self.weights + jax.scipy.linalg.cho_solve((factor, True), pull), gram)
+
+
+@container
+class Estimate:
+    """What the model said of one row, and what it went by."""
+
+    centre: Array
+    width: Array
+    scale: Array
+    features: Array
+    gaps: Array  # (WARNINGS,) distances that may foretell a large error
+    warnings: Array  # by how much each gap exceeds its usual size, and then a one
+
+
+@container
+class LocationScale:
+    """What the model has learned of one series."""
+
+    rows: Array
+    centres: Ridge  # with a first axis of two: a quick and a slow one, which are averaged
+    widths: Ridge
+    last: Array  # (2,) the last outcome, and the mean forecast's error for it
+    lately: Array  # (2,) the running means of those
+    scale: Array
+    peak: Array  # the largest recent error, fading
+    usual_gaps: Array
+
+    @classmethod
+    def empty(cls, forecasts: int, dtype: DTypeLike) -> "LocationScale":
+        """Return the model of a series that has had no rows."""
+
+        def zeros(*shape: int) -> Array:
+            return jnp.zeros(shape, dtype)
+
+        n, m = forecasts + OTHER_FEATURES, 1 + WARNINGS
+        ridges = Ridge(zeros(2, n), zeros(2, n, n)), Ridge(zeros(m), zeros(m, m))
+        return cls(jnp.int32(0), *ridges, zeros(2), zeros(2), zeros(), zeros(), zeros(WARNINGS))
+
+    def reach(self, settings: Settings) -> Array:
+        """Return the size of the largest error that is believed in full."""
+        return jnp.maximum(settings.outlier * self.scale, self.peak)
+
+    def estimate(self, settings: Settings, x: Array) -> Estimate:
+        """Find the centre and the width for one row of forecasts."""
+        mean, started = mean_forecast(x), self.rows > 0
+        disagreement = jnp.abs(x - mean).mean()
+        scale = jnp.where(self.scale > 0, self.scale, disagreement)
+
+        outcomes, errors = jnp.stack([self.last, self.lately], 1)
+        outcomes = started * (outcomes - mean)
+        # The scale serves as an intercept, and the absolute value lets the fit bend.
+        others = scale[None], errors, outcomes, jnp.abs(outcomes[1:])
+        features = jnp.concatenate([x - mean, *others])
+        shift = matmul(self.centres.weights.mean(0), features)
+
+        gaps = jnp.append(started * jnp.abs(outcomes - shift), disagreement)
+        warnings = started * jnp.append(_excess(gaps, self.usual_gaps, settings.outlier), 1)
+        factor = jnp.maximum(1 + matmul(self.widths.weights, warnings), NARROWEST)
+        width = scale * factor * (1 + 1 / jnp.maximum(self.rows, 1).astype(x.dtype))
+        return Estimate(mean + shift, width, scale, features, gaps, warnings)
+
+    def learn(self, settings: Settings, said: Estimate, x: Array, y: Array) -> "LocationScale":
+        """Learn a row's outcome. With a delay, an earlier model than this one made `said`."""
+        mean, error = mean_forecast(x), y - said.centre
+        unit = jnp.maximum(said.scale, jnp.abs(said.features).max() / LARGEST_FEATURE)
+
+        def learn_centre(ridge: Ridge, memory: Array) -> Ridge:
+            # Huber's weights: a miss beyond the scale counts by its size, and not by its square.
+            miss = y - mean - matmul(ridge.weights, said.features)
+            larger = jnp.maximum(unit, jnp.abs(miss))
+            row = divide(said.features, unit)
+            weight = divide(unit, larger)
+            return ridge.learn(row, divide(miss, larger), weight, memory, settings.centre_penalty)
+
+        memories = jnp.stack([settings.memory, settings.long_memory])
+        centres = jax.vmap(learn_centre)(self.centres, memories)
+        miss = _excess(jnp.abs(error), said.scale, settings.outlier)
+        miss -= matmul(self.widths.weights, said.warnings)
+        widths = self.widths.learn(
+            said.warnings, miss, 1, settings.long_memory, settings.width_penalty
+        )
+
+        reach = self.reach(settings)
+        believed = jnp.where(reach > 0, jnp.clip(error, -reach, reach), error)
+        last = jnp.stack([said.centre, said.centre - mean]) + believed
+        return LocationScale(
+            self.rows + 1,
+            centres,
+            widths,
+            last,
+            running_mean(self.lately, last, self.rows, settings.short_memory),
+            running_mean(self.scale, jnp.abs(believed), self.rows, settings.memory),
+            jnp.maximum(jnp.abs(error), self.peak - self.peak / settings.memory),
+            running_mean(self.usual_gaps, said.gaps, self.rows, settings.memory),
+        )

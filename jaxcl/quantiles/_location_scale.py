@@ -54,7 +54,7 @@ class Ridge:
         self, row: Array, miss: Array, weight: Number, memory: Number, penalty: Number
     ) -> "Ridge":
         """Add a row. `miss` is its `weight` times the error that the present fit makes on it."""
-        gram = self.gram - self.gram / memory + weight * row[:, None] * row
+        gram = self.gram - self.gram / memory + weight * jnp.outer(row, row)
         # Solving for the change, and not for the weights, makes the factor's rounding harmless.
         pull = row * miss - penalty / memory * self.weights
         factor = cholesky(add_diagonal(gram, penalty))

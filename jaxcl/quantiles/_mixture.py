@@ -44,7 +44,7 @@ def pinball(quantiles: Tensor, y: Tensor, levels: Tensor) -> Tensor:
     """
     xp = namespace(quantiles, y, levels)
     miss = xp.asarray(y)[..., None] - xp.asarray(quantiles)
-    return miss * (xp.asarray(levels) - (miss < 0))
+    return miss * (xp.broadcast_to(xp.asarray(levels), miss.shape) - (miss < 0))
 
 
 def noise_quantiles(levels: Array) -> Array:

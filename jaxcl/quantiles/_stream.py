@@ -208,4 +208,4 @@ def _push(queue: Array, new: Array) -> Array:
 
 def _uncrossed(quantiles: Array, levels: Array) -> Array:
     """Sort each row's quantiles into the order of their levels, which never raises the loss."""
-    return jnp.sort(quantiles)[:, (levels[:, None] > levels).sum(1)]
+    return jnp.sort(quantiles)[:, (levels[:, None] > levels[None]).sum(1)]

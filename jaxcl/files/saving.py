@@ -33,6 +33,8 @@ CONTAINERS = {
     "ensemble.State": True,
     "ensemble.Settings": True,
     "online.State": True,
+    "quantiles.State": True,
+    "quantiles.Settings": True,
     "online.Settings": True,
 }
 
@@ -43,9 +45,9 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -
     A classifier's chosen settings and fitted rules are saved too, if a prediction has made them.
 
     Args:
-        model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, an `ist.State`, the
-            `State` or `Settings` of `ensemble` or `online`, or an `oscl.Problem`, `Fit` or
-            `Classifier`. These containers may have leading axes, as `vmap` gives them.
+        model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, a learner's
+            `State`, the `Settings` of `ensemble`, `online` or `quantiles`, or an `oscl.Problem`,
+            `Fit` or `Classifier`. These containers may have leading axes, as from `vmap`.
         path: Where to write.
         overwrite: Whether to replace whatever is there. By default, saving refuses to replace a
             file that is no model, or one that has changed since this model was read from it or

@@ -46,8 +46,9 @@ LEAVES: dict[str, Any] = {
     "bytes": bytes,
     "plain": PLAIN,
 }
-LEARNERS = {"stats", "features", "rules", "selection", "oscl", "ist", "ensemble", "online"}
-PACKAGES = LEARNERS | {"tables", "estimators"}  # A file can make jaxcl import no others.
+LEARNERS = {"stats", "features", "rules", "selection", "oscl", "lp", "ist", "ensemble", "online"}
+# A file can make jaxcl import no others.
+PACKAGES = LEARNERS | {"quantiles", "tables", "estimators"}
 LONGEST_LIST = 64  # A longer column of numbers becomes a tensor, and one of text is numbered.
 
 

@@ -269,7 +269,7 @@ def test_a_null_changes_no_other_cell_of_parquet(tmp_path):
         "when": datetime(2024, 1, 2, 3),
         "long": 2**62 + 1,
         "price": Decimal("1.50"),
-        "user": UUID(int=7),
+        "user": UUID(int=7) if hasattr(pyarrow, "uuid") else str(UUID(int=7)),  # since pyarrow 18
         "binary": b"ann",
         "e": [1.5, 2.5],
     }

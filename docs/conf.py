@@ -10,6 +10,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 myst_heading_anchors, default_role = 3, "literal"
 autodoc_member_order, autodoc_typehints = "bysource", "none"
 autodoc_default_options = {"members": True, "inherited-members": "int"}
+napoleon_use_ivar = True  # Else a named tuple's fields are described twice.
 
 PUBLIC = set(re.findall(r"`(\w+)`", Path(__file__).with_name("interface.md").read_text()))
 

@@ -519,7 +519,8 @@ def _learn(
 
 
 def _refuse_fill_codes(rows: Rows, taken: np.ndarray) -> None:
-    for row, column in np.argwhere(taken).tolist():
+    if taken.any():
+        row, column = np.argwhere(taken)[0].tolist()
         raise ValueError(
             f"X, row {row}, column {rows.schema.describe(column)}: the fill code "
             f"{rows.X[row, column]:.8g} stands for a gap, and random_features needs numbers "

@@ -14,7 +14,7 @@ from jaxcl._core.arrays import Tensor, namespace
 
 # Each size is a code with either sign: runs of nines, and the ends of 16-bit integers.
 _SIZES = [*(10**digits - 1 for digits in range(3, 10)), 999.9, 9999.9, 32767, 32768, 65535]
-SIZES = np.union1d(_SIZES, np.float32(_SIZES))  # They may have been rounded to float32.
+SIZES = np.union1d(_SIZES, np.array(_SIZES, np.float32))  # They may have come as float32.
 SMALLEST = float(SIZES[0])
 NETCDF = (9.9e36, 1e37)  # netCDF's code, 9.96921e36, lies between these however it was printed.
 

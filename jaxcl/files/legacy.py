@@ -154,9 +154,8 @@ def _classifier(
     selection = chosen and Selection(Extent(*chosen[0]), *chosen[1:])
     rules = {name: _tree(rule, tensors) for name, rule in state["rules"].items()}
     # A wild row once moved the fill of gaps. Rules that were fitted with such a fill must go.
-    if (selection or rules) and np.allclose(
-        *([*x.encoding.fill.values()] for x in (learned, learned.resolved))
-    ):
+    saved, now = (list(each.encoding.fill.values()) for each in (learned, learned.resolved))
+    if (selection or rules) and np.allclose(saved, now):
         with contextlib.suppress(ValueError):  # Once an option is mended, the model chooses again.
             given = checked_options(ContinualOptions(**options), learned)
             fitted = Fitted(request_of(given, learned), given.retune, selection, rules)

@@ -218,10 +218,11 @@ class Summary:
         for code in np.unique(codes[~are_gaps]).tolist():
             # In the marked rows, the column goes from its fill to the code, and its flag to zero.
             own = columns[~are_gaps & (codes == code)].tolist()
-            marks = [(x, encoding.fill_codes[x, code], encoding.fill[x], code) for x in own]
-            marks += [(self.width + encoding.flags[x], at, 1, 0) for x, at, _, _ in marks]
-            features, at, old, new = map(np.array, zip(*marks, strict=True))
-            store = Gaps(features, self.width + at, old).as_values(store, new)
+            flags = [self.width + encoding.flags[column] for column in own]
+            marks = [self.width + encoding.fill_codes[column, code] for column in own]
+            old = [encoding.fill[column] for column in own] + [1] * len(own)
+            marked = Gaps(np.array(own + flags), np.array(marks + marks), np.array(old))
+            store = marked.as_values(store, np.repeat([code, 0], len(own)))
         gaps = list(itertools.compress(encoding.fill_codes, are_gaps))
         rest = replace(self, store=store)._recoded(encoding.with_fill_codes([])).pruned()
         kernel = rest.kernel and replace(rest.kernel, waiting=rest.kernel.waiting.with_gaps(gaps))

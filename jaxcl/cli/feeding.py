@@ -50,8 +50,21 @@ def about_table(table: Table) -> Iterator[list[warnings.WarningMessage]]:
         say(f"warning: {each.message}")
 
 
+def _name_places(caught: list[warnings.WarningMessage], chunk: Chunk, inputs: InputColumns) -> None:
+    """Make new warnings name a place in the file. The estimator named one in the chunk."""
+    for each in caught:
+        if isinstance(wild := each.message, WildRowWarning) and wild.what:
+            place = chunk.where(wild.row, inputs.columns[wild.column])
+            each.message = WildRowWarning(f"{chunk.table.name}, {place}: {wild.what}.")
+
+
 def questions(
-    adapter: Adapter, table: Table, others: list[int], owner: str | None, owner_name: str | None
+    adapter: Adapter,
+    table: Table,
+    others: list[int],
+    owner: str | None,
+    owner_name: str | None,
+    caught: list[warnings.WarningMessage],
 ) -> Iterator[tuple[Chunk, Any, dict[str, Any]]]:
     """Read a table for prediction. At its end, warn of tasks or users that look like known ones.
 
@@ -61,6 +74,7 @@ def questions(
         others: The positions of the columns that have another role, such as the label.
         owner: The column that names each row's task or user, if there is one.
         owner_name: Or else the one task of all rows, if there is one.
+        caught: The warnings that `about_table` holds back.
 
     Yields:
         A chunk, its inputs `X`, and the keywords `whose` for `model.predict(X, **whose)`.
@@ -72,6 +86,7 @@ def questions(
         if len(named) < MOST_IDS_COMPARED:
             named.update([ids] if owner_at is None else ids)
         yield chunk, X, {} if ids is None else {adapter.owner: ids}
+        _name_places(caught, chunk, inputs)
     if strangers := ordered(named.difference([None], known)):
         warn_of_lookalikes(f"{adapter.owner}s", known, [*known, *strangers])
 
@@ -117,10 +132,7 @@ def learn_table(
                 raise TableError(f"{place}: {error.complaint}") from None
             offered += len(chunk)
             learned += int(np.count_nonzero(given.get("sample_weight", np.ones(len(chunk)))))
-            for each in caught:  # The estimator names a place in the batch, not in the file.
-                if isinstance(wild := each.message, WildRowWarning) and wild.what:
-                    place = chunk.where(wild.row, inputs.columns[wild.column])
-                    each.message = WildRowWarning(f"{table.name}, {place}: {wild.what}.")
+            _name_places(caught, chunk, inputs)
     if skipped:
         rows = f"{counted(skipped, 'row')} of {table.name}"
         say(f"Skipped {rows}: they were already learned. --again learns them again.")

@@ -268,6 +268,8 @@ def test_a_number_spelled_two_ways_and_a_wild_row_get_warnings(jaxcl):
     notices = jaxcl("learn model - --label kind", b"a,b,c,d,e,f,kind\n\n0,-9999,0,0,0,0,1.0\n").err
     assert "['1', '1.0']" in notices
     assert "standard input, row 3, column 'b': -9999 lies far outside" in notices
+    notices = jaxcl("predict model -", b"f,e,d,c,b,a\n0,0,0,0,0,0\n0,0,0,0,-9999,0\n").err
+    assert "standard input, row 3, column 'b': -9999 lies far outside" in notices
 
 
 def test_a_carriage_return_stays_within_its_cell(jaxcl):

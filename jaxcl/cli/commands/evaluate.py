@@ -43,7 +43,7 @@ def evaluate(
         inputs.check_label_is_a_name(table, label)
         label_at, classes = table.find(label), adapter.classes
         table.chunk_rows = min(table.chunk_rows, PROBABILITIES_PER_CHUNK // max(len(classes), 1))
-        asked = feeding.questions(adapter, table, [label_at], task or user, task_name)
+        asked = feeding.questions(adapter, table, [label_at], task or user, task_name, caught)
         batches = ((X, roles.ids(chunk, label_at, classes), whose) for chunk, X, whose in asked)
         if not (first := next(batches, None)):
             raise readers.TableError(f"{table.name} has no rows")

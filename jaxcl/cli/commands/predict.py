@@ -66,8 +66,9 @@ def predict(
             names = ", ".join(header)
             raise ValueError(f"--keep would give the output two columns of one name: {names}")
         _write(output, [[name] for name in header], spreadsheet)
-        with feeding.about_table(table):
-            for chunk, X, whose in feeding.questions(adapter, table, kept, task or user, task_name):
+        with feeding.about_table(table) as caught:
+            asked = feeding.questions(adapter, table, kept, task or user, task_name, caught)
+            for chunk, X, whose in asked:
                 columns = [*map(chunk.text, kept), *adapter.answers(X, whose, probabilities)]
                 if sets is not None:
                     columns.append(_sets(adapter.model, X, sets, whose.get("task")))

@@ -322,7 +322,7 @@ class Statistics:
             if (features := repeats.recurring(store, expand, tried)) is None:
                 store, sample, copies = repeats.as_duplicates(store, sample)
             else:
-                (store, sample), expand = repeats.dealt(store, features), np.asarray
+                (store, sample), expand = repeats.dealt(store, features), lambda X: X
         view = replace(View.of(store, self.classes, by_task, by_class), copies=copies)
         return view.with_rows(sample, expand, removable=view.store is store and not self.grouped)
 

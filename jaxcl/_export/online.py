@@ -54,7 +54,7 @@ def _centred(learned: Any, state: Any) -> tuple[FileInputs, Value]:
     inputs = FileInputs(learned, usual, origin, spread)
     # A column that has been constant must still seem so once it is rounded as the file's input is.
     origin = np.where(spread > 0, origin, origin.astype(inputs.X.kind))
-    features = inputs.features(origin) * ~is_unset
+    features = inputs.features(origin, learned.sums.are_gaps) * ~is_unset
     feature = positions(places.tolist())
     return inputs, features.columns([feature.get(at, -1) for at in range(state.columns)])
 

@@ -1,33 +1,31 @@
 """`OnlineClassifier`, the estimator for streams whose rule may drift."""
 
-import importlib
 import math
-import pickle
-import sys
 from collections.abc import Mapping
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-import sklearn.base
 from scipy.special import softmax
 
-from jaxcl._core.checks import BOOLEAN, NONE, one_of, whole
+from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
 from jaxcl._core.containers import container, quick_replace
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
-from jaxcl.estimators.base import BaseClassifier, update
-from jaxcl.estimators.online_state import SETTINGS, OnlineState
+from jaxcl.estimators.base import update
+from jaxcl.estimators.online_state import NO_SUMS, SETTINGS, OnlineState, without_fill_codes
 from jaxcl.estimators.options import option, with_options
+from jaxcl.estimators.river_protocol import RiverClassifier
 from jaxcl.selection.forecast import interval
-from jaxcl.tables.batch import check_last_row, read_batch
+from jaxcl.tables.batch import check_last_row, is_sorted_by_class, read_batch
 from jaxcl.tables.dicts import read_dict
 from jaxcl.tables.rows import Rows, read_rows, read_rows_to_predict
 from jaxcl.tables.schema import COLUMN_NAMES, Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
-ROWS_TO_SUSPECT = 50  # With fewer rows than this, labels may be in order by chance.
+WEIGHT = number("[0, 1000]")  # A heavier row would leave a filter's variance to rounding.
+SORTED = "The rows are sorted by class, which as a stream teaches that the last class goes on."
 PIECES = 20  # The latest rows are cut into this many pieces, to see how much their mistakes bunch.
 
 
@@ -40,12 +38,16 @@ class RunningError:
         low: The lower end of its 90% interval.
         high: The upper end.
         rows: The number of rows that it was measured on.
+        last_label_error: The error of always predicting the previous row's label, on those rows.
+            A model that is no better may have learned nothing from the columns. It is None
+            while any of the rows were learned by an older release.
     """
 
     error: float
     low: float
     high: float
     rows: int
+    last_label_error: float | None = None
 
     def __str__(self) -> str:
         interval = f"90% interval {self.low:.1%} to {self.high:.1%}"
@@ -53,12 +55,12 @@ class RunningError:
 
 
 @with_options
-class OnlineClassifier(BaseClassifier):
+class OnlineClassifier(RiverClassifier):
     """Follows a stream whose rule may drift, a row or a batch at a time, with no tuning.
 
     The order of the rows is taken for time, and every prediction is for the row that comes next.
-    So rows that are sorted by class teach it that the last class goes on. New classes may come at
-    any time. Any threads may learn and predict. It also works as one of river's classifiers.
+    New classes may come at any time. Any threads may learn and predict. It also works as one of
+    river's classifiers.
 
     Args:
         delay: The number of rows that are usually predicted while a label is on its way. The model
@@ -103,6 +105,8 @@ class OnlineClassifier(BaseClassifier):
     def fit(self, X: Any, y: Any) -> Self:
         """Start afresh, and learn some rows in their order.
 
+        Rows that are sorted by class are no stream. They are shuffled first, with a warning.
+
         Args:
             X: The rows (rows, features), as an array or a data frame.
             y: Their labels.
@@ -111,7 +115,7 @@ class OnlineClassifier(BaseClassifier):
             This model.
         """
         options, _, batches = self._to_learn(afresh=True)
-        state, predictions = options._taught(None, X, y)
+        state, predictions = options._taught(None, X, y, may_shuffle=True)
         if len(predictions) == 0:
             raise ValueError("X has 0 rows, and fit needs at least one")
         return self._commit(state, batches)
@@ -192,21 +196,23 @@ class OnlineClassifier(BaseClassifier):
         return self._accuracy(self.predict(X), y, sample_weight)
 
     @update
-    def learn_one(self, x: Mapping[Any, Any], y: Any) -> None:
+    def learn_one(self, x: Mapping[Any, Any], y: Any, w: float = 1.0) -> None:
         """Learn the next row of the stream.
 
         Args:
             x: A dict from the columns' names to their values. A new name adds a column.
             y: The row's label.
+            w: The row's weight, from 0 to 1,000. An ordinary row has 1, and at 0 it is passed over.
         """
         options, state, batches = self._to_learn()
         y, labels = ids.plain(y, "y"), state.numbers if state else {}
         if y not in labels or type(y) is not type(next(iter(labels))):
             read_batch(self, 1, [y], known_classes=labels)  # Only a new label needs its checks.
         row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=True)
-        state, X = options._ready(state, row, [y]).centred_to_learn(row.X)
-        stream = state.stream.with_row(X[0], state.numbers[y])
-        self._commit(quick_replace(state, stream=stream), batches)
+        if weight := WEIGHT.check("w", w):
+            row, sums = without_fill_codes(row, state.sums if state else NO_SUMS, learn=True)
+            state = options._ready(state, row, [y]).with_row(row.X, y, weight)
+            self._commit(quick_replace(state, sums=sums), batches)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """Return the label of one row, given as a dict, or None if nothing has been learned."""
@@ -230,12 +236,15 @@ class OnlineClassifier(BaseClassifier):
             The `error`, the number of `rows`, and a 90% interval from `low` to `high`. The interval
             is wider where mistakes come in bunches, since the rows then tell less.
         """
-        wrong = np.frombuffer(self.state_.stream.log.recent, np.uint8)
+        log = self.state_.stream.log
+        wrong = np.frombuffer(log.recent, np.uint8)
         if len(wrong) == 0:
             raise ValueError("no row has been learned, so there is no running error")
         pieces = [piece.mean() for piece in np.array_split(wrong, min(PIECES, len(wrong)))]
         error = float(wrong.mean())
-        return RunningError(error, *interval(error, len(wrong), np.array(pieces), 0), len(wrong))
+        low, high = interval(error, len(wrong), np.array(pieces), 0)
+        changes = log.changes.count(1) / len(wrong) if len(log.changes) == len(wrong) else None
+        return RunningError(error, low, high, len(wrong), changes)
 
     def history(self) -> pd.DataFrame:
         """Measure the same error as `running_error` along the whole stream.
@@ -254,17 +263,6 @@ class OnlineClassifier(BaseClassifier):
         """The rows at which a drift became clear, counted from 0. The latest 1,000 are kept."""
         return list(self.state_.stream.log.drifts)
 
-    def clone(self, new_params: Any = None, include_attributes: bool = False) -> Self:
-        """Return a new model with the same options, as river's models do.
-
-        Args:
-            new_params: A dict of options to change.
-            include_attributes: Whether the new model also has what this one has learned.
-        """
-        fresh = sklearn.base.clone(self).set_params(**(new_params or {}))
-        fresh._learned = self._learned if include_attributes else None
-        return fresh
-
     def _ready(self, state: Any, rows: Rows, labels: list[Id], delay: int = 0) -> OnlineState:
         """Return a state that has room for these rows and labels."""
         delay = max(delay, self.delay)
@@ -274,7 +272,13 @@ class OnlineClassifier(BaseClassifier):
         return OnlineState.first(settings, rows, labels, delay)
 
     def _taught(
-        self, state: OnlineState | None, X: Any, y: Any, delay: int = 0, classes: Any = None
+        self,
+        state: OnlineState | None,
+        X: Any,
+        y: Any,
+        delay: int = 0,
+        classes: Any = None,
+        may_shuffle: bool = False,
     ) -> tuple[OnlineState | None, np.ndarray]:
         """Return the state after these rows, and each one's predicted class number, or -1."""
         rows = read_rows(X, *_known_columns(state), self, type(self).__name__)
@@ -283,19 +287,25 @@ class OnlineClassifier(BaseClassifier):
         check_last_row(rows, batch, known)
         if not batch.labels and not batch.declared:
             return state, np.zeros(0, int)
-        if state is None:
-            _warn_if_sorted(batch.label_codes, len(batch.labels))
+        rows, sums = without_fill_codes(rows, state.sums if state else NO_SUMS, learn=True)
+        order: Any = slice(None)
+        if state is None and is_sorted_by_class(batch.label_codes):
+            if may_shuffle:
+                order = np.random.RandomState(0).permutation(len(rows.X))
+                warn(f"{SORTED} So fit has shuffled them. To keep their order, use partial_fit.")
+            else:
+                warn(f"{SORTED} If they are not in time order, use fit, which shuffles them.")
         state = self._ready(state, rows, batch.labels + batch.declared, delay)
-        state, X = state.centred_to_learn(rows.X)
         y = np.array([state.numbers[label] for label in batch.labels], int)[batch.label_codes]
-        stream, predictions = state.stream.with_rows(X, y)
-        return quick_replace(state, stream=stream), predictions
+        state, predictions = state.with_rows(rows.X[order], y[order])
+        return quick_replace(state, sums=sums), predictions
 
     def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
         """Return the sorted labels, and each row's logits for them."""
         options, learned = self._to_predict()
         state, classes = learned.state, learned.state.classes
         rows = read_rows_to_predict(X, state.columns, state.encoding, options, type(self).__name__)
+        rows, _ = without_fill_codes(rows, state.sums, learn=False)
         logits = state.stream.logits(state.centred(rows.X))
         return classes, logits[:, [state.numbers[label] for label in classes]]
 
@@ -304,37 +314,11 @@ class OnlineClassifier(BaseClassifier):
             return {}
         state = learned.state  # Checking the options again would add a twentieth to the time.
         row = read_dict(x, state.columns, state.encoding, self, sparse=self.sparse, grow=False)
+        row, _ = without_fill_codes(row, state.sums, learn=False)
         logits = state.stream.logits_of_one(state.centred(row.X)[0])
         return dict(zip(state.numbers, logits, strict=False))  # There is room for more classes.
-
-    # The rest is what river's metrics, pipelines and ensembles ask for. jaxcl never needs river.
-
-    _supervised = _multiclass = True
-
-    @property
-    def _last_step(self) -> Any:
-        """River's `isinstance` takes a model to be of the same kind as its last step."""
-        if "river" not in sys.modules:
-            raise AttributeError("only river asks for _last_step")
-        return importlib.import_module("river.dummy").NoChangeClassifier()
-
-    @property
-    def _raw_memory_usage(self) -> int:
-        return len(pickle.dumps(self))
-
-    def _get_params(self) -> dict[str, Any]:
-        return self.get_params()
 
 
 def _known_columns(state: OnlineState | None) -> tuple[Any, Any]:
     """Return the schema and the encoding that new rows must agree with."""
     return (state.columns, state.known_encoding) if state else (None, None)
-
-
-def _warn_if_sorted(codes: np.ndarray, classes: int) -> None:
-    rows = len(codes)
-    if rows >= ROWS_TO_SUSPECT and 1 < classes < rows / 2 and (np.diff(codes) >= 0).all():
-        warn(
-            "The rows are sorted by class. Their order is taken for time, so the model will expect "
-            "the last class to go on. If they are not in time order, shuffle them."
-        )

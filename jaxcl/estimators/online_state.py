@@ -11,23 +11,31 @@ import numpy as np
 from jaxcl import online
 from jaxcl._core.checks import require, settings_of
 from jaxcl._core.codes import positions
-from jaxcl._core.containers import array, checked, container
+from jaxcl._core.containers import array, checked, container, quick_replace
 from jaxcl._core.padding import bucket, padded
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
+from jaxcl.online.column_sums import ColumnSums
+from jaxcl.online.columns import LONGEST_WINDOW
 from jaxcl.online.packed import PackedStream
-from jaxcl.tables.rows import Rows, check_encodings
+from jaxcl.stats.batch import find_fill_codes
+from jaxcl.tables.rows import Rows, check_encodings, warn_of_fill_codes
 from jaxcl.tables.schema import Schema
 
 # The stream is float32, so each column is measured from its median over this many first rows. Then
 # neither a far origin nor one wild value costs the column its digits.
 OPENING_ROWS = 3
+# A column may later lie far from there, as after a wild start. So at this row, and whenever the
+# scales end a window after it, a column gets a new origin if its recent range is less than so many
+# steps of float32.
+FIRST_CHECK, FEWEST_STEPS = 32, 1000
 # Each size of stream is compiled anew, so room is made in a few large steps.
 FEWEST_CLASSES, CLASS_RATIO, FEWEST_COLUMNS = 4, 4, 16
 
 SETTINGS = settings_of(online.Settings)
+NO_SUMS = ColumnSums(np.zeros((0, 4)))
 
 
 @container
@@ -135,11 +143,13 @@ class OnlineState(FeatureLayout):
         settings: The settings that learning began with.
         numbers: Each label's class number in the stream, which counts them in order of arrival.
         stream: The learner's state, with room for more classes and columns.
+        sums: What the fill codes are judged by.
     """
 
     settings: online.Settings = checked(SETTINGS)
     numbers: dict[Id, int]
     stream: PackedStream
+    sums: ColumnSums
 
     @staticmethod
     def first(settings: online.Settings, rows: Rows, labels: list[Id], delay: int) -> "OnlineState":
@@ -150,8 +160,8 @@ class OnlineState(FeatureLayout):
         opening = None if settings.fixed_scales else np.zeros((0, count))
         layout = rows.schema, encoding, np.arange(count), np.zeros(count), opening
         classes = bucket(len(numbers), FEWEST_CLASSES, CLASS_RATIO)
-        stream = PackedStream(online.init(count, classes, settings, delay=delay, dtype=np.float32))
-        return OnlineState(*layout, settings, numbers, stream)
+        start = online.init(max(count, 1), classes, settings, delay=delay, dtype=np.float32)
+        return OnlineState(*layout, settings, numbers, PackedStream(start), NO_SUMS)
 
     @property
     def classes(self) -> list[Id]:
@@ -173,6 +183,37 @@ class OnlineState(FeatureLayout):
             stream = PackedStream(online.grow(old, columns, classes, used * is_wider), stream.log)
         return replace(state, numbers=numbers, stream=stream)
 
+    def with_row(self, X: np.ndarray, label: Id, weight: float) -> "OnlineState":
+        """Return the state after one more row (1, width), for which it has room."""
+        state, X = self._with_near_origin(X).centred_to_learn(X)
+        return quick_replace(state, stream=state.stream.with_row(X[0], self.numbers[label], weight))
+
+    def with_rows(self, X: np.ndarray, y: np.ndarray) -> tuple["OnlineState", np.ndarray]:
+        """Return the state after some rows, and the class that was predicted for each, or -1."""
+        state, predictions, start = self, np.empty(len(y), int), 0
+        while start < len(y):
+            done = state.stream.log.rows
+            own = slice(start, start := start + _next_check(done + 1) - done)
+            state, rows = state._with_near_origin(X[own][:1]).centred_to_learn(X[own])
+            stream, predictions[own] = state.stream.with_rows(rows, y[own])
+            state = quick_replace(state, stream=stream)
+        return state, predictions
+
+    def _with_near_origin(self, X: np.ndarray) -> "OnlineState":
+        """If a check is due, measure from the next row X any column that is losing its digits."""
+        rows = self.stream.log.rows
+        if rows != _next_check(rows) or self.settings.fixed_scales:
+            return self
+        stream, row, used = self.stream.state, self._placed(X)[0], len(self.origin)
+        scales, offsets = stream.members.columns.scales, (row - self.origin).astype(np.float32)
+        width = np.maximum(scales.high[:used], offsets) - np.minimum(scales.low[:used], offsets)
+        is_coarse = (offsets != 0) & (width < FEWEST_STEPS * np.spacing(abs(offsets)))
+        if not is_coarse.any():
+            return self
+        stream = stream.shifted(padded(np.where(is_coarse, offsets, 0), stream.columns))
+        origin = np.where(is_coarse, row, self.origin)
+        return replace(self, origin=origin, stream=PackedStream(stream, self.stream.log))
+
     def check(self) -> None:
         """Refuse fields that contradict each other."""
         super().check()
@@ -182,6 +223,33 @@ class OnlineState(FeatureLayout):
         is_numbered = numbers == list(range(len(numbers))) and None not in self.numbers
         require(is_numbered and 0 < len(numbers) <= stream.classes, "its classes do not fit")
         require(len(self.places) <= stream.columns, "its columns do not fit")
+        require(len(self.sums.sums) <= self.columns.count, "its sums do not fit")
+
+
+def without_fill_codes(rows: Rows, sums: ColumnSums, learn: bool) -> tuple[Rows, ColumnSums]:
+    """Turn the fill codes that stand for gaps into gaps, and warn of them.
+
+    To `learn`, the rows' other values first join the sums, which are also returned.
+    """
+    X = rows.X[:, : rows.schema.count]  # The rest are embeddings.
+    cells = find_fill_codes(X)
+    if cells.size == 0:
+        return rows, sums.extended(X, rows.has_gaps) if learn else sums
+    taken = np.zeros(rows.X.shape, bool)
+    taken[*cells] = True
+    if learn:
+        sums = sums.extended(np.where(taken[:, : X.shape[1]], np.nan, X), True)
+    taken[*cells] = sums.are_gaps(X[*cells], cells[1])
+    warn_of_fill_codes(rows, taken)
+    has_gaps = rows.has_gaps or bool(taken.any())
+    return replace(rows, X=np.where(taken, np.nan, rows.X), has_gaps=has_gaps), sums
+
+
+def _next_check(rows: int) -> int:
+    """Return the least number of rows, from `rows` on, after which the origins are checked."""
+    if rows > LONGEST_WINDOW:
+        return rows + -rows % LONGEST_WINDOW
+    return max(1 << (rows - 1).bit_length(), FIRST_CHECK)
 
 
 def _check_limits(settings: online.Settings, columns: int, classes: int, delay: int) -> None:

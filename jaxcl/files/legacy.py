@@ -21,6 +21,7 @@ from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
 from jaxcl.files.disk_format import Contents
 from jaxcl.files.walker import Tensors, container_named, take_tensor
+from jaxcl.online.column_sums import ColumnSums
 from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import StoredStream
 from jaxcl.selection.choice import Extent, Selection
@@ -220,7 +221,11 @@ def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Le
         settings = online_state.SETTINGS.check("settings", options["settings"] or {})
     except ValueError:
         settings = online_state.SETTINGS.check("settings", stream.state.design.settings)
-    learned = online_state.OnlineState(*layout, settings, positions(state["classes"]), stream)
+    scales, own = stream.state.members.columns.scales, places[: columns.count]
+    mean, variance = np.nan_to_num(origin[own] + scales.mean[own]), scales.deviation[own] ** 2
+    powers = [mean**0, mean, mean**2 + variance, mean**3 + 3 * mean * variance]
+    rest = positions(state["classes"]), stream, ColumnSums(rows * np.stack(powers, 1))
+    learned = online_state.OnlineState(*layout, settings, *rest)
     return Learned(learned, BatchLog(dict.fromkeys(state["batches"], (None,))))
 
 

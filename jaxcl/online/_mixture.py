@@ -42,14 +42,15 @@ class MixtureWeights:
 
     def learn(self, opinions: Opinions, target: Array, noise: Array) -> "MixtureWeights":
         """Take one Newton step, for a row whose class has been seen before."""
+        weight, target = target.sum(), jnp.sign(target)
         errors = target - jnp.exp(log_probabilities(self.weights, opinions)) * opinions.seen
         slope = matmul(opinions.scores, errors)
         step = matmul(self.covariance, slope)
-        total = 1 + matmul(slope, step)
+        gain = weight / (1 + weight * matmul(slope, step))
         identity = jnp.eye(len(slope), dtype=slope.dtype)
         room = jnp.maximum(1 - self.covariance / MOST_VARIANCE, 0) * identity
         grown = self.covariance + noise * matmul(target, errors) ** 2 * room
-        return MixtureWeights(self.weights + step / total, grown - jnp.outer(step, step) / total)
+        return MixtureWeights(self.weights + gain * step, grown - gain * jnp.outer(step, step))
 
 
 @container
@@ -104,7 +105,8 @@ def learn_mixture(start: Any, settings: Settings, opinions: Opinions, targets: A
         (mixture, watch), (opinions, target) = before, row
         # No weights could have foreseen a new class, so its first row teaches them nothing.
         teaches = ((target > 0) & opinions.seen).any()
-        watch, drift = watch.learn(*lax.stop_gradient((settings, mixture.weights, *row)))
+        given = lax.stop_gradient((settings, mixture.weights, opinions))
+        watch, drift = watch.learn(*given, jnp.sign(target))
         after = mixture.learn(opinions, target, settings.mixing_noise), watch
         return select(teaches, after, before), (mixture.weights, drift & teaches)
 

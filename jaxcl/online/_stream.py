@@ -68,7 +68,7 @@ class StreamMembers:
     ) -> tuple["StreamMembers", Opinions]:
         """Learn a block of rows in order. Just before row i is learned, score it, or `asked[i]`.
 
-        `targets` (rows, classes) are one-hot. A row whose target is all zeros is not learned.
+        `targets` (rows, classes) are one-hot, times each row's weight. At 0 it is not learned.
         """
         settings, blocks = design.settings, (X,) if asked is None else (X, asked)
         size = self.columns.regression.coefficients.size
@@ -135,6 +135,16 @@ class State:
         weights = jnp.tile(self.mixture.weights, (delay, 1))
         X, targets = (jnp.zeros((delay, n), weights.dtype) for n in (self.columns, self.classes))
         return replace(self, late=LateLabels(self.members, X, targets, weights) if delay else None)
+
+    def shifted(self, offsets: Any) -> "State":
+        """Return the state for rows from which `offsets` (columns,) will be subtracted."""
+
+        def shift(part: Any) -> Any:
+            return part.shifted(offsets) if isinstance(part, Scales) else part
+
+        state = jax.tree.map(shift, self, is_leaf=lambda part: isinstance(part, Scales))
+        late = state.late and replace(state.late, X=state.late.X - offsets[None])
+        return replace(state, late=late)
 
     @property
     def delay(self) -> int:
@@ -227,7 +237,7 @@ def run_stream(state: State, rows: tuple[Array, Array, Array]) -> Run:
 
 
 def learn_block(
-    state: State, X: Array, y: Array, valid: Array, *, gaps: bool = False
+    state: State, X: Array, y: Array, valid: Array, *, gaps: bool = False, weight: Any = 1
 ) -> tuple[State, StepInfo]:
     """Predict and learn from one to `BLOCK` rows, in order.
 
@@ -237,6 +247,7 @@ def learn_block(
         y: Their class numbers (rows,).
         valid: (rows,), false for padding.
         gaps: Whether a NaN stands for its column's mean. Otherwise its row is flagged and skipped.
+        weight: How much each of these rows counts: one number.
 
     Returns:
         The new state, and each row's `prediction`, `logits` and `drift`.
@@ -246,7 +257,7 @@ def learn_block(
     readable = valid & finite
     X = jnp.where(readable[:, None], X, 0)
     matches = (y[:, None] == jnp.arange(state.classes)[None]) & readable[:, None]
-    targets = matches.astype(X.dtype)
+    targets = weight * matches.astype(X.dtype)
 
     members, opinions = state.members.follow(design, X, targets)
     if late is not None:

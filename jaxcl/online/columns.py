@@ -76,6 +76,10 @@ class Scales:
         window_ends = doubled | ((rows > 0) & (rows % LONGEST_WINDOW == 0))
         return select(window_ends, learned._with_new_range(x), learned)
 
+    def shifted(self, offsets: Array) -> "Scales":
+        """Return the scales of the same values less `offsets`."""
+        return Scales(self.mean - offsets, self.deviation, self.low - offsets, self.high - offsets)
+
     def _updated(self, x: Array, rows: Array) -> "Scales":
         rate = 1 / jnp.clip(rows - HELD_BACK + 1, 1, MEMORY).astype(x.dtype)
         inside = jnp.clip(x, self.low, self.high)
@@ -179,9 +183,10 @@ class ColumnModels:
         return lax.scan(step, self, (blocks, targets))
 
     def _learn(self, settings: Settings, x: Array, z: Array, target: Array) -> "ColumnModels":
+        weight, target = target.sum(), jnp.sign(target)  # Only the regression heeds the weight.
         # A class's regression starts with its first row, so that spare classes change nothing.
         seen, regression = self.seen | (target > 0), Regression(settings.rate, sharpness=1.0)
-        rows = Row(jnp.outer(2 * target - 1, jnp.append(1, z)), seen.astype(z.dtype))
+        rows = Row(jnp.outer(2 * target - 1, jnp.append(1, z)), weight * seen)
         memories = settings.label_memories[:, None]
         return ColumnModels(
             jnp.minimum(self.rows + 1, MOST_ROWS),

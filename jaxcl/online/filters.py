@@ -58,21 +58,21 @@ class Filter:
         """Learn a block of rows in order. Just before row i is learned, score `asked[i]`.
 
         `features` and `asked` are (rows, features). `targets` and the scores are (rows, classes).
-        A row whose target is all zeros is not learned.
+        A target is one-hot, times its row's weight. That divides `variance`, and 0 skips the row.
         """
-        learned = targets.sum(-1)
+        learned, roots = jnp.sign(targets.sum(-1)), jnp.sqrt(targets)
         ages = jnp.cumsum(learned)
         # In units that shrink as fast as the weights are pulled in, the walk has no pull.
         pull = noise / CEILING
         walked = CEILING * jnp.expm1(pull * ages)
         asked = asked * jnp.exp(-pull / 2 * (ages - learned))[:, None]
-        features = features * (learned * jnp.exp(-pull / 2 * ages))[:, None]
+        features = features * (roots.sum(-1) * jnp.exp(-pull / 2 * ages))[:, None]
 
         # A row's target has the same covariance with the weights at its own time and ever after.
         with_weights = matmul(features, self.covariance) + walked[:, None] * features
         identity = jnp.eye(len(ages), dtype=ages.dtype)
         among_rows = matmul(features, with_weights.T) + variance * identity
-        errors = targets - matmul(features, self.weights)
+        errors = roots - matmul(features, self.weights)
         gains, errors = _whitened(among_rows, with_weights, errors)
 
         scores = matmul(asked, self.weights) + matmul(jnp.tril(matmul(asked, gains.T), -1), errors)
@@ -144,10 +144,11 @@ class Tiles:
 
         def step(tiles: Tiles, row: tuple[Array, Array, Array]) -> tuple[Tiles, Array]:
             own, target, other = row
-            learned, variances = target.sum(), tiles.variances[own] + noise
-            gains = learned * variances / (variances.sum() + empirical.TILE_VARIANCE * TILINGS)
-            weights = add(tiles.weights, own, jnp.outer(gains, target - tiles.scores(own)))
-            variances = add(tiles.variances, own, learned * noise - gains * variances)
+            weight, variances = target.sum(), tiles.variances[own] + noise
+            total = weight * variances.sum() + empirical.TILE_VARIANCE * TILINGS
+            gains, errors = weight * variances / total, jnp.sign(target) - tiles.scores(own)
+            weights = add(tiles.weights, own, jnp.outer(gains, errors))
+            variances = add(tiles.variances, own, jnp.sign(weight) * noise - gains * variances)
             return Tiles(weights, variances), tiles.scores(other)
 
         return lax.scan(step, varying_like(self, self, slots, targets), (slots, targets, asked))

@@ -49,7 +49,7 @@ class PackedStream:
             self._design, rest = jax.device_put(list(map(Packer.pack, packers, parts)))
         self._programs = _programs(*packers)
         self.columns, self.classes, self.delay = state.columns, state.classes, state.delay
-        # The rest of the state, the log, and the class number and features of a row that waits.
+        # The rest of the state, the log, and a waiting row's class number, weight and features.
         self._now: tuple[Arrays, ErrorLog, Any] = rest, log or ErrorLog(), None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,9 +69,9 @@ class PackedStream:
         """Return the stream with its arrays unpacked, which is how it is saved."""
         return StoredStream(self.state, self.log)
 
-    def with_row(self, x: np.ndarray, label: int) -> "PackedStream":
+    def with_row(self, x: np.ndarray, label: int, weight: float) -> "PackedStream":
         """Return the stream after one more row, which waits to be learned."""
-        return quick_replace(self, _now=(*self._caught_up(), (label, x)))
+        return quick_replace(self, _now=(*self._caught_up(), (label, weight, x)))
 
     def with_rows(self, X: np.ndarray, y: np.ndarray) -> tuple["PackedStream", np.ndarray]:
         """Return the stream after some rows, and the class that was predicted for each, or -1."""
@@ -83,7 +83,8 @@ class PackedStream:
             rest, answers = self._run(self._programs.learn_many, rest, rows, labels)
             predictions[own], drifts, status = np.asarray(answers)[: len(y[own])].T
             _check_status(status[-1])
-            log = log.extended((predictions[own] != y[own]).tobytes(), (drifts > 0).tobytes())
+            wrong = predictions[own] != y[own]
+            log = log.extended(y[own].tolist(), wrong.tobytes(), (drifts > 0).tobytes())
         return quick_replace(self, _now=(rest, log, None)), predictions
 
     def logits(self, X: np.ndarray) -> np.ndarray:
@@ -98,14 +99,16 @@ class PackedStream:
     def logits_of_one(self, x: np.ndarray) -> list[float]:
         """Return the log-probabilities of one row. The same call learns the row that waits."""
         rest, log, waiting = self._now
-        label, row = waiting or (-1, x)
-        given = np.zeros(1 + 2 * self.columns, np.float32)
-        given[0], given[1 : 1 + len(row)], given[1 + self.columns :][: len(x)] = label, row, x
+        label, weight, row = waiting or (-1, 1, x)
+        given = np.zeros(2 + 2 * self.columns, np.float32)
+        given[0], given[1] = label, weight
+        given[2 : 2 + len(row)], given[2 + self.columns :][: len(x)] = row, x
         rest, answer = self._run(self._programs.learn_and_score, rest, given)
         prediction, drift, status, *logits = np.asarray(answer).tolist()
         _check_status(int(status))
         if waiting:  # Threads that race here store equal values.
-            self._now = rest, log.extended(bytes([prediction != label]), bytes([drift > 0])), None
+            log = log.extended([label], bytes([prediction != label]), bytes([drift > 0]))
+            self._now = rest, log, None
         return logits
 
     def _run(self, program: Any, *arguments: Any) -> Any:
@@ -163,13 +166,14 @@ class _Programs:
     def _learn_and_score(self, design: Arrays, rest: Arrays, given: Array) -> tuple[Arrays, Array]:
         """Learn one row, unless its label is negative, and then score another.
 
-        `given` holds the label and the two rows. The answer holds the first row's prediction, its
-        drift and the status, followed by the second row's logits.
+        `given` holds the label, its weight and the two rows. The answer holds the first row's
+        prediction, its drift and the status, followed by the second row's logits.
         """
 
         def kernel(design: Arrays, rest: Arrays, given: Array) -> tuple[Arrays, Array]:
-            label, (x, asked) = given[:1], given[1:].reshape(2, 1, -1)
-            state, info = learn_block(self.state(design, rest), x, label, label >= 0, gaps=True)
+            label, (x, asked) = given[:1], given[2:].reshape(2, 1, -1)
+            state = self.state(design, rest)
+            state, info = learn_block(state, x, label, label >= 0, gaps=True, weight=given[1])
             parts = info.prediction, info.drift, state.status, mixed_logits(state, asked)
             answer = jnp.concatenate([part.ravel().astype(np.float32) for part in parts])
             return self._rest.pack(_without_design(state)), answer

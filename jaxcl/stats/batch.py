@@ -194,6 +194,8 @@ def odd_numbers(count: int) -> np.ndarray:
 
 def find_fill_codes(X: np.ndarray) -> np.ndarray:
     """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
+    if len(X) == 1 and fill_codes.SIZE_SET.isdisjoint(np.abs(X[0]).tolist()):
+        return np.zeros((2, 0), int)  # For one row, Python is quicker than NumPy.
     found, length = [np.zeros(0, int)], max(NUMBERS_IN_CACHE // X.shape[1], 1)
     for start in range(0, len(X), length):
         # Comparing in float32, and only the large values, quickly rules out most cells.

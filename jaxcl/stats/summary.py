@@ -20,12 +20,12 @@ import numpy as np
 
 from jaxcl._core.arrays import Tensor, rounded
 from jaxcl._core.checks import require, whole
-from jaxcl._core.containers import LARGEST, checked, container
+from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, relu_weights
 from jaxcl.features.encoding import Encoding, with_gaps_for, with_random_features
-from jaxcl.features.fill_codes import is_far
+from jaxcl.features.fill_codes import are_gaps
 from jaxcl.stats import editing, wild
-from jaxcl.stats.batch import FEWEST_ROWS, RowsByPart
+from jaxcl.stats.batch import RowsByPart
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
 from jaxcl.stats.kernel import KernelStats, expansion, with_indicators
 from jaxcl.stats.repeats import Repeats, possible_rows
@@ -197,10 +197,7 @@ class Summary:
 
     def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
         """Tell whether fill codes stand for gaps, if they are in these columns."""
-        mean, span, count = (each[columns] for each in self._given_values)
-        # A few values cannot show that a positive code is no price.
-        if_positive = np.where(count > FEWEST_ROWS - 0.5, span, LARGEST**0.5)
-        return is_far(codes, mean, np.where(codes > 0, if_positive, span))
+        return are_gaps(codes, *(each[columns] for each in self._given_values))
 
     @property
     def resolved(self) -> Self:

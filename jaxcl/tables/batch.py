@@ -15,6 +15,7 @@ from jaxcl.tables.rows import Rows
 
 MOST_WEIGHT = 1e18  # Weighted sums of squares must fit float32.
 TOTAL = re.compile(r"(?i)tota+l|\bs[uo]m(m?[ae])?\b|gesamt|итог|合[計计]|总计")
+ROWS_IN_ORDER = 20  # Fewer rows than this may be sorted by chance.
 SUM_ROUNDING = 0.01  # A spreadsheet sums more digits than it shows.
 
 
@@ -97,6 +98,18 @@ def check_last_row(rows: Rows, batch: Batch, classes: Collection[Id]) -> None:
     if (is_sum if TOTAL.search(str(label)) else is_sum & stands_out & are_many).any():
         complaint = f"it holds the sums of the rows above, so {label!r} is no class. Delete it."
         raise RowError(f"X, row {len(codes) - 1}: {complaint}", len(codes) - 1, complaint)
+
+
+def is_sorted_by_class(labels: np.ndarray) -> bool:
+    """Tell from rows' class numbers whether each class is one run, but for a few stray rows."""
+    repeats = labels[1:] == labels[:-1]
+    in_runs = labels[np.r_[False, repeats] | np.r_[repeats, False]] if len(labels) else labels
+    runs = np.count_nonzero(in_runs[1:] != in_runs[:-1]) + 1
+    if len(in_runs) < ROWS_IN_ORDER or not 1 < runs == len(np.unique(in_runs)):
+        return False
+    # By chance, a rare class too may have just one run. But then most of its rows are strays.
+    classes, counts = np.unique(in_runs, return_counts=True)
+    return bool(np.mean(counts / np.bincount(labels)[classes]) > 0.8)
 
 
 def _read_weights(sample_weight: Any, rows: int) -> np.ndarray | None:

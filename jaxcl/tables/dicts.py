@@ -40,6 +40,8 @@ def read_dict(
     old_count = schema.count if schema else 0
     if schema is None or (grow and (sparse or len(x) != old_count)):
         schema = _with_new_names(schema, x)
+    if not (schema.count or sparse):
+        raise ValueError("x is empty. If a name that is left out stands for zero, set sparse=True.")
     values = _values(x, schema, encoding or Encoding(), sparse)
     if expects_only_numbers(schema, encoding, options):
         with contextlib.suppress(TypeError, ValueError):  # Some value is not a number.
@@ -67,11 +69,11 @@ def _with_new_names(schema: Schema | None, x: Mapping[Any, Any]) -> Schema:
     names = tuple(dict.fromkeys([*(_keys(schema) if schema else ()), *map(str, given)]))
     if schema and len(names) == schema.count:
         return schema
-    if not names:
-        raise ValueError("x is empty, and the first row must have a column")
     text = schema.text if schema else None
-    if all(isinstance(name, str) for name in x) and (schema is None or schema.names):
-        return Schema(len(names), names, None, text)
+    if all(isinstance(name, str) for name in x) and (
+        schema is None or schema.names or not schema.count
+    ):
+        return Schema(len(names), names or None, None, text)
     return Schema(len(names), None, names, text)
 
 

@@ -215,6 +215,8 @@ def read_columns(
         message = f"X, {'; '.join(_describe(fault, schema) for fault in faults)}."
         if encoding is None:
             message += " Drop or mend such a column, or name it in the option text or categorical."
+        elif any(fault.complaint == "is not a number" for fault in faults):
+            message += " If its numbers are categories, name it in categorical= of a new model."
         raise ColumnsError(message, faults + bad_values(X, options.missing == "impute"))
 
     rows = Rows(np.ascontiguousarray(X), schema, categories, False, asked, spellings)

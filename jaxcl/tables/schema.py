@@ -77,7 +77,7 @@ class Schema:
         text: The columns of free text, if there are any.
     """
 
-    count: int = static(whole(1))
+    count: int = static(whole(0))
     names: tuple[str, ...] | None = static(NONE | several(TEXT))
     odd_names: tuple[str, ...] | None = static(NONE | several(TEXT), default=None)
     text: TextColumns | None = static(default=None)

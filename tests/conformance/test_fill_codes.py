@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxcl import ContinualClassifier
+from jaxcl import ContinualClassifier, OnlineClassifier
 from jaxcl._host.notices import FillCodeWarning
 from tests.conformance.configurations import CONFIGURATIONS, EVERY_ROW
 
-LEARNERS = [ContinualClassifier]
+LEARNERS = [ContinualClassifier, OnlineClassifier]
 for_each_learner = pytest.mark.parametrize(
     "case",
     [pytest.param(CONFIGURATIONS[x]["default"], id=x.__name__) for x in LEARNERS],

@@ -267,6 +267,13 @@ def test_an_online_classifier_at_every_stage(check):
     check(stream, asked)
 
 
+@pytest.mark.filterwarnings("ignore:.*fill code")
+def test_an_online_classifier_takes_fill_codes_as_gaps(check):
+    rows = X.copy()
+    rows[::7, 0], rows[::9, 1] = -9999, 65535
+    check(OnlineClassifier().fit(X, Y), rows)
+
+
 def test_an_online_column_that_never_changed(check):
     rows = np.c_[X[:, 0], np.full(len(X), 0.1)]
     asked = np.c_[ASKED[:, 0], np.resize([0.1, 0.5], len(ASKED))]

@@ -46,6 +46,10 @@ class FewClassesWarning(UserWarning):
     """A task has rows of only some classes, so no other class is predicted for it."""
 
 
+class SortedRowsWarning(UserWarning):
+    """The first rows of a stream are sorted by class."""
+
+
 class OneExpertWarning(UserWarning):
     """An ensemble has one expert and unsigned weights, so it has nothing to learn."""
 

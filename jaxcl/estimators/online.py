@@ -12,7 +12,7 @@ from jaxcl._core.checks import BOOLEAN, NONE, number, one_of, whole
 from jaxcl._core.containers import container, quick_replace
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl._host.notices import warn
+from jaxcl._host.notices import SortedRowsWarning, warn
 from jaxcl.estimators.base import update
 from jaxcl.estimators.online_state import NO_SUMS, SETTINGS, OnlineState, without_fill_codes
 from jaxcl.estimators.options import option, with_options
@@ -290,11 +290,11 @@ class OnlineClassifier(RiverClassifier):
         rows, sums = without_fill_codes(rows, state.sums if state else NO_SUMS, learn=True)
         order: Any = slice(None)
         if state is None and is_sorted_by_class(batch.label_codes):
+            advice = "If they are not in time order, shuffle them, as fit does."
             if may_shuffle:
                 order = np.random.RandomState(0).permutation(len(rows.X))
-                warn(f"{SORTED} So fit has shuffled them. To keep their order, use partial_fit.")
-            else:
-                warn(f"{SORTED} If they are not in time order, use fit, which shuffles them.")
+                advice = "So fit has shuffled them. To keep their order, use partial_fit."
+            warn(SortedRowsWarning(f"{SORTED} {advice}"))
         state = self._ready(state, rows, batch.labels + batch.declared, delay)
         y = np.array([state.numbers[label] for label in batch.labels], int)[batch.label_codes]
         state, predictions = state.with_rows(rows.X[order], y[order])

@@ -81,7 +81,7 @@ class FeatureLayout:
         check_encodings(columns, known, needed)
         encoding = known.joined(needed)
         before = np.insert(encoding.places_in(known, self.columns.width), [old] * len(new), -1)
-        places, count = self.places[before], len(before)
+        places, count = np.append(self.places, -1)[before], len(before)
         places[before < 0] = np.arange(len(self.places), count)
         opening = None if self.opening is None else padded(self.opening.T, count).T
         origin = padded(self.origin, count).copy()

@@ -141,7 +141,7 @@ class Encoding:
     def places_in(self, old: "Encoding", width: int) -> np.ndarray:
         """Return where each feature stands in another encoding of `width` columns, or -1."""
         known = {each: at for at, each in enumerate(old.indicators, width)}
-        return np.array([*range(width), *(known.get(each, -1) for each in self.indicators)])
+        return np.array([*range(width), *(known.get(each, -1) for each in self.indicators)], int)
 
     def features(self, X: np.ndarray, usual: np.ndarray | None = None) -> np.ndarray:
         """Encode rows. A category that has no indicator counts as a gap.

@@ -70,9 +70,8 @@ def _with_new_names(schema: Schema | None, x: Mapping[Any, Any]) -> Schema:
     if schema and len(names) == schema.count:
         return schema
     text = schema.text if schema else None
-    if all(isinstance(name, str) for name in x) and (
-        schema is None or schema.names or not schema.count
-    ):
+    has_names = schema is None or schema.names or schema.count == 0
+    if has_names and all(isinstance(name, str) for name in x):
         return Schema(len(names), names or None, None, text)
     return Schema(len(names), None, names, text)
 

@@ -31,7 +31,9 @@ def test_the_commands_give_pythons_results(jaxcl, learned):
     report = json.loads(jaxcl("report m --json").out)
     assert report["drifts"] == model.drifts_ != []
     assert_allclose(report["running_error"]["error"], model.running_error().error)
-    assert str(model.drifts_[0]) in jaxcl("report m").out
+    assert str(model.drifts_[0]) in (text := jaxcl("report m").out)
+    changes = (TABLE["kind"] != TABLE["kind"].shift()).mean()
+    assert f"against {changes:.1%} for repeating the last label" in " ".join(text.split())
     jaxcl("report m --html page.html")
     page = Path("page.html").read_text()
     assert ("<svg" in page or "<img" in page, "<up>" in page) == (True, False)
@@ -52,3 +54,9 @@ def test_what_a_stream_cannot_do_is_refused(jaxcl, command):
     Path("copy").write_bytes(before := Path("m").read_bytes())
     assert "online" in jaxcl(command, fails=True).err.lower()
     assert (Path("m").read_bytes(), Path("new").exists()) == (before, False)
+
+
+def test_a_sorted_table_starts_no_stream(jaxcl):
+    TABLE.sort_values("kind").to_csv("sorted.csv", index=False)
+    assert "sorted by class" in jaxcl("learn m sorted.csv --label kind --online", fails=True).err
+    assert not Path("m").exists()

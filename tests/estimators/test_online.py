@@ -109,7 +109,7 @@ def test_units_origins_and_a_wild_row_do_not_matter():
     assert (OnlineClassifier().predict_then_learn(moved, Y) == expected).mean() > 0.99
     for at in (0, 1, 2, 3, 100):
         wild = X.copy()
-        wild.iloc[at] = -1e9
+        wild.iloc[at] = -2e9
         found = OnlineClassifier().predict_then_learn(wild, Y)
         assert (found == Y).mean() > (expected == Y).mean() - 0.04
 
@@ -140,8 +140,14 @@ def test_rivers_own_evaluation_and_pipelines():
     assert score(encoder | OnlineClassifier(sparse=True), words) > alone - 0.05
 
 
-def test_river_is_not_needed():
-    program = "import jaxcl, sys; repr(jaxcl.OnlineClassifier()); assert 'river' not in sys.modules"
+def test_river_is_not_needed_and_may_be_imported_later():
+    program = """
+import jaxcl, sys
+repr(model := jaxcl.OnlineClassifier())
+assert "river" not in sys.modules
+from river import base
+assert isinstance(model, base.Classifier) and not isinstance(model, base.Regressor)
+"""
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
@@ -151,6 +157,9 @@ def test_river_is_not_needed():
         (lambda m: m.learn_one({"a": 1.0}, "up"), "lacks 'b'.*sparse=True"),
         (lambda m: m.learn_one({"a": 1.0, "b": np.nan}, "up"), "NaN in row 0, column 'b'"),
         (lambda m: m.learn_one({"a": 1.0, "b": "x", "c": 1.0}, "new"), "column 'b': 'x'"),
+        (lambda m: m.learn_one({"a": "1", "b": "PK"}, "up"), "categorical="),
+        (lambda m: m.learn_one(DICTS[0], "up", w=-1), "w must"),
+        (lambda m: m.learn_many(X[:2], Y[:2], w=[1, 1e6]), "w must"),
         (lambda m: m.learn_one(DICTS[0], None), "y"),
         (lambda m: m.learn_one(DICTS[0], 1), "y"),
         (lambda m: m.predict_one([1.0, 2.0]), "must be a dict"),
@@ -173,9 +182,62 @@ def test_a_refused_call_names_its_cause_and_changes_nothing(call, cause):
         call(model)
 
 
-def test_rows_sorted_by_class_get_a_warning():
-    with pytest.warns(UserWarning, match="sorted by class"):
-        OnlineClassifier().fit(X, np.sort(Y))
+def test_fit_shuffles_rows_that_are_sorted_by_class():
+    order = np.argsort(Y[:250], kind="stable")
+    order[[30, 200]] = order[[200, 30]]  # Two strays do not make it a stream.
+    rows, y = X.iloc[order], Y[order]
+    with pytest.warns(UserWarning, match="sorted by class.*shuffled"):
+        assert OnlineClassifier().fit(rows, y).score(rows, y) > 0.8
+    with pytest.warns(UserWarning, match="sorted by class.*shuffle them"):
+        stream = OnlineClassifier().partial_fit(rows, y)
+    assert stream.running_error().last_label_error == 6 / 250
+
+
+def test_a_fill_code_is_a_gap_a_row_at_a_time_and_a_price_is_a_price():
+    model = OnlineClassifier().fit(X, Y)
+    gappy = model.clone({"missing": "impute"}, include_attributes=True)
+    with pytest.warns(UserWarning, match="fill code"):
+        found = model.predict_proba_one({"a": 9999, "b": 1.0})
+    assert found == gappy.predict_proba_one({"a": None, "b": 1.0})
+    prices = np.exp(6 + X).round()
+    prices.iloc[::7, 0] = 9999
+    assert OnlineClassifier().fit(prices, Y).state_.encoding.indicators == ()
+
+
+@pytest.mark.parametrize(("rows", "value"), [(2, -1e6), (2, 1e14), (100, -1e6)])
+def test_a_narrow_column_gets_its_digits_back_after_a_wild_start(rows, value):
+    frame, y = drifting(1500)
+    frame = frame / 100
+    frame.iloc[:rows] = value
+    found = OnlineClassifier().predict_then_learn(frame, y)
+    assert (found == y)[1000:].mean() > 0.86  # The wrong labels leave 0.9.
+
+
+def test_a_rows_weight_is_how_much_it_counts():
+    model, x = OnlineClassifier().fit(X[:200], Y[:200]), {"a": 1.0, "b": 0.0}
+    chances = [model.predict_proba_one(x)["down"]]
+    for w in (0, 0.1, 1, 10):
+        taught = model.clone(include_attributes=True)
+        taught.learn_one(x, "down", w=w)
+        chances.append(taught.predict_proba_one(x)["down"])
+    assert chances[0] == chances[1] < chances[4]
+    assert chances[2] < chances[3] < chances[4]
+
+
+def test_rivers_functions_mutation_and_frames():
+    pipeline = (lambda x: x) | OnlineClassifier()
+    pipeline.mutate({"OnlineClassifier": {"sparse": True}})
+    with pytest.raises(ValueError, match="delay"):
+        pipeline.mutate({"OnlineClassifier": {"delay": -1}})
+    pipeline.learn_one({}, "up")
+    assert reloaded(pipeline[-1]).predict_one(DICTS[0]) == "up"
+    pipeline[-1].learn_many(X[["a"]][:60], Y[:60])
+    assert pipeline[-1].predict_many(X[:2].assign(a=[-1, 1])).tolist() == ["down", "up"]
+
+    frames = compose.Select("a", "b") | OnlineClassifier()
+    assert frames.predict_many(X[:1]).tolist() == [None]
+    frames.learn_many(X, pd.Series(Y))
+    assert frames.predict_many(X).tolist() == frames[-1].predict(X).tolist()
 
 
 def test_a_wide_table_a_row_at_a_time():
@@ -191,8 +253,8 @@ def test_a_wide_table_a_row_at_a_time():
 @pytest.mark.parametrize(
     ("rows", "values"),
     [
-        (slice(0, 2), -9999),
-        (slice(3, 5), -9999),
+        (slice(0, 2), -9000),
+        (slice(3, 5), -9000),
         (slice(0, 100), -1e4),
         (slice(0, 6), [np.nan] * 5 + [1e4]),
     ],

@@ -76,6 +76,12 @@ class Adapter(ABC):
         state = self.state
         return describe_kinds(state.columns, state.encoding) if hasattr(state, "encoding") else ""
 
+    def note_labels(self, y: Any) -> None:  # noqa: B027
+        """See the labels of each chunk that `learn` reads, in their order."""
+
+    def check_labels(self) -> None:  # noqa: B027
+        """Refuse the labels that were noted, if the model cannot learn from them as a whole."""
+
     def prepare(self) -> None:  # noqa: B027 (Most estimators have nothing to do.)
         """Do, before saving, any work that every later prediction would otherwise repeat."""
 

@@ -2,14 +2,19 @@
 
 import dataclasses
 import math
+import warnings
+from array import array
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import listing
+from jaxcl._host.notices import SortedRowsWarning
 from jaxcl.cli.adapters.base import Adapter
 from jaxcl.cli.findings import Facts, Findings, Section, counted
 from jaxcl.cli.scoring import judge
+from jaxcl.tables.batch import is_sorted_by_class
 
 MOST_BARS, BAR_WIDTH = 20, 24
 WHY_WORSE = "Here it learns nothing between rows, and the stream may have moved."
@@ -21,6 +26,25 @@ class OnlineAdapter(Adapter):
     kind = "OnlineClassifier"
     uses = Adapter.uses | {"learn", "--online"}
 
+    def __init__(self, options: dict[str, Any], learned: Any, only_predicts: bool = False) -> None:
+        super().__init__(options, learned, only_predicts)
+        self._is_new, self._numbers, self._labels = learned is None, dict[Any, int](), array("i")
+
+    def note_labels(self, y: Any) -> None:
+        """Keep a new model's class numbers, since a sorted table may span many chunks."""
+        if self._is_new:
+            warnings.simplefilter("ignore", SortedRowsWarning)  # It would judge the first chunk.
+            self._labels.extend(self._numbers.setdefault(x, len(self._numbers)) for x in y)
+
+    def check_labels(self) -> None:
+        """Refuse a new model whose table was sorted by class."""
+        if is_sorted_by_class(np.asarray(self._labels)):
+            raise ValueError(
+                "The table is sorted by class, so an online model would learn only that the last "
+                "class goes on. Leave out --online, or shuffle the rows. If they really are in "
+                "time order, first learn the first class's rows from a file of their own."
+            )
+
     def compare(self, facts: Facts) -> list[str]:
         """Set the running error beside the error."""
         running = facts["running_error"] = self._running_error()
@@ -29,7 +53,7 @@ class OnlineAdapter(Adapter):
 
     def summary(self) -> str:
         """Count the classes, and give the running error."""
-        return f"{counted(len(self.classes), 'class')}, and made {self.model.running_error()}"
+        return f"{counted(len(self.classes), 'class')}, and made {self._running_error()['text']}"
 
     def report(self) -> Findings:
         """Give the error along the stream, and the drifts."""
@@ -54,7 +78,10 @@ class OnlineAdapter(Adapter):
 
     def _running_error(self) -> Facts:
         running = self.model.running_error()
-        return dataclasses.asdict(running) | {"text": str(running)}
+        text = str(running)
+        if running.last_label_error is not None:
+            text += f", against {running.last_label_error:.1%} for repeating the last label"
+        return dataclasses.asdict(running) | {"text": text}
 
 
 def _mean_error(history: pd.DataFrame) -> float:

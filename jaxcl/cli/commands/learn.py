@@ -76,6 +76,7 @@ def learn(
 
         def arguments(chunk: Any) -> dict[str, Any]:
             y = roles.ids(chunk, label_at, adapter.classes)
+            adapter.note_labels(y)
             if not are_classes:
                 amounts.check_are_classes(y, adapter.classes, table.columns[label_at])
             found = {
@@ -89,4 +90,5 @@ def learn(
 
         recipe = (label_at, task_at, task_name)  # what the batch ids are made from
         rows = feeding.learn_table(adapter, features, arguments, recipe, again)
+        adapter.check_labels()
         models.save_learned(adapter, model, rows, settings)

@@ -1,17 +1,16 @@
 """Run IST's program for accelerators on any device, and count its masked work."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks.common.users import MARGIN
-from jaxcl import ist
-from jaxcl.ist import _schedule
-from jaxcl.ist._phases import Progress
-from jaxcl.ist._state import HingeRows
-from jaxcl.ist.methods import Plan
+from jaxcl import lp
+from jaxcl.ist.methods import Method
+from jaxcl.lp import _schedule
 
 
 class Work(NamedTuple):
@@ -21,7 +20,7 @@ class Work(NamedTuple):
     rounds: int  # of rebuilds, each for some of the users
     rebuilds: float  # masked or not, for each user
     useful: float  # the share of all masked pivots that were neither idle, forced nor a rebuild's
-    state: ist.State
+    state: lp.State
 
 
 def run(state, agreement, max_pivots):
@@ -30,27 +29,25 @@ def run(state, agreement, max_pivots):
     The program's two outer loops run in Python here, so that their iterations can be counted.
     """
     users, steps, experts = agreement.shape
-    plan = Plan(state.method, max_pivots, history=True, lockstep=True)
+    plan = replace(Method.named(state.method, max_pivots, history=True), lockstep=True)
     ticks, active, rebuilt = _schedule.block_shape(plan, users, steps)
 
     @jax.jit
     @jax.vmap
     def start(state, agreement):
-        progress = Progress.start(state, plan)
-        rows = HingeRows(agreement, jnp.full(steps, MARGIN), origin=jnp.zeros(steps, jnp.int32))
-        records = _schedule.blank_records(progress, plan, steps)
-        return progress, records, (rows, jnp.ones(steps, bool))
+        rows = state.prior.hinges(agreement, jnp.full(steps, MARGIN), jnp.ones(steps))
+        return *_schedule.start(plan, state.program, steps), (rows, jnp.ones(steps, bool))
 
     run_block = jax.jit(functools.partial(_schedule.run_block, plan))
-    rebuild_round = jax.jit(functools.partial(_schedule.rebuild_round, plan, rebuilt))
+    rebuild_round = jax.jit(functools.partial(_schedule.rebuild_round, rebuilt, steps))
     progress, records, stream = start(state, agreement)
     blocks = rounds = 0
     while (progress.position < steps).any():
-        progress, records = run_block((progress, records), stream)
-        blocks += 1
-        while progress.stale.any():
+        while _schedule.held_up(progress, steps).any():
             progress = rebuild_round(progress)
             rounds += 1
+        progress, records = run_block((progress, records), stream)
+        blocks += 1
 
     masked = blocks * ticks * active * (1 + max_pivots if plan.whole_rows else 1)
     masked += rounds * rebuilt * min(experts, state.size + 1)

@@ -119,11 +119,11 @@ def _rest(learner: Learner, state: Any) -> Record:
     record: dict[str, Array] = {}
     for path, part in jax.tree.leaves_with_path(state, _is_tableau):
         if _is_tableau(part):  # Its members share their rows, and differ in bases and flags.
-            record |= {"window": part.window.agreement[0], "entered": part.entered[0]}
+            record |= {"window": part.window()[0], "entered": part.entered[0]}
             record |= {"seen": part.seen[0], "status": jnp.bitwise_or.reduce(part.status)}
-            record["basis"] = jax.vmap(lambda tableau: tableau.basis())(part.tableau)
+            record["basis"] = jax.vmap(ist.State.basis)(part)
             if part.queue is not None:
-                record |= {"queue": part.queue.rows.agreement[0], "queued": part.queue.length[0]}
+                record |= {"queue": part.queue.rows.a[0], "queued": part.queue.length[0]}
         elif path[-1].name != "prior":
             record[path[-1].name] = part
     return record | {"weights": learner.weights(state)}
@@ -143,14 +143,13 @@ def _wake(learner: Learner, record: Record, start: Record) -> Any:
         return jax.vmap(member)(new, record["basis"], last_good, margins)
 
     def member(new: ist.State, basis: Array, weights: Array, margin: Array) -> ist.State:
-        margins = jnp.where(jnp.arange(new.size) < record["entered"], margin, new.window.margin)
-        window = replace(new.window, agreement=record["window"], margin=margins)
-        counts = {name: record[name] for name in COUNTS}
-        state = replace(new, window=window, weights=weights, needs_rebuild=True, **counts)
-        if queue := new.queue:
-            margins = jnp.full_like(queue.rows.margin, margin)
-            rows = replace(queue.rows, agreement=record["queue"], margin=margins)
-            queue = replace(queue, rows=rows, length=record["queued"], mean_loss=state.mean_loss())
-        return replace(state, tableau=new.tableau.with_basis(basis), queue=queue)
+        def hinges(agreement: Array) -> Any:
+            return new.prior.hinges(agreement, margin, jnp.ones(len(agreement)))
+
+        state = new.restored(hinges(record["window"]), record["entered"], basis, weights)
+        queue = new.queue and replace(
+            new.queue, rows=hinges(record["queue"]), length=record["queued"]
+        )
+        return replace(state, queue=queue, seen=record["seen"], status=record["status"])
 
     return jax.tree.map_with_path(part, learner.init(prior), is_leaf=_is_tableau)

@@ -20,6 +20,7 @@ from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
 from jaxcl.files.disk_format import Contents
+from jaxcl.files.legacy_simplex import simplex_state
 from jaxcl.files.walker import Tensors, container_named, take_tensor
 from jaxcl.online.column_sums import ColumnSums
 from jaxcl.online.error_log import ErrorLog
@@ -35,9 +36,6 @@ Json = dict[str, Any]
 
 # Containers that have another name today.
 RENAMED = {
-    "ist.Tableau": "ist.SimplexTableau",
-    "ist.Rows": "ist.HingeRows",
-    "ist.Queue": "ist.GateQueue",
     "ensemble.Standing": "ensemble.CommitteeState",
     "ensemble.Average": "ensemble.AveragedState",
     "ensemble.Gradients": "ensemble.LogisticState",
@@ -87,11 +85,10 @@ def _tree(node: Any, tensors: Tensors) -> Any:
     if "tensor" in node:
         return take_tensor(node, tensors)
     fields = {name: _tree(each, tensors) for name, each in node["fields"].items()}
-    if node["container"] == "ist.Tableau":  # The first tableaus had no costs and no scale.
-        scale, unscaled = fields.pop("zoom", None), np.ones_like(fields["norms"][..., 0])
-        fields = {"costs": None, "scale": unscaled if scale is None else scale, **fields}
-    elif node["container"] == "ist.State":
-        fields.pop("rested", None)
+    if node["container"] == "ist.State":
+        return simplex_state(fields)
+    if node["container"] in ("ist.Tableau", "ist.Rows", "ist.Queue"):
+        return fields
     kind = container_named(RENAMED.get(node["container"]) or node["container"])
     for field in dataclasses.fields(kind):  # A size that was a NumPy integer was saved as a tensor.
         if field.metadata.get("static") and isinstance(fields.get(field.name), np.ndarray):

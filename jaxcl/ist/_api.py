@@ -18,10 +18,10 @@ from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
-from jaxcl.ist._gradient import follow
-from jaxcl.ist._schedule import StepRecord
-from jaxcl.ist._state import Gate, HingeRows, State, Status, new_state
-from jaxcl.ist.methods import METHODS, Plan
+from jaxcl.ist import _stream
+from jaxcl.ist._state import Gate, State, Status, new_state
+from jaxcl.ist._stream import StepRecord, follow
+from jaxcl.ist.methods import METHODS, Method
 
 DEFAULT_WINDOW = 100
 
@@ -131,7 +131,7 @@ def simulate(
     else:
         check_state(state, State, users, method=method)
         check_unchanged("window", window, state.size)
-        check_unchanged("the number of experts", experts, state.tableau.experts)
+        check_unchanged("the number of experts", experts, state.weights.shape[-1])
         for name, option in {"gate": gate, "prior": prior, "prior_share": prior_share}.items():
             if option is not None:
                 raise ValueError(f"{name} cannot be given with a state, which holds its own")
@@ -142,9 +142,8 @@ def simulate(
     valid = per_step("valid", True if valid is None else valid, users, steps, bool)
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, margin.dtype)
-    plan = Plan(state.method, max_pivots, bool(history), weights_every)
-    rows = HingeRows(agreement, margin, row_weights)
-    return run_users(_run_user, state, (rows, valid), mesh, (plan,))
+    plan = Method.named(state.method, max_pivots, bool(history), weights_every)
+    return run_users(_run_user, state, (agreement, margin, row_weights, valid), mesh, (plan,))
 
 
 @functools.partial(jax.jit, static_argnames=("window", "method"))
@@ -154,7 +153,7 @@ def _new_states(prior: Array, share: Array, gate: Gate | None, window: int, meth
     return jax.vmap(functools.partial(new_state, window=window, method=method))(prior, share, gate)
 
 
-def _run_user(state: State, stream: tuple[HingeRows, Array], plan: Plan) -> Run:
+def _run_user(state: State, stream: tuple[Any, ...], plan: Method) -> Run:
     state, records = follow(plan, state, *stream)
     loss, flags = objective(state), status(state)
     return Run(state.weights, loss, records.score, records.pivots, flags, state, records.weights)
@@ -216,10 +215,9 @@ def _fill_window(state: State, offline: Array, margin: Array) -> State:
     """Learn the last of the offline rows, bypassing the gate. They do not count as `seen`."""
     dtype, last = state.weights.dtype, slice(-state.size, None)
     margins = jnp.broadcast_to(margin, len(offline)).astype(dtype)[last]
-    rows, valid = HingeRows(offline[last].astype(dtype), margins), jnp.ones(margins.shape, bool)
-    filled, _ = follow(Plan(state.method, None), replace(state, queue=None), rows, valid)
-    queue = state.queue and replace(state.queue, mean_loss=filled.mean_loss())
-    return replace(filled, queue=queue, seen=state.seen)
+    rows = offline[last].astype(dtype), margins, None, jnp.ones(margins.shape, bool)
+    filled, _ = follow(Method.named(state.method, None), replace(state, queue=None), *rows)
+    return replace(filled, queue=state.queue, seen=state.seen)
 
 
 @any_mesh
@@ -255,14 +253,14 @@ def step(
     check_shape("agreement", agreement, experts=state.weights.size)
     check_shape("margin", margin)
     check_shape("valid", valid)
-    return _step(Plan(state.method, max_pivots, history=True), state, agreement, margin, valid)
+    return _step(Method.named(state.method, max_pivots, True), state, agreement, margin, valid)
 
 
 @jax.jit
-def _step(plan: Plan, state: State, agreement: Array, margin: Array, valid: Array) -> Any:
+def _step(plan: Method, state: State, agreement: Array, margin: Array, valid: Array) -> Any:
     dtype = state.weights.dtype
-    rows = HingeRows(agreement.astype(dtype)[None], jnp.full(1, margin, dtype))
-    state, records = follow(plan, state, rows, jnp.full(1, valid, bool))
+    rows = agreement.astype(dtype)[None], jnp.full(1, margin, dtype), None, jnp.full(1, valid, bool)
+    state, records = follow(plan, state, *rows)
     return state, jax.tree.map(lambda leaf: leaf[0], records)
 
 
@@ -286,9 +284,7 @@ def settle(state: State, max_pivots: int | None = None) -> State:
     """
     if state.weights.ndim > 1:
         return jax.vmap(lambda one: settle(one, max_pivots))(state)
-    plan = Plan(state.method, max_pivots, settling=True)
-    padding = jax.tree.map(lambda leaf: leaf[:1], state.window)
-    return follow(plan, state, padding, jnp.zeros(1, bool))[0]
+    return _stream.settle(Method.named(state.method, max_pivots), state)
 
 
 def weights(state: State) -> Array:
@@ -315,11 +311,7 @@ def objective(state: State) -> Array:
     """
     if state.weights.ndim > 1:
         return jax.vmap(objective)(state)
-    # Tight rows stay tight as the vertex moves, so rounding must not let them add a gradient.
-    tableau, shortfall = state.tableau, state.window.shortfall(state.weights)
-    tight = tableau.place[tableau.experts : -1] < 0
-    losses = jnp.where(shortfall > 0, shortfall, 0)
-    return state.window.weighted(jnp.where(tight, jax.lax.stop_gradient(losses), losses)).sum()
+    return (1 - state.prior.share) * state.program.objective()
 
 
 @any_mesh

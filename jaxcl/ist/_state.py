@@ -1,18 +1,23 @@
-"""What is kept for one user: a window of rows, its tableau, the prior, the gate and a status."""
+"""What is kept for one user: a linear program over a window, the prior, the gate and a status.
+
+The program's variables are the *free* weights. A share of the user's weights stays on the prior:
+
+    weights = share * prior + (1 - share) * free.
+
+Its one fixed row makes the free weights sum to one, and each row of the window is a hinge.
+"""
 
 import functools
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
+from jaxcl import lp
 from jaxcl._core.containers import Flags, container, static
-from jaxcl._core.loops import maximum, put, take, when
-from jaxcl._core.operations import matmul
-from jaxcl.ist._tableau import SimplexTableau
 
 
 class Status(Flags):
@@ -67,82 +72,33 @@ class Gate:
 
 
 @container
-class HingeRows:
-    """Rows in fixed slots, each with the loss `weight * max(0, margin - agreement . weights)`."""
-
-    agreement: Array  # (slots, experts)
-    margin: Array  # (slots,)
-    weight: Array | None = None  # (slots,), or None until some row has had a weight
-    origin: Any = None  # (slots,) each row's number within the current call, set by `_gradient`
-
-    @classmethod
-    def empty(cls, slots: int, experts: int, dtype: DTypeLike) -> Self:
-        """Make empty slots. Their margin is -1, so that no weights give them a loss."""
-        agreement, margin = jnp.zeros((slots, experts), dtype), jnp.full(slots, -1, dtype)
-        return cls(agreement, margin, origin=jnp.zeros(slots, jnp.int32))
-
-    def at(self, slot: Array) -> Self:
-        """Return the row in one slot."""
-        return jax.tree.map(lambda leaf: take(leaf, slot), self)
-
-    def write_if(self, condition: Array, slot: Array, row: Self, *, lockstep: bool) -> Self:
-        """Overwrite one slot with a row, if `condition` holds."""
-
-        def write(leaf: Array, new: Array) -> Array:
-            return put(leaf, slot, new, lockstep=lockstep)
-
-        rows = when(condition, lambda old: jax.tree.map(write, old, row), self, lockstep=lockstep)
-        if not lockstep:
-            return rows
-        # The agreements are scattered, since a mask would move all of them through memory.
-        target = jnp.where(condition, slot, self.margin.size)
-        return replace(rows, agreement=self.agreement.at[target].set(row.agreement, mode="drop"))
-
-    def weighted(self, losses: Array) -> Array:
-        """Multiply each row's loss by its weight."""
-        return losses if self.weight is None else self.weight * losses
-
-    def costs(self) -> Array | None:
-        """Return the tableau's `costs`. The largest is 1, so the weights' scale changes nothing."""
-        if self.weight is None:
-            return None
-        weight = jnp.abs(self.weight)  # `maximum` would misread -0.0.
-        heaviest = maximum(weight)
-        costs = weight / jnp.where(heaviest > 0, heaviest, 1)
-        return jnp.pad(costs, (self.agreement.shape[-1], 1))
-
-    def shortfall(self, weights: Array) -> Array:
-        """Return how far each row's score is below its margin."""
-        return self.margin - matmul(self.agreement, weights)
-
-
-@container
 class Prior:
-    """Weights that always keep a fixed share: `weights = share * prior + (1 - share) * free`.
-
-    The tableau solves for the *free* weights. That is the same program with other margins.
-    """
+    """Weights that always keep a fixed share."""
 
     weights: Array
     share: Array
 
-    def margin(self, rows: HingeRows) -> Array:
-        """Return the rows' margins in the program for the free weights."""
-        return rows.shortfall(self.share * self.weights) / (1 - self.share)
-
     def blend(self, free: Array) -> Array:
         """Return the user's weights, given the free ones."""
         return self.share * self.weights + (1 - self.share) * free
+
+    def score(self, agreement: Array) -> Array:
+        """Return the prior's part of each row's score."""
+        return (agreement * (self.share * self.weights)).sum(-1)
+
+    def hinges(self, agreement: Array, margin: Array, weight: Array) -> lp.Rows:
+        """Return rows as the program for the free weights has them."""
+        margin = (margin - self.score(agreement)) / (1 - self.share)
+        return lp.Rows(agreement, margin, weight.astype(margin.dtype), jnp.zeros_like(margin))
 
 
 @container
 class GateQueue:
     """The gate's state: the unfitted rows of the current batch."""
 
-    rows: HingeRows
-    length: Array  # how many slots are in use
+    rows: lp.Rows
+    length: Array  # how many of them are in use
     threshold: Array
-    mean_loss: Array  # the window's, when the batch began
 
 
 @container
@@ -153,34 +109,50 @@ class State:
     with `weights`, `objective` and `status`.
     """
 
-    tableau: SimplexTableau
-    window: HingeRows  # a ring buffer
-    entered: Array  # how many rows have entered the window
+    program: lp.State
     seen: Array  # how many usable rows have come, including those that the gate dropped
-    weights: Array  # the last valid ones
+    weights: Array
     prior: Prior
     queue: GateQueue | None
     status: Array
     method: str = static()
-    needs_rebuild: bool = static(default=False)  # If so, the tableau holds only a basis.
 
     @property
     def size(self) -> int:
         """The number of slots in the window."""
-        return self.window.margin.shape[-1]
+        return self.program.window
 
-    def mean_loss(self) -> Array:
-        """Return the mean loss of the window's rows, at the current weights."""
-        losses = self.window.weighted(jnp.maximum(self.window.shortfall(self.weights), 0))
-        return losses.sum() / jnp.clip(self.entered, 1, self.size).astype(self.weights.dtype)
+    @property
+    def entered(self) -> Array:
+        """How many rows have entered the window."""
+        return self.program.entered
 
-    def stored_rows(self) -> list[HingeRows]:
-        """Return the window and, if there is a gate, its queue's rows."""
-        return [self.window] if self.queue is None else [self.window, self.queue.rows]
+    def window(self) -> Array:
+        """Return the agreements (..., slots, experts) in the window, which is a ring buffer."""
+        return self.program.rows.a[..., 1:].mT
 
-    def with_stored_rows(self, rows: list[HingeRows]) -> Self:
-        """Replace what `stored_rows` returns."""
-        return replace(self, window=rows[0], queue=self.queue and replace(self.queue, rows=rows[1]))
+    def basis(self) -> Array:
+        """Return the side of each weight, of each slot and of the weights' sum; 0 if non-basic."""
+        weights, rows = jnp.split(self.program.basis().sides, [self.weights.size])
+        return jnp.concatenate([weights, jnp.roll(rows, -1)])
+
+    def restored(self, window: lp.Rows, entered: Array, basis: Array, weights: Array) -> Self:
+        """Return a compact state with this window of `hinges`, this `basis()` and these weights."""
+        filled, experts = jnp.arange(self.size) < entered, weights.size
+
+        def write(stored: Array, new: Array) -> Array:
+            return stored.at[..., 1:].set(
+                jnp.where(jnp.broadcast_to(filled, new.T.shape), new.T, 0)
+            )
+
+        program = replace(
+            self.program.compact(),
+            rows=jax.tree.map(write, self.program.rows, window),
+            tableau=lp.Basis(jnp.concatenate([basis[:experts], jnp.roll(basis[experts:], 1)])),
+            x=(weights - self.prior.blend(0 * weights)) / (1 - self.prior.share),
+            entered=entered,
+        )
+        return replace(self, program=program, weights=weights)
 
     def flag(self, condition: Array, flag: int) -> Self:
         """Raise a status flag if `condition` holds."""
@@ -197,24 +169,18 @@ def new_state(prior: Array, share: ArrayLike, gate: Gate | None, window: int, me
     fixed = Prior(jnp.copy(start), jnp.where(usable, share, 0))  # Donation needs two arrays.
     queue = None
     if gate is not None:
-        queued = HingeRows.empty(gate.batch, experts, dtype)
-        queue = GateQueue(queued, zero, jnp.asarray(gate.threshold, dtype), jnp.zeros((), dtype))
-    # One pivot puts all the weight on the first expert, which makes the tableau feasible.
-    rows = HingeRows.empty(window, experts, dtype)
-    slack = SimplexTableau.all_slack(rows.agreement, rows.margin, jnp.ones((), dtype))
-    tableau = replace(slack, norms=slack.norms + 1).exchange(slack.pivot_at(zero, zero))
-    state = State(tableau, rows, zero, zero, start, fixed, queue, zero, method)
+        queued = lp.Rows(
+            jnp.zeros((gate.batch, experts), dtype), *jnp.zeros((3, gate.batch), dtype)
+        )
+        queue = GateQueue(queued, zero, jnp.asarray(gate.threshold, dtype))
+
+    zeros, one = jnp.zeros_like(start), jnp.ones(1, dtype)
+    sum_is_one = lp.Rows(zeros[None] + 1, one, jnp.inf * one, jnp.inf * one)
+    program = lp.State.of(lp.Program(zeros, sum_is_one, zeros), window, bounds_are_signs=True)
+    # The weights need no scaling. The first vertex has all the weight on the first expert.
+    first = lp.Basis(program.tableau.sides.at[0].set(1).at[experts].set(0))
+    program = replace(
+        program, x=jnp.copy(start), tableau=first, units=None, unsolved=jnp.bool(False)
+    )
+    state = State(program.expanded(), zero, start, fixed, queue, zero, method)
     return state.flag(~usable, Status.BAD_PRIOR)
-
-
-def align_row_weights(state: State, rows: HingeRows) -> tuple[State, HingeRows]:
-    """If the state's rows or the new ones have weights, give the others weights of 1."""
-    if rows.weight is not None and state.window.weight is None:
-        filled = jnp.arange(state.size) < state.entered
-        window = replace(state.window, weight=filled.astype(rows.margin.dtype))
-        queued = state.stored_rows()[1:]
-        queued = [replace(some, weight=jnp.ones_like(some.margin)) for some in queued]
-        state = state.with_stored_rows([window, *queued])
-    elif rows.weight is None and state.window.weight is not None:
-        rows = replace(rows, weight=jnp.ones_like(rows.margin))
-    return replace(state, tableau=replace(state.tableau, costs=state.window.costs())), rows

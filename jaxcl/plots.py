@@ -13,7 +13,9 @@ from typing import Any
 
 import numpy as np
 import scipy.stats
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -255,4 +257,61 @@ def reliability(confidence: Any, accuracy: Any, rows: Any, *, ax: Axes | None = 
     ax.set(xlim=(0, 1.02), ylim=(0, 1.02))
     # The points may lie anywhere, so the legend goes above the axes.
     ax.legend(frameon=False, fontsize="small", ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+    return ax
+
+
+def fan(y: Any, quantiles: Any, levels: Any, times: Any = None, *, ax: Axes | None = None) -> Axes:
+    """Draw one series' outcomes over the intervals that were predicted for them.
+
+    Args:
+        y: The outcomes (rows,).
+        quantiles: Their predicted quantiles (rows, levels), as from `predict_then_learn`.
+        levels: The quantiles' levels. The lowest and the highest make a band, and so on inwards.
+        times: A date or a number for each row. By default the rows are counted.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax, times = _axes(ax, "", "outcome"), np.arange(len(y)) if times is None else times
+    levels, curves = np.sort(levels), np.asarray(quantiles).T[np.argsort(levels)]
+    bands = len(levels) // 2
+    for at, colour in enumerate(colormaps["Blues"](np.linspace(0.25, 0.6, bands))):
+        name = f"{100 * levels[at]:g}% to {100 * levels[~at]:g}%" if at in (0, bands - 1) else None
+        ax.fill_between(times, curves[at], curves[~at], step="mid", color=colour, lw=0, label=name)
+    if len(levels) % 2:
+        ax.plot(
+            times, curves[bands], "navy", ds="steps-mid", lw=0.8, label=f"{100 * levels[bands]:g}%"
+        )
+    ax.plot(times, y, "k.", markersize=4, label="outcome")
+    return _finish_over_time(ax, times)
+
+
+def coverage(
+    curves: Mapping[str, Any], nominal: float, times: Any, *, ax: Axes | None = None
+) -> Axes:
+    """Draw the share of outcomes that lay in their intervals, over time.
+
+    Args:
+        curves: For each name, the share in each of some spans of time (spans,).
+        nominal: The share that should lie in the intervals, such as 0.8.
+        times: A date or a number for each span.
+        ax: The axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
+    ax = _axes(ax, "", "coverage", percent="y")
+    for name, shares in curves.items():
+        ax.plot(times, shares, ".-", label=_literal(name))
+    ax.axhline(nominal, color="0.4", linestyle="--", linewidth=1, label="the aim")
+    return _finish_over_time(ax, times)
+
+
+def _finish_over_time(ax: Axes, times: Any) -> Axes:
+    """Give curves over time short ticks, and a legend above them."""
+    ax.margins(x=0.01)
+    if np.asarray(times).dtype.kind == "M":
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
+    ax.legend(frameon=False, fontsize="small", ncols=4, loc="lower left", bbox_to_anchor=(0, 1))
     return ax

@@ -45,6 +45,8 @@ def plain(value):
 def answers(model, X, owner=None):
     """Ask a model about itself, and about the rows `X` of the tasks or users `owner`."""
     found = {name: getattr(model, name) for name in ATTRIBUTES if hasattr(model, name)}
+    if hasattr(model, "series_"):
+        return plain(found | _answers_about_the_series(model, X))
     found["predict"] = model.predict(X)
     found["predict_proba"] = model.predict_proba(X)
     if owner is not None:
@@ -88,6 +90,13 @@ def _answers_about_the_users(model):
         found["weights"] = [model.weights(user) for user in [None, *users]]
         found["bias"] = [model.bias(user) for user in [None, *users]]
     return found
+
+
+def _answers_about_the_series(model, X):
+    series = sorted(model.series_)
+    predicted = [model.predict(X, each) for each in series]
+    summary = model.summary().loc[series].to_numpy(float)
+    return {"series_": series, "predict": predicted, "summary": summary}
 
 
 def assert_same_answers(found, expected, tolerance=ROUNDING):

@@ -57,7 +57,7 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
 def network(model: Any, **options: Any) -> Network:
     """Record what the file computes. The options are those of `export`."""
     if (kind := kind_of(model)) not in EXPORTERS:
-        raise ValueError(f"only jaxcl's estimators can be exported, not {type(model).__name__}")
+        raise ValueError(f"only jaxcl's classifiers can be exported, not {type(model).__name__}")
     given = {name: value for name, value in options.items() if value is not None}
     for name in given:
         if kind != ONLY_FOR[name]:

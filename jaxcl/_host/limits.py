@@ -17,6 +17,8 @@ LIMITS = {
     "ensemble classes": 256,
     "online classes": 1_024,
     "all filters' features": 4_096,
+    "forecasts": 100,
+    "quantiles": 1_000,
     "delay": 10_000,
     "users": 1_000_000,
     "bytes of a user": 2**29,

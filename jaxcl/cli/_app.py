@@ -15,7 +15,7 @@ from jaxcl._host.terminal import say
 COMMANDS = ("demo", "learn", "adapt", "predict", "report", "evaluate", "forget", "merge", "export")
 
 app = typer.Typer(
-    help="Classifiers that keep learning after they ship.",
+    help="Models that keep learning after they ship.",
     epilog="Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday",
     no_args_is_help=True,
     add_completion=False,

@@ -17,11 +17,13 @@ from jaxcl._host.ids import ordered
 from jaxcl._host.notices import WildRowWarning
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters.base import MOST_IDS_COMPARED, Adapter
-from jaxcl.cli.findings import counted
+from jaxcl.cli.findings import counted, plural
+from jaxcl.estimators.options import checked_options
 from jaxcl.tables.faults import RowError
 from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk, Table, TableError
 from jaxcl.tables.roles import owners, warn_of_lookalikes
+from jaxcl.tables.series import Named, read_history
 
 
 @contextlib.contextmanager
@@ -88,7 +90,7 @@ def questions(
         yield chunk, X, {} if ids is None else {adapter.owner: ids}
         _name_places(caught, chunk, inputs)
     if strangers := ordered(named.difference([None], known)):
-        warn_of_lookalikes(f"{adapter.owner}s", known, [*known, *strangers])
+        warn_of_lookalikes(plural(adapter.owner), known, [*known, *strangers])
 
 
 def _batch_id(digest: str, roles: tuple[Any, ...], chunk_number: int) -> str:
@@ -134,8 +136,7 @@ def learn_table(
             learned += int(np.count_nonzero(given.get("sample_weight", np.ones(len(chunk)))))
             _name_places(caught, chunk, inputs)
     if skipped:
-        rows = f"{counted(skipped, 'row')} of {table.name}"
-        say(f"Skipped {rows}: they were already learned. --again learns them again.")
+        _say_skipped(skipped, table)
     elif not learned:
         raise ValueError(f"{table.name} has no rows" + " with a weight above zero" * bool(offered))
     for kind, names in adapter.names().items():
@@ -143,6 +144,30 @@ def learn_table(
     if adapter.kinds() != kinds_before:
         say(adapter.kinds())
     return learned
+
+
+def learn_history(adapter: Any, table: Table, named: Named, again: bool) -> int:
+    """Teach a model of quantiles a whole table as one batch, and return the number of new rows.
+
+    With `again`, rows are learned whatever their times, and nothing remembers that they were.
+    """
+    checked_options(adapter.model, adapter.state)
+    X, y, series, time = read_history(table, adapter.model, named)
+    roles = table.find(named.label), named.series and table.find(named.series)
+    batch_id = None if again else _batch_id(table.digest, roles, 0)
+    if batch_id in adapter.batches:
+        _say_skipped(len(y), table)
+        return 0
+    known, rows = adapter.owners, adapter.rows()
+    with about_table(table):
+        adapter.model.partial_fit(X, y, series, time=None if again else time, batch_id=batch_id)
+    warn_of_lookalikes("series", known, adapter.owners)
+    return adapter.rows() - rows
+
+
+def _say_skipped(count: int, table: Table) -> None:
+    rows = f"{counted(count, 'row')} of {table.name}"
+    say(f"Skipped {rows}: they were already learned. --again learns them again.")
 
 
 def was_learned(adapter: Adapter, table: Table, label_at: int) -> bool:

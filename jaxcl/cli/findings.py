@@ -42,7 +42,7 @@ class Section:
 
     Attributes:
         title: What the table shows.
-        columns: The headings.
+        columns: The headings. With none, the section is only a picture.
         rows: The cells. Integers are shown as counts, floats as percentages, and None as nothing.
         names: How many of the first columns hold names, which are shown as they are.
         shades: From 0 to 1, for each cell that holds no name. A page colours the cells by them.
@@ -80,7 +80,12 @@ class Findings:
 
 def counted(number: int, noun: str) -> str:
     """Return text such as "1 task" or "2,000 classes"."""
-    return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural(noun)}"
+
+
+def plural(noun: str) -> str:
+    """Return a noun's plural, such as "tasks", "classes" or "series"."""
+    return noun + ("es" if noun.endswith("ss") else "" if noun.endswith("s") else "s")
 
 
 def name_text(name: Any) -> str:
@@ -121,7 +126,7 @@ def show(found: Findings, title: str, page: Path | None, as_json: bool) -> None:
     else:
         print(*map(printable, found.lines), "", sep="\n")
         for section in found.sections:
-            if len(section.columns) <= TERMINAL_COLUMNS:
+            if 0 < len(section.columns) <= TERMINAL_COLUMNS:
                 print_section(section)
 
 

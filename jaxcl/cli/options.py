@@ -30,6 +30,10 @@ Label = Annotated[str, column("The column of true labels.")]
 Task = Annotated[str | None, column("The column that names each row's task.")]
 TaskName = Annotated[str | None, name("The one task that all rows belong to.")]
 User = Annotated[str | None, column("The column that names each row's user.")]
+Series = Annotated[str | None, column("The column that names each row's series.")]
+Time = Annotated[str | None, column("What orders a series' rows. By default, the column of dates.")]
+TIME_FORMAT = Option(metavar="FORMAT", help="How its dates are written, such as %d/%m/%Y.")
+TimeFormat = Annotated[str | None, TIME_FORMAT]
 Again = Annotated[bool, flag("--again", "Learn a table even if it was learned before.")]
 SET = Option("--set", metavar="NAME=VALUE", help="Set one of the estimator's options. Repeatable.")
 Settings = Annotated[Repeated, SET]

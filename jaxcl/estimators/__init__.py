@@ -8,6 +8,7 @@ ESTIMATORS = {
     "ContinualClassifier": "jaxcl.estimators.continual",
     "OnlineClassifier": "jaxcl.estimators.online",
     "PersonalizedEnsemble": "jaxcl.estimators.ensemble",
+    "QuantileEnsemble": "jaxcl.estimators.quantile",
 }
 
 

@@ -153,7 +153,7 @@ def _plain(option: Any) -> Any:
     if hasattr(option, "tolist"):
         return option.tolist()
     if isinstance(option, Iterable) and not isinstance(option, str):
-        return list(map(_plain, option))
+        return (tuple if isinstance(option, tuple) else list)(map(_plain, option))
     return option
 
 

@@ -15,7 +15,7 @@ class CellError(ValueError):
         complaint: What is wrong with it.
         row: The row's position in the batch, or None if the whole column is at fault.
         column: The column's position. A parser does not know it, so its caller fills it in.
-        remedies: The options that may help, of "ignore", "text", "categorical" and "decimal".
+        remedies: The command's options that may help, such as "ignore" or "decimal".
     """
 
     subject: str

@@ -1,4 +1,4 @@
-"""Read the columns of a table file that are not inputs: labels, task and user ids, and weights.
+"""Read the columns of a table file that are not inputs: labels, ids, weights and outcomes.
 
 A file's ids are text, while a model from Python may have numbers or booleans. Ids are converted
 only where the spelling leaves no doubt. Otherwise they are kept as typed.
@@ -7,7 +7,7 @@ only where the spelling leaves no doubt. Otherwise they are kept as typed.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from decimal import Decimal
 from typing import Any
@@ -52,16 +52,32 @@ def owners(chunk: Chunk, column: int | None, name: str | None, known: Iterable[I
     return like(name, known) if column is None else ids(chunk, column, known)
 
 
+def numbers(
+    chunk: Chunk, columns: Sequence[int], *, gaps_allowed: bool, faults: Iterable[CellError] = ()
+) -> np.ndarray:
+    """Read columns that must hold numbers. One error names all that do not, and any `faults`."""
+    values, faults = np.zeros((len(chunk), len(columns))), list(faults)
+    for at, column in enumerate(columns):
+        try:
+            values[:, at] = parse_numbers(chunk.cells(column), chunk.table.decimal)
+        except CellError as fault:
+            remedies = [
+                x for x in fault.remedies if x != "ignore" or column not in chunk.table.roles
+            ]
+            faults.append(replace(fault, column=column, remedies=remedies))
+    faults += [replace(x, column=columns[x.column]) for x in bad_values(values, gaps_allowed)]
+    if faults:
+        raise chunk.error(*faults)
+    return values
+
+
 def weights(chunk: Chunk, column: int) -> np.ndarray:
     """Read a column of weights, which are numbers that are not negative."""
-    try:
-        values = parse_numbers(chunk.cells(column), chunk.table.decimal).astype(float)
-        for fault in bad_values(values[:, None], gaps_allowed=False):
-            raise fault
-        if (values < 0).any():
-            raise CellError("a weight", "cannot be negative", int((values < 0).argmax()))
-    except CellError as fault:
-        raise chunk.error(replace(fault, column=column)) from None
+    values = numbers(chunk, [column], gaps_allowed=False)[:, 0]
+    if (negative := values < 0).any():
+        raise chunk.error(
+            CellError("a weight", "cannot be negative", int(negative.argmax()), column)
+        )
     return values
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import pytest
 
-from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
+from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, QuantileEnsemble
 from tests.answers import ROUNDING, answers
-from tests.estimators.samples import uneven_table
+from tests.estimators.samples import forecasts, uneven_table
 from tests.releases.programs import GATED, KERNEL, ballots, blobs, stream, table
 
 ROWS = 240
@@ -25,8 +25,8 @@ class Configuration:
     Attributes:
         start: The model before any of these rows. Tests work on copies of it.
         X: `ROWS` inputs.
-        y: Their labels.
-        owners: Each row's task or user, if there are any: small integers, among them 0 and 1.
+        y: Their labels or outcomes.
+        owners: Each row's task, user or series, if any: small integers, among them 0 and 1.
         rows_learned: Returns the number of rows that a model says it has learned.
         role: The keyword by which `partial_fit` takes the `owners`, such as `"user"`.
         extras: More arguments of `partial_fit`, each with a value for every row.
@@ -115,6 +115,16 @@ def ensemble(soft=False, offline=False, **options):
         takes_new_classes=model.contrasts != "tree",
         tolerance=0,
         fixed_options={"window": 9, "signed": True},
+    )
+
+
+def quantile(**options):
+    return Configuration(
+        QuantileEnsemble(**options),
+        *forecasts(ROWS),
+        rows_learned=lambda model: model.summary()["rows"].sum(),
+        role="series",
+        fixed_options={"window": 9, "quantiles": [0.5]},
     )
 
 
@@ -213,6 +223,7 @@ CONFIGURATIONS = {
         "tree": lambda: ensemble(soft=True, offline=True, contrasts="tree"),
         "gated": lambda: ensemble(soft=True, offline=True, **GATED),
     },
+    QuantileEnsemble: {"default": quantile},
 }
 
 

@@ -37,9 +37,10 @@ def test_a_bad_batch_is_refused_and_changes_nothing(case):
         "expecting|has 2 ": {"X": np.asarray(case.X)[:, :2]},
         "one value for each": {"y": case.y[:-1]},
         "y is missing": {"y": with_last(case.y, None)},
-        "would mix": {"y": with_last(case.y, other_kind)},
         "batch_id": {"batch_id": ["a list"]},
     }
+    if hasattr(model, "classes_"):
+        bad_batches["would mix"] = {"y": with_last(case.y, other_kind)}
     if case.role:
         bad_batches[f"{case.role} would mix"] = {case.role: "1"}
     for cause, arguments in bad_batches.items():

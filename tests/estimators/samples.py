@@ -50,3 +50,12 @@ def uneven_table(rows=360, seed=0):
     X.loc[(random.random(rows) < 0.1) & (task > 0), "size"] = np.nan
     X.loc[(task == 2) & (random.random(rows) < 0.1), "colour"] = None
     return X, y, task
+
+
+def forecasts(rows, series=3, seed=0):
+    """Four forecasts of each outcome, the outcomes, and their series, which are interleaved."""
+    random = np.random.default_rng(seed)
+    ids = random.integers(0, series, rows)
+    level = 10 + 5 * random.normal(size=rows)
+    X = level[:, None] + random.normal(size=(rows, 4))
+    return X, level + ids + (1 + ids) * random.normal(size=rows), ids

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 from jaxcl._host.ids import Id
-from jaxcl.cli.findings import Facts, Findings
+from jaxcl.cli.findings import Facts, Findings, plural
 from jaxcl.cli.scoring import Tally, arrange
 from jaxcl.estimators import estimator_named
 from jaxcl.tables.inputs import Features
@@ -29,14 +29,16 @@ class Adapter(ABC):
     Attributes:
         kind: The estimator's name in `jaxcl`.
         uses: The commands that it serves, and those options that not every estimator takes.
-        owner: What its rows belong to, as the keyword of its `predict`: `"task"` or `"user"`.
+        owner: What its rows belong to, as the keyword of its `predict`: such as `"task"`.
         inputs: The class that finds its input columns in a table.
         model: The estimator, or the `Predictor` that stands in for one.
         batches: The ids of the batches that it had learned when it was loaded.
     """
 
     kind: ClassVar[str]
-    uses: ClassVar[frozenset[str]] = frozenset({"predict", "report", "evaluate", "export"})
+    uses: ClassVar[frozenset[str]] = frozenset(
+        {"predict", "report", "evaluate", "export", "--probabilities"}
+    )
     owner: ClassVar[str] = "task"
     inputs: ClassVar[Any] = Features
 
@@ -60,12 +62,12 @@ class Adapter(ABC):
 
     @property
     def owners(self) -> list[Id]:
-        """The ids of the tasks or users that were learned."""
+        """The ids of the tasks, users or series that were learned."""
         return list(getattr(self.model, f"{self.owner}s_", ()))
 
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""
-        names = {"classes": self.classes, f"{self.owner}s": self.owners}
+        names = {"classes": self.classes, plural(self.owner): self.owners}
         if hasattr(state := self.state, "encoding"):
             for column, categories in state.encoding.categories.items():
                 names[f"categories of {state.columns.describe(column)}"] = list(categories)

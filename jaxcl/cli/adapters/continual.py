@@ -25,7 +25,7 @@ class ContinualAdapter(Adapter):
     kind = "ContinualClassifier"
     uses = Adapter.uses.union(
         ["learn", "merge", "--task", "--task-name", "--class-name", "--groups"],
-        ["--weight", "--map-of", "--sets", "--novel", "--false-alarms"],
+        ["--weight", "--map-of", "--sets", "--novel", "--false-alarms", "--text", "--categorical"],
     )
 
     def make(self, options: dict[str, Any], learned: Any, only_predicts: bool) -> Any:

@@ -24,7 +24,7 @@ class OnlineAdapter(Adapter):
     """A classifier of one stream, which knows its running error."""
 
     kind = "OnlineClassifier"
-    uses = Adapter.uses | {"learn", "--online"}
+    uses = Adapter.uses | {"learn", "--online", "--text", "--categorical"}
 
     def __init__(self, options: dict[str, Any], learned: Any, only_predicts: bool = False) -> None:
         super().__init__(options, learned, only_predicts)

@@ -11,9 +11,10 @@ def forget(
     model: options.Model,
     task_name: Annotated[Repeated, name("A classifier's task. Repeatable.")] = None,
     user_name: Annotated[Repeated, name("An ensemble's user. Repeatable.")] = None,
+    series_name: Annotated[Repeated, name("A series of a model of quantiles. Repeatable.")] = None,
     class_name: Annotated[Repeated, name("A classifier's class. Repeatable.")] = None,
 ) -> None:
-    """Remove all that some tasks, classes or users taught.
+    """Remove all that some tasks, classes, users or series taught.
 
     Example: jaxcl forget model.jaxcl --task-name monday
     """
@@ -22,12 +23,14 @@ def forget(
     from jaxcl.files.updates import locked
     from jaxcl.tables.roles import like
 
-    if not (uses := options.given(task_name=task_name, class_name=class_name, user_name=user_name)):
-        raise ValueError("say what to forget, with --task-name, --class-name or --user-name")
+    names = {"task_name": task_name, "user_name": user_name, "series_name": series_name}
+    if not (uses := options.given(**names, class_name=class_name)):
+        choices = "--task-name, --class-name, --user-name or --series-name"
+        raise ValueError(f"say what to forget, with {choices}")
     with locked(model):
         adapter = models.open_model(model, *uses)
         known_owners, classes = adapter.owners, adapter.classes
-        owners = [like(each, known_owners) for each in task_name or user_name or ()]
+        owners = [like(each, known_owners) for each in task_name or user_name or series_name or ()]
         labels = [like(each, classes) for each in class_name or ()]
         check_known("class", labels, classes)
         adapter.model.forget(*owners)

@@ -11,6 +11,7 @@ from jaxcl.cli import options
 from jaxcl.cli.options import Repeated, column, flag
 
 MAP_OF = Option(metavar="MODEL", help="Share this model's kernel features, so the two can merge.")
+QUANTILES = Option(metavar="LEVELS", help="Predict these quantiles of a number, as 0.1,0.5,0.9.")
 
 
 def learn(
@@ -23,6 +24,10 @@ def learn(
     weight: Annotated[str | None, column("How much each row counts.")] = None,
     online: Annotated[bool, flag("--online", "The rows are in time order, and may drift.")] = False,
     map_of: Annotated[Path | None, MAP_OF] = None,
+    quantiles: Annotated[str | None, QUANTILES] = None,
+    series: options.Series = None,
+    time: options.Time = None,
+    time_format: options.TimeFormat = None,
     text: Annotated[Repeated, column("Embed a column of free text. Repeatable.")] = None,
     text_model: options.TextModel = None,
     categorical: Annotated[Repeated, column("Read a column as categories. Repeatable.")] = None,
@@ -33,18 +38,26 @@ def learn(
     decimal: options.Decimal = None,
     no_header: options.NoHeader = False,
 ) -> None:
-    """Create or update a classifier from a labelled table.
+    """Create or update a classifier, or a model of quantiles, from a labelled table.
 
-    Every column that no option names is an input. A table that was learned before is skipped.
+    Every column that no option names is an input. With --quantiles, each input is a forecast of
+    the label. A table that was learned before is skipped.
 
     Example: jaxcl learn model.jaxcl monday.csv --label kind --task-name monday
     """
     from jaxcl.cli import feeding, models
     from jaxcl.files.updates import locked
     from jaxcl.tables import amounts, inputs, readers, roles, schema
+    from jaxcl.tables.series import Named
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
+    uses += options.given(text=text, categorical=categorical)
+    of_series = options.given(
+        quantiles=quantiles, series=series, time=time, time_format=time_format
+    )
+    if of_series and quantiles is None and not model.exists():
+        raise ValueError(f"{of_series[0]} needs --quantiles, since {model} is new")
     settings = settings or []
     if text_model is not None:  # A folder must be found again from any working directory.
         name = os.path.abspath(text_model) if os.path.isdir(text_model) else text_model
@@ -53,7 +66,13 @@ def learn(
     source = readers.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     with locked(model), readers.read(source, [label]) as table:
         inputs.check_label_is_a_name(table, label)
-        adapter = models.open_to_learn(model, settings, "learn", *uses)
+        adapter = models.open_to_learn(model, settings, "learn", *uses, *of_series)
+        if "--quantiles" in adapter.uses:
+            if quantiles is not None:
+                adapter.model.set_params(quantiles=_levels(quantiles))
+            named = Named(label, series, time, time_format)
+            rows = feeding.learn_history(adapter, table, named, again)
+            return models.save_learned(adapter, model, rows, settings)
         if map_of is not None:
             other = models.open_model(map_of, "--map-of").model
             if not hasattr(other, "feature_map_"):
@@ -92,3 +111,10 @@ def learn(
         rows = feeding.learn_table(adapter, features, arguments, recipe, again)
         adapter.check_labels()
         models.save_learned(adapter, model, rows, settings)
+
+
+def _levels(text: str) -> list[float]:
+    try:
+        return [float(level) for level in text.split(",")]
+    except ValueError:
+        raise ValueError(f"--quantiles takes numbers such as 0.1,0.5,0.9, not {text!r}") from None

@@ -14,8 +14,8 @@ def merge(
 ) -> None:
     """Combine several models into one.
 
-    Classifiers become the classifier of all their rows. Ensembles must have different users, and
-    become the ensemble of them all.
+    Classifiers become the classifier of all their rows. Ensembles must have different users or
+    series, and become the ensemble of them all.
 
     Example: jaxcl merge all.jaxcl north.jaxcl south.jaxcl
     """

@@ -29,6 +29,7 @@ def predict(
     task: options.Task = None,
     task_name: options.TaskName = None,
     user: options.User = None,
+    series: options.Series = None,
     keep: Annotated[Repeated, column("Copy a column to the output. Repeatable.")] = None,
     probabilities: Annotated[bool, flag("--probabilities", "Add each class's chance.")] = False,
     sets: Annotated[float | None, SETS] = None,
@@ -43,16 +44,18 @@ def predict(
 ) -> None:
     """Predict each row of a table.
 
-    The result goes to standard output, as CSV with a column "prediction". Columns that the model
-    does not use are passed over.
+    The result goes to standard output, as CSV with a column "prediction", or with one for each
+    quantile. Columns that the model does not use are passed over.
 
     Example: jaxcl predict model.jaxcl new.csv --keep id > out.csv
     """
     from jaxcl.cli import feeding, models
     from jaxcl.tables.readers import Source, read
 
-    uses = options.at_most_one(task=task, task_name=task_name, user=user)
-    uses += options.given(sets=sets, novel=novel, false_alarms=false_alarms)
+    uses = options.at_most_one(task=task, task_name=task_name, user=user, series=series)
+    uses += options.given(
+        probabilities=probabilities, sets=sets, novel=novel, false_alarms=false_alarms
+    )
     adapter = models.open_model(model, "predict", *uses, text_model=text_model)
     false_alarms = 0.05 if novel and false_alarms is None else false_alarms
     added = ["set"] * (sets is not None) + ["novelty", "novel"] * (false_alarms is not None)
@@ -67,7 +70,8 @@ def predict(
             raise ValueError(f"--keep would give the output two columns of one name: {names}")
         _write(output, [[name] for name in header], spreadsheet)
         with feeding.about_table(table) as caught:
-            asked = feeding.questions(adapter, table, kept, task or user, task_name, caught)
+            owner = task or user or series
+            asked = feeding.questions(adapter, table, kept, owner, task_name, caught)
             for chunk, X, whose in asked:
                 columns = [*map(chunk.text, kept), *adapter.answers(X, whose, probabilities)]
                 if sets is not None:

@@ -283,6 +283,8 @@ class Chunk:
                 options[remedy].append(f"--{remedy} {names[fault.column]!r}")
         if options["decimal"]:
             message += " Say which mark it is, with --decimal . or --decimal ,"
+        if options["time-format"]:
+            message += " Say how dates are written, as with --time-format '%d/%m/%Y'."
         if ignoring := options["ignore"]:
             message += f" Leave out what is not an input with {' '.join(ignoring)}."
         if learning := options["text"] + options["categorical"]:

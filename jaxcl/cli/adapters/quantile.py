@@ -1,0 +1,73 @@
+"""The commands' view of a `QuantileEnsemble`."""
+
+from typing import Any
+
+from jaxcl._host.ids import Id, listing
+from jaxcl.cli.adapters.base import Adapter
+from jaxcl.cli.findings import Findings, Section, counted
+from jaxcl.tables.series import ForecastColumns, check_series_are_named
+
+DIGITS = 12  # These hide most of float32's noise, and still tell 1e9 + 0.01 from 1e9.
+
+
+class QuantileAdapter(Adapter):
+    """Quantiles of a number, for each of many series.
+
+    `learn` and `evaluate` do not feed it a chunk at a time, since rows must be put in time order.
+    """
+
+    kind = "QuantileEnsemble"
+    uses = frozenset(
+        {"learn", "predict", "report", "evaluate", "merge"}
+        | {"--quantiles", "--series", "--series-name", "--time", "--time-format"}
+    )
+    owner = "series"
+    inputs = ForecastColumns
+
+    @property
+    def owners(self) -> list[Id]:
+        """The ids of the series."""
+        return getattr(self.model, "series_", [])
+
+    def rows(self) -> int:
+        """Return the number of rows that were learned."""
+        return self.state.rows() if self.state else 0
+
+    def answer_names(self, probabilities: bool) -> list[str]:
+        """Name a column for each quantile, such as `q0.1`."""
+        return [f"q{level}" for level in self.state.options["quantiles"]]
+
+    def answers(self, X: Any, whose: dict[str, Any], probabilities: bool) -> list[list[Any]]:
+        """Return a column for each quantile."""
+        check_series_are_named(self.owners, whose.get("series"))
+        columns = self.model.predict(X, **whose).T.tolist()
+        return [[float(f"{value:.{DIGITS}g}") for value in column] for column in columns]
+
+    def summary(self) -> str:
+        """Count the series, and name the forecasts."""
+        columns = self.state.columns
+        names = listing(columns.names or range(columns.count))
+        return f"{counted(len(self.owners), 'series')}, with the forecasts {names}"
+
+    def report(self) -> Findings:
+        """Give each series' loss, coverage and status."""
+        from jaxcl.cli.backtest import nominal_coverage, score_text, table_of
+        from jaxcl.quantiles import Status
+
+        summary, options = self.model.summary(), self.state.options
+        series = summary.reset_index().to_dict("records")
+        rows = int(summary["rows"].sum())
+        facts = {
+            "rows": rows,
+            **options,
+            **(summary["rows"] @ summary[["loss", "coverage"]] / rows),
+        }
+        facts |= {"nominal_coverage": nominal_coverage(options["quantiles"]), "series": series}
+        lines = [
+            f"{counted(rows, 'row')} of {self.summary()}.",
+            f"Quantiles: {listing(options['quantiles'], 99)}. Window: {options['window']}.",
+            f"Predicting each row before learning it: {score_text(facts)}.",
+        ]
+        bad = [(x["series"], Status(x["status"]).message) for x in series if x["status"]]
+        sections = [Section("Bad statuses", ["series", "what to do"], bad)] if bad else []
+        return Findings(facts, lines, [*sections, table_of("Series", "series", series)])

@@ -29,6 +29,7 @@ from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection,
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
 from jaxcl.stats.batch import find_fill_codes
+from jaxcl.selection.search import MOST_TASKS_JUDGED
 from jaxcl.tables.rows import Rows, read_rows_to_predict, warn_of_fill_codes
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
@@ -96,7 +97,7 @@ class Predictor(FittedAttributes):
         self._family, self._labels = registry.FAMILIES[options.rule], self.classes_
         self._task_numbers = positions(state.tasks)
         self._choices: dict[int | None, Choice] = {}
-        self._unweighted: dict[tuple[Settings, bool], Outcomes | None] = {}
+        self._judged_again: dict[tuple[Settings, bool], Outcomes | None] = {}
 
     @staticmethod
     def of(learned: Learned, options: Any) -> "Predictor":
@@ -223,13 +224,15 @@ class Predictor(FittedAttributes):
         return replace(rule, temperature=temperature, projection=self.state.relu_weights, knee=knee)
 
     def _outcomes(self, task: int | None) -> Outcomes | None:
-        """Task and class weights change only the rule, so rows are judged again without them."""
-        choice, options = self._choice(task), self.options
-        if self._family.votes or not (options.task_weights or options.class_weight):
+        """Judge the rule again if the search weighted the rows, or passed over some tasks."""
+        choice, options, known = self._choice(task), self.options, task is not None
+        weighted = not self._family.votes and (options.task_weights or options.class_weight)
+        passed_over = known and len(self.tasks_) > MOST_TASKS_JUDGED
+        if not (weighted or passed_over):
             return choice.outcomes
-        if (key := (choice.settings, task is not None)) not in self._unweighted:
-            self._unweighted[key] = self.search.unweighted_outcomes(choice, known=task is not None)
-        return self._unweighted[key]
+        if (key := (choice.settings, known)) not in self._judged_again:
+            self._judged_again[key] = self.search.plain_outcomes(choice, known, passed_over)
+        return self._judged_again[key]
 
     def _answers(self, X: Any, task: Any, answer: Callable, calibrated: bool = True) -> np.ndarray:
         """Gather `answer(logits, task number)` for a few rows at a time, to bound the memory."""

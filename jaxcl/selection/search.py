@@ -25,7 +25,7 @@ from jaxcl.stats.moments import Moments
 from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
 
-MOST_TASKS_JUDGED = 32  # Each known task is scored separately, so only a few of them are.
+MOST_TASKS_JUDGED = 32  # Each known task is scored separately, so a search judges only a few.
 VERY_WIDE = 4096  # features. A search would take an hour, and a few rows could not tell much.
 # The limits of a mixture:
 LEAST_RANK = 8
@@ -102,12 +102,12 @@ class Search(abc.ABC):
         trial = self.trial_of(choice, splits)
         return trial.assess(choice, calibrate=calibrate) if trial else choice
 
-    def unweighted_outcomes(self, choice: Choice, known: bool) -> Outcomes | None:
-        """Judge a weighted rule on rows as they come, without task and class weights."""
+    def plain_outcomes(self, choice: Choice, known: bool, thorough: bool) -> Outcomes | None:
+        """Judge a rule again without task and class weights and, if `thorough`, in every task."""
         if choice.outcomes is None:
             return None
         splits = self.splits(replace(self.folds, emphasis=None), known=known)
-        again = self.assess(choice, splits, calibrate=False)
+        again = self.assess(choice, replace(splits, thorough=thorough), calibrate=False)
         return again.with_uncertainty(choice.outcomes.allowance).outcomes
 
     def trial_of(self, choice: Choice, splits: Splits) -> Trial | None:

@@ -136,3 +136,12 @@ def test_the_gaussian_rules_compile_nothing(compilations):
     model.predict_proba(X, TASK)
     model.forecast()
     assert not compilations
+
+
+def test_a_forecast_for_known_tasks_judges_every_one_of_many():
+    random, task = np.random.default_rng(0), np.arange(4000) % 40
+    y = random.integers(2, size=len(task))
+    X = random.normal(size=(len(y), 2)) + 6 * (y * (task != 7))[:, None]  # Task 7 is all noise.
+    errors = ContinualClassifier().fit(X, y, task).forecast(known_task=True).per_task
+    assert errors.pop(7) > 0.35
+    assert max(errors.values()) < 0.1

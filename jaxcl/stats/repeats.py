@@ -4,8 +4,9 @@ Equal rows share a fold, so that a duplicate is never judged by a rule that has 
 rows *recur*, a new row is most likely equal to an old one, and a fold would hold out just what the
 final rule knows best. So when a rule is chosen, each row's copies are dealt out among all folds.
 
-Copies are taken to recur on either of two signs: they have different labels, or the columns have so
-few values that rows must often be equal. Any other copies are duplicates, and count as one row.
+Copies are taken to recur if the columns have so few values that rows must often be equal. A few
+different rows also recur if their copies have different labels, or are very many and uneven in
+number. Any other copies are duplicates, and count as one row.
 
 All this is read from the parts' fingerprints. The store itself is left as it is, so order,
 batching, merging and unlearning still change nothing.
@@ -28,7 +29,7 @@ from jaxcl.stats.store import CELL, FOLD, Store, label_of, pooled, widths
 NOTABLE_SHARE = 0.1  # Copies that are a smaller share of all rows hardly matter.
 # Rows recur if this share of them has several labels, or if this share of all possible rows came.
 LEAST_SIGN = 0.25
-MOST_ROWS_WITH_SEVERAL_LABELS = 50  # More may well be items that several people have labelled.
+FEW_DIFFERENT_ROWS = 50  # More may well be items that several people have labelled.
 MOST_ROWS_TRIED = 2**14  # Among more, two would too often have the same fingerprint.
 MOST_ROUNDS, MOST_TURNS = 100, 10_000  # of `_rows_from_moments`; each round turns every part
 MOST_HANDS = 4000  # Past this many rows, copies are dealt several at a time.
@@ -53,9 +54,10 @@ class Repeats:
         key, (prints, copies) = store.keys.repeat([x.shape[1] for x in listed]), np.hstack(listed)
         each = prints.astype(np.uint32).view(np.float32).astype(float)
         weight = copies * each
-        if copies.mean() < 2 and 0 < np.ptp(each) < 2**24 and not (each % 1).any():
-            copies = weight.astype(int)  # This is a table of different rows and their counts.
         hashes, first, row = np.unique(prints >> 32, return_index=True, return_inverse=True)
+        each_once = copies.max() == 1 and ((np.diff(key) != 0) | (np.diff(row) != 0)).all()
+        if each_once and np.ptp(each) and each.max() < 2**24 and not (each % 1).any():
+            copies = weight.astype(int)  # This is a table of different rows and their counts.
         has_copies = len(hashes) <= (1 - NOTABLE_SHARE) * copies.sum()
         # Rows that differ only in their last digits have one fingerprint, but several folds.
         are_equal = (key & FOLD == key[first][row] & FOLD).all()
@@ -68,7 +70,10 @@ class Repeats:
         label, first = label_of(self.key), np.unique(self.row, return_index=True)[1]
         disputed = np.bincount(self.row, label != label[first][self.row])[self.row] > 0
         recur = np.average(disputed, weights=self.copies) >= LEAST_SIGN
-        recur &= len(self.hashes) <= MOST_ROWS_WITH_SEVERAL_LABELS
+        # A table that was copied whole has each row equally often.
+        are_uneven = np.ptp(np.bincount(self.row, self.copies)) > 0
+        recur |= are_uneven and store.rows.sum() >= len(self.hashes) ** 2
+        recur &= len(self.hashes) <= FEW_DIFFERENT_ROWS
 
         found, at, _ = np.intersect1d(hash_rows(X, True)[0], self.hashes, return_indices=True)
         if len(found) == len(self.hashes):

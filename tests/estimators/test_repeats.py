@@ -72,6 +72,19 @@ def test_counts_as_weights_are_the_same_as_repeats(name):
     assert str(counted.forecast()) == str(repeated.forecast())
 
 
+def test_weights_of_rows_that_repeat_are_not_counts():
+    X, y = drawn("three categories", 300)
+    weights = np.random.default_rng(0).integers(1000, 9000, len(y))
+    assert new_model().fit(X, y, sample_weight=weights).forecast().rows <= 300
+
+
+def test_a_few_rows_that_always_have_their_own_labels_are_forecast_to_be_right():
+    X, _ = drawn("points", 300)
+    model = new_model().fit(X, X.index % 2)
+    assert model.score(X, X.index % 2) == 1
+    assert model.forecast().high < 0.02
+
+
 def noise(rows):
     """Labels that have nothing to do with the rows, so any rule errs on half of the new ones."""
     random = np.random.default_rng(0)

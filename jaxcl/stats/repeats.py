@@ -24,7 +24,7 @@ from jaxcl._core.containers import container
 from jaxcl.features.encoding import Encoding, category_code
 from jaxcl.stats.batch import Expansion, hash_rows
 from jaxcl.stats.sample import CellRows, Sample
-from jaxcl.stats.store import CELL, FOLD, Store, label_of, pooled, widths
+from jaxcl.stats.store import CELL, FOLD, Part, Store, label_of, pooled, widths
 
 NOTABLE_SHARE = 0.1  # Copies that are a smaller share of all rows hardly matter.
 # Rows recur if this share of them has several labels, or if this share of all possible rows came.
@@ -77,7 +77,7 @@ class Repeats:
 
         found, at, _ = np.intersect1d(hash_rows(X, True)[0], self.hashes, return_indices=True)
         if len(found) == len(self.hashes):
-            recur |= len(at) / math.prod(len(np.unique(x)) for x in X[at].T) >= LEAST_SIGN
+            recur |= len(at) / math.prod(map(_possible_values, X[at].T)) >= LEAST_SIGN
             features = expand(X[at])[self.row].astype(float)
             shift = np.average(features, 0, self.weight) - pooled(store.ordered).mean
             # Another row may have the same fingerprint by chance, and would move the mean.
@@ -127,23 +127,26 @@ class Repeats:
         return replace(again, limits=store.limits), sample
 
     def as_duplicates(self, store: Store, sample: Sample) -> tuple[Store, Sample, float]:
-        """Let a row's copies add to its weight, but not to the effective number of rows.
+        """Count a row and its copies as one row, which has the weight of them all.
 
         Returns:
             The new store; the sample, unless it would mislead by lacking a very common row; and a
             row's mean number of copies.
         """
-        parts, different = dict(store.parts), 0.0
+        parts = {}
         for key, own in rows_by_code(self.key):
-            part = parts[key]
+            part = store.parts[key]
             copies = min(self.copies[own].sum(), part.rows) / len({*self.row[own]})
-            parts[key] = replace(part, typical=part.typical * copies)
-            different += part.rows / copies
+            rows, typical = round(part.rows / copies), part.typical * copies
+            parts[key] = Part(
+                rows, part.weight, typical, part.mean, part.spread if rows > 1 else None
+            )
+        fewer = replace(store, parts=parts)
         is_common = np.bincount(self.row, self.weight) > NOTABLE_SHARE * store.weights.sum()
         kept = [hash_rows(cell.X, True)[0] for cell in sample.cells.values()]
         if kept and not np.isin(self.hashes[is_common], np.concatenate(kept)).all():
             sample = Sample(0, {})
-        return replace(store, parts=parts), sample, float(store.rows.sum() / different)
+        return fewer, sample, float(store.rows.sum() / fewer.rows.sum())
 
 
 def possible_rows(limits: np.ndarray, encoding: Encoding, kept: Sample) -> np.ndarray:
@@ -163,3 +166,9 @@ def possible_rows(limits: np.ndarray, encoding: Encoding, kept: Sample) -> np.nd
             break
         found.append(np.array([*itertools.product(*values)]))
     return np.vstack(found)
+
+
+def _possible_values(column: np.ndarray) -> float:
+    """Count a column's values, unless they are measurements, which could have been anything."""
+    values = np.unique(column)
+    return math.inf if len(values) > 3 and (values % 1 > 0).any() else float(len(values))

@@ -321,7 +321,8 @@ class Statistics:
             else:
                 (store, sample), expand = repeats.dealt(store, features), lambda X: X
         view = replace(View.of(store, self.classes, by_task, by_class), copies=copies)
-        return view.with_rows(sample, expand, removable=view.store is store and not self.grouped)
+        removable = view.store is store and not self.grouped and copies == 1
+        return view.with_rows(sample, expand, removable=removable)
 
     def fourier(self, view: View, by_task: Weights, by_class: Weights) -> tuple[FourierMap, View]:
         """Return the Fourier map of a view's standardised rows, and a view of its features."""

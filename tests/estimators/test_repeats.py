@@ -101,6 +101,12 @@ def test_duplicates_tell_nothing_new(rows, rule, binary):
     assert forecast.rows <= rows
 
 
+def test_a_table_copied_many_times_gives_the_model_of_one_copy():
+    X, y = noise(14)
+    once, often = (ContinualClassifier().fit(X.repeat(n, 0), y.repeat(n)) for n in (1, 100))
+    assert_same_answers(answers(often, X) | {"counts_": once.counts_}, answers(once, X))
+
+
 def test_kept_rows_that_lack_a_very_common_row_do_not_mislead():
     X, y = noise(1000)
     X += 3 * y[:, None]

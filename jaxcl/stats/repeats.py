@@ -28,22 +28,22 @@ from jaxcl.stats.store import CELL, FOLD, Part, Store, label_of, pooled, widths
 
 NOTABLE_SHARE = 0.1  # Copies that are a smaller share of all rows hardly matter.
 # Rows recur if this share of them has several labels, or if this share of all possible rows came.
-LEAST_SIGN = 0.25
+LEAST_EVIDENCE = 0.25
 FEW_DIFFERENT_ROWS = 50  # More may well be items that several people have labelled.
 MOST_ROWS_TRIED = 2**14  # Among more, two would too often have the same fingerprint.
 MOST_ROUNDS, MOST_TURNS = 100, 10_000  # of `_rows_from_moments`; each round turns every part
-MOST_HANDS = 4000  # Past this many rows, copies are dealt several at a time.
+MOST_HANDS = 4000  # A *hand* is the copies that are dealt together: one, unless rows are more.
 
 
 @container
 class Repeats:
-    """A store's fingerprints. The arrays but `hashes` have an entry for each one of each part."""
+    """A store's fingerprints. An *entry* is the copies of one row, with one weight, in one part."""
 
-    key: np.ndarray  # of its part
-    row: np.ndarray  # its number among the different rows
-    copies: np.ndarray
-    weight: np.ndarray  # of all those copies
-    hashes: np.ndarray  # of the different rows
+    key: np.ndarray  # (entries,) the part's key
+    row: np.ndarray  # (entries,) the row's position in `hashes`
+    copies: np.ndarray  # (entries,)
+    weight: np.ndarray  # (entries,) of all the copies together
+    hashes: np.ndarray  # (different rows,) rising
 
     @staticmethod
     def of(store: Store) -> "Repeats | None":
@@ -69,7 +69,7 @@ class Repeats:
             return None  # A part has had more different rows than it keeps fingerprints of.
         label, first = label_of(self.key), np.unique(self.row, return_index=True)[1]
         disputed = np.bincount(self.row, label != label[first][self.row])[self.row] > 0
-        recur = np.average(disputed, weights=self.copies) >= LEAST_SIGN
+        recur = np.average(disputed, weights=self.copies) >= LEAST_EVIDENCE
         # A table that was copied whole has each row equally often.
         are_uneven = np.ptp(np.bincount(self.row, self.copies)) > 0
         recur |= are_uneven and store.rows.sum() >= len(self.hashes) ** 2
@@ -77,7 +77,7 @@ class Repeats:
 
         found, at, _ = np.intersect1d(hash_rows(X, True)[0], self.hashes, return_indices=True)
         if len(found) == len(self.hashes):
-            recur |= len(at) / math.prod(map(_possible_values, X[at].T)) >= LEAST_SIGN
+            recur |= len(at) / math.prod(map(_possible_values, X[at].T)) >= LEAST_EVIDENCE
             features = expand(X[at])[self.row].astype(float)
             shift = np.average(features, 0, self.weight) - pooled(store.ordered).mean
             # Another row may have the same fingerprint by chance, and would move the mean.
@@ -138,9 +138,8 @@ class Repeats:
             part = store.parts[key]
             copies = min(self.copies[own].sum(), part.rows) / len({*self.row[own]})
             rows, typical = round(part.rows / copies), part.typical * copies
-            parts[key] = Part(
-                rows, part.weight, typical, part.mean, part.spread if rows > 1 else None
-            )
+            spread = part.spread if rows > 1 else None
+            parts[key] = Part(rows, part.weight, typical, part.mean, spread)
         fewer = replace(store, parts=parts)
         is_common = np.bincount(self.row, self.weight) > NOTABLE_SHARE * store.weights.sum()
         kept = [hash_rows(cell.X, True)[0] for cell in sample.cells.values()]
@@ -150,7 +149,7 @@ class Repeats:
 
 
 def possible_rows(limits: np.ndarray, encoding: Encoding, kept: Sample) -> np.ndarray:
-    """List the kept rows, and if they are few, all rows of categories, limits and whole numbers."""
+    """List the kept rows, and the combinations of categories, limits and whole numbers if few."""
     found = [cell.X for cell in kept.cells.values()] + [limits]
     for reach in (0, 1, 3):  # Unlearning narrows the limits, so rows may lie beyond them.
         values = []

@@ -28,8 +28,8 @@ from jaxcl.selection import Search, calibration, search_for
 from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection, Settings, relative
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
-from jaxcl.stats.batch import find_fill_codes
 from jaxcl.selection.search import MOST_TASKS_JUDGED
+from jaxcl.stats.batch import find_fill_codes
 from jaxcl.tables.rows import Rows, read_rows_to_predict, warn_of_fill_codes
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.

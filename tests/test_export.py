@@ -163,7 +163,7 @@ def test_timestamps_keep_their_digits(check, rule):
     check(model.set_params(missing="impute").fit(rows, Y), asked, {"X": asked})
 
 
-def test_every_spelling_that_was_learned_is_known_and_leaves_with_its_category(check, path):
+def test_every_spelling_that_was_learned_is_known_and_leaves_with_its_rows(check, path):
     words = np.array(["Ely".ljust(10), "Bath".ljust(60), "\t5 \u2126", "1.7999999523162842"])
     rows = pd.DataFrame({"a": X[:, 0], "word": words[Y]})
     inputs = {"X": np.float32(rows[["a"]]), "categories": rows[["word"]].to_numpy(object)}
@@ -174,6 +174,20 @@ def test_every_spelling_that_was_learned_is_known_and_leaves_with_its_category(c
     check(jaxcl.load(saved), rows, inputs)
     jaxcl.save(model.forget("early"), saved)
     assert b"Bath" not in saved.read_bytes()
+    odd = rows[:1].assign(word="\t\t1.8")
+    for remove in (
+        lambda: model.forget("odd"),
+        lambda: model.rename_classes({7: 8}).forget_classes(8),
+        lambda: model.unlearn(odd, [7], "odd"),
+    ):
+        spellings = model.state_.spellings
+        assert model.partial_fit(odd, [7], task="odd").state_.spellings != spellings
+        assert remove().state_.spellings == spellings
+
+
+def test_years_need_no_float64(check):
+    rows = np.c_[X[:, 0], 2023 + (X[:, 1] > 1)]
+    check(ContinualClassifier("ridge").fit(rows, Y), rows)
 
 
 def table(rows=300):

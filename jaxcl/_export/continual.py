@@ -38,7 +38,9 @@ def network(model: Any, task: Any = None) -> Network:
     learned = predictor.state
     rule, number, allowed = predictor.rule_for(ids.plain(task, "task"))
 
-    inputs = FileInputs(learned, learned.usual, rule.centre, divide(1, rule.gain))
+    spread, extremes = divide(1, rule.gain), learned.store.extremes()
+    spellings = {text for _, _, text in learned.spellings}
+    inputs = FileInputs(learned, learned.usual, rule.centre, spread, extremes, spellings)
     X = inputs.features(rule.centre[: inputs.width], predictor.are_gaps)
     if rule.projection is not None:  # Random features are made from rows that are not centred.
         random = np.arange(inputs.width, len(rule.centre))

@@ -51,7 +51,7 @@ def _centred(learned: Any, state: Any) -> tuple[FileInputs, Value]:
     is_unset = np.isnan(origin)  # Such a column has had only gaps, and any value counts as a gap.
     origin = np.nan_to_num(origin)
     usual = np.r_[(origin + mean)[:width], np.zeros(len(origin) - width)]
-    inputs = FileInputs(learned, usual, origin, spread)
+    inputs = FileInputs(learned, usual, origin, spread, origin[None], learned.spellings)
     # A column that has been constant must still seem so once it is rounded as the file's input is.
     origin = np.where(spread > 0, origin, origin.astype(inputs.X.kind))
     features = inputs.features(origin, learned.sums.are_gaps) * ~is_unset

@@ -1,7 +1,7 @@
 """The inputs of a classifier's exported file, and how the file turns them into features."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,12 @@ from jaxcl._core.codes import positions
 from jaxcl._export.graph import Input, Network, Value
 from jaxcl._host.ids import listing
 from jaxcl.features.fill_codes import is_code
-from jaxcl.tables.categories import usual_spellings
+from jaxcl.tables.categories import category_name, usual_spellings
 
-COARSE = 1e-4  # A column needs float64 if a step of float32 is over this share of its spread.
+# A column needs float64 if a step of float32 is over this share of its spread. One that seems to
+# hold whole numbers, such as years, is most likely not rounded at all, so its share is larger.
+COARSE, COARSE_IF_WHOLE = 1e-4, 1e-2
+EXACT = 2**24  # float32 holds every whole number up to here.
 
 
 class FileInputs:
@@ -24,6 +27,8 @@ class FileInputs:
         usual: The value that fills a gap in each column.
         centre: Where each column's values lie.
         spread: How far they lie from there.
+        examples: (rows, columns) some values that the columns have held.
+        spellings: The unusual spellings of categories that were learned.
 
     Attributes:
         width: The number of features.
@@ -37,8 +42,15 @@ class FileInputs:
     """
 
     def __init__(
-        self, learned: Any, usual: np.ndarray, centre: np.ndarray, spread: np.ndarray
+        self,
+        learned: Any,
+        usual: np.ndarray,
+        centre: np.ndarray,
+        spread: np.ndarray,
+        examples: np.ndarray,
+        spellings: Collection[str],
     ) -> None:
+        self.spellings = spellings
         columns, text = learned.columns, learned.columns.text
         self.columns, self.encoding, self.classes = columns, learned.encoding, learned.classes
         all_gaps = np.where(np.arange(columns.width) < columns.count, np.nan, 0)
@@ -55,7 +67,9 @@ class FileInputs:
         if text:
             meaning.append(f"the embedding by {text.model} of {self._list(self.embeddings)}")
         steps = np.spacing(np.abs(centre).astype(np.float32))
-        far = [at for at in self.numbers if steps[at] > COARSE * spread[at] > 0]
+        is_whole = (examples == examples.round().clip(-EXACT, EXACT)).all(0)
+        shares = np.where(is_whole, COARSE_IF_WHOLE, COARSE)
+        far = [at for at in self.numbers if steps[at] > shares[at] * spread[at] > 0]
         self.origin = np.zeros(self.width)
         self.origin[far] = centre[far]
         kind = np.float64 if far else np.float32
@@ -110,10 +124,9 @@ class FileInputs:
         column = self.categories[place]
         own = self.encoding.categories[column]
         # ONNX can neither strip nor normalise text, so it is given every spelling.
-        names = {each: name for name in own for each in usual_spellings(name)}
-        names |= {each: name for at, name, each in self.encoding.spellings if at == column}
-        names |= {name: name for name in own}
-        codes = {each: float(own[names[each]]) for each in sorted(names)}
+        spellings = sorted({*self.spellings}.union(own, *map(usual_spellings, own)))
+        names = {each: category_name(each, own) for each in spellings}
+        codes = {each: float(own[name]) for each, name in names.items() if name in own}
         return Value(
             "LabelEncoder",
             self.words[:, [place]],

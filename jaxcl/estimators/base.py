@@ -45,7 +45,7 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
     """The base of every estimator. docs/architecture.md shows how to add one."""
 
     _learned: Learned | None = None
-    _files: Mapping[Any, str] = {}  # the checksums that `files.updates` remembers
+    _files: Mapping[Any, str] = {}  # What `files.updates` remembers. A merge joins both models'.
 
     @property
     def state_(self) -> Any:

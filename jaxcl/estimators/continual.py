@@ -26,7 +26,7 @@ from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
 from jaxcl.selection.forecast import Forecast
 from jaxcl.stats.batch import find_fill_codes, wild_values
-from jaxcl.tables.batch import MOST_WEIGHT, Batch, check_last_row, read_batch
+from jaxcl.tables.batch import MOST_WEIGHT, Batch, check_no_totals, read_batch
 from jaxcl.tables.numbers import LARGEST_VALUE
 from jaxcl.tables.rows import Rows, read_rows, warn_of_fill_codes
 from jaxcl.tables.schema import Schema
@@ -319,7 +319,8 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             columns = replace(_columns_of_map(options) or columns, text=columns.text)
             state = ContinualState.blank(columns, options)
         state = state.merged(theirs.state, options)
-        return self._commit(state, batches.merged(theirs.batches), self._retained(options))
+        batches, files = batches.merged(theirs.batches), {**other._files, **self._files}
+        return self._commit(state, batches, self._retained(options), _files=files)
 
     @update
     def tune_task_weights(
@@ -435,7 +436,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             rows = read_rows(X, state.columns, state.encoding, options, type(self).__name__)
             given |= {"known_classes": state.classes[-1:], "known_owners": state.tasks[-1:]}
         batch = read_batch(self, len(rows.X), y, **given)
-        check_last_row(rows, batch, state.classes if state else ())
+        check_no_totals(rows, batch, state.classes if state else ())
         if batch.weights is None:
             return rows, batch
         largest = np.sqrt(batch.weights) * np.fmax.reduce(np.abs(_numbers(rows)), 1, initial=0)

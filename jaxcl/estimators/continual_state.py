@@ -5,8 +5,9 @@ here. This file keeps those numbers right, and refuses in the user's words what 
 """
 
 import functools
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Set
-from dataclasses import replace
+from dataclasses import field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -30,6 +31,7 @@ from jaxcl.tables.batch import Batch
 from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
 
+Spellings = Mapping[tuple[Id, Id, str], int]  # how many cells each task and class has of each
 Codes = Collection[tuple[int, float]]  # columns, each with a fill code
 
 
@@ -44,6 +46,8 @@ class ContinualState(Summary):
         declared: The labels that `classes=` named. They stay even if they have no rows.
         grouped: The tasks whose rows came with `groups=`.
         rearranged: The tasks that were merged in from a model with another order of columns.
+        spellings: The unusual spellings of categories, which an exported file must be told. They
+            are counted by task and class, so that they leave with their rows.
     """
 
     columns: Schema
@@ -52,6 +56,7 @@ class ContinualState(Summary):
     declared: frozenset[Id] = frozenset()
     grouped: frozenset[Id] = frozenset()
     rearranged: frozenset[Id] = frozenset()
+    spellings: Spellings = field(default_factory=dict)
 
     def check(self) -> None:
         """Refuse a file whose ids or columns are not those of its statistics."""
@@ -116,6 +121,8 @@ class ContinualState(Summary):
         needed = needed.with_fill_codes(codes) if codes else needed
         state, batch, taught = self._prepared(options)._listed(rows, given, groups, codes)
         state = state.learn(batch, state._encoding_with(needed), budget_of(options))
+        if rows.spellings:
+            state = state._with_spellings(_spellings_in(rows, given).items())
         grouped = self.grouped if groups is None else self.grouped.union(taught)
         return replace(state, declared=self.declared.union(given.declared), grouped=grouped), taught
 
@@ -179,6 +186,13 @@ class ContinualState(Summary):
             return self
         self._check_count("classes", len(classes))
         return self._renumbered(tasks, classes)
+
+    def _with_spellings(self, changes: Iterable[tuple[Any, int]]) -> Self:
+        """Add to the counts of some spellings. They stay sorted, so equal models save alike."""
+        counts = Counter(self.spellings)
+        for key, change in changes:
+            counts[key] += change
+        return replace(self, spellings=dict(sorted((+counts).items(), key=repr)))
 
     def _encoding_with(self, needed: Encoding) -> Encoding:
         """Return the encoding for our rows and for others, or refuse if there can be none."""
@@ -250,13 +264,16 @@ class ContinualState(Summary):
                 "unlearn them again."
             )
         _warn_of_ranges(self.store, rest.store)
-        return rest.keeping(keep_rows)._tidied()
+        gone = [(key, -count) for key, count in _spellings_in(rows, given).items()]
+        return rest._with_spellings(gone).keeping(keep_rows)._tidied()
 
     def renamed(self, names: Mapping[Id, Id]) -> Self:
         """Return the state whose rows came with other labels, `{old: new}`."""
         new = [names.get(label, label) for label in self.classes]
         declared = frozenset(names.get(label, label) for label in self.declared)
-        return replace(self, classes=new, declared=declared)._renumbered(self.tasks, {*new})
+        moved = [((task, names.get(y, y), x), n) for (task, y, x), n in self.spellings.items()]
+        state = replace(self, classes=new, declared=declared, spellings={})._with_spellings(moved)
+        return state._renumbered(self.tasks, {*new})
 
     # Two models.
 
@@ -274,7 +291,7 @@ class ContinualState(Summary):
             )
         ids.check_kinds("the classes", theirs.classes, self.classes)
         ids.check_kinds("the tasks", theirs.tasks, self.tasks)
-        ours = ours._with_ids(theirs.tasks, theirs.classes)
+        ours = ours._with_ids(theirs.tasks, theirs.classes)._with_spellings(other.spellings.items())
         theirs = theirs._renumbered(ours.tasks, ours.classes)
         ours._check_cells(theirs.store.keys)
         return replace(
@@ -323,7 +340,8 @@ class ContinualState(Summary):
         tasks, classes = self._ids_in_use()
         if not tasks:
             return None
-        state = self._renumbered(tasks, classes).pruned()
+        left = {x: n for x, n in self.spellings.items() if x[0] in tasks and x[1] in classes}
+        state = replace(self, spellings=left)._renumbered(tasks, classes).pruned()
         return replace(state, grouped=self.grouped & tasks, rearranged=self.rearranged & tasks)
 
     def _check_cells(self, keys: np.ndarray) -> None:
@@ -334,6 +352,14 @@ class ContinualState(Summary):
         least = count * (8 * self.store.features + BOOKKEEPING)
         advice = "Are the labels and the tasks (--label, --task, classes=) the right ones?"
         check_limit(what, count, f"They would need at least {format_bytes(least)}. {advice}")
+
+
+def _spellings_in(rows: Rows, given: Batch) -> Spellings:
+    return Counter(
+        (given.owners[given.owner_codes[row]], given.labels[given.label_codes[row]], column[row])
+        for column in rows.spellings
+        for row in given.used[column[given.used] != ""]
+    )
 
 
 def _warn_of_ranges(before: Store, after: Store) -> None:

@@ -18,7 +18,7 @@ from jaxcl.estimators.online_state import NO_SUMS, SETTINGS, OnlineState, withou
 from jaxcl.estimators.options import option, with_options
 from jaxcl.estimators.river_protocol import RiverClassifier
 from jaxcl.selection.forecast import interval
-from jaxcl.tables.batch import check_last_row, is_sorted_by_class, read_batch
+from jaxcl.tables.batch import check_no_totals, is_sorted_by_class, read_batch
 from jaxcl.tables.dicts import read_dict
 from jaxcl.tables.rows import Rows, read_rows, read_rows_to_predict
 from jaxcl.tables.schema import COLUMN_NAMES, Names
@@ -284,7 +284,7 @@ class OnlineClassifier(RiverClassifier):
         rows = read_rows(X, *_known_columns(state), self, type(self).__name__)
         known = state.numbers if state else ()
         batch = read_batch(self, len(rows.X), y, classes=classes, known_classes=known)
-        check_last_row(rows, batch, known)
+        check_no_totals(rows, batch, known)
         if not batch.labels and not batch.declared:
             return state, np.zeros(0, int)
         rows, sums = without_fill_codes(rows, state.sums if state else NO_SUMS, learn=True)

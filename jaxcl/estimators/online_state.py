@@ -144,12 +144,14 @@ class OnlineState(FeatureLayout):
         numbers: Each label's class number in the stream, which counts them in order of arrival.
         stream: The learner's state, with room for more classes and columns.
         sums: What the fill codes are judged by.
+        spellings: The unusual spellings of categories, which an exported file must be told.
     """
 
     settings: online.Settings = checked(SETTINGS)
     numbers: dict[Id, int]
     stream: PackedStream
     sums: ColumnSums
+    spellings: frozenset[str] = frozenset()
 
     @staticmethod
     def first(settings: online.Settings, rows: Rows, labels: list[Id], delay: int) -> "OnlineState":
@@ -161,7 +163,8 @@ class OnlineState(FeatureLayout):
         layout = rows.schema, encoding, np.arange(count), np.zeros(count), opening
         classes = bucket(len(numbers), FEWEST_CLASSES, CLASS_RATIO)
         start = online.init(max(count, 1), classes, settings, delay=delay, dtype=np.float32)
-        return OnlineState(*layout, settings, numbers, PackedStream(start), NO_SUMS)
+        spellings = frozenset[str]().union(*rows.spellings)
+        return OnlineState(*layout, settings, numbers, PackedStream(start), NO_SUMS, spellings)
 
     @property
     def classes(self) -> list[Id]:
@@ -171,6 +174,8 @@ class OnlineState(FeatureLayout):
     def with_room(self, rows: Rows, labels: list[Id], delay: int, sparse: bool) -> "OnlineState":
         """Return a state that is ready for these rows and labels, and has this delay."""
         state, stream = self.with_features(rows, sparse), self.stream
+        if rows.spellings:
+            state = replace(state, spellings=self.spellings.union(*rows.spellings))
         if state is self and delay == stream.delay and self.numbers.keys() >= set(labels):
             return self
         numbers, used = positions(self.numbers | dict.fromkeys(labels)), len(state.places)

@@ -60,14 +60,14 @@ class PerIdEstimator(Estimator):
         Returns:
             This model.
         """
-        learned = self._learned_by(other)
+        learned, files = self._learned_by(other), {**other._files, **self._files}
         (options, ours, batches), theirs = self._to_learn(), learned.state
         try:
             options.check(theirs)
         except ValueError as error:
             raise ValueError(f"the models have different options or settings: {error}") from None
         if ours is None:
-            return self._commit(theirs, learned.batches)
+            return self._commit(theirs, learned.batches, _files=files)
         role, examples = self._role, theirs.members.examples()
         ids.check_kinds(f"the {role.removesuffix('s')}s", examples, ours.members.examples())
         ours, theirs = self._aligned(ours, theirs)
@@ -76,7 +76,7 @@ class PerIdEstimator(Estimator):
             raise ValueError(f"both models have {role} {names}. Forget them in one of the two.")
         self._check_room(ours, theirs.members)
         state = replace(ours, members=ours.members.updated(theirs.members))
-        return self._commit(state, batches.merged(learned.batches))
+        return self._commit(state, batches.merged(learned.batches), _files=files)
 
     def summary(self) -> pd.DataFrame:
         """Return a table with a row for each user or series, in their order of arrival.

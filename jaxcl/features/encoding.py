@@ -21,7 +21,6 @@ from jaxcl._core.containers import LARGEST, container
 
 # A column, and what it holds where the feature is 1: a category, a fill code, or for None a gap.
 Indicator = tuple[int, str | float | None]
-Spelling = tuple[int, str, str]  # a column, a category, and the text of a cell that held it
 
 
 def category_code(category: str) -> float:
@@ -58,13 +57,11 @@ class Encoding:
         indicators: The features that follow the columns.
         blank: The columns that have had only gaps, and so may yet hold numbers or categories.
         fill: For columns of numbers, the value that is put in their gaps.
-        spellings: Unusual spellings of the categories, which an exported file must be told.
     """
 
     indicators: tuple[Indicator, ...] = ()
     blank: frozenset[int] = frozenset()
     fill: dict[int, float] = field(default_factory=dict)
-    spellings: frozenset[Spelling] = frozenset()
 
     @staticmethod
     def of(X: np.ndarray, categories: Mapping[int, Mapping[float, str]]) -> "Encoding":
@@ -115,12 +112,7 @@ class Encoding:
     def joined(self, other: "Encoding") -> "Encoding":
         """Return the encoding for the rows of both, with this one's fill."""
         both = _sorted(self.indicators + other.indicators)
-        return Encoding(both, self.blank & other.blank, self.fill, self.spellings | other.spellings)
-
-    def spelled(self, spellings: Iterable[Spelling]) -> "Encoding":
-        """Return the encoding with those of these spellings whose categories it has."""
-        own = frozenset(x for x in spellings if x[1] in self.categories.get(x[0], ()))
-        return replace(self, spellings=own) if own != self.spellings else self
+        return Encoding(both, self.blank & other.blank, self.fill)
 
     def with_fill_codes(self, codes: Collection[tuple[int, float]]) -> "Encoding":
         """Return the encoding that marks these columns' codes, and no others."""
@@ -135,7 +127,6 @@ class Encoding:
             tuple((new[column], category) for column, category in self.indicators),
             frozenset(new[column] for column in self.blank),
             {new[column]: value for column, value in self.fill.items()},
-            frozenset((new[column], name, text) for column, name, text in self.spellings),
         )
 
     def places_in(self, old: "Encoding", width: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Save and load estimators, statistics, fitted rules and the states of solvers."""
 
-import contextlib
 import json
 import os
 from collections.abc import Iterable, Mapping
@@ -75,8 +74,7 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -
     path = Path(path)
     with as_damage(path, "was not written, as it could not be read again ({})."):
         _decode(contents, copy=False)
-    with contextlib.nullcontext() if overwrite else updates.losing_nothing(model, path):
-        updates.remember(model, path, disk_format.write(path, contents))
+    updates.write(model, path, contents, overwrite)
 
 
 def load(path: str | os.PathLike[str]) -> Any:

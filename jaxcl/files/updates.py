@@ -1,7 +1,10 @@
 """Keep two writers of one model file from undoing each other's work.
 
-A writer holds the file's lock while it updates the file. A model remembers the checksum of each
-file that it was read from or saved to, so it can tell whether anyone else has written since.
+A writer holds the file's lock while it updates the file. An estimator that was read from a file
+remembers the file's checksum, so it can tell whether anyone else has written since.
+
+For all other models the process remembers. A container cannot know where it came from, and a
+program may well save each of its own models in turn under one name, such as the best so far.
 """
 
 import contextlib
@@ -14,38 +17,42 @@ from jaxcl._host.terminal import say
 from jaxcl.estimators import kind_of
 from jaxcl.files import disk_format
 
-# A pure function returns a new container, which cannot know where the old one came from. So for
-# containers the process remembers.
-_containers_files: dict[Path, str] = {}
+ASK_THE_PROCESS = "saved, but never read"  # An estimator has this in place of a checksum.
+_known_to_process: dict[Path, str] = {}
 
 
-def remember(model: Any, path: Path, checksum: str) -> None:
+def remember(model: Any, path: Path, checksum: str, *, was_read: bool = True) -> None:
     """Note which contents a file had when this model was read from it, or saved to it."""
+    path = path.resolve()
+    if not was_read or not kind_of(model):
+        _known_to_process[path], checksum = checksum, ASK_THE_PROCESS
     if kind_of(model):  # A copy of the model shares the old dict, so that one is not edited.
-        model._files = {**model._files, path.resolve(): checksum}
-    else:
-        _containers_files[path.resolve()] = checksum
+        model._files = {**model._files, path: checksum}
 
 
-@contextlib.contextmanager
-def losing_nothing(model: Any, path: Path) -> Iterator[None]:
-    """Let a model be saved, unless that would undo another's update or destroy another file."""
+def write(model: Any, path: Path, contents: disk_format.Contents, overwrite: bool) -> None:
+    """Write a model's file, unless that would undo another's update or destroy another file."""
+    own = model._files.get(path.resolve()) if kind_of(model) else ASK_THE_PROCESS
+    expected = _known_to_process.get(path.resolve()) if own == ASK_THE_PROCESS else own
+    with contextlib.ExitStack() as stack:
+        if path.is_file() and path.stat().st_size and not overwrite:
+            with contextlib.suppress(OSError):  # Without the lock, there is still the checksum.
+                stack.enter_context(locked(path))
+            _check_nothing_is_lost(path, expected)
+        checksum = disk_format.write(path, contents)
+        remember(model, path, checksum, was_read=own not in (None, ASK_THE_PROCESS))
 
-    def known() -> str | None:
-        return (model._files if kind_of(model) else _containers_files).get(path.resolve())
 
-    with locked(path) if known() and path.is_file() else contextlib.nullcontext():
-        if path.is_file() and path.stat().st_size:
-            if not disk_format.is_model(path):
-                advice = "Choose another name, or save with overwrite=True"
-                raise ValueError(f"{path} is not a jaxcl model, and would be lost. {advice}.")
-            if known() and known() != disk_format.saved_checksum(path):
-                raise ValueError(
-                    f"{path} has changed since this model was read from it or saved to it, and "
-                    "that change would be lost. Load it and repeat your update, or replace it "
-                    "anyway with jaxcl.save(model, path, overwrite=True)."
-                )
-        yield
+def _check_nothing_is_lost(path: Path, expected: str | None) -> None:
+    if not disk_format.is_model(path):
+        advice = "Choose another name, or save with overwrite=True"
+        raise ValueError(f"{path} is not a jaxcl model, and would be lost. {advice}.")
+    if expected and expected != disk_format.saved_checksum(path):
+        raise ValueError(
+            f"{path} has changed since this model was read from it or saved to it, and that "
+            "change would be lost. Load it and repeat your update, or replace it anyway with "
+            "jaxcl.save(model, path, overwrite=True)."
+        )
 
 
 @contextlib.contextmanager

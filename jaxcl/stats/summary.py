@@ -188,7 +188,7 @@ class Summary:
         used = tuple(old.indicators[at] for at in np.flatnonzero(shares.max(0) > NOTHING))
         blank = (column for column, at in old.flags.items() if shares[:, at].min() >= 1 - NOTHING)
         coded = {column for column, code in used if isinstance(code, float)}
-        rest = self._recoded(Encoding(used, frozenset(blank) - coded).spelled(old.spellings))
+        rest = self._recoded(Encoding(used, frozenset(blank) - coded))
         return rest.without_stale_limits()._with_mean_fill()
 
     def without_stale_limits(self) -> Self:

@@ -78,26 +78,34 @@ def read_batch(
     return Batch(labels, label_codes, declared, names, owner_codes, _read_weights(weights, rows))
 
 
-def check_last_row(rows: Rows, batch: Batch, classes: Collection[Id]) -> None:
-    """Refuse a last row that holds the sums of the rows above it, as a spreadsheet's often does.
+def check_no_totals(rows: Rows, batch: Batch, classes: Collection[Id]) -> None:
+    """Refuse a row that holds the sums of the other rows, as a spreadsheet's last often does.
 
-    Its label must be one that neither those rows nor the model's `classes` have. Unless that is a
-    word for a total, there must also be too many rows and sums for a coincidence.
+    Its label must be one that neither those rows nor the model's `classes` have. It must also be a
+    word for a total, or else end a table that is too long for a coincidence.
     """
     codes, goes_on = batch.label_codes, rows.earlier_sums is not None
-    if len(codes) <= (not goes_on) or (codes[:-1] == codes[-1]).any():
+    if len(codes) < 3 and not goes_on:
         return
-    if (label := batch.labels[codes[-1]]) in classes:
-        return
-    last, sums = rows.X[-1], rows.sums(-1)
-    is_judged = (sums != 0) & ~np.isnan(last)
-    is_judged[[*rows.categories, *range(rows.schema.count, len(last))]] = False
-    is_sum = is_judged & (abs(last - sums) <= SUM_ROUNDING * abs(sums))
-    stands_out = abs(last) > 2 * np.fmax.reduce(abs(rows.X[:-1]), initial=0)
-    are_many = (goes_on or len(codes) >= ROWS_TO_JUDGE) and 2 * is_sum.sum() >= is_judged.sum()
-    if (is_sum if TOTAL.search(str(label)) else is_sum & stands_out & are_many).any():
-        complaint = f"it holds the sums of the rows above, so {label!r} is no class. Delete it."
-        raise RowError(f"X, row {len(codes) - 1}: {complaint}", len(codes) - 1, complaint)
+    is_long = goes_on or len(codes) >= ROWS_TO_JUDGE
+    for row in np.flatnonzero(np.bincount(codes)[codes] == 1).tolist():
+        label = batch.labels[codes[row]]
+        is_named = bool(TOTAL.search(str(label)))
+        is_suspect = (is_named or (is_long and row == len(codes) - 1)) and label not in classes
+        if is_suspect and is_named + _signs_of_sums(rows, row) >= 2:
+            complaint = f"it holds the sums of the other rows, so {label!r} is no class. Delete it."
+            raise RowError(f"X, row {row}: {complaint}", row, complaint)
+
+
+def _signs_of_sums(rows: Rows, row: int) -> int:
+    """Count two signs: most of a row's numbers are sums, and a sum dwarfs all that it adds up."""
+    own, others = rows.X[row], np.delete(rows.X, row, 0)
+    sums = rows.sums() - own
+    is_judged = (sums != 0) & ~np.isnan(own)
+    is_judged[[*rows.categories, *range(rows.schema.count, len(own))]] = False
+    is_sum = is_judged & (abs(own - sums) <= SUM_ROUNDING * abs(sums))
+    stands_out = abs(own) > 2 * np.fmax.reduce(abs(others), initial=0)
+    return int(2 * is_sum.sum() >= is_judged.sum() > 0) + int((is_sum & stands_out).any())
 
 
 def is_sorted_by_class(labels: np.ndarray) -> bool:

@@ -36,16 +36,25 @@ def category_name(spelling: str, known: Container[str] = ()) -> str | None:
 
 def code_categories(
     cells: Any, known: Container[str]
-) -> tuple[np.ndarray, dict[float, str], set[tuple[str, str]]]:
-    """Return each row's code or NaN, each code's name, and each unusual (name, spelling)."""
+) -> tuple[np.ndarray, dict[float, str], np.ndarray | None]:
+    """Turn a column of categories into numbers.
+
+    Returns:
+        Each row's code, or NaN for a gap; each code's name; and each row's spelling if that is
+        unusual, or else "". In place of the last comes None if all spellings are usual.
+    """
     rows, distinct = pd.factorize(cells)
     spellings = list(map(str, distinct.tolist()))
     names = [category_name(each, known) for each in spellings]
     codes = [np.nan if name is None else category_code(name) for name in names]
     meanings = {code: name for code, name in zip(codes, names, strict=True) if name}
-    pairs = zip(names, spellings, strict=True)
-    unusual = {(x, own) for x, own in pairs if x and own != x and own not in usual_spellings(x)}
-    return np.array([*codes, np.nan])[rows], meanings, unusual  # A missing cell's position is -1.
+    unusual = [
+        own if name and own != name and own not in usual_spellings(name) else ""
+        for name, own in zip(names, spellings, strict=True)
+    ]
+    # A missing cell's position is -1.
+    by_row = np.array([*unusual, ""], object)[rows] if any(unusual) else None
+    return np.array([*codes, np.nan])[rows], meanings, by_row
 
 
 @functools.lru_cache(1024)

@@ -37,12 +37,14 @@ DATE = re.compile(rf"(?i)((mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?({'|'.join(DAT
 QUANTITY = re.compile(r"[-+(]?([A-Z]{3} |[^\w\s] ?)?[-+]?\d[\d.,' ]*[^\d-]{0,12}")  # $5, 12 kg
 
 
-def infer_kind(cells: np.ndarray) -> str:
+def infer_kind(cells: np.ndarray, gaps_allowed: bool) -> str:
     """Return "numbers" or "categories", or raise a `CellError` if the column holds neither.
 
     Most of the rows decide. One slip among numbers is thus reported as a slip, and does not turn
-    the column into categories.
+    the column into categories. A column of only `NA` holds gaps, if those are allowed.
     """
+    if not gaps_allowed and len(cells) and all(type(x) is str and x.strip() in GAPS for x in cells):
+        return "categories"
     if plain_numbers(cells) is not None:
         return "numbers"
     codes, distinct = pd.factorize(cells)

@@ -16,14 +16,14 @@ from jaxcl._core.containers import container
 from jaxcl._host.ids import listing
 from jaxcl._host.limits import check_limit
 from jaxcl._host.notices import FillCodeWarning, NewCategoryWarning, warn
-from jaxcl.features.encoding import Encoding, Spelling
+from jaxcl.features.encoding import Encoding
 from jaxcl.features.fill_codes import is_netcdf
 from jaxcl.tables import sentences
 from jaxcl.tables.categories import code_categories
 from jaxcl.tables.faults import CellError, ColumnsError
 from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, texts_as_frame
 from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, infer_kind
-from jaxcl.tables.numbers import LARGEST_VALUE, bad_values, is_number, parse_numbers
+from jaxcl.tables.numbers import GAPS, LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
 
 
@@ -36,8 +36,8 @@ class Rows:
         schema: The columns.
         categories: For each column of categories, the name that each of its codes stands for.
         has_gaps: Whether X holds NaN.
-        asked: The columns that the option `categorical` names.
-        spellings: The unusual spellings of categories among the cells.
+        declared: The columns that the option `categorical` names, or whose type is categorical.
+        spellings: For each column that has unusual spellings of categories, each row's or "".
         earlier_sums: If the rows go on from earlier chunks of a file, each column's sum in those.
     """
 
@@ -45,33 +45,38 @@ class Rows:
     schema: Schema
     categories: dict[int, dict[float, str]]
     has_gaps: bool
-    asked: Collection[int] = ()
-    spellings: Collection[Spelling] = ()
+    declared: Collection[int] = ()
+    spellings: Sequence[np.ndarray] = ()
     earlier_sums: np.ndarray | None = None
 
-    def sums(self, end: int | None = None) -> np.ndarray:
-        """Return each column's sum over the rows before `end`, and over any earlier chunks."""
-        X = self.X[:end]
-        own = np.nansum(X, 0) if self.has_gaps else np.ones(len(X)) @ X
+    def sums(self) -> np.ndarray:
+        """Return each column's sum over these rows, and over any earlier chunks."""
+        own = np.nansum(self.X, 0) if self.has_gaps else self.X.sum(0, float)
         return own if self.earlier_sums is None else own + self.earlier_sums
 
     def encoding(self, known: Encoding | None, used: np.ndarray | slice = slice(None)) -> Encoding:
         """Return the encoding that the `used` rows need, if they may join the `known` one."""
         if not self.categories and not self.has_gaps:
             return Encoding()
-        for column in self.categories.keys() - self.asked:
-            old = known.categories.get(column, {}) if known else {}
-            new = sorted(set(self.categories[column].values()).difference(old))
-            if new and sum(map(is_number, [*old, *new])) > MOST_NUMBERS:
-                words = (name for name in (*old, *new) if not is_number(name))
-                raise ValueError(
-                    f"column {self.schema.describe(column)} holds many numbers, but was taken for "
-                    f"categories, for {listing(words, 3)}. Mend that and learn a new model, or "
-                    "name the column in the option categorical."
-                )
-        needed = Encoding.of(self.X[used], self.categories).spelled(self.spellings)
+        for column in self.categories.keys() - self.declared:
+            self._check_is_no_slip(column, known.categories.get(column, {}) if known else {})
+        needed = Encoding.of(self.X[used], self.categories)
         check_encodings(self.schema, needed)
         return needed
+
+    def _check_is_no_slip(self, column: int, old: Collection[str]) -> None:
+        """Refuse new numbers in a column that only a slip or an `NA` made one of categories."""
+        new = sorted(set(self.categories[column].values()).difference(old))
+        if not any(map(is_number, new)):
+            return
+        words = [name for name in (*old, *new) if not is_number(name)]
+        are_many = len(old) + len(new) - len(words) > MOST_NUMBERS
+        if words and (are_many or GAPS.issuperset([*old, *words])):
+            raise ValueError(
+                f"column {self.schema.describe(column)} holds numbers, but was taken for "
+                f"categories, for {listing(words, 3)}. Mend that and learn a new model, or "
+                "name the column in the option categorical."
+            )
 
 
 def check_encodings(schema: Schema, *encodings: Encoding) -> None:
@@ -186,24 +191,25 @@ def read_columns(
     """
     as_typed = as_typed or cells.__getitem__
     asked = schema.named_by("categorical", options.categorical)
+    declared = {at for at, own in enumerate(cells) if isinstance(own, pd.Categorical)}.union(asked)
     texts: dict[int, list[str]] = {column: [] for column in schema.named_by("text", options.text)}
     if encoding and tuple(texts) != schema.text_columns:
         advice = "only fit, or a new model, can change it"
         raise ValueError(f"text has changed since learning began; {advice}")
 
     X = np.zeros((len(cells[0]), schema.count), order="F")  # This order is quicker to fill.
-    categories, spellings, faults = {}, list[Spelling](), []
+    categories, spellings, faults = {}, [], []
     for column, own in enumerate(cells):
         try:
             if column in texts:
                 texts[column] = ["" if pd.isna(x) else str(x).strip() for x in as_typed(column)]
                 X[:, column] = [0 if text else np.nan for text in texts[column]]
-            elif _kind(own, column, encoding, asked) == "numbers":
+            elif _kind(own, column, encoding, asked, options.missing) == "numbers":
                 X[:, column] = parse_numbers(np.asarray(own), decimal)
             else:
                 known = encoding.categories.get(column, ()) if encoding else ()
                 X[:, column], categories[column], unusual = code_categories(as_typed(column), known)
-                spellings += [(column, *each) for each in unusual]
+                spellings += [] if unusual is None else [unusual]
                 if encoding is None and len(categories[column]) > MOST_CATEGORIES:
                     complaint = f"has more than the limit of {MOST_CATEGORIES:,} categories"
                     raise CellError("it", complaint, remedies=["ignore"])
@@ -219,7 +225,7 @@ def read_columns(
             message += " If its numbers are categories, name it in categorical= of a new model."
         raise ColumnsError(message, faults + bad_values(X, options.missing == "impute"))
 
-    rows = Rows(np.ascontiguousarray(X), schema, categories, False, asked, spellings)
+    rows = Rows(np.ascontiguousarray(X), schema, categories, False, declared, spellings)
     rows = _checked(rows, options)
     if not texts:
         return rows
@@ -227,11 +233,13 @@ def read_columns(
     return replace(rows, X=np.hstack([rows.X, *embeddings]), schema=replace(schema, text=text))
 
 
-def _kind(cells: Any, column: int, encoding: Encoding | None, asked: list[int]) -> str:
+def _kind(
+    cells: Any, column: int, encoding: Encoding | None, asked: list[int], missing: str
+) -> str:
     """Return "numbers" or "categories". A column's first values settle which, for good."""
     if encoding is None or column in encoding.blank:
         is_declared = column in asked or isinstance(cells, pd.Categorical)
-        return "categories" if is_declared else infer_kind(cells)
+        return "categories" if is_declared else infer_kind(cells, missing == "impute")
     if column in asked and column not in encoding.categories:
         raise CellError("it", "was learned as numbers. Only a new model can make it categorical")
     return "categories" if column in encoding.categories else "numbers"

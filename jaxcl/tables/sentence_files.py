@@ -64,10 +64,8 @@ class SentenceFiles:
 
     def settings(self) -> TextSettings:
         """Read the settings. Any that the files do not give have their defaults."""
-        pooling, tokens = (
-            self._json("1_Pooling/config.json"),
-            self._json("sentence_bert_config.json"),
-        )
+        pooling = self._json("1_Pooling/config.json")
+        tokens = self._json("sentence_bert_config.json")
         general = self._json("config_sentence_transformers.json")
         flags = [name.split("_")[2] for name, on in pooling.items() if on and "_mode_" in name]
         modes = pooling.get("pooling_mode") or flags or "mean"

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import json
 import os
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import astuple
@@ -64,8 +63,7 @@ class SentenceEncoder:
     """A sentence model. A text's embedding is pooled from its tokens', and scaled to length one.
 
     Args:
-        name: The model's folder or repository.
-        revision: The repository's commit, if it matters.
+        files: Its files.
         plain: Whether to read the model as `TextColumns.plain` says.
 
     Attributes:
@@ -74,22 +72,8 @@ class SentenceEncoder:
         revision: The repository's commit, or None for a folder.
     """
 
-    def __init__(self, name: str, revision: str | None = None, plain: bool = False) -> None:
+    def __init__(self, files: SentenceFiles, plain: bool) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # onnxruntime reads it as it loads.
-        try:
-            self._open(SentenceFiles(name, revision), plain or name == DEFAULT_MODEL)
-        except ImportError:
-            raise ValueError(
-                "text needs jaxcl's text extra: pip install '.[text]' in its clone"
-            ) from None
-        except Exception as error:  # The three libraries raise errors of many kinds.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise ValueError(
-                f"the text model {name!r} cannot be fetched or read ({cause}). Check its name and "
-                f"the network, or give as text_model a folder that holds {' and '.join(FILES)}."
-            ) from None
-
-    def _open(self, files: SentenceFiles, plain: bool) -> None:
         import onnxruntime
         import tokenizers
 
@@ -110,13 +94,11 @@ class SentenceEncoder:
         tokenizer.padding = None
         tokenizer.truncation = tokenizers.Truncation(max_length=settings.most_tokens)
         self._tokenizer, words = tokenizer.compile(), json.loads(vocabulary)["model"]
-        self._unknown = words.get(
-            "unk_id", self._tokenizer.token_to_id(words.get("unk_token") or "")
-        )
+        unknown = self._tokenizer.token_to_id(words.get("unk_token") or "")
+        self._unknown = words.get("unk_id", unknown)
         # The tokens that pooling skips: all of the prompt's on its own, but for the closing one.
-        self._skipped = (
-            len(self._tokens("")) - 1 if settings.prompt and not settings.pools_prompt else 0
-        )
+        skips_prompt = settings.prompt and not settings.pools_prompt
+        self._skipped = len(self._tokens("")) - 1 if skips_prompt else 0
         providers = ["CPUExecutionProvider"]
         self._session = onnxruntime.InferenceSession(files.path(FILES[1]), providers=providers)
         self.width: int = self._pooled(np.array([self._tokens("a")])).shape[1]
@@ -172,12 +154,19 @@ class SentenceEncoder:
         return divide(vectors, np.linalg.norm(vectors, axis=1, keepdims=True))
 
 
-_loaded: weakref.WeakValueDictionary[Any, SentenceEncoder] = weakref.WeakValueDictionary()
-
-
-@functools.lru_cache(4)
+@functools.lru_cache(8)
 def encoder(name: str, revision: str | None = None, plain: bool = False) -> SentenceEncoder:
-    """Return a `SentenceEncoder`. It is loaded once, even if its revision is named only later."""
-    found = _loaded.get((name, revision, plain)) or SentenceEncoder(name, revision, plain)
-    _loaded[name, found.revision, plain] = found
-    return found
+    """Return the sentence model of a folder or a repository. Each commit is loaded only once."""
+    try:
+        if (files := SentenceFiles(name, revision)).revision == revision:
+            return SentenceEncoder(files, plain or name == DEFAULT_MODEL)
+    except ImportError:
+        advice = "pip install '.[text]' in its clone"
+        raise ValueError(f"text needs jaxcl's text extra: {advice}") from None
+    except Exception as error:  # The three libraries raise errors of many kinds.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise ValueError(
+            f"the text model {name!r} cannot be fetched or read ({cause}). Check its name and "
+            f"the network, or give as text_model a folder that holds {' and '.join(FILES)}."
+        ) from None
+    return encoder(name, files.revision, plain)

@@ -24,7 +24,8 @@ def test_a_stale_model_loses_no_task_and_brings_none_back(jaxcl):
     jaxcl("forget model --task-name ann")
     Path("link").symlink_to("model")
     stale.partial_fit([[1]], ["x"], task="cy")
-    for each in (stale, copy.deepcopy(stale), pickle.loads(pickle.dumps(stale))):
+    merged = ContinualClassifier("ridge").merge(stale)
+    for each in (stale, merged, copy.deepcopy(stale), pickle.loads(pickle.dumps(stale))):
         for name in ("model", "link"):
             with pytest.raises(ValueError, match=r"has changed since.*overwrite=True"):
                 save(each, name)
@@ -40,14 +41,20 @@ def test_a_model_remembers_its_own_last_save(kind, tmp_path):
     save(first := kind(), path := tmp_path / "model")
     save(load(path), path)  # The same contents are no change.
     save(first, path)
-    save(ContinualClassifier("ridge"), path)  # A new model has nothing to be stale about.
-    with pytest.raises(ValueError, match="has changed since"):
-        save(first, path)
+    save(rival := ContinualClassifier("ridge"), path)  # A new model cannot be stale.
+    for best in (first, rival, first, rival):  # One program's models may take turns.
+        save(best, path)
+    save(load(path).set_params(rule="kernel"), path)
+    for each in (first, rival):
+        with pytest.raises(ValueError, match="has changed since"):
+            save(each, path)
+    save(kind(), path)
 
 
 def test_a_container_does_not_replace_anothers_update_nor_anything_a_table(tmp_path):
     save(online.Settings(), path := tmp_path / "model")
-    save(ContinualClassifier(), path)
+    save(ContinualClassifier(), other := tmp_path / "other")
+    other.replace(path)
     with pytest.raises(ValueError, match="has changed since"):
         save(online.Settings(features=16), path)
     path.write_bytes(TABLE)
@@ -62,7 +69,7 @@ def test_saving_waits_for_the_lock_and_then_sees_the_change(tmp_path):
         waiting = pool.submit(save, model, path)
         with pytest.raises(TimeoutError):
             waiting.result(0.2)
-        save(ContinualClassifier("ridge"), path)
+        save(load(path).set_params(rule="ridge"), path)
     assert "has changed since" in str(waiting.exception())
 
 
@@ -82,3 +89,4 @@ def test_a_disk_without_locks_leaves_none_held_and_broken_locks_are_named(jaxcl,
     number = errno.ENOLCK
     assert "model cannot be locked (No locks" in jaxcl(f"{LEARN} bob", TABLE, fails=True).err
     assert load("model").tasks_ == ["ann"]
+    save(load("model"), "model")  # Its lock would be held only for a moment.

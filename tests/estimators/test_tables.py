@@ -210,7 +210,7 @@ def test_numbers_never_become_categories_unasked(kind):
     with pytest.raises(ValueError, match="'-' in row 0 is not a number"):
         kind().fit(sizes.astype(str).where(TASK[:, None] == 2, "-"), Y)
     begun = kind().fit(pd.DataFrame({"size": ["12x", "12x"]}), [0, 1])
-    with pytest.raises(ValueError, match=r"'size' holds many numbers.*'12x'"):
+    with pytest.raises(ValueError, match=r"'size' holds numbers.*'12x'"):
         begun.partial_fit(sizes, Y)
 
 
@@ -290,6 +290,31 @@ def test_a_last_row_of_sums_is_refused(kind, rows, label):
         kind().fit(np.vstack([numbers, numbers.sum(0)]).round(2), [*Y[:rows].astype(str), label])
 
 
+def test_a_row_of_totals_may_come_first():
+    numbers = np.random.default_rng(0).normal(size=(50, 3))
+    with pytest.raises(ValueError, match="row 0: it holds the sums"):
+        ContinualClassifier().fit(np.vstack([numbers.sum(0), numbers]), ["Total", *"ab" * 25])
+
+
+def test_where_gaps_are_refused_na_is_a_category_in_any_batch():
+    rows, y = [["NA"], ["NA"], ["ZA"], ["BW"]], list("aabc")
+    whole, by_row = ContinualClassifier("ridge").fit(rows, y), ContinualClassifier("ridge")
+    for row, label in zip(rows, y, strict=True):
+        by_row.partial_fit([row], [label])
+    assert_allclose(by_row.predict_proba(rows), whole.predict_proba(rows), atol=1e-9)
+    with pytest.raises(ValueError, match="holds numbers, but was taken for categories, for 'NA'"):
+        whole.fit(rows[:2], y[:2]).partial_fit([[1.5]], ["a"])
+
+
+def test_a_categorical_type_may_hold_many_numbers_and_later_tables_may_lack_the_type():
+    frame = pd.DataFrame({"shop": range(40)})
+    learned = ContinualClassifier("ridge").fit(frame[:30].astype("category"), np.arange(30) % 2)
+    assert len(learned.partial_fit(frame, np.arange(40) % 2).state_.encoding.categories[0]) == 40
+
+
 def test_a_class_may_be_called_total_and_a_row_may_happen_to_be_a_sum():
+    flags = np.random.default_rng(0).integers(2, size=(6, 50))
+    assert "Total loss" in ContinualClassifier().fit(flags, [*"aabbb", "Total loss"]).classes_
+    assert "total" in ContinualClassifier().fit([[1, 5], [1, 9]], ["part", "total"]).classes_
     for rows, y in [([[1], [2], [9]], ["none", "part", "total"]), ([[1], [2], [3]], list("aab"))]:
         assert y[-1] in ContinualClassifier().fit(rows, y).classes_

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import posixpath
 import re
 import warnings
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -22,6 +24,8 @@ from jaxcl.tables.readers._records import (
     in_chunks,
 )
 from jaxcl.tables.readers._table import Chunk, reading_as
+
+ByRow = dict[int, list[Any]]
 
 CONTROL_CODE = re.compile(r"_x(00[01][0-9A-Fa-f])_")  # Excel saves a carriage return as _x000D_.
 UNSAVED = CellError("it", "is a formula with no saved value. Save the file from a spreadsheet")
@@ -55,12 +59,13 @@ class Workbook(TableWithHeaderRow):
         return self._take_header(samples[self._sheet], found[self._sheet][1])
 
     def _read_chunks(self, file: IO[bytes]) -> Iterator[Chunk]:
-        with self._sheets(file) as sheets:
-            yield from in_chunks(self, self._data(sheets[self._sheet]), WorkbookChunk)
+        with self._sheets(file) as sheets, zipfile.ZipFile(self.path) as archive:
+            records = self._data(sheets[self._sheet], *_survey(archive, self._sheet))
+            yield from in_chunks(self, records, WorkbookChunk)
 
-    def _data(self, sheet: Any) -> Iterator[Record]:
+    def _data(self, sheet: Any, merged: ByRow, valueless: ByRow) -> Iterator[Record]:
         """Yield the rows of data. A merged cell gives its value to every cell that it covers."""
-        width, (merged, valueless) = len(self.header), _survey(sheet)
+        width = len(self.header)
         covered: dict[int, tuple[int, Any]] = {}  # for a column: a merged cell's last row and value
         for number, saved in itertools.islice(_records(sheet), self._skipped, None):
             cells = [*saved, *[None] * (width - len(saved))]
@@ -97,7 +102,16 @@ def _records(sheet: Any) -> Iterator[Record]:
         yield number, [unescaped(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
-def _survey(sheet: Any) -> tuple[dict[int, list[Any]], dict[int, list[Any]]]:
+def _sheet_file(archive: zipfile.ZipFile, book: ElementTree.Element, title: str) -> str:
+    """Return the name of a sheet's XML, to which the workbook points through a relationship."""
+    [sheet] = (x for x in book.iterfind("{*}sheets/*") if x.get("name") == title)
+    [pointer] = (value for name, value in sheet.items() if name.endswith("}id"))
+    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    [target] = (x.attrib["Target"] for x in links if x.get("Id") == pointer)
+    return posixpath.normpath(posixpath.join("/xl", target))[1:]
+
+
+def _survey(archive: zipfile.ZipFile, title: str) -> tuple[ByRow, ByRow]:
     """Find in a sheet's XML what openpyxl does not tell while it reads a row at a time.
 
     Returns:
@@ -107,10 +121,11 @@ def _survey(sheet: Any) -> tuple[dict[int, list[Any]], dict[int, list[Any]]]:
     from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 
     merged, valueless, zeros = defaultdict(list), defaultdict(list), {}
+    book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
     # XlsxWriter saves 0 for every formula, and asks the spreadsheet to work them all out.
-    is_stale = b'fullCalcOnLoad="1"' in sheet.parent._archive.read("xl/workbook.xml")
+    is_stale = book.find("{*}calcPr[@fullCalcOnLoad='1']") is not None
     lacking: dict[str, CellError | None] = {}
-    with sheet._get_source() as source:
+    with archive.open(_sheet_file(archive, book, title)) as source:
         for _, element in ElementTree.iterparse(source):
             tag = element.tag.rpartition("}")[2]
             if tag == "row":

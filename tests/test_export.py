@@ -326,6 +326,13 @@ def test_one_users_votes_and_probabilities(check, options, user):
     check(soft, shares, {"X": np.float32(shares.reshape(50, -1))}, user=user)
 
 
+def test_tied_classes_give_the_first_as_in_python(check):
+    votes = np.random.default_rng(0).integers(10, size=(200, EXPERTS))
+    model = PersonalizedEnsemble().partial_fit(votes[:0], [], classes=range(10))
+    check(model, votes)
+    assert model.predict(votes).tolist() == [np.bincount(row).argmax() for row in votes]
+
+
 def test_an_ensemble_of_one_class(check):
     votes = np.zeros((2, EXPERTS))
     check(PersonalizedEnsemble().partial_fit(votes[:0], [], classes=[0]), votes)

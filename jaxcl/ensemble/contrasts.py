@@ -19,6 +19,7 @@ KINDS = ("pairs", "tree")
 # to each, and rounding to bfloat16 adds at most this much to their sum.
 ROUNDING = 0.005
 CERTAIN = 1e4  # log-odds
+TIE = 2e-6  # Logits this close differ only by rounding, in float32 weights or an exported file.
 
 
 def sides(classes: Sequence[T], kind: str) -> Iterator[tuple[tuple[T, ...], tuple[T, ...]]]:
@@ -121,8 +122,13 @@ class ContrastTable:
         return self.signs[y] * (others @ np.abs(self.signs[:-1]) == 0)
 
     def logits(self, odds: np.ndarray, unknown: np.ndarray | None = None) -> np.ndarray:
-        """Do as the function `logits` in NumPy, leaving out each row's `unknown` classes."""
+        """Do as the function `logits` in NumPy, leaving out each row's `unknown` classes.
+
+        Classes that tie for the best get the very same logit, so that the first of them wins.
+        """
         if unknown is None:
-            return -np.logaddexp(0, np.concatenate([-odds, odds], -1)) @ self._membership
+            found = -np.logaddexp(0, np.concatenate([-odds, odds], -1)) @ self._membership
+            best = found.max(-1, keepdims=True)
+            return np.where(found >= best - TIE, best, found)
         lost = unknown @ self.signs[:-1]  # An unknown class loses all its contrasts for certain.
         return np.where(unknown, -np.inf, self.logits(np.where(lost, -CERTAIN * lost, odds)))

@@ -24,11 +24,12 @@ from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Predictor
 from jaxcl.features import FourierMap
+from jaxcl.features.fill_codes import codes_in, find_fill_codes, is_code
 from jaxcl.selection.forecast import Forecast
-from jaxcl.stats.batch import find_fill_codes, wild_values
+from jaxcl.stats.batch import wild_values
 from jaxcl.tables.batch import MOST_WEIGHT, Batch, check_no_totals, read_batch
 from jaxcl.tables.numbers import LARGEST_VALUE
-from jaxcl.tables.rows import Rows, read_rows, warn_of_fill_codes
+from jaxcl.tables.rows import Rows, read_rows, with_codes_as_gaps
 from jaxcl.tables.schema import Schema
 
 
@@ -500,43 +501,31 @@ def _learn(
 ) -> tuple[ContinualState, list[Id]]:
     """Return the state with these rows, and the tasks that they taught. Warn of odd values."""
     state = state or ContinualState.blank(rows.schema, options)
+    cells = find_fill_codes(rows.X)
+    cells = cells if given.weights is None else cells[:, given.weights[cells[0]] > 0]
+    codes = state.codes_to_mark(codes_in(rows.X, cells)) if cells.size else ()
+    new, taught = state.with_rows(rows, given, groups, options, codes)
+    rows = with_codes_as_gaps(rows, cells, new.are_gaps) if codes else rows
+    _check_wild_values(rows, given, state)
+    return new, taught
+
+
+def _check_wild_values(rows: Rows, given: Batch, state: ContinualState) -> None:
+    """Warn of a value far outside its column. Refuse one that is a code, with random features."""
     X = _numbers(rows)[:, : rows.schema.count]
-    cells = find_fill_codes(X)
-    row, column = cells if given.weights is None else cells[:, given.weights[cells[0]] > 0]
-    codes = state.codes_to_mark(set(zip(column.tolist(), X[row, column].tolist(), strict=True)))
-    # Random features cannot keep codes apart, so a state without them must show what those are.
-    start = state.without_relu_features() if codes and state.relu_features else state
-    result = start.with_rows(rows, given, groups, options, codes)
-    if codes:
-        taken = np.zeros(X.shape, bool)
-        taken[row, column] = result[0].are_gaps(X[row, column], column)
-        if state.relu_features:
-            _refuse_fill_codes(rows, taken)
-            result = state.with_rows(rows, given, groups, options, ())
-        warn_of_fill_codes(rows, taken)
-        X = np.where(taken, np.nan, X)
-    _warn_of_wild_values(X, rows, given, state)
-    return result
-
-
-def _refuse_fill_codes(rows: Rows, taken: np.ndarray) -> None:
-    if taken.any():
-        row, column = np.argwhere(taken)[0].tolist()
-        raise ValueError(
-            f"X, row {row}, column {rows.schema.describe(column)}: the fill code "
-            f"{rows.X[row, column]:.8g} stands for a gap, and random_features needs numbers "
-            "without gaps. Use rule='kernel'."
-        )
-
-
-def _warn_of_wild_values(X: np.ndarray, rows: Rows, given: Batch, state: ContinualState) -> None:
     found, (low, high) = wild_values(X, given.label_codes, state.store)
     if wild := [row for row in found if given.weights is None or given.weights[row]]:
-        row, column = min(wild), found[min(wild)]
+        codes = [row for row in wild if state.relu_features and is_code(X[row, found[row]])]
+        row, column = min(codes or wild), found[min(codes or wild)]
+        where = f"row {row}, column {rows.schema.describe(column)}"
+        if codes:
+            raise ValueError(
+                f"X, {where}: the fill code {X[row, column]:.8g} stands for a gap, and "
+                "random_features needs numbers without gaps. Use rule='kernel'."
+            )
         others = f", and {len(wild):,} rows in all hold such values" if len(wild) > 1 else ""
         what = (
             f"{X[row, column]:g} lies far outside the column's usual {low[column]:.3g} to "
             f"{high[column]:.3g}{others}. If it stands for a missing value, make it a gap"
         )
-        where = f"row {row}, column {rows.schema.describe(column)}"
         warn(WildRowWarning(f"X, {where}: {what}.", row, column, what))

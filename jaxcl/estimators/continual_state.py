@@ -19,10 +19,11 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import LIMITS, check_limit
 from jaxcl._host.notices import warn
 from jaxcl.estimators.continual_options import ContinualOptions, budget_of
-from jaxcl.features.encoding import Encoding, with_gaps_for
+from jaxcl.features.encoding import Encoding
+from jaxcl.features.fill_codes import Code, with_gaps_for
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.stats import editing
-from jaxcl.stats.batch import RowsByPart, hash_groups, hash_rows, list_by_part
+from jaxcl.stats.batch import RowsByPart, hash_groups, hash_rows, list_by_part, prints_of
 from jaxcl.stats.kernel import FEATURES, KernelStats
 from jaxcl.stats.sample import Sample
 from jaxcl.stats.store import BOOKKEEPING, CELL, Store, key_of, label_of, task_of
@@ -32,7 +33,7 @@ from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
 
 Spellings = Mapping[tuple[Id, Id, str], int]  # how many cells each task and class has of each
-Codes = Collection[tuple[int, float]]  # columns, each with a fill code
+Codes = Collection[Code]
 
 
 @container
@@ -127,19 +128,17 @@ class ContinualState(Summary):
         return replace(state, declared=self.declared.union(given.declared), grouped=grouped), taught
 
     def codes_to_mark(self, codes: Codes) -> Codes:
-        """Leave out the fill codes that an earlier release may have learned as numbers.
+        """Return those of some rows' fill codes that can be kept apart from the numbers.
 
-        They must stay numbers, or `unlearn` could not tell in which way a row was learned.
+        Random features can keep none apart. And a code that an earlier release may have learned as
+        a number must stay one, or `unlearn` could not tell in which way a row was learned.
         """
-        if not codes or all(part.prints is not None for part in self.store.parts.values()):
+        if self.relu_features:
+            return ()
+        if all(part.prints is not None for part in self.store.parts.values()):
             return codes
         (low, high), marked = self.store.extremes(), self.encoding.fill_codes
         return [(at, x) for at, x in codes if (at, x) in marked or not low[at] <= x <= high[at]]
-
-    def without_relu_features(self) -> Self:
-        """Return the state of the columns alone."""
-        store = self.store.with_columns(np.arange(self.width))
-        return replace(self, relu_features=0, store=store)
 
     def _prepared(self, options: ContinualOptions) -> Self:
         """Return the state with the `keep_rows` and the `feature_map` that the options now give."""
@@ -177,7 +176,8 @@ class ContinualState(Summary):
             for_folds = hash_rows(with_gaps_for(codes, rows.X), True)[1]
         arrival = given.owner_codes * len(given.labels) + given.label_codes
         rows_of = list_by_part(used, task, label, (for_folds % folds).astype(np.int64), arrival)
-        return state, RowsByPart(rows.X, rows_of, given.weights, hashes=hashes), tasks
+        prints = prints_of(hashes, given.weights)
+        return state, RowsByPart(rows.X, rows_of, given.weights, prints=prints), tasks
 
     def _with_ids(self, tasks: Iterable[Id], classes: Iterable[Id]) -> Self:
         """Return the state that has numbers for these tasks and classes too."""
@@ -248,7 +248,8 @@ class ContinualState(Summary):
             where = "" if task is None else f" in task {task!r}"
             raise ValueError(
                 f"some rows of class {label!r}{where} were never learned, or have been unlearned. "
-                "Give them with the task, groups and sample_weight that they were learned with."
+                "Give them with the task, groups and sample_weight that they were learned with, "
+                "and with every digit that they had."
             ) from None
         if (feature := editing.lost_feature(self.store, rest.store)) is not None:
             columns = [*range(self.width), *(at for at, _ in self.encoding.indicators)]

@@ -17,11 +17,11 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
+from jaxcl.features.fill_codes import codes_in, find_fill_codes, with_gaps_for
 from jaxcl.online.column_sums import ColumnSums
 from jaxcl.online.columns import LONGEST_WINDOW
 from jaxcl.online.packed import PackedStream
-from jaxcl.stats.batch import find_fill_codes
-from jaxcl.tables.rows import Rows, check_encodings, warn_of_fill_codes
+from jaxcl.tables.rows import Rows, check_encodings, with_codes_as_gaps
 from jaxcl.tables.schema import Schema
 
 # The stream is float32, so each column is measured from its median over this many first rows. Then
@@ -238,16 +238,10 @@ def without_fill_codes(rows: Rows, sums: ColumnSums, learn: bool) -> tuple[Rows,
     """
     X = rows.X[:, : rows.schema.count]  # The rest are embeddings.
     cells = find_fill_codes(X)
-    if cells.size == 0:
-        return rows, sums.extended(X, rows.has_gaps) if learn else sums
-    taken = np.zeros(rows.X.shape, bool)
-    taken[*cells] = True
     if learn:
-        sums = sums.extended(np.where(taken[:, : X.shape[1]], np.nan, X), True)
-    taken[*cells] = sums.are_gaps(X[*cells], cells[1])
-    warn_of_fill_codes(rows, taken)
-    has_gaps = rows.has_gaps or bool(taken.any())
-    return replace(rows, X=np.where(taken, np.nan, rows.X), has_gaps=has_gaps), sums
+        others = with_gaps_for(codes_in(X, cells), X) if cells.size else X
+        sums = sums.extended(others, rows.has_gaps or cells.size > 0)
+    return with_codes_as_gaps(rows, cells, sums.are_gaps), sums
 
 
 def _next_check(rows: int) -> int:

@@ -22,6 +22,7 @@ from jaxcl._host.limits import parse_bytes
 from jaxcl._host.notices import FewClassesWarning, warn
 from jaxcl.estimators.learned import FittedAttributes, Learned
 from jaxcl.features.encoding import with_random_features
+from jaxcl.features.fill_codes import find_fill_codes
 from jaxcl.rules import registry
 from jaxcl.rules.fitted import ABSENT, Rule, evaluate, passes, probabilities
 from jaxcl.selection import Search, calibration, search_for
@@ -29,8 +30,7 @@ from jaxcl.selection.choice import Choice, Extent, Outcomes, Request, Selection,
 from jaxcl.selection.forecast import Forecast, forecast, median_task
 from jaxcl.selection.novelty import Novelty
 from jaxcl.selection.search import MOST_TASKS_JUDGED
-from jaxcl.stats.batch import find_fill_codes
-from jaxcl.tables.rows import Rows, read_rows_to_predict, warn_of_fill_codes
+from jaxcl.tables.rows import Rows, read_rows_to_predict, with_codes_as_gaps
 
 MOST_RULES_KEPT = 18  # A voting rule has one for each known task.
 SHARE = number("(0, 1)")
@@ -123,13 +123,7 @@ class Predictor(FittedAttributes):
             return X
         columns, encoding = self.state.columns, self.state.encoding
         rows = read_rows_to_predict(X, columns, encoding, self.options, "ContinualClassifier")
-        row, column = find_fill_codes(rows.X)
-        if not len(row) or not (are_gaps := self.are_gaps(rows.X[row, column], column)).any():
-            return rows
-        taken = np.zeros(rows.X.shape, bool)
-        taken[row, column] = are_gaps
-        warn_of_fill_codes(rows, taken)
-        return replace(rows, X=np.where(taken, np.nan, rows.X), has_gaps=True)
+        return with_codes_as_gaps(rows, find_fill_codes(rows.X), self.are_gaps)
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Return each row's label."""
@@ -253,7 +247,9 @@ class Predictor(FittedAttributes):
 
     def _encoded(self, table: Rows, some: np.ndarray) -> np.ndarray:
         usual = self.state.usual if table.has_gaps else None
-        return self.state.encoding.features(table.X[some], usual)
+        start, end = some[0], some[-1] + 1  # They rise, and a slice needs no copy.
+        X = table.X[start:end] if end - start == len(some) else table.X[some]
+        return self.state.encoding.features(X, usual)
 
     def _by_task(self, task: Any, rows: int) -> list[tuple[int | None, np.ndarray]]:
         """List each task's number, or None if it is unknown, with the positions of its rows."""

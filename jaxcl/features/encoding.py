@@ -18,6 +18,7 @@ from jaxcl._core.arrays import Tensor, matmul, namespace
 from jaxcl._core.checks import require
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import LARGEST, container
+from jaxcl.features.fill_codes import Code, holds
 
 # A column, and what it holds where the feature is 1: a category, a fill code, or for None a gap.
 Indicator = tuple[int, str | float | None]
@@ -39,14 +40,6 @@ def with_random_features(X: Tensor, projection: Tensor | None) -> Tensor:
 
 def _sorted(indicators: Iterable[Indicator]) -> tuple[Indicator, ...]:
     return tuple(sorted(set(indicators), key=lambda x: (x[0], type(x[1]) is float, x[1] or "")))
-
-
-def with_gaps_for(codes: Iterable[tuple[int, float]], X: np.ndarray) -> np.ndarray:
-    """Return a copy of some rows, with NaN wherever one of these columns holds its code."""
-    X = X.copy()
-    for column, code in codes:
-        X[X[:, column] == np.float64(code), column] = np.nan
-    return X
 
 
 @container
@@ -99,7 +92,7 @@ class Encoding:
         return {column: at for at, (column, name) in enumerate(self.indicators) if name is None}
 
     @functools.cached_property
-    def fill_codes(self) -> dict[tuple[int, float], int]:
+    def fill_codes(self) -> dict[Code, int]:
         """For each column and fill code, the position of the indicator that marks it."""
         pairs = enumerate(self.indicators)
         return {(column, code): at for at, (column, code) in pairs if isinstance(code, float)}
@@ -114,7 +107,7 @@ class Encoding:
         both = _sorted(self.indicators + other.indicators)
         return Encoding(both, self.blank & other.blank, self.fill)
 
-    def with_fill_codes(self, codes: Collection[tuple[int, float]]) -> "Encoding":
+    def with_fill_codes(self, codes: Collection[Code]) -> "Encoding":
         """Return the encoding that marks these columns' codes, and no others."""
         others = [each for each in self.indicators if each not in self.fill_codes]
         flags = [(column, None) for column, _ in codes]
@@ -154,7 +147,7 @@ class Encoding:
             unflagged = gaps[:, column, None] & (column not in self.flags)
             result[:, width + places] = np.where(unflagged, usual[width + places], matches)
         for (column, code), at in self.fill_codes.items():
-            matches = result[:, width + at] = X[:, column] == np.float64(code)
+            matches = result[:, width + at] = holds(X[:, column], code)
             gaps[matches, column], result[matches, column] = True, usual[column]
         for column, at in self.flags.items():
             result[:, width + at] = gaps[:, column]

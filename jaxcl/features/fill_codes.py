@@ -8,22 +8,32 @@ also `is_far` from its column's other values. Both tests work on NumPy's and JAX
 [True, False, False]
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from jaxcl._core.arrays import Tensor, namespace
 from jaxcl._core.containers import LARGEST
 
-# Each size is a code with either sign: runs of nines, and the ends of 16-bit integers.
-_SIZES = [*(10**digits - 1 for digits in range(3, 10)), 999.9, 9999.9, 32767, 32768, 65535]
+Code = tuple[int, float]  # a column, and a fill code that it holds
+
+# Each size is a code with either sign: runs of nines, and the ends of 16-bit and 32-bit integers.
+_SIZES = [10**digits - 1 for digits in range(3, 10)] + [32767, 32768, 65535, 2**31 - 1, 2**31]
+_SIZES += [999.9, 999.99, 9999.9, 9999.99, 99999.9, 99999.99, 999999.9]
 SIZES = np.union1d(_SIZES, np.array(_SIZES, np.float32))  # They may have come as float32.
 SMALLEST, SIZE_SET = float(SIZES[0]), frozenset(SIZES.tolist())
 NETCDF = (9.9e36, 1e37)  # netCDF's code, 9.96921e36, lies between these however it was printed.
 
-# How many spans from the mean a code must lie. For a Gaussian column these are 20 and 5 standard
-# deviations. A positive code needs more, since prices end in nines and have long upper tails.
-SPANS_IF_POSITIVE, SPANS_IF_NEGATIVE = 10, 2.5
+# How many spans from the mean a code must lie. For a Gaussian column these are 24 and 5 standard
+# deviations. A positive code needs more, since a price may be ten times the next lower one.
+SPANS_IF_POSITIVE, SPANS_IF_NEGATIVE = 12, 2.5
 LEAST_SPAN = 1 / 16  # as a share of the mean: 999 is not far from 1013, however steady that is
 FEWEST_VALUES = 10  # to judge a positive code by
+
+NUMBERS_AT_ONCE = 2**15  # They fit the processor's cache.
+FEW_NUMBERS = 64  # Python searches so few more quickly than NumPy does.
+# For each pattern of a float32's first 16 bits, whether a size begins with it.
+_BEGINS_A_SIZE = np.isin(np.arange(2**16), SIZES.astype(np.float32).view(np.uint32) >> 16)
 
 
 def is_netcdf(values: Tensor) -> Tensor:
@@ -54,3 +64,38 @@ def are_gaps(codes: Tensor, mean: np.ndarray, span: np.ndarray, count: np.ndarra
     # A few values cannot show that a positive code is no price.
     if_positive = np.where(count > FEWEST_VALUES - 0.5, span, LARGEST**0.5)
     return is_far(codes, mean, np.where(codes > 0, if_positive, span))
+
+
+def find_fill_codes(X: np.ndarray) -> np.ndarray:
+    """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
+    flat, found = X.ravel("A"), []
+    if len(flat) > FEW_NUMBERS or not SIZE_SET.isdisjoint(np.abs(flat).tolist()):
+        for start in range(0, len(flat), NUMBERS_AT_ONCE):
+            some = flat[start : start + NUMBERS_AT_ONCE]
+            if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
+                sizes = np.abs(some, dtype=np.float32)
+                large = (sizes >= SMALLEST).nonzero()[0]
+                found.append(start + large[_BEGINS_A_SIZE.take(sizes[large].view(np.uint32) >> 16)])
+    if not any(map(len, found)):
+        return np.zeros((2, 0), int)
+    cells, order = np.concatenate(found), "F" if np.isfortran(X) else "C"
+    return np.array(np.unravel_index(cells[is_code(flat[cells])], X.shape, order))
+
+
+def codes_in(X: np.ndarray, cells: np.ndarray) -> set[Code]:
+    """Return the different codes in some cells (2, cells). Decimals are rounded to float32."""
+    pairs = set(zip(cells[1].tolist(), X[*cells].tolist(), strict=True))
+    return {(column, float(np.float32(code)) if code % 1 else code) for column, code in pairs}
+
+
+def holds(values: np.ndarray, code: float) -> np.ndarray:
+    """Mark the values that are this code, as `codes_in` gave it."""
+    return (values.astype(np.float32) if code % 1 else values) == np.float64(code)
+
+
+def with_gaps_for(codes: Iterable[Code], X: np.ndarray) -> np.ndarray:
+    """Return a copy of some rows, with NaN wherever one of these columns holds its code."""
+    X = X.copy()
+    for column, code in codes:
+        X[holds(X[:, column], code), column] = np.nan
+    return X

@@ -4,7 +4,7 @@ A row's fold comes from a hash of the row, or of its group, so order and batchin
 Its *fingerprint* is 24 bits of that hash of the row, followed by the 32 bits of its weight.
 The hash is part of the file format: `unlearn` must find an old model's rows in their folds.
 
-`find_fill_codes` and `wild_values` point out odd values while their rows are still at hand.
+`wild_values` points out odd values while their rows are still at hand.
 """
 
 import functools
@@ -17,13 +17,11 @@ import numpy as np
 
 from jaxcl._core import empirical
 from jaxcl._core.containers import container
-from jaxcl.features import fill_codes
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import CELL, Part, Piece, Store, key_of, keys_by, spread_of, tallied, widths
 
 NUMBERS_AT_ONCE = 2**23  # Bounds the memory of the features that are made from rows.
 NUMBERS_IN_CACHE = 2**15
-ROUNDED_CODES = np.unique(fill_codes.SIZES.astype(np.float32))
 SAFE_TO_CUBE = (1e-9, 1e9)  # the ranges of columns whose cubes fit float32
 # A value is hashed to float32's precision, so that its type and its last digits do not move a row.
 # Far from the origin that is too coarse, and the value is hashed to this step.
@@ -46,14 +44,14 @@ class RowsByPart:
         rows_of: For each part's key, the positions of its rows.
         weights: Each row's weight, or None if all are 1.
         copies: How many equal rows each one stands for, or None. Copies share the row's weight.
-        hashes: What `hash_rows` gives for X, or None if no fingerprints are wanted.
+        prints: Each row's fingerprint, or None if none are wanted.
     """
 
     X: np.ndarray
     rows_of: dict[int, np.ndarray]
     weights: np.ndarray | None = None
     copies: np.ndarray | None = None
-    hashes: np.ndarray | None = None
+    prints: np.ndarray | None = None
 
     def counts(self) -> Counter[int]:
         """Count the rows of each part, by key."""
@@ -63,7 +61,7 @@ class RowsByPart:
         """Return the same rows, listed for a store that has one fold."""
         cells = keys_by(lambda key: key & CELL, self.rows_of).items()
         rows_of = {cell: np.concatenate([self.rows_of[x] for x in keys]) for cell, keys in cells}
-        return replace(self, rows_of=rows_of, hashes=None)
+        return replace(self, rows_of=rows_of, prints=None)
 
     def pieces(
         self, expand: Expansion, features: int, flags: Mapping[int, int] | None = None
@@ -78,7 +76,8 @@ class RowsByPart:
         def pieces_of(every: np.ndarray) -> Iterator[Piece]:
             for start in range(0, len(every), length):
                 some = every[start : start + length]
-                rows = expand(self.X[some])
+                # `take` is quicker, but in any other layout it would first copy all of X.
+                rows = expand(self.X.take(some, 0) if self.X.flags.c_contiguous else self.X[some])
                 if features <= FEW_FEATURES:
                     rows = np.asfortranarray(rows)
                 extremes = np.array([rows.min(0), rows.max(0)], float)
@@ -115,16 +114,15 @@ class RowsByPart:
         if self.weights is not None:
             rows *= np.sqrt(weights)[:, None]
         typical = weights @ (weights if self.copies is None else weights / self.copies[some])
-        prints = None if self.hashes is None else _prints(self.hashes[some], weights)
+        prints = None if self.prints is None else tallied(self.prints[some])
         part = Part(count, weight, float(typical) / weight, rough + rest, spread, prints)
         return part, Scatter(rows) if len(rows) > 1 else Scatter.empty(len(width))
 
 
-def _prints(hashes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    prints = hashes.astype(np.int64) << 32 | weights.astype(np.float32).view(np.uint32)
-    if len(prints) == 1:
-        return np.array([prints, [1]])
-    return tallied(np.sort(prints), np.ones_like(prints))
+def prints_of(hashes: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """Return the fingerprints of the rows that have these hashes and weights."""
+    bits = np.asarray(1 if weights is None else weights, np.float32).view(np.uint32)
+    return hashes.astype(np.int64) << 32 | bits
 
 
 def list_by_part(
@@ -148,11 +146,11 @@ def hash_rows(X: np.ndarray, has_gaps: bool) -> tuple[np.ndarray, np.ndarray]:
 
     They differ only if the batch shows that its rows differ in digits that the first leaves out.
     """
-    X = np.nan_to_num(X, nan=GAP) if has_gaps else X
+    X = np.where(np.isnan(X), GAP, X) if has_gaps else X
     rounded = X.astype(np.float32, copy=False)
     hashes = _hash_bits(rounded)
     if X is not rounded:
-        if max(X.max(), -X.min()) > COARSEST_STEP * 2**23:
+        if max(rounded.max(), -rounded.min()) > COARSEST_STEP * 2**23:
             hashes += 3 * _hash_bits(((X - rounded) / COARSEST_STEP).astype(np.int32))
         # Columns such as 1 + 1e-9 * x are finer still, which only a batch of rows can show.
         crowd = CROWDED * _distinct(hashes) if len(X) >= CROWDED else np.inf
@@ -192,21 +190,6 @@ def odd_numbers(count: int) -> np.ndarray:
     return np.random.RandomState(0).randint(2**31, size=count).astype(np.uint32) * 2 + 1
 
 
-def find_fill_codes(X: np.ndarray) -> np.ndarray:
-    """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
-    if len(X) == 1 and fill_codes.SIZE_SET.isdisjoint(np.abs(X[0]).tolist()):
-        return np.zeros((2, 0), int)  # For one row, Python is quicker than NumPy.
-    found, length = [np.zeros(0, int)], max(NUMBERS_IN_CACHE // X.shape[1], 1)
-    for start in range(0, len(X), length):
-        # Comparing in float32, and only the large values, quickly rules out most cells.
-        sizes = np.abs(X[start : start + length], dtype=np.float32).ravel()
-        if len(cells := (sizes >= fill_codes.SMALLEST).nonzero()[0]):
-            cells = cells[(sizes[cells] == ROUNDED_CODES[:, None]).any(0)]
-            found.append(cells + start * X.shape[1])
-    cells = np.array(np.divmod(np.concatenate(found), X.shape[1]))
-    return cells[:, fill_codes.is_code(X[*cells])] if cells.size else cells
-
-
 def wild_values(
     X: np.ndarray, label: np.ndarray, store: Store
 ) -> tuple[dict[int, int], np.ndarray]:
@@ -220,7 +203,8 @@ def wild_values(
     Returns:
         The first such column of each such row, and each column's usual limits (2, columns).
     """
-    extremes = np.array([np.fmin.reduce(X), np.fmax.reduce(X)])
+    columns = np.asfortranarray(X) if X.shape[1] <= FEW_FEATURES else X
+    extremes = np.array([np.fmin.reduce(columns), np.fmax.reduce(columns)])
     low, high = usual = _usual_limits(X, extremes, store)
     middle, width, step = (low + high) / 2, high - low, empirical.WILD_STEP
     found: dict[int, int] = {}
@@ -245,7 +229,11 @@ def _usual_limits(X: np.ndarray, extremes: np.ndarray, store: Store) -> np.ndarr
     if len(X) >= FEWEST_ROWS:
         ranked = np.sort(X[:: -(-len(X) // SAMPLED_ROWS)], axis=0)  # Gaps come last.
         given = np.count_nonzero(~np.isnan(ranked), axis=0)
-        deciles = np.array([given // 10, given - 1 - given // 10])
+        # The least and the greatest value count once, unless their copies are most of the rows.
+        copies = np.maximum((ranked == extremes[:, None]).sum(1) - 1, 0)
+        below, above = copies * (2 * copies.sum(0) < given)
+        tenth = (given - below - above) // 10
+        deciles = np.array([below + tenth, given - 1 - above - tenth])
         return np.take_along_axis(ranked, deciles, 0).astype(float)
     limits = store.extremes()[:, : X.shape[1]]
     is_outside = (extremes[0] < limits[0]).any() or (extremes[1] > limits[1]).any()

@@ -81,7 +81,12 @@ def without_rows(
                     lost.append(Scatter(shift))
                 gone = total(lost, store.features, start=gone)
         remainder, possible = scatters.pop(group).minus(gone, ranks[group], floor)
-        _expect(known or possible, key)
+        if not (known or possible):
+            _expect(all(store.parts[each].knows_its_rows for each in members), key)
+            raise ValueError(
+                "so much has been unlearned that rounding has lost the rows that would be left. "
+                "Forget the class or the task, and learn its other rows again."
+            )
         if group in ranks:
             scatters[group] = remainder
     result = replace(store, parts=parts, scatters=scatters)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcl._core.checks import whole
 from jaxcl._core.codes import rows_by_code
 from jaxcl._core.containers import LARGEST, array, checked, container
-from jaxcl.features.encoding import with_gaps_for
+from jaxcl.features.fill_codes import Code, with_gaps_for
 from jaxcl.stats.batch import RowsByPart, odd_numbers
 from jaxcl.stats.editing import NeverLearnedError
 from jaxcl.stats.store import CELL, FOLD, Store, key_of, label_of, task_of
@@ -96,7 +96,7 @@ class Sample:
         cells = {key: replace(x, X=x.X[:, order[: x.X.shape[1]]]) for key, x in self.cells.items()}
         return replace(self, cells=cells)
 
-    def with_gaps(self, codes: Collection[tuple[int, float]]) -> "Sample":
+    def with_gaps(self, codes: Collection[Code]) -> "Sample":
         """Return the rows with gaps in place of these columns' fill codes."""
         if not (codes and self.cells):
             return self

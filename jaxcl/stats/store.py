@@ -40,7 +40,9 @@ ROOM_TO_GROW = 4
 PARTS_AT_ONCE = 1024  # Pooling more in one step would take much memory.
 TINY = 1e-12  # Squares of a narrower column's deviations come near to underflowing float32.
 FAINT = 1e-30  # A smaller deviation comes near to underflowing float32 itself.
-MOST_PRINTS = 1024  # for each part. Among more rows than that, a single stray one hardly matters.
+# A part keeps the fingerprints of this many different rows. Among more, a single stray row hardly
+# matters, and it keeps only a sample. That is enough to catch a stray batch of 1% of a cell.
+MOST_PRINTS, SAMPLED_PRINTS = 1024, 128
 
 
 def key_of(task: Any, label: Any, fold: Any) -> Any:
@@ -95,6 +97,11 @@ class Part:
         return self.spread is not None or abs(self.rows) == 1
 
     @property
+    def knows_its_rows(self) -> bool:
+        """Whether it has the fingerprint of every one of its rows."""
+        return self.prints is not None and bool(self.prints[1].sum() == self.rows)
+
+    @property
     def ends(self) -> np.ndarray:
         """The only two values (2, features) that a column could take and have these moments.
 
@@ -144,24 +151,34 @@ def pooled(parts: Sequence[Part]) -> Part:
     return Part(rows, weight, typical, anchor + shift, spread_of(second, third, unit))
 
 
+def tallied(prints: np.ndarray) -> np.ndarray:
+    """Return a part's `prints`, given its rows' fingerprints, which are sorted in place."""
+    prints.sort()
+    is_new = prints[1:] != prints[:-1]
+    if is_new.all():
+        return _bounded(np.array([prints, np.ones(len(prints), np.int64)]))
+    return _bounded(np.array(np.unique(prints, return_counts=True)))
+
+
 def joined_prints(a: Part, b: Part, sign: int = 1) -> np.ndarray | None:
     """Add `b`'s fingerprints to `a`'s, or take them away. One that `a` lacks is then negative."""
     if a.prints is None or b.prints is None:
         return None
-    # A list that has been cut short says nothing of the fingerprints beyond its last.
-    known = [x.prints[0, -1] for x in (a, b) if x.prints is not None and x.prints[1].sum() < x.rows]
     prints, copies = np.concatenate([a.prints, b.prints * [[1], [sign]]], 1)
     order = prints.argsort(stable=True)
-    both = tallied(prints[order], copies[order])
-    both = both[:, : both[0].searchsorted(min(known), "right")] if known else both
-    both = both.compress(both[1], 1) if sign < 0 else both
+    prints = prints[order]
+    starts = np.concatenate([[True], prints[1:] != prints[:-1]]).nonzero()[0]
+    both = np.array([prints[starts], np.add.reduceat(copies[order], starts)])
+    # A sample says nothing of the fingerprints beyond its last.
+    if ends := [x.prints[0, -1] for x in (a, b) if x.prints is not None and not x.knows_its_rows]:
+        both = both[:, both[0] <= min(ends)]
+    both = both.compress(both[1], 1) if sign < 0 else _bounded(both, is_sample=bool(ends))
     return both if both.size else None
 
 
-def tallied(prints: np.ndarray, copies: np.ndarray) -> np.ndarray:
-    """Return the smallest of some sorted fingerprints, once each, above their summed copies."""
-    starts = np.concatenate([[True], prints[1:] != prints[:-1]]).nonzero()[0][: MOST_PRINTS + 1]
-    return np.array([prints[starts], np.add.reduceat(copies, starts)])[:, :MOST_PRINTS]
+def _bounded(prints: np.ndarray, is_sample: bool = False) -> np.ndarray:
+    is_sample |= prints.shape[1] > MOST_PRINTS
+    return prints[:, :SAMPLED_PRINTS].copy() if is_sample else prints
 
 
 def combine(a: Part, b: Part, sign: int = 1) -> tuple[Part, np.ndarray]:

@@ -22,8 +22,8 @@ from jaxcl._core.arrays import Tensor, rounded
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, relu_weights
-from jaxcl.features.encoding import Encoding, with_gaps_for, with_random_features
-from jaxcl.features.fill_codes import are_gaps
+from jaxcl.features.encoding import Encoding, with_random_features
+from jaxcl.features.fill_codes import are_gaps, is_far, with_gaps_for
 from jaxcl.stats import editing, wild
 from jaxcl.stats.batch import RowsByPart
 from jaxcl.stats.gaps import NOTHING, Gaps, Given, mean_of
@@ -36,6 +36,7 @@ from jaxcl.stats.view import View
 Weights = np.ndarray | None  # one for each task, or for each class
 
 FILL_STEPS = 1024  # A stored fill is rounded to this share of its column's range.
+TIER_SHARE = 0.01  # A fill code in fewer of the rows may be chance, and no tier of prices.
 
 _relu_weights = functools.lru_cache(1)(relu_weights)
 
@@ -197,7 +198,8 @@ class Summary:
 
     def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
         """Tell whether fill codes stand for gaps, if they are in these columns."""
-        return are_gaps(codes, *(each[columns] for each in self._given_values))
+        mean, span, with_tiers, count = (each[columns] for each in self._given_values)
+        return are_gaps(codes, mean, np.where(codes > 0, with_tiers, span), count)
 
     @property
     def resolved(self) -> Self:
@@ -226,11 +228,21 @@ class Summary:
         return replace(rest, kept=rest.kept.with_gaps(gaps), kernel=kernel)
 
     @functools.cached_property
-    def _given_values(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The mean, span and number of each column's values, without its gaps and fill codes."""
+    def _given_values(self) -> tuple[np.ndarray, ...]:
+        """Each column's mean, span, span with its tiers of prices, and number of plain values."""
         if self.kernel and (fixed := self.kernel.map):
-            return np.asarray(fixed.centre), 1 / np.asarray(fixed.gain), np.full(self.width, np.inf)
-        return self._gaps.mean_and_span(self.store)
+            span = 1 / np.asarray(fixed.gain)
+            return np.asarray(fixed.centre), span, span, np.full(self.width, np.inf)
+        mean, span, count = self._gaps.mean_and_span(self.store)
+        with_tiers, marks = span.copy(), self.encoding.fill_codes
+        tiers = [x for x, at in marks.items() if x[1] > 0 and mean[self.width + at] >= TIER_SHARE]
+        # Each is judged with the cheaper ones counted, so 9999 is a price among 9.99, 99 and 999.
+        # An instrument seldom has two positive codes, so several may lie twice as far out.
+        for column, code in sorted(tiers):
+            leeway = 2 if sum(other == column for other, _ in tiers) > 1 else 1
+            if not is_far(code, mean[column], leeway * with_tiers[column]):
+                with_tiers[column] = max(with_tiers[column], abs(code - mean[column]))
+        return mean, span, with_tiers, count
 
     def _with_map_if_due(self, kernel: KernelStats, budget: Budget) -> tuple[Self, KernelStats]:
         """Fix our `kernel`'s map if enough rows have come, and move the fills to its centre."""

@@ -153,16 +153,28 @@ def read_rows_to_predict(
     return replace(rows, has_gaps=True)
 
 
-def warn_of_fill_codes(rows: Rows, taken: np.ndarray) -> None:
-    """Say that some cells are `taken` as gaps, if any are. It has the shape of `rows.X`."""
-    if count := np.count_nonzero(taken):
-        row, column = divmod(int(taken.argmax()), taken.shape[1])
-        what = (
-            f"{rows.X[row, column]:.8g} lies far outside the column's other values. It is a fill "
-            "code, and is taken as a gap"
-        ) + (f". {count:,} cells in all hold such codes" if count > 1 else "")
-        where = f"row {row}, column {rows.schema.describe(column)}"
-        warn(FillCodeWarning(f"X, {where}: {what}.", row, column, what))
+def with_codes_as_gaps(rows: Rows, cells: np.ndarray, are_gaps: Callable | None = None) -> Rows:
+    """Return the rows with gaps in place of fill codes, and warn of those.
+
+    Args:
+        rows: The rows.
+        cells: The rows and columns (2, cells) of the codes.
+        are_gaps: Takes codes and their columns, and marks those that are gaps. By default all are.
+    """
+    if are_gaps and cells.size:
+        cells = cells[:, are_gaps(rows.X[*cells], cells[1])]
+    if not (count := cells.shape[1]):
+        return rows
+    row, column = cells[:, np.lexsort(cells[::-1])[0]].tolist()
+    what = (
+        f"{rows.X[row, column]:.8g} lies far outside the column's other values. It is a fill "
+        "code, and is taken as a gap"
+    ) + (f". {count:,} cells in all hold such codes" if count > 1 else "")
+    where = f"row {row}, column {rows.schema.describe(column)}"
+    warn(FillCodeWarning(f"X, {where}: {what}.", row, column, what))
+    X = rows.X.copy()
+    X[*cells] = np.nan
+    return replace(rows, X=X, has_gaps=True)
 
 
 def expects_only_numbers(schema: Schema | None, encoding: Encoding | None, options: Any) -> bool:
@@ -266,7 +278,7 @@ def _checked(rows: Rows, options: Any) -> Rows:
             found, advice = "NaN", "To take gaps, set missing='impute'"
         place = f"row {row}, column {rows.schema.describe(column)}"
         raise ColumnsError(f"X holds {found} in {place}. {advice}.", faults)
-    warn_of_fill_codes(rows, codes)
     # Rows are hashed by their bits, so every gap must be the same NaN.
-    gaps = np.isnan(X) | codes
-    return replace(rows, X=np.where(gaps, np.nan, X), has_gaps=bool(gaps.any()))
+    gaps = np.isnan(X)
+    rows = replace(rows, X=np.where(gaps, np.nan, X), has_gaps=bool(gaps.any()))
+    return with_codes_as_gaps(rows, np.argwhere(codes).T) if codes.any() else rows

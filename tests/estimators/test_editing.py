@@ -150,12 +150,22 @@ def test_a_large_cell_has_bounded_fingerprints_that_catch_a_repeated_batch():
     for some in np.split(np.arange(30_000)[::-1], [1, 50, 20_000]):
         backwards.partial_fit(rows[some], y[some])
     for ours, theirs in zip(*(x.state_.store.ordered for x in (model, backwards)), strict=True):
-        assert ours.prints.shape == (2, 1024)
+        assert ours.prints.shape == (2, 128)
         assert_array_equal(ours.prints, theirs.prints)
     model.unlearn(rows[:20_000], y[:20_000]).partial_fit(rows[:9000], y[:9000])
-    model.unlearn(rows[8000:9000], y[8000:9000]).unlearn(rows[-30:], y[-30:])
+    model.unlearn(rows[8000:9000], y[8000:9000]).unlearn(rows[-300:], y[-300:])
     with refused(model, "never learned"):
-        model.unlearn(rows[-30:], y[-30:])
+        model.unlearn(rows[-300:], y[-300:])
+
+
+@pytest.mark.filterwarnings("ignore:.*lies far outside")
+def test_rows_that_were_learned_are_never_said_not_to_be():
+    rows = np.exp(2.5 * np.random.default_rng(0).normal(size=(2000, 4)))
+    y = rows[:, 0] * rows[:, 1] > 1
+    model = ContinualClassifier().fit(rows, y)
+    with pytest.raises(ValueError, match="rounding has lost"):
+        for some in np.split(np.arange(1990), 199):
+            model.unlearn(rows[some], y[some])
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")

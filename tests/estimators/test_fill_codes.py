@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcl import ContinualClassifier
-from jaxcl._host.notices import FillCodeWarning
+from jaxcl._host.notices import FillCodeWarning, WildRowWarning
 from jaxcl.stats import kernel
 from tests.answers import assert_same_answers, reloaded
 from tests.estimators.samples import blobs
@@ -62,7 +62,7 @@ def test_the_batch_that_fixes_the_kernels_map_may_hold_codes(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("code", [999, -999.9, -99999, 99999999, -32768, 32767, 9.96921e36])
+@pytest.mark.parametrize("code", [999, -99999.9, -(2**31), 99999999, -32768, 32767, 9.96921e36])
 def test_each_code_is_a_gap_and_gets_one_notice(code, dtype):
     rows = np.where(CODED, code, X).astype(dtype)
     with pytest.warns(FillCodeWarning, match=f"{CODED.sum()} cells") as caught:
@@ -145,3 +145,29 @@ def test_an_unlearned_code_leaves_no_trace():
     model = fitted(X).partial_fit(row, [0], task=0).unlearn(row, [0], 0)
     assert model.state_.encoding.indicators == ()
     assert_same(model, X, fitted(X), X)
+
+
+@pytest.mark.parametrize(
+    "tiers", [[9.99, 99, 999], [9.99, 49, 99, 999, 9999], [99.99, 199, 499, 999.99, 9999.99]]
+)
+@pytest.mark.filterwarnings("error:.*is a fill code", "ignore:.*outside the column's usual")
+def test_tiers_of_prices_stay_prices(tiers):
+    price = np.resize(tiers, 600)
+    rows, is_dearest = np.c_[price, X[:, 1:]], price == max(tiers)
+    assert ContinualClassifier("discriminant").fit(rows, is_dearest).score(rows, is_dearest) == 1
+
+
+def test_two_far_codes_of_one_column_are_both_gaps():
+    rows = np.where(CODED, np.resize([999, 9999], (600, 1)), X)
+    assert_same(fitted(rows), rows, fitted(GAPPY, missing="impute"), GAPPY)
+
+
+def test_a_code_with_decimals_is_unlearned_in_either_precision():
+    rows = np.where(CODED, -999.9, X)
+    model = fitted(rows).unlearn(rows[~FIRST].astype(np.float32), Y[~FIRST], TASK[~FIRST])
+    assert_same(model, np.asfortranarray(rows), fitted(GAPPY, FIRST, missing="impute"), GAPPY)
+
+
+def test_a_far_value_in_many_rows_is_named_though_it_is_no_code():
+    with pytest.warns(WildRowWarning, match="-5000 lies far outside"):
+        fitted(np.where(CODED, -5000, X))

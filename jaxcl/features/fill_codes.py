@@ -30,7 +30,7 @@ SPANS_IF_POSITIVE, SPANS_IF_NEGATIVE = 12, 2.5
 LEAST_SPAN = 1 / 16  # as a share of the mean: 999 is not far from 1013, however steady that is
 FEWEST_VALUES = 10  # to judge a positive code by
 
-NUMBERS_AT_ONCE = 2**15  # They fit the processor's cache.
+NUMBERS_AT_ONCE = 2**16  # They fit the processor's cache.
 FEW_NUMBERS = 64  # Python searches so few more quickly than NumPy does.
 # For each pattern of a float32's first 16 bits, whether a size begins with it.
 _BEGINS_A_SIZE = np.isin(np.arange(2**16), SIZES.astype(np.float32).view(np.uint32) >> 16)
@@ -75,7 +75,8 @@ def find_fill_codes(X: np.ndarray) -> np.ndarray:
             if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
                 sizes = np.abs(some, dtype=np.float32)
                 large = (sizes >= SMALLEST).nonzero()[0]
-                found.append(start + large[_BEGINS_A_SIZE.take(sizes[large].view(np.uint32) >> 16)])
+                first_bits = sizes.take(large).view(np.uint32) >> 16
+                found.append(start + large[_BEGINS_A_SIZE.take(first_bits)])
     if not any(map(len, found)):
         return np.zeros((2, 0), int)
     cells, order = np.concatenate(found), "F" if np.isfortran(X) else "C"

@@ -163,9 +163,8 @@ def test_rows_that_were_learned_are_never_said_not_to_be():
     rows = np.exp(2.5 * np.random.default_rng(0).normal(size=(2000, 4)))
     y = rows[:, 0] * rows[:, 1] > 1
     model = ContinualClassifier().fit(rows, y)
-    with pytest.raises(ValueError, match="rounding has lost"):
-        for some in np.split(np.arange(1990), 199):
-            model.unlearn(rows[some], y[some])
+    with pytest.raises(ValueError, match="so much has been unlearned that rounding"):
+        [model.unlearn(rows[some], y[some]) for some in np.split(np.arange(1990), 199)]
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")

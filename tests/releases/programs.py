@@ -101,8 +101,9 @@ def classify_table(**options):
 
 
 def classify_with_a_wild_row():
+    """The release had -9999, which is now a fill code. -9998 puts the row in the same fold."""
     X, y, task = blobs(360, 0)
-    X[200, 2] = -9999
+    X[200, 2] = -9998
     return answers(ContinualClassifier().fit(X, y, task), blobs(QUERIES, 5)[0])
 
 

@@ -17,14 +17,14 @@ CASES = [
     for path in RECORDS
     for name, expected in json.loads(path.read_text()).items()
 ]
-# CHANGELOG.md says why these programs' numbers have moved. Their labels have not.
-ONLY_LABELS = {"continual, wild row", "continual, kernel with its map fixed"}
+# A fixed map's scales are now rounded, which moves these probabilities by up to 0.013.
+MOVED = {"continual, kernel with its map fixed": ("predict_proba", "predict_proba, with ids")}
 
 
 @pytest.mark.filterwarnings("ignore:.*lies far outside")
 @pytest.mark.parametrize(("name", "expected"), CASES)
 def test_answers_are_those_of_the_release(name, expected):
     program, arguments = PREDICTIONS[name]
-    if name in ONLY_LABELS:
-        expected = {x: expected[x] for x in ("classes_", "counts_", "rule", "predict")}
-    assert_same_answers(program(**arguments), expected)
+    found, moved = program(**arguments), MOVED.get(name, ())
+    assert_same_answers(found, {x: expected[x] for x in expected if x not in moved})
+    assert_same_answers(found, {x: expected[x] for x in moved}, tolerance=0.015)

@@ -32,7 +32,7 @@ from jaxcl.tables.batch import Batch
 from jaxcl.tables.rows import Rows, check_encodings
 from jaxcl.tables.schema import Schema
 
-Spellings = Mapping[tuple[Id, Id, str], int]  # how many cells each task and class has of each
+Spellings = Mapping[tuple[Id, Id, str], int]  # counts of cells, by task, class and spelling
 Codes = Collection[Code]
 
 

@@ -144,7 +144,7 @@ def _classifier(
     store = _store(state["store"], tensors)
     kept = _sample(state["keep_rows"], _under("kept.", tensors))
     summary = columns.width, count, seed, _encoding(state), store, kept, kernel
-    marked = (frozenset(state[name]) for name in ("declared", "grouped", "rearranged"))
+    marked: Any = (frozenset(state[name]) for name in ("declared", "grouped", "rearranged"))
     learned = ContinualState(*summary, columns, state["tasks"], state["classes"], *marked)
     learned = learned.without_stale_limits()
 

@@ -99,5 +99,5 @@ def test_telemetry_is_off_unless_the_user_chose(given, monkeypatch):
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
     if given is None:
         monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
-    sentences.SentenceEncoder(sentences.DEFAULT_MODEL)
+    sentences.SentenceEncoder(sentences.SentenceFiles(sentences.DEFAULT_MODEL, None), True)
     assert os.environ["ORT_DISABLE_TELEMETRY"] == (given or "1")

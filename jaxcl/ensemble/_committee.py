@@ -226,16 +226,15 @@ class Rehearsed(Learner):
     def step(self, state: RehearsedState, row: Row) -> tuple[RehearsedState, Any]:
         """Learn the row, and then the other side's mean row. See `Learner.step`."""
         is_first = row.agreement[-1] > 0  # The bias always votes for the first side.
-        is_own, prior_rows = (
-            jnp.stack([is_first, ~is_first]),
-            cast_like(self.prior_rows, state.means),
-        )
+        prior_rows = cast_like(self.prior_rows, state.means)
         own, other = jnp.where(is_first, state.counts, state.counts[::-1])
         spill = jnp.maximum((row.agreement.size - 1) ** -0.5, 1 / (own + 1))
         weight = row.weighted(spill * jnp.minimum(1, (other + prior_rows) / (own + prior_rows)))
+        other_mean = jnp.where(is_first, state.means[1], state.means[0])
         inner, info = self.learner.step(state.inner, row)
-        inner, _ = self.learner.step(inner, Row(jnp.where(is_first, *state.means[::-1]), weight))
+        inner, _ = self.learner.step(inner, Row(other_mean, weight))
 
+        is_own = jnp.stack([is_first, ~is_first])
         added = row.weighted(is_own.astype(own.dtype))
         counts = jnp.where(is_own, cast_like(self.memory, own), 1) * state.counts + added
         rates = (added / (counts + prior_rows))[:, None]

@@ -196,23 +196,22 @@ class OnlineClassifier(RiverClassifier):
         return self._accuracy(self.predict(X), y, sample_weight)
 
     @update
-    def learn_one(self, x: Mapping[Any, Any], y: Any, w: float = 1.0) -> None:
+    def learn_one(self, x: Mapping[Any, Any], y: Any, w: float | None = None) -> None:
         """Learn the next row of the stream.
 
         Args:
             x: A dict from the columns' names to their values. A new name adds a column.
             y: The row's label.
-            w: The row's weight, from 0 to 1,000. An ordinary row has 1, and at 0 it is passed over.
+            w: The row's weight, from 0 to 1,000. By default it is 1. At 0 the row is passed over.
         """
         options, state, batches = self._to_learn()
         y, labels = ids.plain(y, "y"), state.numbers if state else {}
         if y not in labels or type(y) is not type(next(iter(labels))):
             read_batch(self, 1, [y], known_classes=labels)  # Only a new label needs its checks.
         row = read_dict(x, *_known_columns(state), options, sparse=options.sparse, grow=True)
-        if weight := WEIGHT.check("w", w):
+        if weight := 1 if w is None else WEIGHT.check("w", w):
             row, sums = without_fill_codes(row, state.sums if state else NO_SUMS, learn=True)
-            state = options._ready(state, row, [y]).with_row(row.X, y, weight)
-            self._commit(quick_replace(state, sums=sums), batches)
+            self._commit(options._ready(state, row, [y]).with_row(row.X, y, weight, sums), batches)
 
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """Return the label of one row, given as a dict, or None if nothing has been learned."""

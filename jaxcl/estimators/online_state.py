@@ -188,10 +188,11 @@ class OnlineState(FeatureLayout):
             stream = PackedStream(online.grow(old, columns, classes, used * is_wider), stream.log)
         return replace(state, numbers=numbers, stream=stream)
 
-    def with_row(self, X: np.ndarray, label: Id, weight: float) -> "OnlineState":
-        """Return the state after one more row (1, width), for which it has room."""
+    def with_row(self, X: np.ndarray, label: Id, weight: float, sums: ColumnSums) -> "OnlineState":
+        """Return the state after one more row (1, width). It must have room, and be in `sums`."""
         state, X = self._with_near_origin(X).centred_to_learn(X)
-        return quick_replace(state, stream=state.stream.with_row(X[0], self.numbers[label], weight))
+        stream = state.stream.with_row(X[0], self.numbers[label], weight)
+        return quick_replace(state, stream=stream, sums=sums)
 
     def with_rows(self, X: np.ndarray, y: np.ndarray) -> tuple["OnlineState", np.ndarray]:
         """Return the state after some rows, and the class that was predicted for each, or -1."""
@@ -207,7 +208,7 @@ class OnlineState(FeatureLayout):
     def _with_near_origin(self, X: np.ndarray) -> "OnlineState":
         """If a check is due, measure from the next row X any column that is losing its digits."""
         rows = self.stream.log.rows
-        if rows != _next_check(rows) or self.settings.fixed_scales:
+        if rows % FIRST_CHECK or rows != _next_check(rows) or self.settings.fixed_scales:
             return self
         stream, row, used = self.stream.state, self._placed(X)[0], len(self.origin)
         scales, offsets = stream.members.columns.scales, (row - self.origin).astype(np.float32)

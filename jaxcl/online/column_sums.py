@@ -9,7 +9,7 @@ from jaxcl._core.containers import array, container
 from jaxcl._core.padding import padded
 from jaxcl.features import fill_codes
 
-LARGEST_SUM = 1e100
+POWERS, LARGEST_SUM = np.arange(4.0), 1e100
 
 
 @container
@@ -23,6 +23,8 @@ class ColumnSums:
 
     def extended(self, X: np.ndarray, has_gaps: bool) -> Self:
         """Return the sums with more rows, which may have more columns. NaN is left out."""
+        if X.shape == (1, len(self.sums)) and not has_gaps:  # One row cannot afford many calls.
+            return type(self)(self.sums + X.T**POWERS)
         X, count = X.astype(float, copy=False), np.full(X.shape[1], len(X))
         if has_gaps:
             X, count = np.nan_to_num(X), count - np.isnan(X).sum(0)

@@ -17,8 +17,7 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
-from jaxcl.features.fill_codes import codes_in, find_fill_codes, with_gaps_for
-from jaxcl.online.column_sums import ColumnSums
+from jaxcl.features.fill_codes import ColumnSums, codes_in, find_fill_codes, with_gaps_for
 from jaxcl.online.columns import LONGEST_WINDOW
 from jaxcl.online.packed import PackedStream
 from jaxcl.tables.rows import Rows, check_encodings, with_codes_as_gaps
@@ -237,7 +236,7 @@ def without_fill_codes(rows: Rows, sums: ColumnSums, learn: bool) -> tuple[Rows,
 
     To `learn`, the rows' other values first join the sums, which are also returned.
     """
-    X = rows.X[:, : rows.schema.count]  # The rest are embeddings.
+    X = rows.X[:, : rows.schema.count] if rows.schema.text else rows.X  # without embeddings
     cells = find_fill_codes(X)
     if learn:
         others = with_gaps_for(codes_in(X, cells), X) if cells.size else X

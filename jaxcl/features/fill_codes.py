@@ -9,11 +9,13 @@ also `is_far` from its column's other values. Both tests work on NumPy's and JAX
 """
 
 from collections.abc import Iterable
+from typing import Any, Self
 
 import numpy as np
 
 from jaxcl._core.arrays import Tensor, namespace
-from jaxcl._core.containers import LARGEST
+from jaxcl._core.containers import LARGEST, array, container
+from jaxcl._core.padding import padded
 
 Code = tuple[int, float]  # a column, and a fill code that it holds
 
@@ -21,7 +23,7 @@ Code = tuple[int, float]  # a column, and a fill code that it holds
 _SIZES = [10**digits - 1 for digits in range(3, 10)] + [32767, 32768, 65535, 2**31 - 1, 2**31]
 _SIZES += [999.9, 999.99, 9999.9, 9999.99, 99999.9, 99999.99, 999999.9]
 SIZES = np.union1d(_SIZES, np.array(_SIZES, np.float32))  # They may have come as float32.
-SMALLEST, SIZE_SET = float(SIZES[0]), frozenset(SIZES.tolist())
+SMALLEST, CODES = float(SIZES[0]), frozenset(np.r_[SIZES, -SIZES].tolist())
 NETCDF = (9.9e36, 1e37)  # netCDF's code, 9.96921e36, lies between these however it was printed.
 
 # How many spans from the mean a code must lie. For a Gaussian column these are 24 and 5 standard
@@ -29,6 +31,7 @@ NETCDF = (9.9e36, 1e37)  # netCDF's code, 9.96921e36, lies between these however
 SPANS_IF_POSITIVE, SPANS_IF_NEGATIVE = 12, 2.5
 LEAST_SPAN = 1 / 16  # as a share of the mean: 999 is not far from 1013, however steady that is
 FEWEST_VALUES = 10  # to judge a positive code by
+POWERS, LARGEST_SUM = np.arange(4.0), 1e100
 
 NUMBERS_AT_ONCE = 2**16  # They fit the processor's cache.
 FEW_NUMBERS = 64  # Python searches so few more quickly than NumPy does.
@@ -69,7 +72,7 @@ def are_gaps(codes: Tensor, mean: np.ndarray, span: np.ndarray, count: np.ndarra
 def find_fill_codes(X: np.ndarray) -> np.ndarray:
     """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
     flat, found = X.ravel("A"), []
-    if len(flat) > FEW_NUMBERS or not SIZE_SET.isdisjoint(np.abs(flat).tolist()):
+    if len(flat) > FEW_NUMBERS or not CODES.isdisjoint(flat.tolist()):
         for start in range(0, len(flat), NUMBERS_AT_ONCE):
             some = flat[start : start + NUMBERS_AT_ONCE]
             if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
@@ -100,3 +103,35 @@ def with_gaps_for(codes: Iterable[Code], X: np.ndarray) -> np.ndarray:
     for column, code in codes:
         X[holds(X[:, column], code), column] = np.nan
     return X
+
+
+@container
+class ColumnSums:
+    """For each column, the sums of the powers 0 to 3 of the values that are neither gaps nor codes.
+
+    A stream judges its codes by these. Its scales cannot serve: once they had learned a code, it
+    would no longer seem far.
+    """
+
+    sums: np.ndarray = array(None, 4, low=-LARGEST_SUM, high=LARGEST_SUM)  # (columns, powers)
+
+    def extended(self, X: np.ndarray, has_gaps: bool) -> Self:
+        """Return the sums with more rows, which may have more columns. NaN is left out."""
+        if X.shape == (1, len(self.sums)) and not has_gaps:  # One row cannot afford many calls.
+            return type(self)(self.sums + X.T**POWERS)
+        X, count = X.astype(float, copy=False), np.full(X.shape[1], len(X))
+        if has_gaps:
+            X, count = np.nan_to_num(X), count - np.isnan(X).sum(0)
+        squares = X * X
+        new = np.array([count, X.sum(0), squares.sum(0), np.einsum("rc,rc->c", squares, X)]).T
+        new[: len(self.sums)] += self.sums
+        return type(self)(new)
+
+    def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
+        """Tell whether fill codes stand for gaps, if they are in these columns."""
+        count, *sums = padded(self.sums, max(len(self.sums), np.max(columns) + 1))[columns].T
+        mean, square, cube = sums / np.maximum(count, 1)
+        # A smaller variance would be mostly rounding, and `is_far` heeds none that small.
+        variance = np.maximum(square - mean**2, (LEAST_SPAN / 2 * mean) ** 2)
+        lean = (cube - 3 * mean * square + 2 * mean**3) / np.where(variance > 0, variance, 1)
+        return are_gaps(codes, mean, np.hypot(2 * variance**0.5, lean), count)

@@ -19,10 +19,10 @@ from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
+from jaxcl.features.fill_codes import ColumnSums
 from jaxcl.files.disk_format import Contents
 from jaxcl.files.legacy_simplex import simplex_state
 from jaxcl.files.walker import Tensors, container_named, take_tensor
-from jaxcl.online.column_sums import ColumnSums
 from jaxcl.online.error_log import ErrorLog
 from jaxcl.online.packed import StoredStream
 from jaxcl.selection.choice import Extent, Selection

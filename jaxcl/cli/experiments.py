@@ -1,4 +1,4 @@
-"""The four experiments of `jaxcl demo`, on data that needs no download.
+"""The five experiments of `jaxcl demo`, on data that needs no download.
 
 Every figure is measured on rows that the model had not learned when it predicted them.
 """
@@ -17,12 +17,13 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits, make_moons
 from sklearn.model_selection import train_test_split
 
-from jaxcl import ContinualClassifier, OnlineClassifier, ensemble, plots
+from jaxcl import ContinualClassifier, OnlineClassifier, ensemble, lp, plots
 from jaxcl._host.terminal import progress, say
 from jaxcl.cli.findings import Section, print_section
 from jaxcl.cli.models import start_jax
 from jaxcl.evaluation import Task, accuracy_matrix, baselines, mistakes, simulations
 
+SERIES, DAYS, KEPT_DAYS, LEVELS = 500, 500, 80, (0.1, 0.9)
 TASKS, MISLABELLED, TRUSTED_ROWS = 9, (1, 4, 7), 100
 USERS, STEPS, WINDOW, BROKEN = 2000, 150, 20, 0.4
 BETAS, RATES = (0.5, 0.7, 0.8, 0.9, 0.95), (0.05, 0.1, 0.2, 0.4, 0.8)  # for the users' rivals
@@ -31,6 +32,36 @@ MEMORIES, NEIGHBOURS = (25, 50, 100, 200, 400), 5  # for the stream's rival
 DIGITS = train_test_split(*load_digits(return_X_y=True), random_state=0)
 
 Experiment = tuple[Section, Callable[[Axes], Any]]  # a table, and a function that draws a picture
+
+
+def _linear_programs() -> Experiment:
+    """Put an interval round a forecast that drifts, by solving a quantile regression every day."""
+    random, days = np.random.default_rng(0), np.arange(DAYS)
+    forecast = 100 + 25 * np.sin(days / 12 + random.uniform(0, 7, (SERIES, 1)))
+    noise = random.normal(size=forecast.shape) * (forecast - 60) / 10
+    y = forecast * (1 + 0.15 * np.sin(days / 160) ** 2) + noise
+    X, later = np.stack([np.ones_like(y), forecast], -1), slice(KEPT_DAYS, None)
+    rolling, frozen = [], []
+    for level in LEVELS:
+        rows = lp.Rows(X, y, below=level, above=1 - level)
+        run = lp.simulate(lp.Program(np.zeros(2)), rows, KEPT_DAYS, snapshots_every=KEPT_DAYS)
+        rolling.append(np.asarray(run.scores))
+        frozen.append((X * np.asarray(run.snapshots)[:, :1]).sum(2))
+    intervals = {"solved again every day": rolling, f"frozen at day {KEPT_DAYS}": frozen}
+    held = {name: ((low <= y) & (y <= high))[:, later] for name, (low, high) in intervals.items()}
+
+    def draw(ax: Axes) -> None:
+        for name, (low, high) in intervals.items():
+            ax.fill_between(days[later], low[0, later], high[0, later], alpha=0.4, label=name)
+        ax.plot(days[later], y[0, later], "k.", markersize=2, label="one series' outcomes")
+        ax.set(xlabel="day", ylabel="outcome")
+        ax.margins(x=0, y=0.2)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.legend(frameon=False, fontsize="small", ncols=3, loc="upper center")
+
+    title = f"{len(LEVELS) * y.size:,} linear programs: rolling quantile regression"
+    shares = [(name, own.mean()) for name, own in held.items()]
+    return Section(title, ["", "outcomes in the 80% interval"], shares), draw
 
 
 def _new_classes() -> Experiment:
@@ -143,13 +174,14 @@ def run(figure: Path) -> None:
     """Run the experiments side by side, print their tables, and draw their pictures in one file."""
     start_jax()
     say("Compiling and running; this takes under a minute the first time.")
-    experiments = (_new_classes, _task_weights, _users, _drift)
+    experiments = (_linear_programs, _new_classes, _task_weights, _users, _drift)
     with progress() as bars, ThreadPoolExecutor() as pool:  # They mostly wait for the compiler.
         running = pool.map(operator.call, experiments)
         results = list(bars.track(running, len(experiments), description="Experiments"))
 
-    drawing = Figure(figsize=(11, 7), layout="constrained")
-    for (table, draw), ax in zip(results, drawing.subplots(2, 2).flat, strict=True):
+    drawing = Figure(figsize=(11, 9.5), layout="constrained")
+    panels = drawing.subplot_mosaic("AA;BC;DE", height_ratios=[3, 4, 4]).values()
+    for (table, draw), ax in zip(results, panels, strict=True):
         print_section(table)
         draw(ax)
         ax.set_title(table.title, loc="left", fontsize="medium", fontweight="bold")

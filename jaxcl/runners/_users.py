@@ -14,7 +14,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from jaxcl import ensemble, ist, sharding
+from jaxcl import ensemble, ist, lp, sharding
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import on_host
 from jaxcl._host import disk, terminal
@@ -39,10 +39,12 @@ class UserResults(NamedTuple):
 
     Attributes:
         weights: The last weights (users, experts), or an ensemble's (users, contrasts, experts).
+            For linear programs, the last solution (users, variables).
         errors: The share of rows (users,) that were predicted wrongly before they were learned. A
-            tie counts as a guess.
+            tie counts as a guess. For linear programs, the mean cost of a row at the solution from
+            before it entered, which is infinite if that solution ever broke a streamed constraint.
         pivots: The mean number of pivots for a row (users,). An ensemble counts none, and has NaN.
-        status: The `ist.Status` or `ensemble.Status` flags (users,).
+        status: The `Status` flags of the module that ran (users,).
     """
 
     weights: np.ndarray
@@ -68,7 +70,8 @@ def simulate_users(
     Args:
         stream: A pure JAX function that draws one user's rows from a random key. If it returns
             agreements (steps, experts), they go to `ist.simulate`. If it returns a pair of votes
-            and labels, they go to `ensemble.simulate`.
+            and labels, they go to `ensemble.simulate`. If it returns `lp.Rows` whose `a` is
+            (steps, variables), they go to `lp.simulate`.
         users: The number of users.
         seed: Each user's key is made from this and the user's number. The default is 0.
         chunk: The number of users in memory at a time. The default is 4,096.
@@ -76,7 +79,8 @@ def simulate_users(
             A folder that holds another run is refused. By default nothing is written.
         mesh: Devices to share each chunk among, from `sharding.mesh`. By default one is used.
         progress: Whether to show a progress bar, if standard error is a terminal. By default, yes.
-        **options: Passed to that `simulate`, the same for all users. An ensemble needs `classes`.
+        **options: Passed to that `simulate`, the same for all users. An ensemble needs `classes`,
+            and linear programs need `program` and `window`.
 
     Returns:
         The `UserResults`, as NumPy arrays.
@@ -99,7 +103,7 @@ def simulate_users(
         return stream(jax.random.fold_in(jax.random.key(seed), number))
 
     def user(_: None, number: Array) -> UserResults:
-        return _simulate_one(jax.tree.map(lambda leaf: leaf[None], draw(number)), options)
+        return _simulate_one(jax.tree.map(lambda x: jnp.expand_dims(x, 0), draw(number)), options)
 
     program = jax.jit(functools.partial(sharding.map_batch, user, mesh, None))
 
@@ -126,6 +130,12 @@ def _simulate_one(rows: Any, options: dict[str, Any]) -> UserResults:
     """Simulate one user, whose rows have a first axis of length one."""
     run: Any
     error: Any  # Here the results are JAX's arrays.
+    if isinstance(rows, lp.Rows):
+        run = lp.simulate(**{"program": None} | options, rows=rows)
+        excess = run.scores - rows.b
+        costs = jnp.where(excess > 0, rows.above, -rows.below) * excess
+        error = costs.sum(where=excess != 0) / costs.size  # An infinite slope times zero is NaN.
+        return UserResults(run.x[0], error, run.pivots.mean(), run.status[0])
     if isinstance(rows, tuple | list):
         require("classes" in options, "for votes and labels, give the number of classes")
         run, y = ensemble.simulate(*rows, **options), rows[1]

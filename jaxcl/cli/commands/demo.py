@@ -1,4 +1,4 @@
-"""`jaxcl demo`. Its four experiments are in `jaxcl.cli.experiments`."""
+"""`jaxcl demo`. Its five experiments are in `jaxcl.cli.experiments`."""
 
 import os
 from pathlib import Path
@@ -10,9 +10,10 @@ from typer import Option
 def demo(
     figure: Annotated[Path, Option(help="The picture to write.")] = Path("jaxcl-demo.png"),
 ) -> None:
-    """Run four short experiments, and draw their results.
+    """Run five short experiments, and draw their results.
 
-    They show new classes, task weights, 2,000 users and a drifting stream. Nothing is downloaded.
+    They show a stream of linear programs, new classes, task weights, 2,000 users and a drifting
+    stream. Nothing is downloaded.
 
     Example: jaxcl demo --figure demo.png
     """

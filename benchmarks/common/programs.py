@@ -103,7 +103,8 @@ def error(program, optimum, x, objective=None):
     hard = slope == inf
     loss = slope[~hard] @ abs(excess[~hard])
     objectives = np.array([cost @ x + loss, optimum if objective is None else objective])
-    gaps = abs(objectives - optimum) / max(abs(optimum), 1)
+    # An optimum of zero may be what is left of large terms, which no solver can cancel exactly.
+    gaps = abs(objectives - optimum) / max(abs(optimum), 1, 1e-3 * slope[~hard] @ abs(b[~hard]))
     breaches = (abs(excess) / np.maximum(abs(a) @ abs(x), 1))[hard]
     outside = np.maximum(lower - x, x - upper) / np.maximum(abs(x), 1)
     return np.max(np.r_[gaps, breaches, outside])

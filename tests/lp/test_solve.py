@@ -144,7 +144,7 @@ WRONG_SHAPES = {
     "lower": lambda: lp.solve(lp.Program(ONES[0], lower=np.zeros(4))),
     "A_ub": lambda: lp.linprog(ONES[0], ONES.T, np.ones(3)),
     "b_ub": lambda: lp.linprog(ONES[0], ONES, np.ones(3)),
-    "b_eq": lambda: lp.linprog(ONES[0], A_eq=ONES),
+    "A_eq": lambda: lp.linprog(ONES[0], A_eq=ONES),
     "bounds": lambda: lp.linprog(ONES[0], bounds=[(0, 1)] * 4),
     "window": lambda: lp.simulate(lp.Program(ONES[0]), lp.Rows(ONES[None], 0, 1, 1)),
     "valid": lambda: lp.simulate(lp.Program(ONES[0]), lp.Rows(ONES[None], 0, 1, 1), 2, ONES[0]),

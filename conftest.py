@@ -33,7 +33,7 @@ GROUPS = {
     "default flags": "test_default_flags",
     "ensemble": "ensemble|personal|committee|gated|signed|expert|users",
     "oscl": "oscl|spca|weight|estimators/test_rules|mathematics",
-    "simplex": r"\bist/|tableau|runners|meshes|platforms|devices",
+    "simplex": r"\bist/|\blp\b|tableau|runners|meshes|platforms|devices",
     "online": "online|stream|drift",
     "rules": r"\brules\b",
 }

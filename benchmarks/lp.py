@@ -90,6 +90,7 @@ def cold(arguments):
     for variables, rows, from_zero in COLD[: arguments.sizes]:
         count = min(1000, 800_000 // (variables * rows))
         given = programs.dense(count, rows, variables, from_zero)
+        jax.clear_caches()  # Or a shape that came before would seem to compile in no time.
         call, compiling = harness.compiled(lp.linprog, *jax.device_put(given))
         best = highs_peers.fastest(highs_peers.COLD, *(x[: max(count // 20, 1)] for x in given))
         peer = functools.partial(highs_peers.COLD[best], *given)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import ensemble, features, ist, online, oscl, rules, stats
+from jaxcl import ensemble, features, ist, lp, online, oscl, rules, stats
 from jaxcl._core.batching import fused
 from jaxcl.rules.registry import FAMILIES
 
@@ -52,6 +52,12 @@ HOT_PATHS = {
         jax.value_and_grad(lambda rows: ist.simulate(rows, 3, history=False).objective.sum()),
         STREAMS,
     ),
+    "lp and its gradient": (
+        jax.value_and_grad(
+            lambda a: lp.simulate(lp.Program(ROWS[0], upper=2), lp.Rows(a, 1, 1, 2), 3).scores.sum()
+        ),
+        STREAMS,
+    ),
     "fast-ist": (
         lambda rows: (
             ist.simulate(rows, 3, max_pivots=4, method="published", gate=ist.Gate(2)).scores
@@ -88,7 +94,7 @@ HOT_PATHS = {
 def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
     # The learners must also work for people who have forbidden implicit broadcasting.
-    is_learner = re.search("ist|ensemble|online", name)
+    is_learner = re.search("ist|lp|ensemble|online", name)
     with jax.numpy_rank_promotion("raise" if is_learner else "allow"):
         exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
     text = exported.mlir_module()

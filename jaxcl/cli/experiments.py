@@ -23,7 +23,7 @@ from jaxcl.cli.findings import Section, print_section
 from jaxcl.cli.models import start_jax
 from jaxcl.evaluation import Task, accuracy_matrix, baselines, mistakes, simulations
 
-SERIES, DAYS, KEPT_DAYS, LEVELS = 500, 500, 80, (0.1, 0.9)
+SERIES, DAYS, KEPT_DAYS, LEVELS = 200, 500, 80, (0.1, 0.9)
 TASKS, MISLABELLED, TRUSTED_ROWS = 9, (1, 4, 7), 100
 USERS, STEPS, WINDOW, BROKEN = 2000, 150, 20, 0.4
 BETAS, RATES = (0.5, 0.7, 0.8, 0.9, 0.95), (0.05, 0.1, 0.2, 0.4, 0.8)  # for the users' rivals
@@ -39,7 +39,7 @@ def _linear_programs() -> Experiment:
     random, days = np.random.default_rng(0), np.arange(DAYS)
     forecast = 100 + 25 * np.sin(days / 12 + random.uniform(0, 7, (SERIES, 1)))
     noise = random.normal(size=forecast.shape) * (forecast - 60) / 10
-    y = forecast * (1 + 0.15 * np.sin(days / 160) ** 2) + noise
+    y = forecast * (1 + 0.12 * days / DAYS) + noise
     X, later = np.stack([np.ones_like(y), forecast], -1), slice(KEPT_DAYS, None)
     rolling, frozen = [], []
     for level in LEVELS:

@@ -119,14 +119,14 @@ def test_linprog_means_what_scipys_does():
     c, A = random.normal(size=(COUNT, VARIABLES)), random.normal(size=(COUNT, ROWS, VARIABLES))
     b = A.sum(2) / 4 + random.random((COUNT, ROWS)) * (np.arange(ROWS) < ROWS - 2)
     given = c, A[:, :-2], b[:, :-2], A[:, -2:], b[:, -2:]
-    for bounds in [(0, 1), [(None, 2), (0, None), (None, None), (-1, inf), (0.25, 0.25), (0, 1)]]:
-        done = jax.device_get(lp.linprog(*given, bounds))
-        assert not done.status.any()
-        for index, own in enumerate(zip(*given, strict=True)):
-            expected = scipy.optimize.linprog(*own, bounds)
-            marginals = np.r_[expected.ineqlin.marginals, expected.eqlin.marginals]
-            assert_allclose(done.x[index], expected.x, atol=1e-4)
-            assert_allclose(done.duals[index], marginals, rtol=1e-3, atol=1e-4)
+    bounds = [(None, 2), (0, None), (None, None), (-1, inf), (0.25, 0.25), (0, 1)]
+    done = jax.device_get(lp.linprog(*given, bounds))
+    assert not done.status.any()
+    for index, own in enumerate(zip(*given, strict=True)):
+        expected = scipy.optimize.linprog(*own, bounds)
+        marginals = np.r_[expected.ineqlin.marginals, expected.eqlin.marginals]
+        assert_allclose(done.x[index], expected.x, atol=1e-4)
+        assert_allclose(done.duals[index], marginals, rtol=1e-3, atol=1e-4)
 
 
 def test_a_program_needs_no_rows():

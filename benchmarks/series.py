@@ -1,7 +1,9 @@
 """`QuantileEnsemble` at work: a five-year backtest beside HiGHS, and one day of many series."""
 
+import itertools
 import tempfile
 import time
+import tracemalloc
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +11,13 @@ import numpy as np
 
 import jaxcl
 from benchmarks.common import harness, highs_peers, prices
-from benchmarks.memory import apart
 from jaxcl import QuantileEnsemble
 from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.learned import Learned
 
 LEVELS, WINDOW = np.arange(1, 10) / 10, 56
-HISTORY, DAYS = (
-    400,
-    4,
-)  # The series have had so many days, which fill every window, and get so many.
+HISTORY = 400  # days that each of the many series has had
+TRACED_DAYS, TIMED_DAYS = 2, 3
 
 
 def timed(call, *arguments):
@@ -51,7 +50,7 @@ def with_highs(way, forecasts, y):
 
 def backtest(folder, series):
     forecasts, y = (each[:series] for each in prices.load(folder)[:2])
-    sample = prices.with_intercept(forecasts[0, :300]), y[0, :300], 0.3, WINDOW
+    sample = prices.with_intercept(forecasts[0]), y[0], 0.3, WINDOW
     name = highs_peers.fastest(highs_peers.ROLLING, *sample)
     highs, exact = timed(with_highs, highs_peers.ROLLING[name], forecasts, y)
     row = harness.table(
@@ -61,58 +60,61 @@ def backtest(folder, series):
     row(f"HiGHS, window {WINDOW}: {name}", f"{highs:.2f}", 1, "", "")
     for window in (WINDOW, "auto"):
         first, *later = (timed(with_estimator, forecasts, y, window) for _ in range(4))
-        best, gap = min(took for took, _ in later), np.abs(first[1][:, WINDOW:] - exact).mean()
-        cells = f"{best:.2f}", f"{highs / best:.0f}", f"{first[0] - best:.0f}"
+        took = np.median([seconds for seconds, _ in later])
+        gap = np.abs(first[1][:, WINDOW:] - exact).mean()
+        cells = f"{took:.2f}", f"{highs / took:.0f}", f"{first[0] - took:.0f}"
         row(f"window={window!r}", *cells, f"{gap:.1e}" if window == WINDOW else "")
 
 
-def one_day(folder, count, window):
-    """Seconds to learn, predict, save and load; and MiB of the file and of the rise in the peak."""
-    forecasts, y, _ = prices.load(folder)
-    model = QuantileEnsemble(LEVELS, window=window)
-    model.fit(*by_day(forecasts[:, :HISTORY], y[:, :HISTORY]))
-    model.partial_fit(forecasts[0, HISTORY : HISTORY + 1], y[0, [HISTORY]], -1)  # This compiles.
-    model.predict(forecasts[0, [HISTORY]], 0)
-    idle = harness.peak_gib()
+def copies(model, count):
+    """A model of many series, which are copies of a few. One day later each has its own state."""
+    few = list(model.state_.members.values())
+    state = replace(model.state_, members=ById(zip(range(count), itertools.cycle(few))))
+    return model.from_snapshot(model.get_params(), Learned(state, model.batches_))
 
-    # The series begin as copies of the 24 hours, and have states of their own after one day.
-    series, state = np.arange(count), model.state_
-    members = ById((name, state.members[name % len(y)]) for name in series.tolist())
-    learned = Learned(replace(state, members=members), model.batches_)
-    model, hours, times = model.from_snapshot(model.get_params(), learned), series % len(y), []
-    for day in range(HISTORY, HISTORY + DAYS):
+
+def one_day(model, forecasts, y):
+    """Seconds to learn, predict, save and load; and MiB held, at the peak, and in the file."""
+    series, times = np.array(model.series_), []
+    hours = series % len(y)
+    tracemalloc.start()  # It slows Python, so the days that it watches are not timed.
+    for day in range(HISTORY, HISTORY + TRACED_DAYS + TIMED_DAYS):
+        if day == HISTORY + TRACED_DAYS:
+            sizes = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
         learning = timed(model.partial_fit, forecasts[hours, day], y[hours, day], series)[0]
         times.append([learning, timed(model.predict, forecasts[hours, day + 1], series)[0]])
-    peak = 1024 * (harness.peak_gib() - idle)
-    with tempfile.TemporaryDirectory() as place:
-        path = Path(place, "model")
-        saving, loading = timed(jaxcl.save, model, path)[0], timed(jaxcl.load, path)[0]
-        return *np.median(times[1:], 0), saving, loading, path.stat().st_size / 2**20, peak
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model")
+        filing = timed(jaxcl.save, model, path)[0], timed(jaxcl.load, path)[0]
+        sizes = np.array([*sizes, path.stat().st_size]) / 2**20
+    return [*np.median(times[TRACED_DAYS:], 0), *filing], sizes
+
+
+def many_series(folder, most):
+    forecasts, y, _ = prices.load(folder)
+    model = QuantileEnsemble(LEVELS).fit(*by_day(forecasts[:, :HISTORY], y[:, :HISTORY]))
+    one_day(copies(model, len(y)), forecasts, y)  # This compiles.
+    row = harness.table(
+        "One day of many series, with the default window",
+        *("series", "learn, s", "predict, s", "save, s", "load, s"),
+        *("held, MiB", "peak while learning, MiB", "file, MiB"),
+    )
+    for count in (most // 10, most // 2, most):
+        seconds, sizes = one_day(copies(model, count), forecasts, y)
+        row(f"{count:,}", *(f"{x:.2f}" for x in seconds), *(f"{x:.0f}" for x in sizes))
+    print(f"\nPeak memory of the process, with saving and loading: {harness.peak_gib():.2f} GiB.")
 
 
 def main(arguments):
     if "backtest" in arguments.parts:
         backtest(arguments.data, arguments.hours)
     if "day" in arguments.parts:
-        row = harness.table(
-            "One day of many series, each size in a process of its own",
-            *("window", "series", "learn, s", "predict, s", "save, s", "load, s"),
-            *("file, MiB", "peak memory above idle, MiB"),
-        )
-        for window in ("auto", WINDOW):
-            for count in (arguments.series // 10, arguments.series):
-                *seconds, file, peak = apart(one_day, arguments.data, count, window)
-                row(
-                    window,
-                    f"{count:,}",
-                    *(f"{x:.2f}" for x in seconds),
-                    f"{file:.0f}",
-                    f"{peak:.0f}",
-                )
+        many_series(arguments.data, arguments.series)
 
 
 if __name__ == "__main__":
-    quick = {"hours": 4, "series": 2000}
+    quick = {"hours": 8, "series": 2000}
     harness.run(
         main, quick=quick, one_core=True, hours=24, series=10_000, parts=["backtest", "day"]
     )

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._core.codes import ranks
 from jaxcl._host.ids import encode
 from jaxcl._host.notices import warn
 from jaxcl.cli.findings import Facts, Findings, Section, counted
@@ -27,9 +28,10 @@ def backtest(model: Any, history: History, was_learned: bool) -> Findings:
     (names, codes), model = encode(series, "series", len(y)), copy.copy(model)
     levels = np.array(model.state_.options["quantiles"])
     is_late = model.state_.is_late(names, codes, read_times(time, len(y))) | was_learned
-    if seen := [names[at] for at in np.unique(codes[is_late]) if names[at] in model.state_.members]:
+    members = model.state_.members
+    if seen := {names[at] for at in np.unique(codes[is_late]) if names[at] in members}:
         warn(f"the model has learned these times, so {counted(len(seen), 'series')} began afresh")
-    before = [Series() if x in seen else model.state_.members.get(x, Series()) for x in names]
+    before = tallies_of(members.without(seen).get_each(names, Series()))
     own = model.forget(*seen).predict_then_learn(X, y, series, time=time)
     plain = _plain_quantiles(before, codes, mean_forecast(X.to_numpy()), y, levels, model.delay)
     plain = np.where(np.isnan(plain), own, plain)  # A row with no forecast counts for neither.
@@ -40,11 +42,8 @@ def backtest(model: Any, history: History, was_learned: bool) -> Findings:
         scores[f"{prefix}loss"], scores[f"{prefix}coverage"] = losses.mean(1), covered(predicted, y)
         by_level[f"{prefix}loss"] = losses.mean(0)
         by_level[f"{prefix}below"] = (y[:, None] <= predicted).mean(0)
-    by_series = (
-        scores.groupby(codes)
-        .mean()
-        .assign(series=pd.Series(names, dtype=object), rows=np.bincount(codes))
-    )
+    by_series = scores.groupby(codes).mean()
+    by_series["series"], by_series["rows"] = pd.Series(names, dtype=object), np.bincount(codes)
     facts = {"rows": len(y), **scores.mean(), "nominal_coverage": nominal_coverage(levels)}
     facts |= {"quantiles": by_level.to_dict("records"), "series": by_series.to_dict("records")}
 
@@ -55,15 +54,13 @@ def backtest(model: Any, history: History, was_learned: bool) -> Findings:
         f"They are the mean forecast plus the quantiles of its last {ERRORS_KEPT} errors.",
         f"The model has the lower loss in {wins:,} of {counted(len(names), 'series')}.",
     ]
-    when = pd.Series(codes).groupby(codes).cumcount().to_numpy() if time is None else time
+    when = ranks(codes) if time is None else time
     drawn = np.flatnonzero(codes == (longest := by_series["rows"].argmax()))[-ROWS_DRAWN:]
     title = "The latest rows" + ("" if series is None else f" of series {names[longest]}")
     sections = [
         Section(title, [], [], picture=lambda x: x.fan(y[drawn], own[drawn], levels, when[drawn])),
         _coverage_over_time(scores, when, facts["nominal_coverage"]),
-        table_of(
-            "By quantile, with the share of outcomes at or below it", "quantile", facts["quantiles"]
-        ),
+        table_of("By quantile, with the share of outcomes below", "quantile", facts["quantiles"]),
         table_of("By series", "series", facts["series"]),
     ]
     return Findings(facts, lines, sections)
@@ -76,12 +73,9 @@ def nominal_coverage(levels: Any) -> float:
 
 def score_text(facts: Facts, prefix: str = "") -> str:
     """Return text such as "pinball loss 4.21, coverage 79.5% (it should be 80%)"."""
-    loss, coverage, aim = (
-        facts[f"{prefix}loss"],
-        facts[f"{prefix}coverage"],
-        facts["nominal_coverage"],
-    )
-    return f"pinball loss {loss:.4g}, coverage {coverage:.1%} (it should be {100 * aim:g}%)"
+    aim = f"(it should be {100 * facts['nominal_coverage']:g}%)"
+    loss, coverage = facts[f"{prefix}loss"], facts[f"{prefix}coverage"]
+    return f"pinball loss {loss:.4g}, coverage {coverage:.1%} {aim}"
 
 
 def table_of(title: str, key: str, records: list[Facts]) -> Section:
@@ -93,23 +87,15 @@ def table_of(title: str, key: str, records: list[Facts]) -> Section:
 
 
 def _plain_quantiles(
-    before: list[Series], codes: np.ndarray, mean: np.ndarray, y: Any, levels: Any, delay: int
+    tallies: np.ndarray, codes: np.ndarray, mean: np.ndarray, y: Any, levels: Any, delay: int
 ) -> np.ndarray:
-    """Return each row's plain quantiles. Each series brings its errors from `before`."""
-    tallies, every = tallies_of(before), np.arange(len(before))[:, None]
-    earlier = tallies["errors"][
-        every, (tallies["rows"][:, None] + range(ERRORS_KEPT)) % ERRORS_KEPT
-    ]
-    errors, codes = (
-        pd.Series(np.r_[earlier.ravel(), y - mean]),
-        np.r_[every.repeat(ERRORS_KEPT), codes],
-    )
-    known = (
-        errors.groupby(codes).shift(1 + delay).groupby(codes).rolling(ERRORS_KEPT, min_periods=1)
-    )
-    found = [
-        known.quantile(level).droplevel(0).sort_index().iloc[earlier.size :] for level in levels
-    ]
+    """Return each row's plain quantiles. Each series starts with the errors in its tally."""
+    oldest_first = (tallies["rows"][:, None] + range(ERRORS_KEPT)) % ERRORS_KEPT
+    earlier = np.take_along_axis(tallies["errors"], oldest_first, 1).ravel()
+    codes = np.r_[np.arange(len(tallies)).repeat(ERRORS_KEPT), codes]
+    known = pd.Series(np.r_[earlier, y - mean]).groupby(codes).shift(1 + delay)
+    windows = known.groupby(codes).rolling(ERRORS_KEPT, min_periods=1)
+    found = [windows.quantile(x).droplevel(0).sort_index().iloc[len(earlier) :] for x in levels]
     return mean[:, None] + np.nan_to_num(np.transpose(found))
 
 
@@ -119,6 +105,5 @@ def _coverage_over_time(scores: pd.DataFrame, when: np.ndarray, nominal: float) 
     span = np.sort(when).searchsorted(when) * spans // len(when)
     means = scores.assign(when=when).groupby(span).mean()
     curves = {"the model": means["coverage"], "plain errors": means["plain_coverage"]}
-    return Section(
-        "Coverage over time", [], [], picture=lambda x: x.coverage(curves, nominal, means["when"])
-    )
+    drawn = curves, nominal, means["when"]
+    return Section("Coverage over time", [], [], picture=lambda plots: plots.coverage(*drawn))

@@ -96,7 +96,7 @@ class QuantileEnsemble(PerIdEstimator):
         if self._is_repeat(batch_id):
             return self
         options, state, batches = self._to_learn()
-        state, taught, _ = options._taught(state, X, y, series, time, may_skip=True)
+        state, taught, _ = options._taught(state, X, y, series, time, skip=True)
         return self._commit_members(state, taught, batches, batch_id) if taught else self
 
     @update
@@ -157,16 +157,12 @@ class QuantileEnsemble(PerIdEstimator):
         return list(self.state_.members)
 
     def _taught(
-        self,
-        state: Any,
-        X: Any,
-        y: Any,
-        series: Any,
-        time: Any,
-        delay: int = 0,
-        may_skip: bool = False,
+        self, state: Any, X: Any, y: Any, series: Any, time: Any, delay: int = 0, skip: bool = False
     ) -> tuple[SeriesRoster, dict[Id, Series], np.ndarray]:
-        """Return a state that suits some rows, the series that they teach, and their quantiles."""
+        """Return a state that suits some rows, the series that they teach, and their quantiles.
+
+        Rows whose time has passed are refused, unless they are to be skipped.
+        """
         X, columns = read_forecasts(X, state and state.columns, type(self).__name__)
         y, times = read_outcomes(y, len(X)), read_times(time, len(X))
         state = state or SeriesRoster(self._fixed_options(), columns, ById())
@@ -174,7 +170,7 @@ class QuantileEnsemble(PerIdEstimator):
         self._check_room(state, names)
         rows, predicted = np.lexsort((times, codes)), np.empty((len(X), len(self.quantiles)))
         if (is_late := state.is_late(names, codes, times)).any():
-            require(may_skip, f"row {is_late.argmax()} is no later than its series' last row")
+            require(skip, f"row {is_late.argmax()} is no later than its series' last row")
             warn(f"rows that are no later than their series' last are skipped: {is_late.sum():,}")
             rows = rows[~is_late[rows]]
             present, codes[rows] = np.unique(codes[rows], return_inverse=True)
@@ -184,7 +180,6 @@ class QuantileEnsemble(PerIdEstimator):
         return state, taught, predicted
 
     def _summarise(self, state: SeriesRoster, member: Series) -> list[Any]:
-        [(rows, loss, covered, delay)] = tallies_of([member])[
-            ["rows", "loss", "covered", "delay"]
-        ].tolist()
-        return [rows, loss / rows, covered / rows, state.lanes(delay).status(member.lane)]
+        [tally] = tallies_of([member])
+        rows, status = tally["rows"], state.lanes(int(tally["delay"])).status(member.lane)
+        return [rows, tally["loss"] / rows, tally["covered"] / rows, status]

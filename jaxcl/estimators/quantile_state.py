@@ -153,7 +153,8 @@ class StoredSeries:
         """Refuse fields that contradict each other."""
         check_saved("series", self.series)
         tallies, empty = self._tallies(), SeriesRoster(self.options, self.columns, ById())
-        is_sound = (tallies["rows"] > 0) & np.isfinite(tallies["origin"] + tallies["loss"])
+        is_sound = (tallies["rows"] > 0) & (tallies["covered"] >= 0) & (tallies["loss"] >= 0)
+        is_sound &= np.isfinite(tallies["origin"])
         require(is_sound.all(), "its tallies hold a number that is out of range")
         for delay, own in rows_by_code(tallies["delay"]):
             states = self.learners[delay]

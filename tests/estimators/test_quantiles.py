@@ -1,5 +1,7 @@
 """What `QuantileEnsemble` adds to its learner: ids, times, units, delays and checks."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -130,3 +132,19 @@ def test_an_unknown_series_is_an_error_at_prediction():
     with refused(model, "unknown series 7"):
         model.predict(X[:2], [0, 7])
     assert model.predict(X[:0], SERIES[:0]).shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda x: replace(x, series=x.series[1:]),
+        lambda x: replace(x, options=x.options | {"window": 9}),
+        lambda x: replace(x, tallies=x.tallies | {"rows": -x.tallies["rows"]}),
+        lambda x: replace(x, learners={0: replace(x.learners[0], levels=np.zeros((2, 3), "f4"))}),
+    ],
+)
+def test_a_file_whose_parts_disagree_is_refused(spoil):
+    stored = QuantileEnsemble().fit(X, Y, SERIES).state_.stored()
+    stored.check()
+    with pytest.raises(ValueError, match="its "):
+        spoil(stored).check()

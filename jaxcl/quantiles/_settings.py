@@ -18,7 +18,7 @@ class Settings:
     Args:
         window: An integer gives exact quantile regression on that many latest rows, with an
             intercept. The default, `"auto"`, mixes such a regression with a location-scale model.
-        short_memory: The rows that the running means of outcomes and errors remember. Default 10.
+        short_memory: The rows that the running means of outcomes and errors remember. Default 5.
         memory: The rows that the errors' scale and the quick regression for the centre remember.
             Default 20.
         long_memory: The rows that the slow regression for the centre, the regression for the width
@@ -38,7 +38,7 @@ class Settings:
     """
 
     window: int | str = setting("auto", one_of("auto") | whole(1), is_static=True)
-    short_memory: Number = setting(10.0, number("[1, 1e6]"))
+    short_memory: Number = setting(5.0, number("[1, 1e6]"))
     memory: Number = setting(20.0, number("[1, 1e6]"))
     long_memory: Number = setting(200.0, number("[1, 1e6]"))
     centre_penalty: Number = setting(5.0, number("[0.01, 1e9]"))

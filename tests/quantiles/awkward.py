@@ -3,20 +3,20 @@
 import numpy as np
 from scipy.signal import lfilter
 
-STEPS = 600
+STEPS, FORECASTS = 480, 4
 
 
 def ordinary(seed=0):
-    """Three forecasts that are 99% correlated, and errors that come in runs."""
+    """Forecasts that are 99% correlated, and errors that come in runs."""
     random = np.random.default_rng(seed)
     truth = 50 + 5 * lfilter([1], [1, -0.9], random.normal(size=STEPS))
-    X = truth[:, None] + random.normal(size=(STEPS, 3)) * [0.5, 1, 2]
+    X = truth[:, None] + random.normal(size=(STEPS, FORECASTS)) * [0.5, 1, 1, 2]
     return X, truth + 1 + lfilter([1], [1, -0.6], random.normal(size=STEPS))
 
 
 def from_the_past(y):
     means = lfilter(np.ones(12) / 12, 1, y)
-    return np.stack([np.roll(y, 1), np.roll(y, 7), np.roll(means, 1)], 1), y
+    return np.stack([*(np.roll(y, lag) for lag in (1, 2, 7)), np.roll(means, 1)], 1), y
 
 
 def awkward():
@@ -25,7 +25,7 @@ def awkward():
     return {
         "constant forecasts": (np.full_like(X, 0.1), y),
         "all constant": (np.full_like(X, 0.1), np.full_like(y, 0.1)),
-        "duplicates": (X[:, [0, 0, 0]], y),
+        "duplicates": (X[:, [0, 0, 0, 1]], y),
         "nearly equal": (X[:, :1] * (1 + 2e-7 * random.normal(size=X.shape)), y),
         "nearly equal, then apart": (X[:, :1] + X * np.where(step < 300, 1e-6, 0.1)[:, None], y),
         "a perfect forecast": (X, X[:, 1]),
@@ -33,8 +33,8 @@ def awkward():
         "zeros at first": from_the_past(y * (step > 300)),
         "rare sales": from_the_past(random.poisson(0.2, STEPS) * 3.0),
         "spikes": from_the_past(y * spikes),
-        "spikes in a forecast": (X * np.c_[spikes, np.ones((STEPS, 2))], y),
-        "a forecast is missing": (np.where(np.c_[middle, np.zeros((STEPS, 2))], np.nan, X), y),
+        "spikes in a forecast": (X * np.c_[spikes, np.ones((STEPS, 3))], y),
+        "a forecast is missing": (np.where(np.c_[middle, np.zeros((STEPS, 3))], np.nan, X), y),
         "all are missing": (np.where(middle[:, None], np.nan, X), y),
         "growth": from_the_past(y * 1.03**step),
     }

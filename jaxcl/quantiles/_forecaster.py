@@ -44,18 +44,18 @@ def fitted_levels(settings: Settings, levels: Array, variables: int) -> Array:
 class Forecaster:
     """All that is needed to predict a row. It is small, since the regression's rows are not in it.
 
-    Its methods take a row whose gaps are filled. A row is `blank` if every forecast was missing.
+    Its methods take a row `x` whose gaps are filled, and the mask of forecasts that were `present`.
     """
 
     coefficients: Array  # (levels, variables) of the regression
     rows: Array
-    # For blank rows: the outcomes' running mean, and their mean distance from it.
+    # For rows with no forecast: the outcomes' running mean, and their mean distance from it.
     outcome_mean: Array
     outcome_spread: Array
     mixture: Mixture | None  # None with an integer window
 
     def predict(
-        self, settings: Settings, levels: Array, x: Array, blank: Array
+        self, settings: Settings, levels: Array, x: Array, present: Array
     ) -> tuple[Array, Opinions | None]:
         """Return a row's quantiles, which may still cross, and the mixture's opinions."""
         quantiles = mean_forecast(x) + matmul(self.coefficients, regressors(settings, x))
@@ -66,7 +66,7 @@ class Forecaster:
             said = self.mixture.opinions(settings, levels, x, quantiles, readiness)
             quantiles = said.quantiles
         guess = self.outcome_mean + self.outcome_spread * noise_quantiles(levels)
-        return jnp.where(blank, guess, quantiles), said
+        return jnp.where(present.any(), quantiles, guess), said
 
     def learn(
         self,
@@ -74,13 +74,13 @@ class Forecaster:
         levels: Array,
         said: Opinions | None,
         x: Array,
-        blank: Array,
+        present: Array,
         y: Array,
     ) -> "Forecaster":
         """Learn a row's outcome. The coefficients are left to the simplex."""
         mixture, memory = self.mixture, settings.short_memory
         if mixture is not None and said is not None:
-            mixture = select(blank, mixture, mixture.learn(settings, levels, said, x, y))
+            mixture = select(present.any(), mixture.learn(settings, levels, said, x, y), mixture)
         distance = (self.rows > 0) * jnp.abs(y - self.outcome_mean)
         return replace(
             self,

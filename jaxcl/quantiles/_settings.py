@@ -13,7 +13,7 @@ class Settings:
     """The settings of the quantile learner. The defaults need no tuning, and none has a unit.
 
     All but `window` are traced by JAX, so they can be swept with `vmap`. With an integer `window`,
-    the only other one that is used is `short_memory`, for missing forecasts.
+    only `short_memory` and `memory` are used, and only for missing forecasts.
 
     Args:
         window: An integer gives exact quantile regression on that many latest rows, with an

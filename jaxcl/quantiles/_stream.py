@@ -10,25 +10,23 @@ Nothing here checks its arguments: `_functions` does that.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import lp
-from jaxcl._core.arrays import divide
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.operations import select, varying_like
 from jaxcl._core.streams import flags_of, replicate
 from jaxcl.quantiles._forecaster import AUTO_WINDOW, Forecaster, fitted_levels, regressors
-from jaxcl.quantiles._location_scale import mean_forecast, running_mean
+from jaxcl.quantiles._gaps import LARGEST, Offsets
+from jaxcl.quantiles._location_scale import mean_forecast
 from jaxcl.quantiles._mixture import Mixture
 from jaxcl.quantiles._settings import Settings
 
 BLOCK = 256  # Every row's coefficients are held in memory, for at most this many rows at once.
-LARGEST = 1e30  # Beyond this size, sums of rows could overflow float32.
 
 
 class Status(Flags):
@@ -58,7 +56,7 @@ class State:
 
     settings: Settings
     levels: Array
-    offsets: Array  # (forecasts,) how far each forecast has lately been above their mean
+    offsets: Offsets
     regressions: lp.State  # with a first axis of levels
     forecasters: Forecaster  # with a first axis of `delay + 1`, the oldest first
     status: Array
@@ -79,7 +77,7 @@ class State:
     @property
     def forecasts(self) -> int:
         """The number of forecasts in a row."""
-        return self.offsets.shape[-1]
+        return self.offsets.means.shape[-1]
 
     @property
     def window(self) -> int | str:
@@ -119,14 +117,14 @@ class Run:
 def empty_state(settings: Settings, levels: Array, forecasts: int, delay: int) -> State:
     """Return the state of a series that has had no rows."""
     dtype, auto = levels.dtype, settings.window == "auto"
-    offsets, zero = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype)
-    no_cost = jnp.zeros_like(regressors(settings, offsets))
+    row, zero = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype)
+    no_cost = jnp.zeros_like(regressors(settings, row))
     window = AUTO_WINDOW if auto else int(settings.window)
     regressions = replicate(lp.init(lp.Program(no_cost), window, dtype=dtype), levels.shape)
     mixture = Mixture.empty(forecasts, len(levels), dtype) if auto else None
     first = Forecaster(regressions.x, jnp.int32(0), zero, zero, mixture)
     forecasters = replicate(first, (delay + 1,))
-    return State(settings, levels, offsets, regressions, forecasters, jnp.int32(0))
+    return State(settings, levels, Offsets(row, row), regressions, forecasters, jnp.int32(0))
 
 
 def run_series(state: State, rows: tuple[Array, Array, Array]) -> Run:
@@ -142,7 +140,7 @@ def predict_rows(state: State, X: Array) -> Array:
     newest = _at(state.forecasters, -1)
 
     def predict(x: Array) -> Array:
-        return newest.predict(state.settings, state.levels, *_filled(state.offsets, x))[0]
+        return newest.predict(state.settings, state.levels, *state.offsets.filled(x))[0]
 
     return _uncrossed(jax.vmap(predict)(X), state.levels)
 
@@ -154,27 +152,28 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
     learned = valid & finite
     y = jnp.where(learned, y, 0)
 
-    def fill(offsets: Array, row: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
+    def fill(offsets: Offsets, row: tuple[Array, ...]) -> tuple[Offsets, tuple[Array, ...]]:
         x, learned, earlier_rows = row
-        x, blank = _filled(offsets, x)
-        moved = running_mean(offsets, x - mean_forecast(x), earlier_rows, settings.short_memory)
-        return jnp.where(learned & ~blank, moved, offsets), (x, blank)
+        x, present = offsets.filled(x)
+        wobbled = jnp.where(present, x, x + offsets.wobble(earlier_rows))
+        taught = offsets.learn(x, present, earlier_rows, settings.memory)
+        return select(learned & present.any(), taught, offsets), (x, present, wobbled)
 
     earlier_rows = state.rows + jnp.cumsum(learned, dtype=jnp.int32) - learned
-    offsets, (X, blank) = lax.scan(fill, state.offsets, (X, learned, earlier_rows))
-    regressions = _regress(state, X, y, learned & ~blank)
+    offsets, (X, present, wobbled) = lax.scan(fill, state.offsets, (X, learned, earlier_rows))
+    regressions = _regress(state, wobbled, y, learned & present.any(1))
 
     def predict_then_learn(queue: Forecaster, row: tuple[Array, ...]) -> tuple[Forecaster, Array]:
-        x, blank, y, valid, learned, coefficients = row
-        quantiles, said = _at(queue, 0).predict(settings, levels, x, blank)
+        x, present, y, valid, learned, coefficients = row
+        quantiles, said = _at(queue, 0).predict(settings, levels, x, present)
         newest = _at(queue, -1)
         taught = replace(
-            newest.learn(settings, levels, said, x, blank, y), coefficients=coefficients
+            newest.learn(settings, levels, said, x, present, y), coefficients=coefficients
         )
         pushed = jax.tree.map(_push, queue, select(learned, taught, newest))
         return select(valid, pushed, queue), jnp.where(valid, quantiles, 0)
 
-    each_row = X, blank, y, valid, learned, regressions.snapshots.swapaxes(0, 1)
+    each_row = X, present, y, valid, learned, regressions.snapshots.swapaxes(0, 1)
     forecasters, quantiles = lax.scan(predict_then_learn, state.forecasters, each_row)
     faults = {Status.NOT_FINITE: valid & ~finite, Status.UNSOLVED: regressions.statuses != 0}
     status = state.status | flags_of(faults)
@@ -182,14 +181,7 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
     return state, _uncrossed(quantiles, levels)
 
 
-def _filled(offsets: Array, x: Array) -> tuple[Array, Array]:
-    """Put each missing forecast at its usual distance from the others. Say if all were missing."""
-    present = jnp.abs(x) <= LARGEST
-    mean = divide(jnp.where(present, x - offsets, 0).sum(), present.sum().astype(x.dtype))
-    return jnp.where(present, x, mean + offsets), ~present.any()
-
-
-def _regress(state: State, X: Array, y: Array, valid: Array) -> Any:
+def _regress(state: State, X: Array, y: Array, valid: Array) -> lp.Run:
     """Slide each level's window along the rows."""
     a = jax.vmap(regressors, (None, 0))(state.settings, X)
     levels = fitted_levels(state.settings, state.levels, a.shape[1])[:, None]

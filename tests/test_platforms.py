@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import ensemble, features, ist, lp, online, oscl, rules, stats
+from jaxcl import ensemble, features, ist, lp, online, oscl, quantiles, rules, stats
 from jaxcl._core.batching import fused
 from jaxcl.rules.registry import FAMILIES
 
@@ -78,6 +78,10 @@ HOT_PATHS = {
         ),
         STREAMS,
     ),
+    "quantiles": (
+        lambda X: quantiles.simulate(X, X[..., 0], [0.1, 0.9], delay=1).quantiles,
+        STREAMS,
+    ),
     "rules and their gradients": (
         jax.value_and_grad(gaussian, (0, 1)),
         ROWS,
@@ -94,7 +98,7 @@ HOT_PATHS = {
 def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
     # The learners must also work for people who have forbidden implicit broadcasting.
-    is_learner = re.search("ist|ensemble|online", name)
+    is_learner = re.search("ist|ensemble|online|quantiles", name)
     with jax.numpy_rank_promotion("raise" if is_learner else "allow"):
         exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
     text = exported.mlir_module()

@@ -1,6 +1,7 @@
 """Start and run a series. The public functions check their arguments and call `_stream`."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcl._core.arrays import Tensor
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
@@ -135,10 +137,10 @@ def simulate(
     Returns:
         A `Run`.
     """
-    X = as_float(X)
+    X, y = as_float(X), as_float(y)
     check_shape("X", X, series=None, steps=None, forecasts=None)
     series, steps, forecasts = X.shape
-    check_shape("y", np.asarray(y) if isinstance(y, list) else y, series=series, steps=steps)
+    check_shape("y", y, series=series, steps=steps)
     valid = per_step("valid", True if valid is None else valid, series, steps, bool)
     if state is None:
         state = init(forecasts, levels, settings, delay=delay or 0, dtype=X.dtype)
@@ -146,16 +148,15 @@ def simulate(
         check_state(state, State, series, forecasts=forecasts, delay=delay)
         state = _continued(state, levels, settings)
     dtype = state.levels.dtype
-    return run_users(run_series, state, (X.astype(dtype), jnp.asarray(y, dtype), valid), mesh)
+    return run_users(run_series, state, (X.astype(dtype), y.astype(dtype), valid), mesh)
 
 
 def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> State:
     """Check that a state has these levels, and give it these settings."""
-    own = state.levels
-    levels = _checked_levels(levels, own.dtype)
-    check_shape("levels", levels, levels=own.shape[-1])
-    if _known(levels) and _known(own):
-        require((np.asarray(own) == np.asarray(levels)).all(), "levels must be the state's own")
+    own, given = state.levels, _checked_levels(levels, state.levels.dtype)
+    check_shape("levels", given, levels=own.shape[-1])
+    if _readable((own, given)):
+        require((np.asarray(own) == given).all(), "levels must be the state's own")
     if settings is None:
         return state
     settings = _checked_settings(settings, own.dtype)
@@ -163,31 +164,28 @@ def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> St
     return replace(state, settings=replicate(settings, state.status.shape))
 
 
-def _known(value: ArrayLike) -> bool:
-    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+def _readable(tree: Any) -> bool:
+    """Tell whether this process can read the values: they are not traced, nor on another host."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
+    return all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in arrays)
 
 
-def _checked_levels(levels: ArrayLike, dtype: DTypeLike) -> Array:
-    with jax.ensure_compile_time_eval():
-        array = jnp.asarray(levels, dtype)
+def _checked_levels(levels: ArrayLike, dtype: DTypeLike) -> Tensor:
+    array = np.asarray(levels, dtype) if _readable(levels) else jnp.asarray(levels, dtype)
     check_shape("levels", array, levels=None)
     require(len(array) > 0, "levels must hold at least one level")
-    for level in np.asarray(array) if _known(array) else ():
+    for level in array if _readable(levels) else ():
         require(0 < level < 1, f"each level must be in (0, 1), not {level}")
     return array
 
 
 def _checked_settings(settings: Settings, dtype: DTypeLike) -> Settings:
-    """Check each setting that is not being traced, and return them as arrays."""
     require(isinstance(settings, Settings), "settings must be a quantiles.Settings")
-    values = {}
     for field in fields(Settings):
-        value = getattr(settings, field.name)
-        values[field.name] = (
-            field.metadata["setting"].check(field.name, value) if _known(value) else value
-        )
-        check_shape(field.name, value)
-    return jax.tree.map(lambda value: jnp.asarray(value, dtype), Settings(**values))
+        check_shape(field.name, value := getattr(settings, field.name))
+        if _readable(value):
+            field.metadata["setting"].check(field.name, value)
+    return jax.tree.map(lambda value: jnp.asarray(value, dtype), settings)
 
 
 def _checked_rows(state: State, X: ArrayLike, one: bool = False) -> Array:

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import lp
+from jaxcl._core.checks import check_count
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.operations import select, varying_like
@@ -63,6 +64,7 @@ class State:
 
     def delayed(self, delay: int) -> "State":
         """Make outcomes come `delay` rows late from now on. Any on their way arrive now."""
+        check_count("delay", delay, least=0)
         if delay == self.delay:
             return self
         newest, axis = jnp.full(delay + 1, self.delay), self.status.ndim

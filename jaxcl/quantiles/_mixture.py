@@ -95,7 +95,7 @@ class Mixture:
     ) -> "Mixture":
         """Learn a row's outcome. With a delay, an earlier mixture than this one made `said`."""
         losses = self.losses - self.losses / settings.long_memory
-        losses += said.readiness * pinball(said.members, y, levels)
+        losses += said.readiness * pinball(said.members, jnp.full(2, y), levels)
 
         width = said.estimate.width
         usual = running_mean(self.usual_width, width, self.model.rows, settings.long_memory)

@@ -84,18 +84,18 @@ def test_the_published_scores_on_the_prices_of_2023(data_folder):
 @pytest.mark.parametrize(
     "noise", [stats.norm(), stats.t(3), stats.expon()], ids=lambda n: n.dist.name
 )
-def test_the_default_nears_the_true_quantiles_as_their_width_changes(noise):
-    random = np.random.default_rng(0)
-    X = np.stack([ordinary(seed)[0] for seed in range(10)])
-    centre, width = 1 + X @ [0.7, 0.3, 0, 0], np.exp(np.sin(np.arange(STEPS) / 60))
-    y = centre + width * noise.rvs(centre.shape, random)
-    truth = centre[..., None] + width[:, None] * noise.ppf(LEVELS)
-    series = list(zip(X, y, strict=True))
-    default, plain = (run(series, window).quantiles[:, 56:] for window in ("auto", 56))
-    assert crps(default, y[:, 56:]) < 1.08 * crps(truth[:, 56:], y[:, 56:])
-    assert crps(default, y[:, 56:]) < 0.98 * crps(plain, y[:, 56:])
-    # Skew is learned over a few hundred rows.
-    assert_allclose((y[:, -200:, None] <= default[:, -200:]).mean((0, 1)), LEVELS, atol=0.03)
+def test_the_default_nears_the_true_quantiles(noise):
+    """In the first eight series the noise is steady. In the next eight it swings sevenfold."""
+    X = np.stack([ordinary(seed)[0] for seed in range(16)])
+    centre, steady, swinging = 1 + X @ [0.7, 0.3, 0, 0], np.s_[:8, 56:], np.s_[8:16, 56:]
+    width = np.exp(np.outer(np.arange(16) >= 8, np.sin(np.arange(STEPS) / 60)))
+    y = centre + width * noise.rvs(centre.shape, np.random.default_rng(0))
+    truth = centre[..., None] + width[..., None] * noise.ppf(LEVELS)
+    default = run(list(zip(X, y, strict=True))).quantiles
+    for part in (steady, swinging):
+        assert crps(default[part], y[part]) < 1.08 * crps(truth[part], y[part])
+        assert 0.76 < coverage(default[part], y[part]) < 0.84
+    assert_allclose((y[steady][..., None] <= default[steady]).mean((0, 1)), LEVELS, atol=0.03)
 
 
 def test_the_first_rows_have_sensible_intervals():

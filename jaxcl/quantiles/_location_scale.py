@@ -25,6 +25,9 @@ from jaxcl.quantiles._settings import Number, Settings
 # beside ordinary ones. Otherwise the first sale after many zeros would outweigh all that follow.
 LARGEST_FEATURE = 100
 NARROWEST = 0.3  # The width is at least this share of the scale: a linear fit can go below zero.
+# If one of the first rows errs this many times less than those before it, they were wild. Chance
+# does that to about three series in a thousand, which lose only those few rows.
+FIRST_ROWS, WILD_START = 5, 1000
 OTHER_FEATURES, WARNINGS = 6, 3  # The features also hold one for each forecast.
 
 
@@ -101,6 +104,16 @@ class LocationScale:
         """Return the size of the largest error that is believed in full."""
         return jnp.maximum(settings.outlier * self.scale, self.peak)
 
+    def belief(self, settings: Settings, error: Array) -> Array:
+        """Return the share of an error that is believed: all of it, if there was none before."""
+        reach, size = self.reach(settings), jnp.abs(error)
+        return jnp.where((size > reach) & (reach > 0), divide(reach, size), 1)
+
+    def began_wildly(self, x: Array, y: Array) -> Array:
+        """Tell whether this row shows up the first ones, which had nothing to be compared with."""
+        size = jnp.abs(y - mean_forecast(x))
+        return (self.rows < FIRST_ROWS) & (size > 0) & (size < self.scale / WILD_START)
+
     def estimate(self, settings: Settings, x: Array) -> Estimate:
         """Find the centre and the width for one row of forecasts."""
         mean, started = mean_forecast(x), self.rows > 0
@@ -141,16 +154,18 @@ class LocationScale:
             said.warnings, miss, 1, settings.long_memory, settings.width_penalty
         )
 
-        reach = self.reach(settings)
-        believed = jnp.where(reach > 0, jnp.clip(error, -reach, reach), error)
-        last = jnp.stack([said.centre, said.centre - mean]) + believed
+        # After an outlier, either the outcome or the forecasts were wild. Neither may linger.
+        belief, reach = self.belief(settings, error), self.reach(settings)
+        near = jnp.stack([said.centre, self.last[0]])
+        trimmed = jnp.clip(y, near.min() - reach, near.max() + reach), self.lately[1]
+        last = jnp.where(belief < 1, jnp.stack(trimmed), jnp.stack([y, y - mean]))
         return LocationScale(
             self.rows + 1,
             centres,
             widths,
             last,
             running_mean(self.lately, last, self.rows, settings.short_memory),
-            running_mean(self.scale, jnp.abs(believed), self.rows, settings.memory),
+            running_mean(self.scale, belief * jnp.abs(error), self.rows, settings.memory),
             jnp.maximum(jnp.abs(error), self.peak - self.peak / settings.memory),
-            running_mean(self.usual_gaps, said.gaps, self.rows, settings.memory),
+            running_mean(self.usual_gaps, belief * said.gaps, self.rows, settings.memory),
         )

@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from jaxcl._core.arrays import Tensor, divide, namespace
 from jaxcl._core.containers import container
+from jaxcl._core.operations import select
 from jaxcl.quantiles._location_scale import Estimate, LocationScale, running_mean
 from jaxcl.quantiles._settings import Settings
 
@@ -95,7 +96,8 @@ class Mixture:
     ) -> "Mixture":
         """Learn a row's outcome. With a delay, an earlier mixture than this one made `said`."""
         losses = self.losses - self.losses / settings.long_memory
-        losses += said.readiness * pinball(said.members, jnp.full(2, y), levels)
+        weight = said.readiness * self.model.belief(settings, y - said.estimate.centre)
+        losses += weight * pinball(said.members, jnp.full(2, y), levels)
 
         width = said.estimate.width
         usual = running_mean(self.usual_width, width, self.model.rows, settings.long_memory)
@@ -104,4 +106,5 @@ class Mixture:
         pull = levels * (y > said.quantiles) - (1 - levels) * (y < said.quantiles)
         density = LOGISTIC_SIZE * levels * (1 - levels)  # It turns coverage into widths.
         model = self.model.learn(settings, said.estimate, x, y)
-        return Mixture(model, losses, self.corrections + rate * pull / density, usual)
+        taught = Mixture(model, losses, self.corrections + rate * pull / density, usual)
+        return select(self.model.began_wildly(x, y), jax.tree.map(jnp.zeros_like, self), taught)

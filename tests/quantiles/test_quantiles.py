@@ -4,12 +4,13 @@ Nearly every test goes through `run`, whose one shape is compiled once for each 
 """
 
 import functools
+import itertools
 from dataclasses import replace
 
 import jax
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal, assert_array_less
 from scipy import stats
 from scipy.optimize import linprog
 from scipy.signal import lfilter
@@ -129,6 +130,16 @@ def test_the_default_is_hardly_ever_worse_than_the_plain_regression():
     for number, (name, (_, y)) in enumerate(awkward().items()):
         losses = [crps(Q[number, 56:], y[56:]) for Q in (default, plain)]
         assert losses[0] < 1.05 * losses[1] + 1e-3, name
+
+
+def test_one_wild_number_is_soon_forgotten():
+    series = [ordinary()]
+    for row, size, in_outcome in itertools.product([0, 1, 70], [5e3, 1e12], [False, True]):
+        series.append(ordinary())
+        X, y = series[-1]
+        (y if in_outcome else X[:, 1])[row] = size
+    Q, y = run(series).quantiles[: len(series), 80:200], series[0][1][80:200]
+    assert_array_less([crps(own, y) / crps(Q[0], y) for own in Q], 1.1)
 
 
 @both_windows

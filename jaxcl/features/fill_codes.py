@@ -82,8 +82,9 @@ def find_fill_codes(X: np.ndarray) -> np.ndarray:
                 found.append(start + large[_BEGINS_A_SIZE.take(first_bits)])
     if not any(map(len, found)):
         return np.zeros((2, 0), int)
-    cells, order = np.concatenate(found), "F" if np.isfortran(X) else "C"
-    return np.array(np.unravel_index(cells[is_code(flat[cells])], X.shape, order))
+    cells = np.concatenate(found)
+    cells = cells[is_code(flat[cells])]
+    return np.array(np.unravel_index(cells, X.shape, "F" if np.isfortran(X) else "C"))
 
 
 def codes_in(X: np.ndarray, cells: np.ndarray) -> set[Code]:

@@ -79,9 +79,9 @@ class Part:
         mean: Their weighted mean, in float64 so that a large offset costs no precision.
         spread: Each column's standard deviation, and its *lean*: its third central moment over its
             second. One row has none, and nor has a part that began before file format 3.
-        prints: The rows' smallest different fingerprints, rising, above the number of rows that
-            have each. They show whether a row was learned. A part that began before file format 4
-            has none, and nor have the kernel rule's.
+        prints: The rows' different fingerprints, rising, above the number of rows that have each.
+            A large part keeps only the smallest. They show whether a row was learned. A part that
+            began before file format 4 has none, and nor have the kernel rule's.
     """
 
     rows: int = checked(whole(1))

@@ -1,10 +1,10 @@
 """A location-scale model of the outcome: `y = centre + width * noise`.
 
     centre = mean forecast + weights @ features
-    width  = scale * (1 + weights @ warnings) * (1 + 1 / rows)
+    width  = scale * (1 + weights @ cues) * (1 + 1 / rows)
 
 The *scale* is the running mean size of `y - centre`. Every feature is a difference in the outcome's
-unit, and every warning is a ratio, so nothing depends on a series' unit or origin. Both sets of
+unit, and every cue is a ratio, so nothing depends on a series' unit or origin. Both sets of
 weights come from ridge regressions that forget. They start at zero, so with few rows the model is
 the mean forecast and the size of its errors. The last factor allows for a scale that few rows gave.
 
@@ -28,7 +28,7 @@ NARROWEST = 0.3  # The width is at least this share of the scale: a linear fit c
 # If one of the first rows errs this many times less than those before it, they were wild. Chance
 # does that to about three series in a thousand, which lose only those few rows.
 FIRST_ROWS, WILD_START = 5, 1000
-OTHER_FEATURES, WARNINGS = 6, 3  # The features also hold one for each forecast.
+OTHER_FEATURES, DISTANCES = 6, 3  # The features also hold one for each forecast.
 
 
 def mean_forecast(x: Array) -> Array:
@@ -66,14 +66,14 @@ class Ridge:
 
 @container
 class Estimate:
-    """What the model said of one row, and what it went by."""
+    """The centre and the width of one row, and the numbers from which they came."""
 
     centre: Array
     width: Array
     scale: Array
     features: Array
-    gaps: Array  # (WARNINGS,) distances that may foretell a large error
-    warnings: Array  # by how much each gap exceeds its usual size, and then a one
+    distances: Array  # of the centre from the latest outcomes, and among the forecasts
+    cues: Array  # by how much each distance exceeds its usual size, and then a one
 
 
 @container
@@ -87,7 +87,7 @@ class LocationScale:
     lately: Array  # (2,) the running means of those
     scale: Array
     peak: Array  # the largest recent error, fading
-    usual_gaps: Array
+    usual_distances: Array
 
     @classmethod
     def empty(cls, forecasts: int, dtype: DTypeLike) -> "LocationScale":
@@ -96,9 +96,9 @@ class LocationScale:
         def zeros(*shape: int) -> Array:
             return jnp.zeros(shape, dtype)
 
-        n, m = forecasts + OTHER_FEATURES, 1 + WARNINGS
+        n, m = forecasts + OTHER_FEATURES, 1 + DISTANCES
         ridges = Ridge(zeros(2, n), zeros(2, n, n)), Ridge(zeros(m), zeros(m, m))
-        return cls(jnp.int32(0), *ridges, zeros(2), zeros(2), zeros(), zeros(), zeros(WARNINGS))
+        return cls(jnp.int32(0), *ridges, zeros(2), zeros(2), zeros(), zeros(), zeros(DISTANCES))
 
     def reach(self, settings: Settings) -> Array:
         """Return the size of the largest error that is believed in full."""
@@ -110,7 +110,7 @@ class LocationScale:
         return jnp.where((size > reach) & (reach > 0), divide(reach, size), 1)
 
     def began_wildly(self, x: Array, y: Array) -> Array:
-        """Tell whether this row shows up the first ones, which had nothing to be compared with."""
+        """Tell whether this row shows that the first errors, which nothing trims, were wild."""
         size = jnp.abs(y - mean_forecast(x))
         return (self.rows < FIRST_ROWS) & (size > 0) & (size < self.scale / WILD_START)
 
@@ -127,11 +127,11 @@ class LocationScale:
         features = jnp.concatenate([x - mean, *others])
         shift = matmul(self.centres.weights.mean(0), features)
 
-        gaps = jnp.append(started * jnp.abs(outcomes - shift), disagreement)
-        warnings = started * jnp.append(_excess(gaps, self.usual_gaps, settings.outlier), 1)
-        factor = jnp.maximum(1 + matmul(self.widths.weights, warnings), NARROWEST)
+        distances = jnp.append(started * jnp.abs(outcomes - shift), disagreement)
+        cues = started * jnp.append(_excess(distances, self.usual_distances, settings.outlier), 1)
+        factor = jnp.maximum(1 + matmul(self.widths.weights, cues), NARROWEST)
         width = scale * factor * (1 + 1 / jnp.maximum(self.rows, 1).astype(x.dtype))
-        return Estimate(mean + shift, width, scale, features, gaps, warnings)
+        return Estimate(mean + shift, width, scale, features, distances, cues)
 
     def learn(self, settings: Settings, said: Estimate, x: Array, y: Array) -> "LocationScale":
         """Learn a row's outcome. With a delay, an earlier model than this one made `said`."""
@@ -149,10 +149,8 @@ class LocationScale:
         memories = jnp.stack([settings.memory, settings.long_memory])
         centres = jax.vmap(learn_centre)(self.centres, memories)
         miss = _excess(jnp.abs(error), said.scale, settings.outlier)
-        miss -= matmul(self.widths.weights, said.warnings)
-        widths = self.widths.learn(
-            said.warnings, miss, 1, settings.long_memory, settings.width_penalty
-        )
+        miss -= matmul(self.widths.weights, said.cues)
+        widths = self.widths.learn(said.cues, miss, 1, settings.long_memory, settings.width_penalty)
 
         # After an outlier, either the outcome or the forecasts were wild. Neither may linger.
         belief, reach = self.belief(settings, error), self.reach(settings)
@@ -167,5 +165,5 @@ class LocationScale:
             running_mean(self.lately, last, self.rows, settings.short_memory),
             running_mean(self.scale, belief * jnp.abs(error), self.rows, settings.memory),
             jnp.maximum(jnp.abs(error), self.peak - self.peak / settings.memory),
-            running_mean(self.usual_gaps, belief * said.gaps, self.rows, settings.memory),
+            running_mean(self.usual_distances, belief * said.distances, self.rows, settings.memory),
         )

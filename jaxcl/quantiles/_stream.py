@@ -154,7 +154,7 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
     learned = valid & finite
     y = jnp.where(learned, y, 0)
 
-    def fill(offsets: Offsets, row: tuple[Array, ...]) -> tuple[Offsets, tuple[Array, ...]]:
+    def fill(offsets: Offsets, row: tuple) -> tuple[Offsets, tuple[Array, Array, Array]]:
         x, learned, earlier_rows = row
         x, present = offsets.filled(x)
         wobbled = jnp.where(present, x, x + offsets.wobble(earlier_rows))
@@ -169,9 +169,8 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
         x, present, y, valid, learned, coefficients = row
         quantiles, said = _at(queue, 0).predict(settings, levels, x, present)
         newest = _at(queue, -1)
-        taught = replace(
-            newest.learn(settings, levels, said, x, present, y), coefficients=coefficients
-        )
+        taught = newest.learn(settings, levels, said, x, present, y)
+        taught = replace(taught, coefficients=coefficients)
         pushed = jax.tree.map(_push, queue, select(learned, taught, newest))
         return select(valid, pushed, queue), jnp.where(valid, quantiles, 0)
 

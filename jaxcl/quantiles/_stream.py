@@ -162,7 +162,8 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
         return select(learned & present.any(), taught, offsets), (x, present, wobbled)
 
     earlier_rows = state.rows + jnp.cumsum(learned, dtype=jnp.int32) - learned
-    offsets, (X, present, wobbled) = lax.scan(fill, state.offsets, (X, learned, earlier_rows))
+    offsets, filled = lax.scan(fill, state.offsets, (X, learned, earlier_rows))
+    X, present, wobbled = filled
     regressions = _regress(state, wobbled, y, learned & present.any(1))
 
     def predict_then_learn(queue: Forecaster, row: tuple[Array, ...]) -> tuple[Forecaster, Array]:

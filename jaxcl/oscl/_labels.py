@@ -350,13 +350,14 @@ def error(problem: Problem, labels: ArrayLike) -> Array:
 
     Returns:
         The errors (contrasts, tasks). They are zero, with no gradient, where `problem.valid` is
-        false.
+        false. One row a cell shows no spread, so its error is that of always naming one side.
     """
 
     def one(contrast: Contrast, labels: Array) -> Array:
         means, variances = contrast.moments(contrast.shares * labels)
         deviations, priors = jnp.sqrt(variances), contrast.priors
         log_errors = log_side_errors(means, deviations, *best_thresholds(means, deviations, priors))
-        return (priors * jnp.exp(capped(log_errors, priors))).sum(-1)
+        errors = (priors * jnp.exp(capped(log_errors, priors))).sum(-1)
+        return jnp.where(problem.estimated & (problem.counts < 1.001).all(), priors.min(-1), errors)
 
     return jnp.where(problem.valid, map_contrasts(one, problem, check_labels(problem, labels)), 0)

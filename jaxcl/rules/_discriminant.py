@@ -29,8 +29,8 @@ def discriminant(
     It equals scikit-learn's `LinearDiscriminantAnalysis(solver="lsqr", shrinkage=shrinkage)`. See
     Hastie, Tibshirani and Friedman, "The Elements of Statistical Learning", section 4.3.
 
-    A class of one row shows no spread. If the other rows are too few to show it, P gains a guess at
-    it, which keeps the logits moderate. There the two differ.
+    The two differ for few-shot learning: with under ten rows a class and under about two rows a
+    column, P gains a guess at the spread that the rows cannot show. That keeps logits moderate.
 
     Args:
         cells: The statistics, in any covariance form.

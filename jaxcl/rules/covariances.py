@@ -13,6 +13,8 @@ TARGETS = {"identity": "each column's span", "variance": "each column's variance
 LEAST_VARIANCE = 1e-6
 # A GPU's division is not exact, so there a single point seems to spread by a few rounding steps.
 ROUNDING_STEPS = 8
+# Rows show their spread once classes have this many each, or once they outnumber columns so much.
+ENOUGH_ROWS_A_CLASS, ENOUGH_ROWS_A_COLUMN = 10, 2
 
 
 def target_diagonal(moments: Moments, target: str) -> Tensor:
@@ -27,7 +29,7 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
     """Shrink S, the covariance pooled within each `"class"` or `"cell"`, toward a diagonal T.
 
     The result is `(1 - shrinkage) S + (shrinkage * mean(diag(S) / T) + u) * diag(T)`, where u is
-    the `_unseen_variance`. That is zero unless there are hardly more rows than classes or cells.
+    the `_unseen_variance`. That is zero unless the classes or cells have only a few rows each.
     """
     covariance, toward = moments.covariance(by), target_diagonal(moments, target)
     level = shrinkage * (diagonal(covariance) / toward).mean()
@@ -36,26 +38,25 @@ def shrunk(moments: Moments, by: str, shrinkage: Tensor, target: str) -> Tensor:
 
 
 def _unseen_variance(moments: Moments, by: str, toward: Tensor) -> Tensor:
-    """Guess the variance that classes or cells of one row cannot show, in units of `toward`.
+    """Guess the variance that classes or cells of a few rows cannot show, in units of `toward`.
 
     A cell is taken to vary as a class does. A class is taken to vary so much that, in n columns,
-    its mean leads another's by a logit of about 2 sqrt(n), as in `calibration.guess_temperature`.
-    The guess counts by the lone rows' share of the weight, and fades as other rows show the spread.
+    its mean leads another's by a logit of about 2 sqrt(n). The guess fades as more rows come.
     """
     xp, variances, pooling = namespace(toward), moments.variances, moments.pooling(by)
     steps = 0 if xp is np else ROUNDING_STEPS  # Else one far class would hide the others' spread.
     rounding = (steps * xp.finfo(variances.dtype).eps) ** 2 * variances
     has_spread = (diagonal(moments.covariance(by)) > rounding).any()
-    if moments.unbiased:  # Lone rows are not in its divisor, and the estimator fits a temperature.
+    if moments.unbiased:  # This is the estimator, which chooses a shrinkage and a temperature.
         return ~has_spread * (LEAST_VARIANCE * (variances / toward).mean())
     columns = xp.maximum((variances > 0).sum(), 1).astype(variances.dtype)
     guess = (variances / toward).sum() / (2 * xp.sqrt(columns))
     if by == "cell":
         guess = (diagonal(moments.covariance("class")) / toward).mean()
         guess += _unseen_variance(moments, "class", toward)
-    spare = xp.maximum(pooling.counts - 1, 0)
-    lone = divide((pooling.weights * (spare < 1e-4)).sum(), pooling.weights.sum())
-    return guess * xp.where(has_spread, lone * xp.maximum(1 - spare.sum() / columns, 0), 1)
+    freedom, groups = xp.maximum(pooling.counts - 1, 0).sum(), (pooling.counts > 0).sum()
+    enough = xp.minimum((ENOUGH_ROWS_A_CLASS - 1) * groups, ENOUGH_ROWS_A_COLUMN * columns)
+    return guess * xp.maximum(1 - has_spread * divide(freedom, enough), 0)
 
 
 def estimated_shrinkage(moments: Moments) -> float:

@@ -78,9 +78,7 @@ def error(
 @functools.partial(jax.jit, static_argnames=("known_task", "pairs"))
 def _error(rule: Rule, cells: Cells, key: Array, known_task: bool, pairs: int) -> Array:
     tasks, classes, features = cells.means.shape
-    matrices = covariances(cells).reshape(-1, features, features)
-    varies = jnp.diagonal(matrices, axis1=1, axis2=2) > 0
-    roots = NARROWING * cholesky(matrices) * varies[..., None]
+    roots = NARROWING * jax.vmap(_root)(covariances(cells).reshape(-1, features, features))
 
     @jax.checkpoint  # The gradient keeps one cell's draws at a time.
     def of_cell(cell: Array) -> Array:
@@ -93,3 +91,14 @@ def _error(rule: Rule, cells: Cells, key: Array, known_task: bool, pairs: int) -
 
     errors = lax.map(of_cell, jnp.arange(tasks * classes)).reshape(tasks, classes)
     return divide((cells.weights * errors).sum(1), cells.weights.sum(1))
+
+
+def _root(covariance: Array) -> Array:
+    """Return a Cholesky factor, having put the columns that vary far less than the others last.
+
+    A column passes its correlations on to all later ones, and those of a nearly constant column
+    swing at the least change of a row. The order is coarse, so that a small step seldom changes it.
+    """
+    variances = covariance.diagonal()
+    order = jnp.argsort(-jnp.ceil(jnp.log10(divide(variances, variances.max()) + 1e-30)))
+    return cholesky(covariance[order][:, order])[order.argsort()] * (variances > 0)[:, None]

@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_ndtr, ndtr
 
 from benchmarks.common import scipy_oscl
-from jaxcl import oscl
+from jaxcl import oscl, stats
 from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.oscl._error import log_tail
 from tests.oscl.worlds import CLASSES, TASKS, cells_of, error, optimize, world
@@ -158,3 +158,9 @@ def test_corrections_remove_the_bias(correction):
         z = np.abs(np.mean(estimates, 0) - true) / (np.std(estimates, 0) / np.sqrt(300))
         is_variance = estimates[0] is found[0][1]  # It needs no correction.
         assert (z.max() < 4.5) == (correction != "none" or is_variance)
+
+
+def test_one_row_a_cell_is_not_predicted_to_make_no_mistakes():
+    X, cell = np.random.default_rng(0).normal(size=(4, 3)), np.arange(4)
+    problem = oscl.problem(stats.update(stats.init(2, 2, 3), X, cell % 2, cell // 2))
+    assert_allclose(error(problem, np.array([[1.0, -1, 1, -1]])), 0.5)

@@ -176,6 +176,24 @@ def test_the_error_is_true_when_rounding_leaves_a_covariance_indefinite():
     assert np.isnan(failed)
 
 
+def test_the_errors_gradient_is_steady_on_a_nearly_constant_column():
+    rule = rules.discriminant(cells_of())
+    slope = jax.jit(jax.grad(lambda X: rules.error(rule, cells_of(X), jax.random.key(0)).sum()))
+    faint = np.c_[10 + 1e-4 * X[:, 0], X[:, 1:]]
+    assert np.linalg.norm(slope(faint)) < 3 * np.linalg.norm(slope(X))
+
+
+@pytest.mark.parametrize("shots", [2, 3, 5])
+def test_few_shot_logits_are_moderate(shots):
+    random, y = np.random.default_rng(0), np.arange(50) % 10
+    means, mixing = random.normal(size=(10, 32)), random.normal(size=(32, 32)) / 4
+    learned, asked = means[y] + random.normal(size=(2, 50, 32)) @ mixing
+    cells = stats.update(stats.init(1, 10, 32), learned, y, 0, np.arange(50) < 10 * shots)
+    found = log_posteriors(rules.discriminant(cells), asked)
+    assert found.min() > -30
+    assert np.exp(found.max(1)).mean() == pytest.approx((found.argmax(1) == y).mean(), abs=0.2)
+
+
 def test_a_class_of_one_row_among_larger_ones_leaves_the_discriminant_lda():
     weights = np.where(Y == 2, np.arange(len(Y)) == Y.argmax(), REPEATS)
     rows = X.repeat(weights, 0), Y.repeat(weights)

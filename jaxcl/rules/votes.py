@@ -65,7 +65,7 @@ def fit(
         return oscl.classifier(problem, best, placement="optimal"), best.status
     plain = oscl.plain(problem)
     labels = _reweighted(problem, plain.labels, weights) if weighted else plain.labels
-    plain = replace(plain, labels=labels, task_weights=weights / weights.sum())
+    plain = replace(plain, labels=labels, task_weights=weights)  # Only their ratios matter.
     return oscl.classifier(problem, plain, placement=options["placement"]), plain.status
 
 

@@ -1,6 +1,6 @@
 """The default classifier with a few rows a class, beside the nearest mean; and with wild rows.
 
-The round numbers in `selection/few_rows.py` were judged by this comparison.
+The round numbers in `_core/empirical.py` were judged by this comparison.
 """
 
 import warnings

@@ -40,9 +40,9 @@ KNEES = (1.0, 0.25, 1 / 16)
 # Surrogates do not judge mixtures once categories and gaps hold this share of the variance.
 # `python -m benchmarks.real_tables` has such tables.
 MOST_DISCRETE_VARIANCE = 0.25
-# Folds can calibrate a rule only if some class has more rows than this.
-# `python -m benchmarks.few_rows` measures it.
-ROWS_TO_CALIBRATE = 3.5
+# Folds can calibrate a rule only if some class has more rows than this. Otherwise a lead of one
+# standard deviation gets this logit. `python -m benchmarks.few_rows` measures both.
+ROWS_TO_CALIBRATE, LOGIT_OF_A_DEVIATION = 3.5, 1.3
 
 # --- Ablations of mechanisms that have no constant -------------------------------------------
 # Each was switched off on 12 problems: 190 to 1,500 training rows of USPS, WISDM, UCI HAR,

@@ -9,6 +9,7 @@ Predictors", 2015.
 import numpy as np
 import scipy
 
+from jaxcl._core import empirical
 from jaxcl.rules.fitted import ABSENT, Scorer
 from jaxcl.selection.choice import Outcomes
 from jaxcl.stats.moments import Moments
@@ -78,7 +79,7 @@ def guess_temperature(scorer: Scorer, moments: Moments) -> float:
     """Guess a temperature from how the class means lie, for too few rows to hold any out.
 
     In n dimensions, a row's lead for one class over another varies by about 1 / sqrt(n) of the
-    lead at that class's mean. A lead of that size gets the logit 2.
+    lead at that class's mean. A lead of that size gets the logit `LOGIT_OF_A_DEVIATION`.
     """
     present = moments.by_class.weights > 0
     some = np.flatnonzero(present)[:MOST_CLASSES]
@@ -92,7 +93,8 @@ def guess_temperature(scorer: Scorer, moments: Moments) -> float:
     unevenness = (scores**2).sum() / trace**2 - 1 / freedom
     dimensions = (1 + 2 / freedom) * (1 - 1 / freedom) / unevenness if unevenness > 1e-6 else np.inf
     dimensions = min(max(dimensions, 1), np.count_nonzero(moments.variances), freedom * len(some))
-    return float(trace / freedom / (2 * dimensions**0.5) / _reliability(moments))
+    deviation = trace / freedom / dimensions**0.5
+    return float(deviation / empirical.LOGIT_OF_A_DEVIATION / _reliability(moments))
 
 
 def _reliability(moments: Moments) -> float:

@@ -147,7 +147,7 @@ class Predictor(FittedAttributes):
         for some in passes(novelty.distances, np.arange(len(scores)), len(self._labels)):
             with np.errstate(over="ignore"):
                 features = with_random_features(self._encoded(table, some), self.state.relu_weights)
-                scores[some] = novelty.distances(novelty.view.standardised(features)).min(1)
+                scores[some] = novelty.scores(features)
         return scores
 
     def usual_novelty(self, false_alarms: float) -> float:

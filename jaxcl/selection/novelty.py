@@ -19,6 +19,7 @@ from jaxcl.stats.moments import Moments
 from jaxcl.stats.view import View
 
 LEAST_SHRINKAGE = 1e-3  # so that a column that hardly varies within classes does not decide alone
+RARE = 0.05  # An event is strange if a smaller share of usual rows would show it.
 GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly over the unit interval.
 
 
@@ -59,6 +60,13 @@ class Novelty:
         self._shrinkage = max(covariances.estimated_shrinkage(view.moments), LEAST_SHRINKAGE)
         self._rank = search.affordable_rank(self._folds, "class")
         self.distances = Distances(view.moments, self._shrinkage, self._rank)
+        self._constants = view.store.extremes()[:, view.gain == 0]
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """Return rows' distances from the nearest class, plus more if a constant column changed."""
+        values, (least, greatest) = features[:, self.view.gain == 0], self._constants
+        changed = (np.maximum(least - values, values - greatest) > 1e-6 * np.abs(values)).any(1)
+        return self.distances(self.view.standardised(features)).min(1) + changed * self._surprise
 
     def threshold(self, false_alarms: float) -> float:
         """Return the score that this share of usual rows exceed: measured if enough are kept."""
@@ -72,6 +80,17 @@ class Novelty:
         normal = scipy.special.ndtri((0.5 + GOLDEN * np.arange(len(scores))) % 1)
         scores = scores * np.exp(variance**0.5 * normal - variance / 2)
         return float(np.quantile(scores, 1 - false_alarms, weights=weight, method="inverted_cdf"))
+
+    @functools.cached_property
+    def _surprise(self) -> float:
+        """What a change in a constant column adds to a score. A usual row's score is about 1.
+
+        By Good and Turing's estimate, a usual row is as likely to be the first to change a feature
+        as a learned row is to be the only one that did. That feature has a variance of 1 / rows.
+        """
+        rows, variances = self.view.moments.counts.sum(), self.view.moments.variances
+        changed_once = np.count_nonzero((variances > 0) & (variances * rows < 1.5))
+        return max(RARE * float(rows) / (changed_once + 1) - 1, 0)
 
     @functools.cached_property
     def _measured(self) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,7 @@
 """Rows unlike any that were learned; and classes with only a few examples."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
@@ -61,6 +62,23 @@ def test_an_unseen_digit_stands_out():
     model = ContinualClassifier().fit(rows[~is_test & (y != 4)], y[~is_test & (y != 4)])
     assert 0.02 < model.is_novel(rows[is_test & (y != 4)]).mean() < 0.08
     assert roc_auc_score(y[is_test] == 4, model.novelty(rows[is_test])) > 0.95
+
+
+@pytest.mark.parametrize("change", [{"year": 2025}, {"rate": 0.0}])
+def test_a_change_in_a_constant_column_is_novel(change):
+    table = pd.DataFrame({"x": X[:, 0], "year": 2024, "rate": 0.1})
+    model = ContinualClassifier().fit(table, Y)
+    assert_allclose(model.novelty(table.astype({"rate": "f4"})), model.novelty(table), atol=1e-4)
+    assert model.is_novel(table.assign(**change), 0.01).all()
+
+
+def test_a_change_in_a_constant_column_is_usual_among_many_rare_flags():
+    flags = np.random.default_rng(0).random((600, 200)) < 0.002
+    rows = np.c_[X[:600], flags]
+    model = ContinualClassifier().fit(rows[:300], Y[:300])
+    unseen = flags[:, ~flags[:300].any(0)].any(1)
+    assert unseen.sum() > 30
+    assert model.is_novel(rows[unseen]).mean() < 0.2
 
 
 def test_too_few_rows_give_scores_but_no_threshold():

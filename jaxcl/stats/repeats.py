@@ -8,8 +8,8 @@ Copies are taken to recur if the columns have so few values that rows must often
 different rows also recur if their copies have different labels, or are very many and uneven in
 number. Any other copies are duplicates, and count as one row.
 
-All this is read from the parts' fingerprints. The store itself is left as it is, so order,
-batching, merging and unlearning still change nothing.
+All this is read from the parts' fingerprints or, where those are lacking, from their moments. The
+store itself is left as it is, so order, batching, merging and unlearning still change nothing.
 """
 
 import itertools
@@ -17,6 +17,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import scipy
 
 from jaxcl._core.arrays import segment_sum
 from jaxcl._core.codes import rows_by_code
@@ -31,13 +32,16 @@ NOTABLE_SHARE = 0.1  # Copies that are a smaller share of all rows hardly matter
 LEAST_EVIDENCE = 0.25
 FEW_DIFFERENT_ROWS = 50  # More may well be items that several people have labelled.
 MOST_ROWS_TRIED = 2**14  # Among more, two would too often have the same fingerprint.
-MOST_ROUNDS, MOST_TURNS = 100, 10_000  # of `_rows_from_moments`; each round turns every part
+# `Repeats.solved` tries at most this many rows for a part, and compares covariances in a few random
+# directions.
+MOST_ROWS_SOLVED, DIRECTIONS = 256, 16
+MOST_ROUNDS, MOST_TURNS = 100, 10_000  # of `_rows_from_moments`; each round turns every group
 MOST_HANDS = 4000  # A *hand* is the copies that are dealt together: one, unless rows are more.
 
 
 @container
 class Repeats:
-    """A store's fingerprints. An *entry* is the copies of one row, with one weight, in one part."""
+    """A store's equal rows. An *entry* is the copies of one row, with one weight, in one part."""
 
     key: np.ndarray  # (entries,) the part's key
     row: np.ndarray  # (entries,) the row's position in `hashes`
@@ -47,7 +51,7 @@ class Repeats:
 
     @staticmethod
     def of(store: Store) -> "Repeats | None":
-        """Return None if copies are few, or if the fingerprints are not known."""
+        """Read the fingerprints. Return None if copies are few, or if a part has none."""
         listed = [part.prints for part in store.ordered if part.prints is not None]
         if len(listed) < len(store.keys):
             return None
@@ -63,10 +67,41 @@ class Repeats:
         are_equal = (key & FOLD == key[first][row] & FOLD).all()
         return Repeats(key, row, copies, weight, hashes) if has_copies and are_equal else None
 
+    @staticmethod
+    def solved(store: Store, expand: Expansion, X: np.ndarray) -> "Repeats | None":
+        """Do without fingerprints: find the one mixture of rows X that has each part's moments."""
+        X = X[np.unique(hash_rows(X, True)[0], return_index=True)[1]]
+        (hashes, for_folds), features, entries = hash_rows(X, True), expand(X), []
+        limits, scale = store.extremes(), widths(store.extremes())
+        is_inside = (features == features.clip(*limits)).all(1)
+        basis = np.random.default_rng(0).normal(size=(len(scale), DIRECTIONS)) / scale[:, None]
+        for key, part in zip(store.keys, store.ordered, strict=True):
+            own = np.flatnonzero(is_inside & (for_folds % store.folds == key & FOLD))
+            if not 0 < len(own) <= MOST_ROWS_SOLVED:
+                return None
+            # The rows' shares must sum to one, and make each of the other terms zero on average.
+            offsets = features[own] - part.mean
+            terms, along = np.c_[np.ones(len(own)), offsets / scale], offsets @ basis
+            if store.form == "cell":
+                covariance = store.scatters[key].projected(basis) / part.weight
+                excess = (along[:, :, None] * along[:, None] - covariance) / DIRECTIONS
+                terms = np.c_[terms, excess.reshape(len(own), -1)]
+            shares, miss = scipy.optimize.nnls(terms.T, np.eye(1, terms.shape[1])[0])
+            came = shares * part.rows > 0.01
+            # A mixture that needs as many rows as there are equations is only one of many.
+            if miss > 1e-4 or came.sum() >= np.linalg.matrix_rank(terms, 1e-4) < len(own):
+                return None
+            entries += [(key, *each) for each in zip(hashes[own][came], shares[came], strict=True)]
+        key, found, share = map(np.array, zip(*entries, strict=True))
+        at, (hashes, row) = store.keys.searchsorted(key), np.unique(found, return_inverse=True)
+        copies = (share * store.rows[at]).round().astype(int).clip(1)
+        has_copies = len(hashes) <= (1 - NOTABLE_SHARE) * store.rows.sum()
+        return Repeats(key, row, copies, share * store.weights[at], hashes) if has_copies else None
+
     def recurring(self, store: Store, expand: Expansion, X: np.ndarray) -> np.ndarray | None:
         """Return each entry's features if rows recur. The rows are first looked for among X."""
-        if not np.isclose(self.weight.sum(), store.weights.sum(), rtol=1e-6, atol=0):
-            return None  # A part has had more different rows than it keeps fingerprints of.
+        if not np.isclose(self.weight.sum(), store.weights.sum(), rtol=1e-4, atol=0):
+            return None  # Some part's rows are not all known.
         label, first = label_of(self.key), np.unique(self.row, return_index=True)[1]
         disputed = np.bincount(self.row, label != label[first][self.row])[self.row] > 0
         recur = np.average(disputed, weights=self.copies) >= LEAST_EVIDENCE
@@ -83,32 +118,35 @@ class Repeats:
             # Another row may have the same fingerprint by chance, and would move the mean.
             if recur and (np.abs(shift) <= 1e-5 * widths(store.extremes())).all():
                 return features
-        return self._rows_from_moments(store) if recur and store.form == "cell" else None
+        return self._rows_from_moments(store) if recur and store.form != "diagonal" else None
 
     def _rows_from_moments(self, store: Store) -> np.ndarray:
-        """Find rows that have just each part's mean and scatter, and agree from part to part.
+        """Find rows that have just the store's means and scatters, and agree from part to part.
 
-        A part's moments fix its rows but for a rotation. So each part's rows are turned toward the
-        mean of all parts' guesses, in rounds. See Gower, "Generalized Procrustes Analysis", 1975.
+        A group's scatter fixes its rows but for a rotation. So each group's rows are turned toward
+        the mean of all guesses, in rounds. See Gower, "Generalized Procrustes Analysis", 1975.
         """
         scale, origin = widths(store.extremes()), pooled(store.ordered).mean
-        means = (store.means()[store.keys.searchsorted(self.key)] - origin) / scale
-        shares = (self.weight / np.bincount(self.row, self.weight)[self.row])[:, None]
-        parts = [
+        part, weight = store.keys.searchsorted(self.key), self.weight[:, None]
+        groups = [
             (own, store.scatters[key].truncated(len({*self.row[own]}) - 1, scale).factor / scale)
-            for key, own in rows_by_code(self.key)
+            for key, own in rows_by_code(store.group(self.key))
         ]
+
+        def mean_by(codes: np.ndarray, X: np.ndarray) -> np.ndarray:
+            shares = weight / np.bincount(codes, self.weight)[codes, None]
+            return segment_sum(shares * X, codes, codes.max() + 1)[codes]
+
+        means = (store.means()[part] - origin) / scale
         noise = np.random.default_rng(0).normal(0, 0.01, (len(self.hashes), len(scale)))
         X = means + noise[self.row]  # The noise tells apart rows that have the same labels.
-        for _ in range(min(MOST_ROUNDS, 1 + MOST_TURNS // len(parts))):
-            guess = segment_sum(shares * X, self.row, len(self.hashes))[self.row]
-            for own, root in parts:
-                weight = self.weight[own]
-                centred = guess[own] - np.average(guess[own], 0, weight)
-                centred *= np.sqrt(weight)[:, None]
-                left, _, right = np.linalg.svd(centred @ root.T, full_matrices=False)
-                offsets = left @ right @ root / np.sqrt(weight)[:, None]
-                X[own] = means[own] + offsets - np.average(offsets, 0, weight)
+        for _ in range(min(MOST_ROUNDS, 1 + MOST_TURNS // len(groups))):
+            guess = mean_by(self.row, X)
+            guess = (guess - mean_by(part, guess)) * weight**0.5
+            for own, root in groups:
+                left, _, right = np.linalg.svd(guess[own] @ root.T, full_matrices=False)
+                X[own] = left @ right @ root / weight[own] ** 0.5
+            X += means - mean_by(part, X)
         return X * scale + origin
 
     def dealt(self, store: Store, features: np.ndarray) -> tuple[Store, Sample]:

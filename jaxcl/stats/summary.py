@@ -326,12 +326,15 @@ class Statistics:
         summary = self._summary.keeping(self._keep_rows)
         store, expand, copies = summary.store, summary.expand, 1.0
         sample = summary.real_rows if kernel else summary.kept
-        if not self.grouped and (repeats := Repeats.of(store)):
+        repeats = None if self.grouped else Repeats.of(store)
+        if repeats or (not self.grouped and any(part.prints is None for part in store.ordered)):
             tried = possible_rows(store.extremes()[:, : summary.width], summary.encoding, sample)
-            if (features := repeats.recurring(store, expand, tried)) is None:
-                store, sample, copies = repeats.as_duplicates(store, sample)
-            else:
-                (store, sample), expand = repeats.dealt(store, features), lambda X: X
+            if not all(part.knows_its_rows for part in store.ordered):
+                repeats = Repeats.solved(store, expand, tried) or repeats
+        if repeats and (features := repeats.recurring(store, expand, tried)) is not None:
+            (store, sample), expand = repeats.dealt(store, features), lambda X: X
+        elif repeats:
+            store, sample, copies = repeats.as_duplicates(store, sample)
         view = replace(View.of(store, self.classes, by_task, by_class), copies=copies)
         removable = view.store is store and not self.grouped and copies == 1
         return view.with_rows(sample, expand, removable=removable)

@@ -113,3 +113,28 @@ def test_kept_rows_that_lack_a_very_common_row_do_not_mislead():
     X[:600] = 0  # These rows say nothing, so the least error is 30%.
     model = ContinualClassifier(keep_rows=10).fit(X, y)
     assert model.forecast().low < 0.3 < model.forecast().high
+
+
+@pytest.mark.parametrize("name", ["three categories", "a number with gaps", "binary columns"])
+def test_rows_recur_with_more_weights_than_fingerprints_are_kept(name):
+    X, y = drawn(name, 12_000)
+    model = new_model().fit(X, y, sample_weight=np.random.default_rng(0).random(len(y)) + 0.5)
+    assert not all(part.knows_its_rows for part in model.state_.store.ordered)
+    assert model.forecast().low < 0.2 < model.forecast().high < 0.23
+    assert model.predict_proba(X[:100]).max(1).mean() == pytest.approx(0.8, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["two categories in one fold", "whole numbers"])
+def test_a_model_from_before_fingerprints_gives_the_same_answers(name):
+    X, y = drawn(name, 300)
+    new, old = new_model().fit(X, y), new_model().fit(X, y)
+    for part in old.state_.store.ordered:
+        object.__setattr__(part, "prints", None)
+    assert_same_answers(answers(old, X), answers(new, X))
+
+
+@pytest.mark.parametrize("form", ["low_rank", "task"])
+def test_points_recur_in_coarser_forms(form):
+    X, y = drawn("points", 2000)
+    model = new_model(covariance=form).fit(X, y)
+    assert model.forecast().low < 1 - model.score(X, y) < model.forecast().high < 0.25

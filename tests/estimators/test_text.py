@@ -88,7 +88,8 @@ def test_the_commands(command, folder):  # noqa: F811
     pd.DataFrame({"Said": TEXTS, "about": Y}).to_csv("a.csv", index=False)
     pd.DataFrame({"said": ASKED}).to_csv("b.csv", index=False)
     assert "text: 'Said'" in command("learn m a.csv --label about --text said --text-model own").err
-    command("learn m a.csv --label about --again")
+    pd.DataFrame({"said": [f"{x} again" for x in TEXTS], "about": Y}).to_csv("a.csv", index=False)
+    command("learn m a.csv --label about")
     folder.rename("moved")
     predicted = command("predict m b.csv --novel --text-model moved").out
     assert pd.read_csv(io.StringIO(predicted))["prediction"].tolist() == list(SAID)

@@ -109,35 +109,28 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
     return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
 
-def first(mask: Array) -> Array:
-    """Return the first true position of a vector, or the last position if none is true."""
-    return least(jnp.where(mask, lax.iota(jnp.int32, mask.size), mask.size - 1))
+def smallest(values: Array) -> tuple[Array, Array]:
+    """Return the `argmin` and the `min` of non-negative floats, ignoring their last few bits."""
+    index = position(least(ranks(values)), values)
+    return index, take(values, index)
 
 
-def smallest(values: Array, *, lockstep: bool = False) -> tuple[Array, Array]:
-    """Return the `argmin` and the `min` of a vector of non-negative floats.
-
-    An accelerator finds both in one reduction of pairs. On a CPU two plain reductions are three
-    times as fast.
-    """
-    keys = _as_integers(values)
-    if not lockstep:
-        lowest = least(keys)
-        return first(keys == lowest), lax.bitcast_convert_type(lowest, values.dtype)
-
-    def lesser(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-        wins = (a[0] < b[0]) | ((a[0] == b[0]) & (a[1] < b[1]))
-        return jnp.where(wins, a[0], b[0]), jnp.where(wins, a[1], b[1])
-
-    worst = jnp.array(jnp.iinfo(keys.dtype).max, keys.dtype), jnp.int32(keys.size)
-    lowest, index = lax.reduce((keys, lax.iota(jnp.int32, keys.size)), worst, lesser, (0,))
-    return index, lax.bitcast_convert_type(lowest, values.dtype)
-
-
-def maximum(values: Array) -> Array:
+def maximum(values: Array, *, lockstep: bool = False) -> Array:
     """Return the `max` of non-negative floats, along the first axis."""
+    if lockstep:
+        return values.max(0)
     keys = _as_integers(values)
     return lax.bitcast_convert_type(keys.max(0) if keys.ndim > 1 else ~least(~keys), values.dtype)
+
+
+def minimum(values: Array) -> Array:
+    """Return the `min` of a vector of non-negative floats."""
+    return lax.bitcast_convert_type(least(_as_integers(values)), values.dtype)
+
+
+def larger(a: Array, b: Array | float) -> Array:
+    """Return `jnp.maximum(a, b)` in one instruction, where that takes three to pass NaN on."""
+    return jnp.where(a > b, a, b)
 
 
 def every(mask: Array) -> Array:
@@ -190,14 +183,22 @@ def _as_integers(values: Array) -> Array:
     return lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
 
 
-def _folded(vector: Array, neutral: int) -> Array:
+def _folded(vector: Array, neutral: Any) -> Array:
     """Fold a vector into a matrix. XLA would cut a long axis into windows, which are slow."""
     return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
 
 
-def least(integers: Array) -> Array:
+def least(integers: Array, *, lockstep: bool = False) -> Array:
     """Return the `min` of a vector of integers."""
-    if integers.size <= 2 * FOLD:
+    if lockstep or integers.size <= 2 * FOLD:
         return integers.min()
-    # The complements keep XLA from merging the two reductions into one loop over scalars.
-    return ~(~_folded(integers, jnp.iinfo(integers.dtype).max).min(0)).max()
+    most = jnp.array(jnp.iinfo(integers.dtype).max, integers.dtype)
+    if integers.size <= 8 * FOLD:
+        # The complements keep XLA from merging the two reductions into one loop over scalars.
+        return ~(~_folded(integers, most).min(0)).max()
+    # XLA leaves a reduction of pairs as one plain loop, which LLVM then vectorises.
+    return lax.reduce((integers, integers), (most, most), _minima_of_pairs, (0,))[0]
+
+
+def _minima_of_pairs(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    return lax.min(a[0], b[0]), lax.min(a[1], b[1])

@@ -13,6 +13,7 @@ from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -129,30 +130,36 @@ class State:
 
     def window(self) -> Array:
         """Return the agreements (..., slots, experts) in the window, which is a ring buffer."""
-        return self.program.rows.a[..., 1:].mT
+        return self.program.rows.a[..., 1 : 1 + self.size].mT
 
     def basis(self) -> Array:
         """Return the side of each weight, of each slot and of the weights' sum; 0 if non-basic."""
-        weights, rows = jnp.split(self.program.basis().sides, [self.weights.size])
-        return jnp.concatenate([weights, jnp.roll(rows, -1)])
+        return self.program.basis().sides[self._order()]
 
     def restored(self, window: lp.Rows, entered: Array, basis: Array, weights: Array) -> Self:
         """Return a compact state with this window of `hinges`, this `basis()` and these weights."""
-        filled, experts = jnp.arange(self.size) < entered, weights.size
+        filled = jnp.arange(self.size) < entered
 
         def write(stored: Array, new: Array) -> Array:
-            return stored.at[..., 1:].set(
+            return stored.at[..., 1 : 1 + self.size].set(
                 jnp.where(jnp.broadcast_to(filled, new.T.shape), new.T, 0)
             )
 
         program = replace(
             self.program.compact(),
             rows=jax.tree.map(write, self.program.rows, window),
-            tableau=lp.Basis(jnp.concatenate([basis[:experts], jnp.roll(basis[experts:], 1)])),
+            tableau=lp.Basis(
+                jnp.ones_like(self.program.basis().sides).at[self._order()].set(basis)
+            ),
             x=(weights - self.prior.blend(0 * weights)) / (1 - self.prior.share),
             entered=entered,
         )
         return replace(self, program=program, weights=weights)
+
+    def _order(self) -> np.ndarray:
+        """Return the program's number for each entry of `basis()`."""
+        experts = self.weights.size
+        return np.r_[:experts, experts + 1 : experts + 1 + self.size, experts]
 
     def flag(self, condition: Array, flag: int) -> Self:
         """Raise a status flag if `condition` holds."""

@@ -63,15 +63,24 @@ class Method(Plan):
         return jnp.where((whole > 0) & (whole < jnp.inf), x / whole, last)
 
     def enter(
-        self, tableau: Tableau, residual: Variables, a: Array, b: Array
+        self, tableau: Tableau, wanted: Array, residual: Variables, a: Array, b: Array
     ) -> tuple[Tableau, Any]:
-        """As published, delete the old row by primal pivots, and add the new one by dual pivots."""
+        """Give a basic residual a new row if that is `wanted`. Return also the pivots made."""
         if not self.dual:
-            return super().enter(tableau, residual, a, b)
-        budget, zero = self.budget(tableau), jnp.zeros_like(b)
+            return super().enter(tableau, wanted, residual, a, b)
+        start = tableau, jnp.int32(0)
+        return when(
+            wanted, lambda old: self._slide(old[0], residual, a, b), start, lockstep=self.lockstep
+        )
+
+    def _slide(
+        self, tableau: Tableau, residual: Variables, a: Array, b: Array
+    ) -> tuple[Tableau, Array]:
+        """As published, delete the old row by primal pivots, and add the new one by dual pivots."""
+        budget, zero, yes = self.budget(tableau), jnp.zeros_like(b), jnp.bool(True)
         empty = Variables(residual.number, zero, zero), jnp.zeros_like(a), zero
-        deleted = optimize(tableau.overwrite(*empty, self.lockstep), budget, self)
-        tableau = deleted.tableau.overwrite(residual, a, b, self.lockstep)
+        deleted = optimize(tableau.overwrite(yes, *empty, self.lockstep), budget, self)
+        tableau = deleted.tableau.overwrite(yes, residual, a, b, self.lockstep)
         # Dual pivots can cycle among ties. After this many, primal ones finish the work.
         most = jnp.minimum(budget, deleted.pivots + tableau.place.size)
 

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import put, take, when
+from jaxcl._core.loops import every, put, take, when
 from jaxcl._core.operations import matmul
 from jaxcl.lp._program import Rows, Status, flag
 from jaxcl.lp._rebuild import is_accurate
@@ -86,28 +86,29 @@ def _enter(progress: Progress, row: Rows, wanted: Array, plan: Plan) -> Progress
     number = state.x.size + slot
     enters = wanted & (take(state.tableau.place, number) >= state.x.size)
 
-    def enter(progress: Progress) -> Progress:
-        state = progress.state
-        new, factor = scaled(row, state.units)
-        residual = Variables(number, -new.below, new.above)
-        tableau, pivots = plan.enter(state.tableau, residual, new.a, new.b)
-        rows, factors = jax.tree.map(
-            lambda leaf, one: put(leaf, slot, one, leaf.ndim - 1, lockstep=lockstep),
-            (state.rows, state.factors),
-            (row, factor),
-        )
-        state = replace(
-            state, tableau=tableau, rows=rows, factors=factors, entered=state.entered + 1
-        )
-        moved, pivots = progress.moved | (pivots > 0), progress.pivots + pivots
-        return replace(progress, state=state, waiting=jnp.bool(False), pivots=pivots, moved=moved)
+    new, size = scaled(row, state.units)
 
-    progress = when(enters, enter, progress, lockstep=lockstep)
-    if not lockstep:
-        return progress
-    # The coefficients are scattered, since a mask would move all of them through memory.
-    a = state.rows.a.at[:, jnp.where(enters, slot, state.rows.b.size)].set(row.a, mode="drop")
-    return replace(progress, state=replace(progress.state, rows=replace(progress.state.rows, a=a)))
+    residual = Variables(number, -new.below, new.above)
+    tableau, pivots = plan.enter(state.tableau, enters, residual, new.a, new.b)
+
+    def write(leaf: Array, one: Array) -> Array:
+        axis = leaf.ndim - 1
+        if not lockstep:
+            return put(leaf, slot, jnp.where(enters, one, take(leaf, slot, axis)), axis)
+        target = jnp.where(enters, slot, leaf.shape[axis])
+        # The coefficients are scattered, since a mask would move all of them through memory.
+        return (
+            leaf.at[:, target].set(one, mode="drop")
+            if axis
+            else put(leaf, target, one, lockstep=True)
+        )
+
+    rows, sizes = jax.tree.map(write, (state.rows, state.sizes), (row, size))
+    state = replace(state, tableau=tableau, rows=rows, sizes=sizes, entered=state.entered + enters)
+    moved, pivots = progress.moved | (pivots > 0), progress.pivots + pivots
+    return replace(
+        progress, state=state, waiting=progress.waiting & ~enters, pivots=pivots, moved=moved
+    )
 
 
 def _pivot(
@@ -146,8 +147,9 @@ def _finish(progress: Progress, column: Array, plan: Plan) -> Progress:
         status = jnp.where(
             column >= 0, jnp.where(limited, Status.PIVOT_LIMIT, Status.STALLED), status
         ).astype(jnp.int32)
-        # Stale units can hide a gain, so a scaled program is checked even if it has not moved.
-        unproved = (status == 0) & (progress.moved | (state.units is not None))
+        # Stale units can hide the gain of an unused variable, and then nothing moves.
+        unused = state.units is not None and ~every(state.x != 0)
+        unproved = (status == 0) & (progress.moved | rebuilt | unused)
         accurate = when(
             unproved, lambda _: is_accurate(state, rebuilt), jnp.bool(True), lockstep=plan.lockstep
         )

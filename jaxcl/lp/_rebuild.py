@@ -16,7 +16,7 @@ from jaxcl.lp._scaling import Units, scaled
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Tableau, tolerances
 
-FLOOR = 1 / 8  # In a check, every term counts as at least this share of a typical one.
+FLOOR = 1 / 8  # In a check, every slope counts as at least this share of the steepest.
 LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
 
 
@@ -32,41 +32,43 @@ def is_accurate(state: State, rebuilt: Array) -> Array:
     pull = state.cost + matmul(rows.a, slopes)
     # A bound of zero holds its variable against any pull.
     held = (x == 0) & jnp.where(pull > 0, state.lower == 0, state.upper == 0)
-    least_slopes = FLOOR * tableau.steepest * state.factors
-    if state.units is None:  # Then `x` and the scaled rows are of size 1.
-        row_terms = 1 / state.factors
-        column_terms = total((jnp.abs(slopes) + least_slopes) * row_terms)
-    else:
-        # Only a fresh unit is trusted: `x` may have shrunk since the last rebuild.
-        size = jnp.where(rebuilt, 1, jnp.minimum(maximum(jnp.abs(tableau.x())), 1))
-        least_x = FLOOR * size * state.units.value * state.units.columns
-        row_terms = matmul(jnp.abs(x) + least_x, jnp.abs(rows.a))
-        column_terms = matmul(jnp.abs(rows.a), jnp.abs(slopes) + least_slopes)
+    weights = rows.below + rows.above
+    slope_sizes = jnp.abs(slopes) + jnp.minimum(FLOOR * tableau.steepest / state.sizes, weights)
     share = tolerances(x).drift * jnp.where(rebuilt, LENIENCE, 1)
     misfit = jnp.abs(state.residuals() - residuals)
-    fits = misfit <= share * (row_terms + jnp.abs(rows.b)) + 1e-18 / state.factors * (
-        state.units.value if state.units else 1
-    )
-    balances = held | (jnp.abs(pull) <= share * (column_terms + jnp.abs(state.cost)))
-    return loops.every(fits) & loops.every(balances)
+    if state.units is None:  # Then `x` and the scaled rows are of size 1.
+        fits = loops.every(misfit <= share * (state.sizes + jnp.abs(rows.b)))
+        terms = total(slope_sizes * state.sizes)
+    else:
+        unit = state.units.value * state.sizes
+        excess = misfit - share * (matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b))
+        # A tie may be off by a share of the unit, unless that shows in the objective. Only a fresh
+        # unit is trusted, since `x` may have shrunk since the last rebuild.
+        trust = jnp.where(rebuilt, 1, jnp.minimum(maximum(jnp.abs(tableau.x())), 1))
+        fits = loops.every(excess <= (share * trust + 1e-18) * unit)
+        fits &= total(jnp.where(weights < jnp.inf, weights, 0) * (excess - 1e-18 * unit)) <= 0
+        terms = matmul(jnp.abs(rows.a), slope_sizes)
+    return fits & loops.every(held | (jnp.abs(pull) <= share * (terms + jnp.abs(state.cost))))
 
 
 def rebuild(state: State, lockstep: bool) -> State:
     """Build the tableau afresh at its basis, or near it if that is singular."""
     sides, no_left, no_right = state.basis().sides, state.lower == 0, state.upper == 0
     units = state.units and Units.suiting(state.rows, ~no_left & ~no_right, state.bounds)
-    rows, factors = scaled(state.rows, units)
+    rows, sizes = scaled(state.rows, units)
     cost = units.cost(state.cost) if units else state.cost
     left = jnp.concatenate([jnp.where(no_left, -jnp.inf, cost), -rows.below])
     right = jnp.concatenate([jnp.where(no_right, jnp.inf, cost), rows.above])
     tableau = _eliminate(Tableau.all_slack(rows.a, rows.b, left, right), sides, lockstep)
-    tableau = _refine(tableau, rows, sides).reprice().refresh_norms(lockstep=lockstep)
-    return replace(state, tableau=tableau, units=units, factors=factors, stale=jnp.bool(False))
+    tableau = (
+        _refine(tableau, rows, sides).reprice(lockstep=lockstep).refresh_norms(lockstep=lockstep)
+    )
+    return replace(state, tableau=tableau, units=units, sizes=sizes, stale=jnp.bool(False))
 
 
 def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
     """Reach a basis by Gauss-Jordan elimination with partial pivoting, skipping dependent rows."""
-    leaves = (gather(sides, slack.basic.number) == 0) & (slack.basic.number < sides.size)
+    leaves = sides[slack.columns :] == 0
     enters = sides[: slack.columns] != 0
 
     def next_row(after: Array | int) -> Array:
@@ -94,11 +96,11 @@ def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
 def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:
     """Take one step of iterative refinement, and break the ties as the basis had them."""
     x, basic, nonbasic = tableau.x(), tableau.basic.number, tableau.nonbasic.number
-    actual = jnp.concatenate([x, matmul(x, rows.a) - rows.b, jnp.ones(1, x.dtype)])
+    actual = jnp.concatenate([x, matmul(x, rows.a) - rows.b])
     values = gather(actual, basic) - matmul(gather(actual, nonbasic), tableau.edges)
 
     # A constraint counts as met if rounding error could explain its violation.
-    terms = jnp.pad(matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b), (x.size, 1))
+    terms = jnp.pad(matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b), (x.size, 0))
     terms = gather(terms, basic) + matmul(gather(terms, nonbasic), jnp.abs(tableau.edges))
     error = tolerances(x).zero * jnp.where(tableau.basic.violated(values), 1 + terms, 1)
     sides = jnp.where(gather(sides, basic) < 0, -1, 1).astype(x.dtype)

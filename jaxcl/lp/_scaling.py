@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import maximum, nearly_largest, take, total
+from jaxcl._core.loops import larger, maximum, nearly_largest, take, total
 from jaxcl._core.operations import matmul
 from jaxcl.lp._program import Rows
 
@@ -40,7 +40,7 @@ class Units:
         intercept, centre = _centring(jnp.vstack([rows.a, rows.b])[:, bounds:], free)
         ones = jnp.ones_like(centre[:-1])
         centred = cls(ones, ones[0], intercept, centre[:-1], centre[-1]).applied(rows)
-        columns = _balance(jnp.abs(centred.a[:, bounds:]))
+        columns = _balance(jnp.abs(centred.a[:, bounds:]), (rows.below + rows.above)[bounds:])
         sizes = maximum(jnp.abs(centred.a) * columns[:, None])
         values = jnp.where(sizes > 0, jnp.abs(centred.b) / sizes, 0)
         # A unit that is too small does little harm, so outliers and loose bounds are left out.
@@ -73,12 +73,12 @@ class Units:
 
 
 def scaled(rows: Rows, units: Units | None) -> tuple[Rows, Array]:
-    """Return one row, or rows along the last axis, as the tableau holds them; and their factors."""
+    """Return one row, or rows along the last axis, as the tableau holds them; and their sizes."""
     rows = units.applied(rows) if units else rows
-    size = jnp.maximum(maximum(jnp.abs(rows.a)), jnp.abs(rows.b) / LARGEST_VALUE)
+    size = larger(maximum(jnp.abs(rows.a)), jnp.abs(rows.b) / LARGEST_VALUE)
     size = jnp.where((size >= 1 / LEEWAY) & (size <= LEEWAY), 1, _power_of_two(size))
     factor = 1 / size
-    return Rows(rows.a * factor, rows.b * factor, rows.below * size, rows.above * size), factor
+    return Rows(rows.a * factor, rows.b * factor, rows.below * size, rows.above * size), size
 
 
 def _power_of_two(sizes: Array) -> Array:
@@ -94,17 +94,26 @@ def _typical(sizes: Array) -> Array:
     return jnp.exp(total(jnp.log(jnp.where(sizes > 0, sizes, 1))) / jnp.maximum(count, 1))
 
 
-def _balance(sizes: Array) -> Array:
-    """Return column factors with which every row's and column's entries can average 1."""
-    present = (sizes > 0).astype(sizes.dtype)
+def _balance(sizes: Array, slopes: Array) -> Array:
+    """Return column factors with which every column's entries average 1, once rows are scaled.
+
+    A constraint's size means nothing, so its entries are made to average 1 too. Any other row is
+    weighted by its slopes: if its coefficients are wild, it does dominate their columns.
+    """
+    present, hard = ((sizes > 0) & (slopes > 0)[None]).astype(sizes.dtype), slopes == jnp.inf
     in_row, in_column = matmul(jnp.ones_like(sizes[:, 0]), present), total(present)
+    slopes, soft_entries = jnp.where(hard, 0, slopes), total(jnp.where(hard, 0, in_row))
 
-    def sweep(_: Array, factors: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows = jnp.where(in_row > 0, in_row / matmul(factors[1], sizes), 0)
-        return rows, jnp.where(in_column > 0, in_column / matmul(sizes, rows), 0)
+    def sweep(_: Array, columns: Array) -> Array:
+        sums = matmul(columns, sizes)
+        rows = jnp.where(hard, in_row / sums, slopes / total(slopes * sums) * soft_entries)
+        return jnp.where(
+            in_column > 0, in_column / matmul(sizes, jnp.where(in_row > 0, rows, 0)), 0
+        )
 
-    rows, columns = lax.fori_loop(0, SWEEPS, sweep, (in_row, jnp.minimum(in_column, 1)))
-    return _power_of_two(2**0.5 * columns * _typical(rows))  # A typical row then needs no factor.
+    columns = lax.fori_loop(0, SWEEPS, sweep, jnp.minimum(in_column, 1))
+    typical_row = _typical(jnp.where(in_row > 0, matmul(columns, sizes) / in_row, 0))
+    return _power_of_two(2**0.5 * columns / typical_row)  # Most rows then need no factor.
 
 
 def _centring(columns: Array, free: Array) -> tuple[Array, Array]:

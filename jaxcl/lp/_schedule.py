@@ -48,9 +48,9 @@ class Vertex:
     def of(state: State) -> "Vertex":
         """Read a state's vertex."""
         tight, inverse, units = state.tableau.nonbasic.number, state.tableau.inverse(), state.units
-        own = 1 / units.columns if units else jnp.ones_like(state.x)
-        factors = gather(jnp.concatenate([own, state.factors]), tight)
-        inverse = factors[:, None] * (units.direction(inverse) if units else inverse)
+        own = units.columns if units else jnp.ones_like(state.x)
+        sizes = gather(jnp.concatenate([own, state.sizes]), tight)
+        inverse = (units.direction(inverse) if units else inverse) / sizes[:, None]
         return Vertex(state.x, tight, inverse, state.entered)
 
 

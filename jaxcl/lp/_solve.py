@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxcl._core.batching import fused
 from jaxcl._core.checks import require
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh
@@ -185,20 +186,19 @@ def _solve(program: Program, basis: Basis | None, plan: Plan, bounds_are_signs: 
     batch, variables = program.cost.shape[:-1], program.cost.shape[-1]
     plan = replace(plan, history=True, typical_pivots=variables)
 
-    def one(program: Program, sides: Array | None) -> Solution:
-        state = State.of(program, 0, bounds_are_signs=bounds_are_signs)
-        if sides is not None:
-            require(
-                sides.shape == state.tableau.sides.shape, "state is of a program of another shape"
-            )
-            state = replace(state, tableau=Basis(sides))
-        state, records = gradient.settle(plan, state)
-        assert program.rows is not None
-        duals = 0 - gradient.slopes(state)[state.bounds :][: program.rows.b.size]
-        x, objective, duals = state.reported((state.x, state.optimum(), duals))
-        return Solution(x, objective, duals, records.pivots[0], state.status, state.basis())
-
-    solver: Any = one
+    solver: Any = functools.partial(_solve_one, plan, bounds_are_signs)
+    solver = functools.partial(fused, solver, 3 * variables + program.rows.b.shape[-1])
     for _ in batch:
         solver = jax.vmap(solver)
     return solver(program, basis and jnp.broadcast_to(basis.sides, batch + basis.sides.shape[-1:]))
+
+
+def _solve_one(plan: Plan, bounds_are_signs: bool, program: Any, sides: Array | None) -> Solution:
+    state = State.of(program, 0, bounds_are_signs=bounds_are_signs)
+    if sides is not None:
+        require(sides.shape == state.tableau.sides.shape, "state is of a program of another shape")
+        state = replace(state, tableau=Basis(sides))
+    state, records = gradient.settle(plan, state)
+    duals = 0 - gradient.slopes(state)[state.bounds : state.fixed]
+    x, objective, duals = state.reported((state.x, state.optimum(), duals))
+    return Solution(x, objective, duals, records.pivots[0], state.status, state.basis())

@@ -150,7 +150,11 @@ def _new_states(program: Program, streams: int, window: int, dtype: DTypeLike) -
 @jax.jit
 def _with_program(state: State, new: State) -> State:
     """Give states the programs of `new`. Those for which that is a change are solved again."""
-    same_shape = (new.rows.a.shape[1:], new.bounds) == (state.rows.a.shape[-2:], state.bounds)
+    same_shape = (new.x.shape[-1], new.bounds, new.fixed) == (
+        state.x.shape[-1],
+        state.bounds,
+        state.fixed,
+    )
     require(same_shape, "program has another shape than the one that the state was made with")
 
     def one(old: State, new: State) -> State:

@@ -38,16 +38,24 @@ def settle(plan: Plan, state: State) -> tuple[State, Record]:
     return follow(plan, replace(state, unsolved=jnp.bool(True)), no_rows, jnp.zeros(0, bool))
 
 
+@jax.custom_jvp
 def slopes(state: State) -> Array:
     """Return the slope of each slot's cost at the optimum, differentiably."""
-    fixed = lax.stop_gradient(state)
-    vertex, sides = Vertex.of(fixed), state.basis().sides[state.x.size :]
-    slopes = jnp.where(sides == 0, fixed.belief()[1], soft_slopes(state.rows, sides))
-    columns = state.tableau.place[state.x.size :]
-    for _ in range(EXACT_ORDERS):  # The tight rows' slopes must go on balancing all the others.
-        change = matmul(vertex.inverse, _change(state.cost + matmul(state.rows.a, slopes)))
-        slopes -= jnp.where(sides == 0, gather(change, columns), 0)
-    return slopes
+    return state.belief()[1]
+
+
+@slopes.defjvp
+def _slopes_jvp(primals: Any, tangents: Any) -> Any:
+    def linearised(state: State) -> Array:
+        fixed, columns = lax.stop_gradient(state), state.tableau.place[state.x.size :]
+        inverse, sides = Vertex.of(fixed).inverse, state.basis().sides[state.x.size :]
+        own = jnp.where(sides == 0, fixed.belief()[1], soft_slopes(state.rows, sides))
+        for _ in range(EXACT_ORDERS):  # The tight rows' slopes must go on balancing the others.
+            change = matmul(inverse, _change(state.cost + matmul(state.rows.a, own)))
+            own -= jnp.where(sides == 0, gather(change, columns), 0)
+        return own
+
+    return slopes(*primals), jax.jvp(linearised, primals, tangents)[1]
 
 
 _follow = jax.custom_jvp(run_stream, nondiff_argnums=(0,))
@@ -89,7 +97,8 @@ def _origins(slots: Array, entered: Array, before: State, valid: Array) -> Array
     age = (entered - 1 - (slots - before.fixed)) % before.window
     new = entered - 1 - age - before.entered  # its place among the stream's valid rows
     step = gather(jnp.flatnonzero(valid, size=valid.size), new)
-    return jnp.where((slots < before.fixed) | (new < 0), slots, before.rows.b.size + step)
+    stays = (slots < before.fixed) | (slots >= before.fixed + before.window) | (new < 0)
+    return jnp.where(stays, slots, before.rows.b.size + step)
 
 
 def _linearised_x(vertices: Vertex, before: State, stream: Stream) -> Array:

@@ -17,7 +17,7 @@ from jax import Array, lax
 from jaxcl._core import loops
 from jaxcl._core.checks import NONE, whole
 from jaxcl._core.containers import container, static
-from jaxcl._core.loops import nearly_largest, take, when
+from jaxcl._core.loops import larger, nearly_largest, take, when
 from jaxcl._core.operations import matmul, select
 from jaxcl.lp.tableau import Pivot, Tableau, Variables, tolerances
 
@@ -66,10 +66,10 @@ class Plan:
         return gain * lax.rsqrt(tableau.norms)
 
     def enter(
-        self, tableau: Tableau, residual: Variables, a: Array, b: Array
+        self, tableau: Tableau, wanted: Array, residual: Variables, a: Array, b: Array
     ) -> tuple[Tableau, Any]:
-        """Give a basic residual a new row. Return the tableau, and the pivots that this took."""
-        return tableau.overwrite(residual, a, b, self.lockstep), 0
+        """Give a basic residual a new row if that is `wanted`. Return also the pivots made."""
+        return tableau.overwrite(wanted, residual, a, b, self.lockstep), 0
 
     def answer(self, x: Array, last: Array) -> Array:
         """Return what to report, given the vertex and the last answer."""
@@ -87,7 +87,7 @@ class Walk:
 
 def steps_to_kinks(values: Array, motion: Array, backwards: Array | float = jnp.inf) -> Array:
     """Return how far to move until each value reaches its kink, or infinity if it never does."""
-    steps = jnp.maximum(jnp.abs(values), SHORTEST_DISTANCE) / jnp.abs(motion)
+    steps = larger(jnp.abs(values), SHORTEST_DISTANCE) / jnp.abs(motion)
     away = jnp.where(motion > 0, values, -values) > 0
     steps *= jnp.where(away, backwards, 1)
     return jnp.where(jnp.abs(motion) > tolerances(values).pivot, steps, jnp.inf)
@@ -99,7 +99,7 @@ def _gains(reduced: Array, nonbasic: Variables) -> tuple[Array, Array]:
 
 
 def _entering_column(tableau: Tableau, flat: Array | float, plan: Plan) -> Array:
-    gain = jnp.maximum(*_gains(tableau.reduced, tableau.nonbasic.only_hard(tableau.infeasible)))
+    gain = larger(*_gains(tableau.reduced, tableau.nonbasic.only_hard(tableau.infeasible)))
     merit = jnp.where(gain > flat * tableau.steepest, plan.merit(tableau, gain), 0)
     column, best = nearly_largest(merit)
     return jnp.where(best > 0, column, NO_COLUMN)
@@ -129,9 +129,10 @@ def _long_step(tableau: Tableau, ranks: Array, motion: Array, step: Step, plan: 
 
     def cross(step: Step) -> Step:
         row, jump, speed = bend(step.rank)
-        rank = loops.least(jnp.where(ranks > step.rank, ranks, jnp.iinfo(ranks.dtype).max))
+        later = jnp.where(ranks > step.rank, ranks, jnp.iinfo(ranks.dtype).max)
+        rank = loops.least(later, lockstep=plan.lockstep)
         change = jnp.where(speed > 0, jump, -jump) * take(tableau.edges, row, axis=1)
-        further = Step(rank, step.gain, step.reduced + change, jnp.maximum(step.steepest, jump))
+        further = Step(rank, step.gain, step.reduced + change, larger(step.steepest, jump))
         return select(loops.is_finite(rank), past_kink(further), replace(step, gain=0 * step.gain))
 
     step = past_kink(step)
@@ -146,7 +147,7 @@ def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
     """Update the norms by Goldfarb and Reid's recurrence. They only steer, so may be rough."""
     overlap = matmul(tableau.edges, pivot.edge)
     along = (1 + take(overlap, pivot.column)) * pivot.ratios**2
-    others = jnp.maximum(tableau.norms - 2 * pivot.ratios * overlap + along, 1 + pivot.ratios**2)
+    others = larger(tableau.norms - 2 * pivot.ratios * overlap + along, 1 + pivot.ratios**2)
     return jnp.where(jnp.arange(tableau.columns) == pivot.column, along, others)
 
 
@@ -163,8 +164,8 @@ def _pivot(
     ranks = loops.ranks(
         steps_to_kinks(tableau.values, motion, jnp.where(forced, BACKWARDS, jnp.inf))
     )
-    gain = jnp.where(forced, 0, jnp.maximum(up, down) - flat * tableau.steepest)
-    step = Step(loops.least(ranks), gain, tableau.reduced, tableau.steepest)
+    gain = jnp.where(forced, 0, larger(up, down) - flat * tableau.steepest)
+    step = Step(loops.least(ranks, lockstep=plan.lockstep), gain, tableau.reduced, tableau.steepest)
     goes = wanted & (loops.is_finite(step.rank) | forced)
     if plan.long_steps:
         step = _long_step(tableau, ranks, motion, step, plan)
@@ -179,15 +180,13 @@ def _pivot(
         sides = jnp.where(jnp.arange(sides.size) == pivot.row, direction, sides)
         return old.exchange(pivot, lockstep=plan.lockstep).keep_sides(sides)
 
-    if plan.lockstep:  # The kernel that writes the new edges can measure them at little cost.
-        moved = when(goes, move, tableau, lockstep=True)
-        fresh = moved.reprice().refresh_norms(lockstep=True)
-        return when(goes, lambda _: fresh, moved, lockstep=True), goes
+    if plan.lockstep:
+        return when(goes, move, tableau, lockstep=True).repriced_if(goes), goes
 
     slope, in_column = entering.slope(direction), jnp.arange(tableau.columns) == column
     reduced = jnp.where(in_column, -pivot.leaving.slope(pivot.value), step.reduced)
     reduced -= (take(step.reduced, column) + slope) * pivot.ratios
-    steepest = jnp.maximum(step.steepest, jnp.abs(slope))
+    steepest = larger(step.steepest, jnp.abs(slope))
     prices = {"reduced": reduced, "steepest": steepest, "norms": _norms_after(tableau, pivot)}
     return when(goes, lambda old: replace(move(old), **prices).reprice_if_needed(), tableau), goes
 

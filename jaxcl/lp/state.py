@@ -13,11 +13,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core.containers import container, static
-from jaxcl._core.loops import gather
+from jaxcl._core.loops import gather, larger
 from jaxcl._core.operations import matmul, select
 from jaxcl.lp._program import Program, Rows, Status, flag, screened
 from jaxcl.lp._scaling import Units
 from jaxcl.lp.tableau import Basis, Tableau
+
+VECTOR_WIDTH = 16  # Empty slots pad the rows to a multiple of this, which a CPU multiplies at once.
 
 
 @container
@@ -41,12 +43,13 @@ class State:
     rows: Rows  # with the slots along the last axis; the window's are a ring buffer
     tableau: Any  # a `Tableau`, or in a compact state its `Basis`
     units: Units | None  # None if the variables need no scaling
-    factors: Any  # (slots,) what each row is multiplied by in the tableau
+    sizes: Any  # (slots,) what each row is divided by in the tableau
     sound: Array  # whether the program passed its checks; if not, it was replaced by an empty one
     stale: Array  # whether the tableau must be rebuilt before any use
     unsolved: Array  # whether the program must be solved before the next row is scored
     window: int = static()
     bounds: int = static()  # how many slots hold bounds
+    fixed: int = static()  # how many come before the window's
 
     @classmethod
     def of(cls, program: Program, window: int, *, bounds_are_signs: bool = False) -> Self:
@@ -71,7 +74,9 @@ class State:
             parts.append(_bound_rows(lower, below=jnp.inf, above=0))
         if program.upper is not None and not bounds_are_signs:
             parts.append(_bound_rows(upper, below=0, above=jnp.inf))
-        bounds, empty_slots = len(parts) * cost.size, window or int(rows.b.size == 0)
+        bounds, fixed = len(parts) * cost.size, len(parts) * cost.size + rows.b.size
+        empty_slots = max(window, 1 if rows.b.size == 0 else 0)
+        empty_slots += -(fixed + empty_slots) % VECTOR_WIDTH
         rows = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts, rows)
         rows = jax.tree.map(
             lambda x: jnp.pad(x.T, [(0, 0)] * (x.ndim - 1) + [(0, empty_slots)]), rows
@@ -81,13 +86,21 @@ class State:
         units = Units(x + 1, jnp.ones((), x.dtype), jnp.int32(0), x * 0, jnp.zeros((), x.dtype))
         flags = status == 0, jnp.bool(True), jnp.bool(True)
         return cls(
-            x, status, zero, cost, lower, upper, rows, basis, units, None, *flags, window, bounds
+            x,
+            status,
+            zero,
+            cost,
+            lower,
+            upper,
+            rows,
+            basis,
+            units,
+            None,
+            *flags,
+            window,
+            bounds,
+            fixed,
         )
-
-    @property
-    def fixed(self) -> int:
-        """The number of slots before the window's."""
-        return self.rows.b.shape[-1] - self.window
 
     @property
     def is_compact(self) -> bool:
@@ -100,7 +113,7 @@ class State:
 
     def compact(self) -> Self:
         """Keep only the tableau's basis."""
-        return replace(self, tableau=self.basis(), factors=None, stale=jnp.ones_like(self.stale))
+        return replace(self, tableau=self.basis(), sizes=None, stale=jnp.ones_like(self.stale))
 
     def expanded(self) -> Self:
         """Make room for a tableau, if the state is compact. The next step rebuilds it."""
@@ -109,7 +122,7 @@ class State:
         slopes = jnp.zeros(self.tableau.sides.size, self.x.dtype)
         shapes = jax.eval_shape(Tableau.all_slack, self.rows.a, self.rows.b, slopes, slopes)
         tableau = jax.tree.map(jnp.zeros_like, shapes).with_basis(self.tableau)
-        return replace(self, tableau=tableau, factors=jnp.ones_like(self.rows.b))
+        return replace(self, tableau=tableau, sizes=jnp.ones_like(self.rows.b))
 
     def vertex(self) -> Array:
         """Return `x` at the tableau's vertex."""
@@ -143,21 +156,24 @@ class State:
 
         A tight row's slope is the one that balances all the others, if its cost allows that.
         """
-        tableau, rows, place = self.tableau, self.rows, self.tableau.place[self.x.size :]
-        entries, tight = (
-            gather(jnp.concatenate([tableau.reduced, tableau.values]), place),
-            place < self.x.size,
+        rows, columns = self.rows, self.x.size
+        place = self.tableau.place[columns:]
+        # The barrier keeps XLA from moving the join into the gather, where it is slow.
+        entries = lax.optimization_barrier(
+            jnp.concatenate([self.tableau.reduced, self.tableau.values])
         )
-        balancing = jnp.clip(-entries * self.factors, -rows.below, rows.above)
-        residuals = jnp.where(tight, 0, entries / self.factors)
-        residuals *= self.units.value if self.units else 1
+        entries, tight = gather(entries, place), place < columns
+        balancing = larger(-larger(entries / self.sizes, -rows.above), -rows.below)
+        residuals = jnp.where(
+            tight, 0, entries * self.sizes * (self.units.value if self.units else 1)
+        )
         return residuals, jnp.where(tight, balancing, soft_slopes(rows, entries))
 
 
 def soft_slopes(rows: Rows, sides: Array) -> Array:
     """Return each row's slope on the side that has this sign; zero at a kink or on a hard side."""
     slopes = jnp.where(sides < 0, -rows.below, jnp.where(sides > 0, rows.above, 0))
-    return jnp.where(jnp.isinf(slopes), 0, slopes)
+    return jnp.where(jnp.abs(slopes) < jnp.inf, slopes, 0)
 
 
 def _bound_rows(bound: Array, below: float, above: float) -> Rows:

@@ -27,12 +27,11 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import gather, maximum, put, smallest, take, total, when
+from jaxcl._core.loops import gather, larger, maximum, minimum, put, take, total, when
 from jaxcl._core.operations import matmul
 
 PERTURBATION = 1e-25
 PERTURBATION_RANGE = (1e-33, 1e-18)  # A smaller one could underflow, and a larger pass for a value.
-VECTOR_WIDTH = 8  # The rows are padded to a multiple of this, for SIMD.
 EVEN_SLOPES = 32  # Among slopes that differ more, one's rounding error could swamp another.
 NO_SLOPE = 2.0**30  # stands for the gentlest slope of a program that has none
 
@@ -80,21 +79,21 @@ class Variables:
     def slope(self, side: Array) -> Array:
         """Return the slope on the side that has this sign, or zero if that side is hard."""
         slope = jnp.where(side < 0, self.left, self.right)
-        return jnp.where(jnp.isinf(slope), 0, slope)
+        return jnp.where(jnp.abs(slope) < jnp.inf, slope, 0)
 
     def violated(self, side: Array) -> Array:
         """Return whether the side that has this sign is hard."""
-        return (side < 0) & jnp.isinf(self.left) | (side > 0) & jnp.isinf(self.right)
+        return (side < 0) & (self.left == -jnp.inf) | (side > 0) & (self.right == jnp.inf)
 
     def allowed(self, side: Array) -> Array:
         """Return this side if it is not hard, else the other one, and 0 if both are hard."""
-        no_left, no_right = jnp.isinf(self.left), jnp.isinf(self.right)
-        return jnp.where(no_left | no_right, no_left.astype(side.dtype) - no_right, side)
+        no_left, no_right = self.left == -jnp.inf, self.right == jnp.inf
+        return jnp.where(no_left, jnp.where(no_right, 0, 1), jnp.where(no_right, -1, side))
 
     def only_hard(self, condition: Array) -> Self:
-        """Make every finite slope zero, if `condition` holds."""
-        left, right = (jnp.where(condition & ~jnp.isinf(s), 0, s) for s in (self.left, self.right))
-        return replace(self, left=left, right=right)
+        """Shrink every finite slope to nothing, if `condition` holds."""
+        factor = jnp.where(condition, jnp.finfo(self.left.dtype).tiny, 1).astype(self.left.dtype)
+        return replace(self, left=factor * self.left, right=factor * self.right)
 
     def gentlest(self) -> Array:
         """Return the size of each variable's gentlest slope that is not zero."""
@@ -141,20 +140,19 @@ class Tableau:
 
         `a` is (columns, rows), and the slopes are those of all the variables.
         """
-        columns, padding = len(a), (0, -b.size % VECTOR_WIDTH)
+        columns = len(a)
         variables = Variables(jnp.arange(left.size, dtype=jnp.int32), left, right)
-        basic = jax.tree.map(lambda leaf: jnp.pad(leaf[columns:], padding), variables)
         return cls(
-            edges=jnp.pad(a, ((0, 0), padding)),
-            values=jnp.pad(-b, padding, constant_values=1),
-            basic=replace(basic, number=columns + jnp.arange(basic.number.size, dtype=jnp.int32)),
+            edges=a,
+            values=-b,
+            basic=jax.tree.map(lambda leaf: leaf[columns:], variables),
             nonbasic=jax.tree.map(lambda leaf: leaf[:columns], variables),
             place=variables.number,
             norms=jnp.ones(columns, a.dtype),
             reduced=jnp.zeros(columns, a.dtype),
             infeasible=jnp.bool(False),
             steepest=jnp.ones((), a.dtype),
-            gentlest=smallest(variables.gentlest())[1],
+            gentlest=minimum(variables.gentlest()),
         )
 
     @property
@@ -215,8 +213,7 @@ class Tableau:
         sides = self.basic.allowed(sides)
         distance = sides * self.values
         perturbed = (distance > PERTURBATION_RANGE[0]) & (distance < PERTURBATION_RANGE[1])
-        sizes = PERTURBATION * np.random.default_rng(0).uniform(1, 2, sides.size)
-        values = jnp.where(tied & ~perturbed, sides * jnp.asarray(sizes, sides.dtype), self.values)
+        values = jnp.where(tied & ~perturbed, sides * _perturbations(sides), self.values)
         return replace(self, values=values)
 
     def keep_sides(self, sides: Array) -> Self:
@@ -227,12 +224,13 @@ class Tableau:
         """Return the side on which each basic variable lies: 1 or -1."""
         return jnp.where(self.values < 0, -1, 1).astype(self.values.dtype)
 
-    def reprice(self) -> Self:
+    def reprice(self, *, lockstep: bool = False) -> Self:
         """Find out whether the tableau is feasible, and compute the reduced costs afresh."""
         violated, slopes = self.basic.violated(self.values), self.basic.slope(self.values)
-        steepest = maximum(jnp.where(violated, jnp.inf, jnp.abs(slopes)))
+        steepest = maximum(jnp.where(violated, jnp.inf, jnp.abs(slopes)), lockstep=lockstep)
         infeasible = steepest == jnp.inf
-        reduced = matmul(self.edges, jnp.where(infeasible, violated * self.sides(), slopes))
+        slopes = jnp.where(infeasible, violated * self.sides(), slopes)
+        reduced = (self.edges * slopes[None]).sum(1) if lockstep else matmul(self.edges, slopes)
         steepest = jnp.where(infeasible, 1, jnp.maximum(steepest, self.gentlest))
         return replace(self, reduced=reduced, infeasible=infeasible, steepest=steepest)
 
@@ -245,15 +243,20 @@ class Tableau:
         """Compute the edges' squared lengths afresh."""
         return replace(self, norms=1 + total(self.edges**2, lockstep=lockstep))
 
-    def overwrite(self, residual: Variables, a: Array, b: Array, lockstep: bool) -> Self:
-        """Give a basic residual a new row and new slopes."""
+    def overwrite(
+        self, wanted: Array, residual: Variables, a: Array, b: Array, lockstep: bool
+    ) -> Self:
+        """Give a basic residual a new row and new slopes, if that is `wanted`."""
         row = take(self.place, residual.number) - self.columns
-        by_variable = jnp.pad(a, (0, 1))  # Residuals read this zero.
-        by_row = gather(by_variable, self.basic.number)
-        new = matmul(self.edges, by_row) + gather(by_variable, self.nonbasic.number)
-        value = total(self.values * by_row, lockstep=lockstep) - b
-        tie = residual.allowed(jnp.ones_like(value)) * PERTURBATION * (1 + row / self.values.size)
-        value = jnp.where(jnp.abs(value) < tolerances(value).zero, tie.astype(b.dtype), value)
+        if not lockstep and self.columns**2 < self.values.size:  # This gathers fewer numbers.
+            new, value = (self.inverse() * a[None]).sum(1), (self.x() * a).sum() - b
+        else:
+            by_variable = jnp.pad(a, (0, 1))  # Residuals read this zero.
+            by_row = gather(by_variable, self.basic.number)
+            new = matmul(self.edges, by_row) + gather(by_variable, self.nonbasic.number)
+            value = total(self.values * by_row, lockstep=lockstep) - b
+        tie = residual.allowed(jnp.ones_like(value)) * take(_perturbations(self.values), row)
+        value = jnp.where(jnp.abs(value) < tolerances(value).zero, tie, value)
 
         def write(old: Self) -> Self:
             return replace(
@@ -265,16 +268,27 @@ class Tableau:
             )
 
         if lockstep:
-            return write(self).reprice().refresh_norms(lockstep=True)
+            return when(wanted, write, self, lockstep=True).repriced_if(wanted)
         old, slope = take(self.edges, row, axis=1), residual.slope(value)
-        updated = replace(
+        old_slope = self.basic.at(row).slope(take(self.values, row))
+        prices = {
+            "norms": larger(self.norms + new**2 - old**2, 1),
+            "reduced": self.reduced + slope * new - old_slope * old,
+            "infeasible": self.infeasible | residual.violated(value),
+            "steepest": larger(self.steepest, jnp.abs(slope)),
+        }
+        return when(wanted, lambda old: replace(write(old), **prices).reprice_if_needed(), self)
+
+    def repriced_if(self, changed: Array) -> Self:
+        """In lock-step, price afresh: the kernel that writes the edges can sum them as it goes."""
+        return when(
+            changed,
+            lambda old: old.reprice(lockstep=True).refresh_norms(lockstep=True),
             self,
-            norms=jnp.maximum(self.norms + new**2 - old**2, 1),
-            reduced=self.reduced
-            + slope * new
-            - self.basic.at(row).slope(take(self.values, row)) * old,
-            infeasible=self.infeasible | residual.violated(value),
-            steepest=jnp.maximum(self.steepest, jnp.abs(slope)),
+            lockstep=True,
         )
-        # This branch is always taken. It puts the reads before the write, which saves a copy.
-        return when(row >= 0, write, updated).reprice_if_needed()
+
+
+def _perturbations(values: Array) -> Array:
+    sizes = PERTURBATION * np.random.default_rng(0).uniform(1, 2, values.size)
+    return jnp.asarray(sizes, values.dtype)

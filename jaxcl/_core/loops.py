@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxcl._core.operations import matmul, pad_to_multiple, varying_like
+from jaxcl._core.operations import matmul, pad_to_multiple, select, varying_like
 
 T = TypeVar("T")
 
@@ -109,6 +109,12 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
     return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
 
+def sums(*matrices: Array) -> tuple[Array, ...]:
+    """Sum several matrices along their last axis, in one kernel on an accelerator."""
+    zeros = tuple(jnp.zeros((), each.dtype) for each in matrices)
+    return lax.reduce(matrices, zeros, lambda a, b: tuple(map(lax.add, a, b)), (1,))
+
+
 def smallest(values: Array) -> tuple[Array, Array]:
     """Return the `argmin` and the `min` of non-negative floats, ignoring their last few bits."""
     index = position(least(ranks(values)), values)
@@ -148,6 +154,20 @@ def ranks(values: Array) -> Array:
     return keys & ~_position_bits(values) | lax.iota(keys.dtype, keys.size)
 
 
+def lowest(ranks: Array, table: T, *, lockstep: bool) -> tuple[Array, T]:
+    """Return the least of some `ranks`, and the entry at its position in each vector of a table."""
+    if not lockstep:
+        rank = least(ranks)
+        return rank, jax.tree.map(lambda leaf: take(leaf, position(rank, ranks)), table)
+
+    def lesser(a: Any, b: Any) -> Any:  # One reduction carries the entries along.
+        return select(a[0] < b[0], a, b)
+
+    blank = jax.tree.map(lambda leaf: jnp.zeros((), leaf.dtype), table)
+    worst = jnp.array(jnp.iinfo(ranks.dtype).max, ranks.dtype)
+    return lax.reduce((ranks, table), (worst, blank), lesser, (0,))
+
+
 def position(rank: Array, among: Array) -> Array:
     """Return the position of one of the `ranks`."""
     return (rank & _position_bits(among)).astype(jnp.int32)
@@ -167,9 +187,9 @@ def nearly_largest(values: Array) -> tuple[Array, Array]:
 
     Each value's position is written over those bits, so that one reduction finds both results.
     """
-    keys, low = _as_integers(values), (1 << (values.size - 1).bit_length()) - 1
-    lowest = least(~(keys | low) | lax.iota(keys.dtype, keys.size))
-    return (lowest & low).astype(jnp.int32), lax.bitcast_convert_type(~(lowest | low), values.dtype)
+    keys, low = _as_integers(values), _position_bits(values)
+    rank = least(~(keys | low) | lax.iota(keys.dtype, keys.size))
+    return position(rank, values), lax.bitcast_convert_type(~(rank | low), values.dtype)
 
 
 def minima(matrix: Array, axis: int) -> Array:
@@ -188,9 +208,9 @@ def _folded(vector: Array, neutral: Any) -> Array:
     return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
 
 
-def least(integers: Array, *, lockstep: bool = False) -> Array:
+def least(integers: Array) -> Array:
     """Return the `min` of a vector of integers."""
-    if lockstep or integers.size <= 2 * FOLD:
+    if integers.size <= 2 * FOLD:
         return integers.min()
     most = jnp.array(jnp.iinfo(integers.dtype).max, integers.dtype)
     if integers.size <= 8 * FOLD:

@@ -10,6 +10,7 @@ tableau is marked `stale`, and the pivots go on after it has been rebuilt. A pro
 """
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jaxcl._core.operations import matmul
 from jaxcl.lp._program import Rows, Status, flag
 from jaxcl.lp._rebuild import is_accurate
 from jaxcl.lp._scaling import scaled
-from jaxcl.lp.primal import ENDLESS, NO_COLUMN, Plan, optimize
+from jaxcl.lp.primal import ENDLESS, NO_COLUMN, Plan, optimize, pivot_on
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Variables, tolerances
 
@@ -62,16 +63,12 @@ def tick(
     progress = replace(progress, score=score, pivots=pivots, retries=retries)
 
     if progress.state.window:
-        if plan.whole_rows:  # The forced pivot comes first, so that the row can enter in this tick.
-            progress, _ = _pivot(progress, new & valid, False, 1, plan)
         progress = _enter(progress, row, new & valid, plan)
     pivoting = active & ~progress.waiting
-    if plan.whole_rows:
-        progress, column = _pivot(progress, False, pivoting, plan.max_pivots or 0, plan)
-    else:
-        progress, column = _pivot(progress, new & valid & progress.waiting, pivoting, 1, plan)
+    forcing = new & valid & progress.waiting
+    progress, column = _pivot(progress, forcing, pivoting, plan)
     spent = progress.pivots >= plan.budget(progress.state.tableau, 1 + progress.retries)
-    ends = pivoting & ((column < 0) | spent)
+    ends = pivoting if plan.whole_rows else pivoting & ((column < 0) | spent)
     progress = when(ends, lambda old: _finish(old, column, plan), progress, lockstep=plan.lockstep)
     return progress, ends & progress.waiting | new & ~valid
 
@@ -84,7 +81,11 @@ def _enter(progress: Progress, row: Rows, wanted: Array, plan: Plan) -> Progress
     """Replace the window's oldest row with the waiting one, unless a forced pivot is needed."""
     state, lockstep, slot = progress.state, plan.lockstep, _oldest_slot(progress.state)
     number = state.x.size + slot
-    enters = wanted & (take(state.tableau.place, number) >= state.x.size)
+    place = take(state.tableau.place, number)
+    enters = wanted & (place >= state.x.size)
+    if plan.whole_rows:  # The forced pivot comes first, so that the row can enter in this tick.
+        tableau, _ = pivot_on(state.tableau, place, wanted & ~enters, jnp.bool(True), 0, plan)
+        state, enters = replace(state, tableau=tableau), wanted
 
     new, size = scaled(row, state.units)
 
@@ -112,7 +113,7 @@ def _enter(progress: Progress, row: Rows, wanted: Array, plan: Plan) -> Progress
 
 
 def _pivot(
-    progress: Progress, forcing: Array | bool, pivoting: Array | bool, unrolled: int, plan: Plan
+    progress: Progress, forcing: Array, pivoting: Array, plan: Plan
 ) -> tuple[Progress, Array]:
     """Make the oldest row's residual basic if `forcing`, or pivot downhill if `pivoting`.
 
@@ -120,14 +121,17 @@ def _pivot(
         The progress, and the column that would enter next.
     """
     state, tableau = progress.state, progress.state.tableau
-    place = take(tableau.place, tableau.columns + _oldest_slot(state))
-    forced = jnp.where(forcing & (place < tableau.columns), place, NO_COLUMN)
-    left = plan.budget(tableau, 1 + progress.retries) - progress.pivots
-    budget = jnp.where(pivoting, left, forced >= 0)
-    flat = tolerances(state.x).gain / jnp.where(progress.retries > 0, KEENER, 1).astype(
-        state.x.dtype
-    )
-    walk = optimize(tableau, budget, plan, forced, unrolled, flat)
+    flat: Any = tolerances(state.x).gain
+    if plan.checks:
+        flat = jnp.where(progress.retries > 0, flat / KEENER, flat).astype(state.x.dtype)
+    left = pivoting * (plan.budget(tableau, 1 + progress.retries) - progress.pivots)
+    if plan.whole_rows:
+        walk = optimize(tableau, left, plan, NO_COLUMN, plan.max_pivots, flat)
+    else:
+        forced = jnp.where(
+            forcing, take(tableau.place, tableau.columns + _oldest_slot(state)), NO_COLUMN
+        )
+        walk = optimize(tableau, left + forcing, plan, forced, 1, flat)
     pivots, moved = progress.pivots + pivoting * walk.pivots, progress.moved | (walk.pivots > 0)
     state = replace(state, tableau=walk.tableau)
     return replace(progress, state=state, pivots=pivots, moved=moved), walk.column

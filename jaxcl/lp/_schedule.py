@@ -179,6 +179,8 @@ def run_block(plan: Plan, carry: Carry, stream: Stream) -> Carry:
     (progress, records), (streams, steps) = carry, stream[1].shape
     ticks, count, _ = block_shape(plan, streams, steps)
     chosen = jnp.arange(streams) if count == streams else lax.top_k(-progress.position, count)[1]
+    rows = stream[0]
+    numbers = jnp.stack([rows.b, rows.below, rows.above, stream[1]], -1)  # One kernel gathers them.
 
     def one_tick(_: Array, carry: Carry) -> Carry:
         progress, records = carry
@@ -188,8 +190,9 @@ def run_block(plan: Plan, carry: Carry, stream: Stream) -> Carry:
             entries = kept.at[chosen, jnp.where(at < steps, _entry(at, stride), kept.shape[1])]
             return entries.set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-        current = jax.tree.map(lambda leaf: leaf.at[chosen, at].get(mode="clip"), stream)
-        row, valid = lax.optimization_barrier(current)  # Or each reader would gather it again.
+        current = tuple(leaf.at[chosen, at].get(mode="clip") for leaf in (rows.a, numbers))
+        a, own = lax.optimization_barrier(current)  # Or each reader would gather them again.
+        row, valid = Rows(a, *own.T[:3]), own[:, 3] > 0
         active = (at < steps) & ~progress.state.stale
         progress, done = jax.vmap(functools.partial(tick, plan=plan))(progress, row, valid, active)
         new = jax.vmap(Record.of, (0, None))(progress, plan)

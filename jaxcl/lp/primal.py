@@ -98,48 +98,52 @@ def _gains(reduced: Array, nonbasic: Variables) -> tuple[Array, Array]:
     return -reduced - nonbasic.right, reduced + nonbasic.left
 
 
-def _entering_column(tableau: Tableau, flat: Array | float, plan: Plan) -> Array:
+def _priced(tableau: Tableau, flat: Array | float, plan: Plan) -> tuple[Tableau, Array]:
+    """Return the tableau with its prices up to date, and the column that has the most merit."""
+    if plan.lockstep:  # Fresh prices take fewer kernels than updated ones.
+        tableau = tableau.reprice(lockstep=True)
     gain = larger(*_gains(tableau.reduced, tableau.nonbasic.only_hard(tableau.infeasible)))
     merit = jnp.where(gain > flat * tableau.steepest, plan.merit(tableau, gain), 0)
     column, best = nearly_largest(merit)
-    return jnp.where(best > 0, column, NO_COLUMN)
+    return tableau, jnp.where(best > 0, column, NO_COLUMN)
 
 
 @container
 class Step:
     """How far a pivot moves along its column."""
 
-    rank: Array  # of the kink at which it stops, in the order of `loops.ranks`
-    gain: Array  # how fast the objective would still fall beyond that kink
+    rank: Array  # of the kink at which it stops, among the `loops.ranks` of all the kinks
+    kink: tuple[Variables, Array, Array]  # its variable, that one's value, and the pivot element
+    gain: Array  # how fast the objective still falls, just before the kink
     reduced: Array  # the reduced costs, once the earlier kinks have been crossed
     steepest: Array  # the steepest slope that has gone into them
 
 
-def _long_step(tableau: Tableau, ranks: Array, motion: Array, step: Step, plan: Plan) -> Step:
+def _long_step(
+    tableau: Tableau, ranks: Array, kinks: Any, step: Step, direction: Array, plan: Plan
+) -> Step:
     """Go on across kinks until the objective stops falling, or there are no more."""
 
-    def bend(rank: Array) -> tuple[Array, Array, Array]:
-        row = loops.position(rank, ranks)
-        crossed = tableau.basic.at(row).only_hard(tableau.infeasible)
-        return row, crossed.right - crossed.left, take(motion, row)
+    def bend(step: Step) -> Array:
+        """Return how much the slope of the kink's variable rises there."""
+        variable = step.kink[0].only_hard(tableau.infeasible)
+        return variable.right - variable.left
 
-    def past_kink(step: Step) -> Step:
-        _, jump, speed = bend(step.rank)
-        return replace(step, gain=step.gain - jump * jnp.abs(speed))
+    def gain_beyond(step: Step) -> Array:
+        return step.gain - bend(step) * jnp.abs(step.kink[2])
 
     def cross(step: Step) -> Step:
-        row, jump, speed = bend(step.rank)
         later = jnp.where(ranks > step.rank, ranks, jnp.iinfo(ranks.dtype).max)
-        rank = loops.least(later, lockstep=plan.lockstep)
-        change = jnp.where(speed > 0, jump, -jump) * take(tableau.edges, row, axis=1)
-        further = Step(rank, step.gain, step.reduced + change, larger(step.steepest, jump))
-        return select(loops.is_finite(rank), past_kink(further), replace(step, gain=0 * step.gain))
+        rank, kink = loops.lowest(later, kinks, lockstep=plan.lockstep)
+        change = jnp.where(direction * step.kink[2] > 0, bend(step), -bend(step))
+        reduced = step.reduced + change * take(tableau.edges, loops.position(step.rank, ranks), 1)
+        further = Step(rank, kink, gain_beyond(step), reduced, larger(step.steepest, bend(step)))
+        return select(loops.is_finite(rank), further, replace(step, gain=0 * step.gain))
 
-    step = past_kink(step)
     if not plan.lockstep:
-        return loops.repeat(cross, step, lambda step: step.gain > 0)
+        return loops.repeat(cross, step, lambda step: gain_beyond(step) > 0)
     for _ in range(MASKED_CROSSINGS):
-        step = when(step.gain > 0, cross, step, lockstep=True)
+        step = when(gain_beyond(step) > 0, cross, step, lockstep=True)
     return step
 
 
@@ -151,7 +155,7 @@ def _norms_after(tableau: Tableau, pivot: Pivot) -> Array:
     return jnp.where(jnp.arange(tableau.columns) == pivot.column, along, others)
 
 
-def _pivot(
+def pivot_on(
     tableau: Tableau, column: Array, wanted: Array, forced: Array, flat: Any, plan: Plan
 ) -> tuple[Tableau, Array]:
     """Pivot on a column if that is `wanted`. Return the tableau, and whether a pivot was made."""
@@ -160,28 +164,26 @@ def _pivot(
         take(tableau.reduced, column), entering.only_hard(tableau.infeasible | forced)
     )
     direction = jnp.where(down > up, -1, 1).astype(up.dtype)
-    motion = direction * take(tableau.edges, column)
-    ranks = loops.ranks(
-        steps_to_kinks(tableau.values, motion, jnp.where(forced, BACKWARDS, jnp.inf))
-    )
+    edge, backwards = take(tableau.edges, column), jnp.where(forced, BACKWARDS, jnp.inf)
+    ranks = loops.ranks(steps_to_kinks(tableau.values, direction * edge, backwards))
+    kinks = tableau.basic, tableau.values, edge
     gain = jnp.where(forced, 0, larger(up, down) - flat * tableau.steepest)
-    step = Step(loops.least(ranks, lockstep=plan.lockstep), gain, tableau.reduced, tableau.steepest)
-    goes = wanted & (loops.is_finite(step.rank) | forced)
+    rank, kink = loops.lowest(ranks, kinks, lockstep=plan.lockstep)
+    goes = wanted & (loops.is_finite(rank) | forced)
+    step = Step(rank, kink, gain, tableau.reduced, tableau.steepest)
     if plan.long_steps:
-        step = _long_step(tableau, ranks, motion, step, plan)
-    pivot = tableau.pivot_at(column, loops.position(step.rank, ranks))
+        step = _long_step(tableau, ranks, kinks, step, direction, plan)
+    pivot = tableau.pivot_at(column, loops.position(step.rank, ranks), step.kink)
 
     def move(old: Tableau) -> Tableau:
-        sides = (
-            jnp.where(ranks < step.rank, -old.sides(), old.sides())
-            if plan.long_steps
-            else old.sides()
-        )
+        sides = old.sides()
+        if plan.long_steps:
+            sides = jnp.where(ranks < step.rank, -sides, sides)
         sides = jnp.where(jnp.arange(sides.size) == pivot.row, direction, sides)
         return old.exchange(pivot, lockstep=plan.lockstep).keep_sides(sides)
 
     if plan.lockstep:
-        return when(goes, move, tableau, lockstep=True).repriced_if(goes), goes
+        return when(goes, move, tableau, lockstep=True), goes
 
     slope, in_column = entering.slope(direction), jnp.arange(tableau.columns) == column
     reduced = jnp.where(in_column, -pivot.leaving.slope(pivot.value), step.reduced)
@@ -216,14 +218,13 @@ def optimize(
         return (walk.column >= 0) & (walk.pivots < budget)
 
     def one_pivot(walk: Walk) -> Walk:
-        new, made = _pivot(walk.tableau, walk.column, unfinished(walk), forcing, flat, plan)
-        column = jnp.where(unfinished(walk), ENDLESS, walk.column)
-        return Walk(
-            new, walk.pivots + made, jnp.where(made, _entering_column(new, flat, plan), column)
-        )
+        new, made = pivot_on(walk.tableau, walk.column, unfinished(walk), forcing, flat, plan)
+        new, column = _priced(new, flat, plan)
+        column = jnp.where(made, column, jnp.where(unfinished(walk), ENDLESS, walk.column))
+        return Walk(new, walk.pivots + made, column)
 
-    column = jnp.where(forcing, forced, _entering_column(tableau, flat, plan))
-    walk = Walk(tableau, jnp.int32(0), column)
+    tableau, column = _priced(tableau, flat, plan)
+    walk = Walk(tableau, jnp.int32(0), jnp.where(forcing, forced, column))
     if not plan.lockstep or unrolled is None:
         return loops.repeat(one_pivot, walk, unfinished, lockstep=plan.lockstep)
     for _ in range(unrolled):

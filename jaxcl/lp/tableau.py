@@ -19,7 +19,7 @@ side to lie on, and holds exactly zero.
 """
 
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import gather, larger, maximum, minimum, put, take, total, when
+from jaxcl._core.loops import gather, larger, maximum, minimum, put, sums, take, total, when
 from jaxcl._core.operations import matmul
 
 PERTURBATION = 1e-25
@@ -182,12 +182,19 @@ class Tableau:
         place = jnp.where(basis.sides == 0, 0, self.columns + (basis.sides < 0))
         return replace(self, values=signs, place=place.astype(jnp.int32))
 
-    def pivot_at(self, column: Array, row: Array) -> Pivot:
-        """Read the pivot that makes a column's variable basic, and a row's variable non-basic."""
+    def pivot_at(self, column: Array, row: Array, known: Any = None) -> Pivot:
+        """Read the pivot that makes a column's variable basic, and a row's variable non-basic.
+
+        `known` may hold the row's variable, its value and the pivot element.
+        """
         edge, along_row = take(self.edges, column), take(self.edges, row, axis=1)
-        entry, entering, leaving = take(edge, row), self.nonbasic.at(column), self.basic.at(row)
+        leaving, value, entry = known or (
+            self.basic.at(row),
+            take(self.values, row),
+            take(edge, row),
+        )
         ratios = jnp.where(jnp.arange(self.columns) == column, -1, along_row) / entry
-        return Pivot(column, row, entering, leaving, edge, entry, ratios, take(self.values, row))
+        return Pivot(column, row, self.nonbasic.at(column), leaving, edge, entry, ratios, value)
 
     def exchange(self, pivot: Pivot, *, lockstep: bool = False) -> Self:
         """Make a pivot. The caller must bring `reduced` and `norms` up to date.
@@ -228,11 +235,16 @@ class Tableau:
         """Find out whether the tableau is feasible, and compute the reduced costs afresh."""
         violated, slopes = self.basic.violated(self.values), self.basic.slope(self.values)
         steepest = maximum(jnp.where(violated, jnp.inf, jnp.abs(slopes)), lockstep=lockstep)
-        infeasible = steepest == jnp.inf
-        slopes = jnp.where(infeasible, violated * self.sides(), slopes)
-        reduced = (self.edges * slopes[None]).sum(1) if lockstep else matmul(self.edges, slopes)
+        infeasible, hard, norms = steepest == jnp.inf, violated * self.sides(), self.norms
+        if lockstep:  # The kernel that writes the edges can take all these sums as it goes.
+            hard, soft, norms = sums(
+                self.edges * hard[None], self.edges * slopes[None], self.edges**2
+            )
+            reduced, norms = jnp.where(infeasible, hard, soft), 1 + norms
+        else:
+            reduced = matmul(self.edges, jnp.where(infeasible, hard, slopes))
         steepest = jnp.where(infeasible, 1, jnp.maximum(steepest, self.gentlest))
-        return replace(self, reduced=reduced, infeasible=infeasible, steepest=steepest)
+        return replace(self, reduced=reduced, norms=norms, infeasible=infeasible, steepest=steepest)
 
     def reprice_if_needed(self) -> Self:
         """Reprice, unless updating the reduced costs was enough."""
@@ -267,8 +279,8 @@ class Tableau:
                 gentlest=jnp.minimum(old.gentlest, residual.gentlest()),
             )
 
-        if lockstep:
-            return when(wanted, write, self, lockstep=True).repriced_if(wanted)
+        if lockstep:  # Its prices are computed afresh before each pivot.
+            return when(wanted, write, self, lockstep=True)
         old, slope = take(self.edges, row, axis=1), residual.slope(value)
         old_slope = self.basic.at(row).slope(take(self.values, row))
         prices = {
@@ -278,15 +290,6 @@ class Tableau:
             "steepest": larger(self.steepest, jnp.abs(slope)),
         }
         return when(wanted, lambda old: replace(write(old), **prices).reprice_if_needed(), self)
-
-    def repriced_if(self, changed: Array) -> Self:
-        """In lock-step, price afresh: the kernel that writes the edges can sum them as it goes."""
-        return when(
-            changed,
-            lambda old: old.reprice(lockstep=True).refresh_norms(lockstep=True),
-            self,
-            lockstep=True,
-        )
 
 
 def _perturbations(values: Array) -> Array:

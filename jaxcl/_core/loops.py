@@ -109,12 +109,6 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
     return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
 
-def sums(*matrices: Array) -> tuple[Array, ...]:
-    """Sum several matrices along their last axis, in one kernel on an accelerator."""
-    zeros = tuple(jnp.zeros((), each.dtype) for each in matrices)
-    return lax.reduce(matrices, zeros, lambda a, b: tuple(map(lax.add, a, b)), (1,))
-
-
 def smallest(values: Array) -> tuple[Array, Array]:
     """Return the `argmin` and the `min` of non-negative floats, ignoring their last few bits."""
     index = position(least(ranks(values)), values)
@@ -144,13 +138,13 @@ def every(mask: Array) -> Array:
     return least(mask.astype(jnp.int32)) > 0
 
 
-def ranks(values: Array) -> Array:
+def ranks(values: Array, *, falling: bool = False) -> Array:
     """Return distinct integers that sort as these non-negative floats do, but for their last bits.
 
     Each value's position is written over those bits, so that one reduction finds both the least
     value and its `position`.
     """
-    keys = _as_integers(values)
+    keys = ~_as_integers(values) if falling else _as_integers(values)
     return keys & ~_position_bits(values) | lax.iota(keys.dtype, keys.size)
 
 
@@ -183,13 +177,11 @@ def _position_bits(vector: Array) -> int:
 
 
 def nearly_largest(values: Array) -> tuple[Array, Array]:
-    """Return the `argmax` and the `max` of non-negative floats, ignoring their last few bits.
-
-    Each value's position is written over those bits, so that one reduction finds both results.
-    """
-    keys, low = _as_integers(values), _position_bits(values)
-    rank = least(~(keys | low) | lax.iota(keys.dtype, keys.size))
-    return position(rank, values), lax.bitcast_convert_type(~(rank | low), values.dtype)
+    """Return the `argmax` and the `max` of non-negative floats, ignoring their last few bits."""
+    rank = least(ranks(values, falling=True))
+    return position(rank, values), lax.bitcast_convert_type(
+        ~(rank | _position_bits(values)), values.dtype
+    )
 
 
 def minima(matrix: Array, axis: int) -> Array:

@@ -93,7 +93,7 @@ class Method(Plan):
         start = tableau, sides, deleted.pivots
         tableau, sides, pivots = loops.repeat(self._dual_pivot, start, unfinished)
         tableau = tableau.break_ties(sides, jnp.abs(tableau.values) < tolerances(b).zero)
-        return tableau.reprice().refresh_norms(lockstep=self.lockstep), pivots
+        return tableau.refreshed(lockstep=self.lockstep), pivots
 
     def _dual_pivot(self, walk: DualWalk) -> DualWalk:
         """Repair the violated variable with the most merit, by a pivot or by flipping its side."""

@@ -142,7 +142,7 @@ def _finish(progress: Progress, column: Array, plan: Plan) -> Progress:
     state, again = progress.state, jnp.bool(False)
     state = replace(state, x=plan.answer(state.vertex(), state.x))
     if plan.checks:
-        infeasible, rebuilt = state.tableau.infeasible, progress.retries > 0
+        infeasible, rebuilt = state.tableau.infeasible(), progress.retries > 0
         limited = plan.max_pivots is not None and progress.pivots >= min(plan.max_pivots, 2**30)
         status = jnp.where(column == ENDLESS, Status.UNBOUNDED, 0)
         status = jnp.where(

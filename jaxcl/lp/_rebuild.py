@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl._core import loops
-from jaxcl._core.loops import gather, maximum, repeat, take, total, when
-from jaxcl._core.operations import matmul
+from jaxcl._core.loops import gather, maximum, take, total, when
+from jaxcl._core.operations import matmul, varying_like
 from jaxcl.lp._program import Rows
 from jaxcl.lp._scaling import Units, scaled
 from jaxcl.lp.state import State
-from jaxcl.lp.tableau import Tableau, tolerances
+from jaxcl.lp.tableau import Tableau, penalty, tolerances
 
 FLOOR = 1 / 8  # In a check, every slope counts as at least this share of the steepest.
 LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
@@ -60,37 +60,41 @@ def rebuild(state: State, lockstep: bool) -> State:
     left = jnp.concatenate([jnp.where(no_left, -jnp.inf, cost), -rows.below])
     right = jnp.concatenate([jnp.where(no_right, jnp.inf, cost), rows.above])
     tableau = _eliminate(Tableau.all_slack(rows.a, rows.b, left, right), sides, lockstep)
-    tableau = (
-        _refine(tableau, rows, sides).reprice(lockstep=lockstep).refresh_norms(lockstep=lockstep)
-    )
+    tableau = _refine(tableau, rows, sides).refreshed(lockstep=lockstep)
     return replace(state, tableau=tableau, units=units, sizes=sizes, stale=jnp.bool(False))
 
 
 def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
     """Reach a basis by Gauss-Jordan elimination with partial pivoting, skipping dependent rows."""
-    leaves = sides[slack.columns :] == 0
-    enters = sides[: slack.columns] != 0
+    enters, tight = sides[: slack.columns] != 0, sides[slack.columns :] == 0
 
-    def next_row(after: Array | int) -> Array:
-        rows = jnp.arange(leaves.size, dtype=jnp.int32)
-        return loops.least(jnp.where(leaves & (rows > after), rows, leaves.size))
-
-    def one_pivot(carry: tuple[Tableau, Array]) -> tuple[Tableau, Array]:
-        tableau, row = carry
+    def one_pivot(tableau: Tableau, row: Array) -> Tableau:
         may_enter = enters & (tableau.nonbasic.number < tableau.columns)
         sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
-        column, size = loops.nearly_largest(sizes)
-        found = (row < leaves.size) & (size > tolerances(size).pivot / 10)
-        pivot = tableau.pivot_at(column, row)
-        tableau = when(
+        table = jnp.arange(sizes.size, dtype=jnp.int32), take(tableau.edges, row, axis=1), sizes
+        _, (column, entry, size) = loops.lowest(
+            loops.ranks(sizes, falling=True), table, lockstep=lockstep
+        )
+        found = (row < tight.size) & (size > tolerances(size).pivot / 10)
+        pivot = tableau.pivot_at(
+            column, row, (slack.basic.at(row), take(tableau.values, row), entry)
+        )
+        return when(
             found, lambda old: old.exchange(pivot, lockstep=lockstep), tableau, lockstep=lockstep
         )
-        return tableau, next_row(row)
 
-    start, most = (slack, next_row(-1)), min(slack.columns, sides.size - slack.columns)
     if lockstep:  # There is at most one pivot for each column, so the host need not be asked.
-        return lax.fori_loop(0, most, lambda _, carry: one_pivot(carry), start)[0]
-    return repeat(one_pivot, start, lambda carry: carry[1] < leaves.size)[0]
+        rows = jnp.flatnonzero(tight, size=min(slack.edges.shape), fill_value=tight.size).astype(
+            jnp.int32
+        )
+        return lax.scan(lambda old, row: (one_pivot(old, row), None), slack, rows)[0]
+
+    def if_tight(row: Array, tableau: Tableau) -> Tableau:
+        return when(take(tight, row), lambda old: one_pivot(old, row), tableau)
+
+    return lax.fori_loop(
+        jnp.int32(0), jnp.int32(tight.size), if_tight, varying_like(slack, slack, sides)
+    )
 
 
 def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:
@@ -102,6 +106,7 @@ def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:
     # A constraint counts as met if rounding error could explain its violation.
     terms = jnp.pad(matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b), (x.size, 0))
     terms = gather(terms, basic) + matmul(gather(terms, nonbasic), jnp.abs(tableau.edges))
-    error = tolerances(x).zero * jnp.where(tableau.basic.violated(values), 1 + terms, 1)
+    violated = jnp.abs(tableau.basic.slope(values)) >= penalty(x)
+    error = tolerances(x).zero * jnp.where(violated, 1 + terms, 1)
     sides = jnp.where(gather(sides, basic) < 0, -1, 1).astype(x.dtype)
     return replace(tableau, values=values).break_ties(sides, jnp.abs(values) < error)

@@ -4,8 +4,8 @@ The method walks downhill from vertex to vertex. Each pivot chooses a column to 
 and moves along it until a basic variable reaches its kink (the *ratio test*). A *long step* goes on
 across kinks for as long as the objective still falls.
 
-While some variable lies on a hard side, the objective is the sum of such distances, and finite
-slopes count for nothing. That is *phase 1*, and it uses the same pivots.
+No pivot moves a variable onto a hard side. While some lie there, their huge penalty drowns every
+finite slope, and the pivots lower only the sum of their violations. That is the simplex's phase 1.
 """
 
 from dataclasses import replace
@@ -93,16 +93,16 @@ def steps_to_kinks(values: Array, motion: Array, backwards: Array | float = jnp.
     return jnp.where(jnp.abs(motion) > tolerances(values).pivot, steps, jnp.inf)
 
 
-def _gains(reduced: Array, nonbasic: Variables) -> tuple[Array, Array]:
+def _gains(reduced: Array, left: Array, right: Array) -> tuple[Array, Array]:
     """Return how fast the objective falls as non-basic variables rise, and as they fall."""
-    return -reduced - nonbasic.right, reduced + nonbasic.left
+    return -reduced - right, reduced + left
 
 
 def _priced(tableau: Tableau, flat: Array | float, plan: Plan) -> tuple[Tableau, Array]:
     """Return the tableau with its prices up to date, and the column that has the most merit."""
     if plan.lockstep:  # Fresh prices take fewer kernels than updated ones.
         tableau = tableau.reprice(lockstep=True)
-    gain = larger(*_gains(tableau.reduced, tableau.nonbasic.only_hard(tableau.infeasible)))
+    gain = larger(*_gains(tableau.reduced, tableau.nonbasic.left, tableau.nonbasic.right))
     merit = jnp.where(gain > flat * tableau.steepest, plan.merit(tableau, gain), 0)
     column, best = nearly_largest(merit)
     return tableau, jnp.where(best > 0, column, NO_COLUMN)
@@ -126,8 +126,7 @@ def _long_step(
 
     def bend(step: Step) -> Array:
         """Return how much the slope of the kink's variable rises there."""
-        variable = step.kink[0].only_hard(tableau.infeasible)
-        return variable.right - variable.left
+        return step.kink[0].right - step.kink[0].left
 
     def gain_beyond(step: Step) -> Array:
         return step.gain - bend(step) * jnp.abs(step.kink[2])
@@ -160,9 +159,9 @@ def pivot_on(
 ) -> tuple[Tableau, Array]:
     """Pivot on a column if that is `wanted`. Return the tableau, and whether a pivot was made."""
     entering = tableau.nonbasic.at(column)
-    up, down = _gains(
-        take(tableau.reduced, column), entering.only_hard(tableau.infeasible | forced)
-    )
+    # A forced column's row is about to be deleted, so its own finite slopes do not count.
+    own = jnp.where(forced, jnp.finfo(entering.left.dtype).tiny, 1)
+    up, down = _gains(take(tableau.reduced, column), own * entering.left, own * entering.right)
     direction = jnp.where(down > up, -1, 1).astype(up.dtype)
     edge, backwards = take(tableau.edges, column), jnp.where(forced, BACKWARDS, jnp.inf)
     ranks = loops.ranks(steps_to_kinks(tableau.values, direction * edge, backwards))
@@ -190,7 +189,7 @@ def pivot_on(
     reduced -= (take(step.reduced, column) + slope) * pivot.ratios
     steepest = larger(step.steepest, jnp.abs(slope))
     prices = {"reduced": reduced, "steepest": steepest, "norms": _norms_after(tableau, pivot)}
-    return when(goes, lambda old: replace(move(old), **prices).reprice_if_needed(), tableau), goes
+    return when(goes, lambda old: replace(move(old), **prices).reprice_if_uneven(), tableau), goes
 
 
 def optimize(

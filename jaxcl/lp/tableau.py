@@ -24,10 +24,10 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import gather, larger, maximum, minimum, put, sums, take, total, when
+from jaxcl._core.loops import gather, larger, maximum, minimum, put, take, total, when
 from jaxcl._core.operations import matmul
 
 PERTURBATION = 1e-25
@@ -51,6 +51,11 @@ def tolerances(array: Array) -> Tolerances:
     if array.dtype == jnp.float64:
         return Tolerances(zero=1e-13, pivot=1e-8, gain=1e-10, drift=1e-10)
     return Tolerances(zero=1e-6, pivot=1e-4, gain=5e-5, drift=2e-5)
+
+
+def penalty(array: Array) -> float:
+    """Return a hard side's slope in the reduced costs. Beside it, finite slopes count for nothing."""
+    return 2.0 ** (jnp.finfo(array.dtype).maxexp - 28)
 
 
 @container
@@ -77,23 +82,15 @@ class Variables:
         return jax.tree.map(lambda leaf, one: put(leaf, index, one, lockstep=lockstep), self, new)
 
     def slope(self, side: Array) -> Array:
-        """Return the slope on the side that has this sign, or zero if that side is hard."""
-        slope = jnp.where(side < 0, self.left, self.right)
-        return jnp.where(jnp.abs(slope) < jnp.inf, slope, 0)
-
-    def violated(self, side: Array) -> Array:
-        """Return whether the side that has this sign is hard."""
-        return (side < 0) & (self.left == -jnp.inf) | (side > 0) & (self.right == jnp.inf)
+        """Return the slope on the side that has this sign. A hard side's is a huge `penalty`."""
+        most = penalty(self.left)
+        left, right = larger(self.left, -most), jnp.where(self.right < most, self.right, most)
+        return jnp.where(side < 0, left, jnp.where(side > 0, right, 0))
 
     def allowed(self, side: Array) -> Array:
         """Return this side if it is not hard, else the other one, and 0 if both are hard."""
         no_left, no_right = self.left == -jnp.inf, self.right == jnp.inf
         return jnp.where(no_left, jnp.where(no_right, 0, 1), jnp.where(no_right, -1, side))
-
-    def only_hard(self, condition: Array) -> Self:
-        """Shrink every finite slope to nothing, if `condition` holds."""
-        factor = jnp.where(condition, jnp.finfo(self.left.dtype).tiny, 1).astype(self.left.dtype)
-        return replace(self, left=factor * self.left, right=factor * self.right)
 
     def gentlest(self) -> Array:
         """Return the size of each variable's gentlest slope that is not zero."""
@@ -130,7 +127,6 @@ class Tableau:
     place: Array  # (variables,) each one's position among the columns and, after them, the rows
     norms: Array  # (columns,) the squared length of each edge, for the steepest-edge rule
     reduced: Array  # (columns,) reduced costs: the slope of the basic variables' cost
-    infeasible: Array  # If so, that cost is the sum of the distances into hard sides: phase 1.
     steepest: Array  # the steepest slope that has gone into `reduced`
     gentlest: Array  # the program's gentlest slope that is not zero
 
@@ -150,7 +146,6 @@ class Tableau:
             place=variables.number,
             norms=jnp.ones(columns, a.dtype),
             reduced=jnp.zeros(columns, a.dtype),
-            infeasible=jnp.bool(False),
             steepest=jnp.ones((), a.dtype),
             gentlest=minimum(variables.gentlest()),
         )
@@ -231,29 +226,28 @@ class Tableau:
         """Return the side on which each basic variable lies: 1 or -1."""
         return jnp.where(self.values < 0, -1, 1).astype(self.values.dtype)
 
+    def infeasible(self) -> Array:
+        """Return whether some variable lies on a hard side."""
+        return self.steepest >= penalty(self.steepest)
+
     def reprice(self, *, lockstep: bool = False) -> Self:
-        """Find out whether the tableau is feasible, and compute the reduced costs afresh."""
-        violated, slopes = self.basic.violated(self.values), self.basic.slope(self.values)
-        steepest = maximum(jnp.where(violated, jnp.inf, jnp.abs(slopes)), lockstep=lockstep)
-        infeasible, hard, norms = steepest == jnp.inf, violated * self.sides(), self.norms
-        if lockstep:  # The kernel that writes the edges can take all these sums as it goes.
-            hard, soft, norms = sums(
-                self.edges * hard[None], self.edges * slopes[None], self.edges**2
-            )
-            reduced, norms = jnp.where(infeasible, hard, soft), 1 + norms
-        else:
-            reduced = matmul(self.edges, jnp.where(infeasible, hard, slopes))
-        steepest = jnp.where(infeasible, 1, jnp.maximum(steepest, self.gentlest))
-        return replace(self, reduced=reduced, norms=norms, infeasible=infeasible, steepest=steepest)
+        """Compute the reduced costs afresh and, in lock-step, the norms too."""
+        slopes = self.basic.slope(self.values)
+        steepest = larger(maximum(jnp.abs(slopes), lockstep=lockstep), self.gentlest)
+        if not lockstep:
+            return replace(self, reduced=matmul(self.edges, slopes), steepest=steepest)
+        # The kernel that writes the edges can take one sum as it goes, but not two.
+        both = lax.complex(self.edges * slopes[None], self.edges**2).sum(1)
+        return replace(self, reduced=both.real, norms=1 + both.imag, steepest=steepest)
 
-    def reprice_if_needed(self) -> Self:
-        """Reprice, unless updating the reduced costs was enough."""
-        uneven = self.steepest > EVEN_SLOPES * self.gentlest
-        return when(self.infeasible | uneven, lambda old: old.reprice(), self)
+    def reprice_if_uneven(self) -> Self:
+        """Reprice if a steep slope's rounding error may be left in the updated reduced costs."""
+        return when(self.steepest > EVEN_SLOPES * self.gentlest, lambda old: old.reprice(), self)
 
-    def refresh_norms(self, *, lockstep: bool) -> Self:
-        """Compute the edges' squared lengths afresh."""
-        return replace(self, norms=1 + total(self.edges**2, lockstep=lockstep))
+    def refreshed(self, *, lockstep: bool) -> Self:
+        """Compute the reduced costs and the norms afresh."""
+        tableau = self.reprice(lockstep=lockstep)
+        return tableau if lockstep else replace(tableau, norms=1 + total(self.edges**2))
 
     def overwrite(
         self, wanted: Array, residual: Variables, a: Array, b: Array, lockstep: bool
@@ -286,10 +280,9 @@ class Tableau:
         prices = {
             "norms": larger(self.norms + new**2 - old**2, 1),
             "reduced": self.reduced + slope * new - old_slope * old,
-            "infeasible": self.infeasible | residual.violated(value),
             "steepest": larger(self.steepest, jnp.abs(slope)),
         }
-        return when(wanted, lambda old: replace(write(old), **prices).reprice_if_needed(), self)
+        return when(wanted, lambda old: replace(write(old), **prices).reprice_if_uneven(), self)
 
 
 def _perturbations(values: Array) -> Array:

@@ -94,6 +94,17 @@ def put(array: Array, index: Array, values: Any, axis: int = 0, *, lockstep: boo
     return lax.dynamic_update_index_in_dim(array, values, index, axis, allow_negative_indices=False)
 
 
+def put_if(condition: Array, index: Array, array: Array, values: Array, *, lockstep: bool) -> Array:
+    """Overwrite one position along the last axis, if `condition` holds."""
+    axis = array.ndim - 1
+    if not lockstep:
+        return put(array, index, jnp.where(condition, values, take(array, index, axis)), axis)
+    index = jnp.where(condition, index, array.shape[axis])
+    if axis:  # A matrix is scattered into, since a mask would move all of it through memory.
+        return array.at[..., index].set(values, mode="drop")
+    return put(array, index, values, lockstep=True)
+
+
 def gather(vector: Array, indices: Array) -> Array:
     """Read many positions of a vector. An index out of range reads the nearest end."""
     return jnp.take(vector, indices, mode="clip")

@@ -9,6 +9,7 @@ tableau is marked `stale`, and the pivots go on after it has been rebuilt. A pro
 `unsolved` is solved in the same way, as if it were the row before the stream's first.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcl._core.containers import container
-from jaxcl._core.loops import every, put, take, when
+from jaxcl._core.loops import every, put_if, take, when
 from jaxcl._core.operations import matmul
 from jaxcl.lp._program import Rows, Status, flag
 from jaxcl.lp._rebuild import is_accurate
@@ -59,16 +60,14 @@ def tick(
     row = replace(row, a=row.a.astype(progress.score.dtype))
     new = active & progress.waiting
     score = jnp.where(new, jnp.where(valid, matmul(row.a, progress.state.x), 0), progress.score)
-    pivots, retries = (jnp.where(new, 0, each) for each in (progress.pivots, progress.retries))
-    progress = replace(progress, score=score, pivots=pivots, retries=retries)
-
+    progress = replace(progress, score=score, pivots=jnp.where(new, 0, progress.pivots))
     if progress.state.window:
         progress = _enter(progress, row, new & valid, plan)
-    pivoting = active & ~progress.waiting
-    forcing = new & valid & progress.waiting
-    progress, column = _pivot(progress, forcing, pivoting, plan)
-    spent = progress.pivots >= plan.budget(progress.state.tableau, 1 + progress.retries)
-    ends = pivoting if plan.whole_rows else pivoting & ((column < 0) | spent)
+
+    pivoting, forcing = active & ~progress.waiting, new & valid & progress.waiting
+    budget = plan.budget(progress.state.tableau, 1 + progress.retries if plan.checks else 1)
+    progress, column = _pivot(progress, forcing, pivoting * (budget - progress.pivots), plan)
+    ends = pivoting & (plan.whole_rows or (column < 0) | (progress.pivots >= budget))
     progress = when(ends, lambda old: _finish(old, column, plan), progress, lockstep=plan.lockstep)
     return progress, ends & progress.waiting | new & ~valid
 
@@ -79,43 +78,25 @@ def _oldest_slot(state: State) -> Array:
 
 def _enter(progress: Progress, row: Rows, wanted: Array, plan: Plan) -> Progress:
     """Replace the window's oldest row with the waiting one, unless a forced pivot is needed."""
-    state, lockstep, slot = progress.state, plan.lockstep, _oldest_slot(progress.state)
-    number = state.x.size + slot
-    place = take(state.tableau.place, number)
-    enters = wanted & (place >= state.x.size)
+    state, tableau, slot = progress.state, progress.state.tableau, _oldest_slot(progress.state)
+    place = take(tableau.place, tableau.columns + slot)
+    enters = wanted & (place >= tableau.columns)
     if plan.whole_rows:  # The forced pivot comes first, so that the row can enter in this tick.
-        tableau, _ = pivot_on(state.tableau, place, wanted & ~enters, jnp.bool(True), 0, plan)
-        state, enters = replace(state, tableau=tableau), wanted
-
+        tableau, _ = pivot_on(tableau, place, wanted & ~enters, jnp.bool(True), 0, plan)
+        enters = wanted
     new, size = scaled(row, state.units)
+    residual = Variables(tableau.columns + slot, -new.below, new.above)
+    tableau, pivots = plan.enter(tableau, enters, residual, new.a, new.b)
 
-    residual = Variables(number, -new.below, new.above)
-    tableau, pivots = plan.enter(state.tableau, enters, residual, new.a, new.b)
-
-    def write(leaf: Array, one: Array) -> Array:
-        axis = leaf.ndim - 1
-        if not lockstep:
-            return put(leaf, slot, jnp.where(enters, one, take(leaf, slot, axis)), axis)
-        target = jnp.where(enters, slot, leaf.shape[axis])
-        # The coefficients are scattered, since a mask would move all of them through memory.
-        return (
-            leaf.at[:, target].set(one, mode="drop")
-            if axis
-            else put(leaf, target, one, lockstep=True)
-        )
-
+    write = functools.partial(put_if, enters, slot, lockstep=plan.lockstep)
     rows, sizes = jax.tree.map(write, (state.rows, state.sizes), (row, size))
     state = replace(state, tableau=tableau, rows=rows, sizes=sizes, entered=state.entered + enters)
-    moved, pivots = progress.moved | (pivots > 0), progress.pivots + pivots
-    return replace(
-        progress, state=state, waiting=progress.waiting & ~enters, pivots=pivots, moved=moved
-    )
+    progress = replace(progress, state=state, waiting=progress.waiting & ~enters)
+    return _counted(progress, pivots, pivots, plan)
 
 
-def _pivot(
-    progress: Progress, forcing: Array, pivoting: Array, plan: Plan
-) -> tuple[Progress, Array]:
-    """Make the oldest row's residual basic if `forcing`, or pivot downhill if `pivoting`.
+def _pivot(progress: Progress, forcing: Array, budget: Array, plan: Plan) -> tuple[Progress, Array]:
+    """Make the oldest row's residual basic if `forcing`, or else pivot downhill within a budget.
 
     Returns:
         The progress, and the column that would enter next.
@@ -124,50 +105,60 @@ def _pivot(
     flat: Any = tolerances(state.x).gain
     if plan.checks:
         flat = jnp.where(progress.retries > 0, flat / KEENER, flat).astype(state.x.dtype)
-    left = pivoting * (plan.budget(tableau, 1 + progress.retries) - progress.pivots)
     if plan.whole_rows:
-        walk = optimize(tableau, left, plan, NO_COLUMN, plan.max_pivots, flat)
+        walk = optimize(tableau, budget, plan, NO_COLUMN, plan.max_pivots, flat)
+        downhill = walk.pivots
     else:
-        forced = jnp.where(
-            forcing, take(tableau.place, tableau.columns + _oldest_slot(state)), NO_COLUMN
+        oldest = take(tableau.place, tableau.columns + _oldest_slot(state))
+        walk = optimize(
+            tableau, budget + forcing, plan, jnp.where(forcing, oldest, NO_COLUMN), 1, flat
         )
-        walk = optimize(tableau, left + forcing, plan, forced, 1, flat)
-    pivots, moved = progress.pivots + pivoting * walk.pivots, progress.moved | (walk.pivots > 0)
-    state = replace(state, tableau=walk.tableau)
-    return replace(progress, state=state, pivots=pivots, moved=moved), walk.column
+        downhill = ~forcing * walk.pivots
+    progress = replace(progress, state=replace(state, tableau=walk.tableau))
+    return _counted(progress, downhill, walk.pivots, plan), walk.column
+
+
+def _counted(progress: Progress, downhill: Any, pivots: Any, plan: Plan) -> Progress:
+    """Note some pivots. Only those that led `downhill` count against a budget."""
+    moved = progress.moved | (pivots > 0) if plan.checks else progress.moved
+    return replace(progress, pivots=progress.pivots + downhill, moved=moved)
 
 
 def _finish(progress: Progress, column: Array, plan: Plan) -> Progress:
     """Report the answer and its status, or ask for a rebuild if there is reason to doubt it."""
-    state, again = progress.state, jnp.bool(False)
-    state = replace(state, x=plan.answer(state.vertex(), state.x))
-    if plan.checks:
-        infeasible, rebuilt = state.tableau.infeasible(), progress.retries > 0
-        limited = plan.max_pivots is not None and progress.pivots >= min(plan.max_pivots, 2**30)
-        status = jnp.where(column == ENDLESS, Status.UNBOUNDED, 0)
-        status = jnp.where(
-            infeasible, jnp.where(column == ENDLESS, Status.INACCURATE, Status.INFEASIBLE), status
-        )
-        status = jnp.where(
-            column >= 0, jnp.where(limited, Status.PIVOT_LIMIT, Status.STALLED), status
-        ).astype(jnp.int32)
-        # Stale units can hide the gain of an unused variable, and then nothing moves.
-        unused = state.units is not None and ~every(state.x != 0)
-        unproved = (status == 0) & (progress.moved | rebuilt | unused)
-        accurate = when(
-            unproved, lambda _: is_accurate(state, rebuilt), jnp.bool(True), lockstep=plan.lockstep
-        )
-        status |= flag(~accurate, Status.INACCURATE)
-        confirmed = ~progress.moved & (rebuilt | (status == state.status & VERDICTS))
-        again = (
-            (status != 0)
-            & (status != Status.PIVOT_LIMIT)
-            & ~confirmed
-            & (progress.retries < RETRIES)
-        )
-        state = replace(
-            state, status=jnp.where(again, state.status, state.status & ~VERDICTS | status)
-        )
+    state = progress.state
     due = (state.entered % ROWS_BETWEEN_REBUILDS == 0) & (progress.position >= 0)
-    progress = replace(progress, state=replace(state, stale=again | due), waiting=~again)
-    return replace(progress, retries=progress.retries + 1, moved=jnp.bool(False))
+    state = replace(state, x=plan.answer(state.vertex(), state.x), stale=due)
+    progress = replace(progress, state=state, waiting=jnp.bool(True))
+    if not plan.checks:
+        return progress
+
+    status, rebuilt = _verdict(progress, column, plan), progress.retries > 0
+    confirmed = ~progress.moved & (rebuilt | (status == state.status & VERDICTS))
+    doubtful = (status != 0) & (status != Status.PIVOT_LIMIT) & ~confirmed
+    again = doubtful & (progress.retries < RETRIES)
+    status = jnp.where(again, state.status, state.status & ~VERDICTS | status)
+    state, retries = (
+        replace(state, status=status, stale=again | due),
+        again * (progress.retries + 1),
+    )
+    return replace(progress, state=state, waiting=~again, retries=retries, moved=jnp.bool(False))
+
+
+def _verdict(progress: Progress, column: Array, plan: Plan) -> Array:
+    """Return the status of the present vertex, given the column that would enter next."""
+    state, rebuilt = progress.state, progress.retries > 0
+    infeasible, endless = state.tableau.infeasible(), column == ENDLESS
+    limited = progress.pivots >= plan.most_pivots
+    status = flag((column >= 0) & limited, Status.PIVOT_LIMIT)
+    status |= flag((column >= 0) & ~limited, Status.STALLED)
+    status |= flag((column == NO_COLUMN) & infeasible, Status.INFEASIBLE)
+    status |= flag(endless & ~infeasible, Status.UNBOUNDED)
+
+    # Stale units can hide the gain of an unused variable, and then nothing moves.
+    unused = state.units is not None and ~every(state.x != 0)
+    unproved = (status == 0) & (progress.moved | rebuilt | unused)
+    fine = when(
+        unproved, lambda _: is_accurate(state, rebuilt), jnp.bool(True), lockstep=plan.lockstep
+    )
+    return status | flag(~fine | endless & infeasible, Status.INACCURATE)

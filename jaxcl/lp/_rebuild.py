@@ -17,6 +17,8 @@ from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Tableau, penalty, tolerances
 
 FLOOR = 1 / 8  # In a check, every slope counts as at least this share of the steepest.
+SMALLEST_TERM = 1e-8  # The tolerance of a row with no terms must still cover a perturbation.
+LEVERAGE = 16  # The objective is allowed this many tolerances, and `x` this part of one.
 LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
 
 
@@ -41,12 +43,14 @@ def is_accurate(state: State, rebuilt: Array) -> Array:
         terms = total(slope_sizes * state.sizes)
     else:
         unit = state.units.value * state.sizes
-        excess = misfit - share * (matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b))
-        # A tie may be off by a share of the unit, unless that shows in the objective. Only a fresh
-        # unit is trusted, since `x` may have shrunk since the last rebuild.
+        terms = matmul(jnp.abs(x), jnp.abs(rows.a)) + jnp.abs(rows.b) + SMALLEST_TERM * unit
+        # A tie may be off by a share of the unit. Only a fresh unit is trusted, since `x` may have
+        # shrunk since the last rebuild.
         trust = jnp.where(rebuilt, 1, jnp.minimum(maximum(jnp.abs(tableau.x())), 1))
-        fits = loops.every(excess <= (share * trust + 1e-18) * unit)
-        fits &= total(jnp.where(weights < jnp.inf, weights, 0) * (excess - 1e-18 * unit)) <= 0
+        fits = loops.every(misfit <= share * (terms + trust * unit))
+        # All misfits together may move the objective only a little, or by the rounding of `x`.
+        excess = misfit - share * (LEVERAGE * jnp.abs(residuals) + terms / LEVERAGE)
+        fits &= total(jnp.where(weights < jnp.inf, weights, 0) * excess) <= 0
         terms = matmul(jnp.abs(rows.a), slope_sizes)
     return fits & loops.every(held | (jnp.abs(pull) <= share * (terms + jnp.abs(state.cost))))
 

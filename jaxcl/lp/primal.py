@@ -56,10 +56,14 @@ class Plan:
         small = self.max_pivots is not None and self.max_pivots <= LARGEST_UNROLLED_BUDGET
         return self.lockstep and small
 
+    @property
+    def most_pivots(self) -> int:
+        """`max_pivots`, as a number that fits 32 bits."""
+        return 2**30 if self.max_pivots is None else min(self.max_pivots, 2**30)
+
     def budget(self, tableau: Tableau, tries: Array | int = 1) -> Array:
         """Return the most pivots that one row may take, in so many tries."""
-        most = tries * PIVOTS_PER_VARIABLE * tableau.place.size
-        return jnp.minimum(most, min(2**30 if self.max_pivots is None else self.max_pivots, 2**30))
+        return jnp.minimum(tries * PIVOTS_PER_VARIABLE * tableau.place.size, self.most_pivots)
 
     def merit(self, tableau: Tableau, gain: Array) -> Array:
         """Rate the columns, given how fast the objective falls along each: by steepest edge."""

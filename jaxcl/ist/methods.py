@@ -118,11 +118,13 @@ class Method(Plan):
             merit = violation**2 / (1 + matmul(jnp.ones_like(reduced), tableau.edges**2))
         row, _ = nearly_largest(jnp.where(violation > 0, merit, 0))
 
-        lift = take(sides, row) * take(tableau.edges, row, axis=1)
+        along_row = take(tableau.edges, row, axis=1)
+        lift = take(sides, row) * along_row
         column, price = loops.smallest(prices(lift))
-        enters, pivot = price < take(flip_price, row), tableau.pivot_at(column, row)
+        enters, kink = price < take(flip_price, row), tableau.kink(row, take(along_row, column))
+        pivot = tableau.pivot_at(column, kink)
         side = jnp.where(
-            enters, jnp.sign(take(lift, column)), pivot.leaving.allowed(-take(sides, row))
+            enters, jnp.sign(take(lift, column)), kink.variable.allowed(-take(sides, row))
         )
         tableau = when(enters, lambda old: old.exchange(pivot), tableau)
         return tableau, loops.put(sides, row, side), pivots + 1

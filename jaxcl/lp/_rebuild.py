@@ -80,9 +80,7 @@ def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
             loops.ranks(sizes, falling=True), table, lockstep=lockstep
         )
         found = (row < tight.size) & (size > tolerances(size).pivot / 10)
-        pivot = tableau.pivot_at(
-            column, row, (slack.basic.at(row), take(tableau.values, row), entry)
-        )
+        pivot = tableau.pivot_at(column, tableau.kink(row, entry))
         return when(
             found, lambda old: old.exchange(pivot, lockstep=lockstep), tableau, lockstep=lockstep
         )

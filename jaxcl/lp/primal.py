@@ -19,7 +19,7 @@ from jaxcl._core.checks import NONE, whole
 from jaxcl._core.containers import container, static
 from jaxcl._core.loops import larger, nearly_largest, take, when
 from jaxcl._core.operations import matmul, select
-from jaxcl.lp.tableau import Pivot, Tableau, Variables, tolerances
+from jaxcl.lp.tableau import Kink, Pivot, Tableau, Variables, tolerances
 
 LARGEST_UNROLLED_BUDGET = 8  # Few rows need more pivots, so more masked ones would be wasted.
 PIVOTS_PER_VARIABLE = 5  # After this many, rounding error may be steering, so a rebuild follows.
@@ -117,29 +117,29 @@ class Step:
     """How far a pivot moves along its column."""
 
     rank: Array  # of the kink at which it stops, among the `loops.ranks` of all the kinks
-    kink: tuple[Variables, Array, Array]  # its variable, that one's value, and the pivot element
+    kink: Kink
     gain: Array  # how fast the objective still falls, just before the kink
     reduced: Array  # the reduced costs, once the earlier kinks have been crossed
     steepest: Array  # the steepest slope that has gone into them
 
 
 def _long_step(
-    tableau: Tableau, ranks: Array, kinks: Any, step: Step, direction: Array, plan: Plan
+    tableau: Tableau, ranks: Array, kinks: Kink, step: Step, direction: Array, plan: Plan
 ) -> Step:
     """Go on across kinks until the objective stops falling, or there are no more."""
 
     def bend(step: Step) -> Array:
         """Return how much the slope of the kink's variable rises there."""
-        return step.kink[0].right - step.kink[0].left
+        return step.kink.variable.right - step.kink.variable.left
 
     def gain_beyond(step: Step) -> Array:
-        return step.gain - bend(step) * jnp.abs(step.kink[2])
+        return step.gain - bend(step) * jnp.abs(step.kink.entry)
 
     def cross(step: Step) -> Step:
         later = jnp.where(ranks > step.rank, ranks, jnp.iinfo(ranks.dtype).max)
         rank, kink = loops.lowest(later, kinks, lockstep=plan.lockstep)
-        change = jnp.where(direction * step.kink[2] > 0, bend(step), -bend(step))
-        reduced = step.reduced + change * take(tableau.edges, loops.position(step.rank, ranks), 1)
+        change = jnp.where(direction * step.kink.entry > 0, bend(step), -bend(step))
+        reduced = step.reduced + change * take(tableau.edges, step.kink.row, 1)
         further = Step(rank, kink, gain_beyond(step), reduced, larger(step.steepest, bend(step)))
         return select(loops.is_finite(rank), further, replace(step, gain=0 * step.gain))
 
@@ -169,27 +169,27 @@ def pivot_on(
     direction = jnp.where(down > up, -1, 1).astype(up.dtype)
     edge, backwards = take(tableau.edges, column), jnp.where(forced, BACKWARDS, jnp.inf)
     ranks = loops.ranks(steps_to_kinks(tableau.values, direction * edge, backwards))
-    kinks = tableau.basic, tableau.values, edge
+    kinks = Kink(jnp.arange(edge.size, dtype=jnp.int32), tableau.basic, tableau.values, edge)
     gain = jnp.where(forced, 0, larger(up, down) - flat * tableau.steepest)
     rank, kink = loops.lowest(ranks, kinks, lockstep=plan.lockstep)
     goes = wanted & (loops.is_finite(rank) | forced)
     step = Step(rank, kink, gain, tableau.reduced, tableau.steepest)
     if plan.long_steps:
         step = _long_step(tableau, ranks, kinks, step, direction, plan)
-    pivot = tableau.pivot_at(column, loops.position(step.rank, ranks), step.kink)
+    pivot = tableau.pivot_at(column, step.kink)
 
     def move(old: Tableau) -> Tableau:
         sides = old.sides()
         if plan.long_steps:
             sides = jnp.where(ranks < step.rank, -sides, sides)
-        sides = jnp.where(jnp.arange(sides.size) == pivot.row, direction, sides)
+        sides = jnp.where(jnp.arange(sides.size) == pivot.kink.row, direction, sides)
         return old.exchange(pivot, lockstep=plan.lockstep).keep_sides(sides)
 
     if plan.lockstep:
         return when(goes, move, tableau, lockstep=True), goes
 
     slope, in_column = entering.slope(direction), jnp.arange(tableau.columns) == column
-    reduced = jnp.where(in_column, -pivot.leaving.slope(pivot.value), step.reduced)
+    reduced = jnp.where(in_column, -pivot.kink.variable.slope(pivot.kink.value), step.reduced)
     reduced -= (take(step.reduced, column) + slope) * pivot.ratios
     steepest = larger(step.steepest, jnp.abs(slope))
     prices = {"reduced": reduced, "steepest": steepest, "norms": _norms_after(tableau, pivot)}

@@ -19,7 +19,7 @@ side to lie on, and holds exactly zero.
 """
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -99,6 +99,16 @@ class Variables:
 
 
 @container
+class Kink:
+    """A basic variable, as it moves along some column towards its kink."""
+
+    row: Array
+    variable: Variables
+    value: Array
+    entry: Array  # how fast it moves: the pivot element
+
+
+@container
 class Pivot:
     """Everything that one pivot reads from the tableau.
 
@@ -107,13 +117,10 @@ class Pivot:
     """
 
     column: Array
-    row: Array
     entering: Variables  # the column's variable, which becomes basic
-    leaving: Variables  # the row's variable, which becomes non-basic
+    kink: Kink  # of the variable that becomes non-basic
     edge: Array  # (rows,) the pivot's column
-    entry: Array  # the pivot element
     ratios: Array  # (columns,) the pivot's row, with -1 in the element's place, over the element
-    value: Array  # the leaving variable's value
 
 
 @container
@@ -177,37 +184,36 @@ class Tableau:
         place = jnp.where(basis.sides == 0, 0, self.columns + (basis.sides < 0))
         return replace(self, values=signs, place=place.astype(jnp.int32))
 
-    def pivot_at(self, column: Array, row: Array, known: Any = None) -> Pivot:
-        """Read the pivot that makes a column's variable basic, and a row's variable non-basic.
+    def kink(self, row: Array, entry: Array) -> Kink:
+        """Read a row's kink, given the entry of some column in that row."""
+        return Kink(row, self.basic.at(row), take(self.values, row), entry)
 
-        `known` may hold the row's variable, its value and the pivot element.
-        """
-        edge, along_row = take(self.edges, column), take(self.edges, row, axis=1)
-        leaving, value, entry = known or (
-            self.basic.at(row),
-            take(self.values, row),
-            take(edge, row),
-        )
-        ratios = jnp.where(jnp.arange(self.columns) == column, -1, along_row) / entry
-        return Pivot(column, row, self.nonbasic.at(column), leaving, edge, entry, ratios, value)
+    def pivot_at(self, column: Array, kink: Kink) -> Pivot:
+        """Read the pivot that makes a column's variable basic, and a kink's variable non-basic."""
+        along_row = take(self.edges, kink.row, axis=1)
+        ratios = jnp.where(jnp.arange(self.columns) == column, -1, along_row) / kink.entry
+        return Pivot(column, self.nonbasic.at(column), kink, take(self.edges, column), ratios)
 
     def exchange(self, pivot: Pivot, *, lockstep: bool = False) -> Self:
         """Make a pivot. The caller must bring `reduced` and `norms` up to date.
 
         It is a rank-one update of the edges, after which the pivot's own row and column are set.
         """
-        in_row = jnp.arange(self.values.size) == pivot.row
+        in_row = jnp.arange(self.values.size) == pivot.kink.row
         direction = jnp.where(in_row, 1, pivot.edge)
         edges = self.edges - pivot.ratios[:, None] * pivot.edge[None]
-        edges = put(edges, pivot.column, direction * (1 / pivot.entry), lockstep=lockstep)
-        place = put(self.place, pivot.entering.number, self.columns + pivot.row, lockstep=lockstep)
+        edges = put(edges, pivot.column, direction * (1 / pivot.kink.entry), lockstep=lockstep)
+        place = put(
+            self.place, pivot.entering.number, self.columns + pivot.kink.row, lockstep=lockstep
+        )
         return replace(
             self,
-            edges=put(edges, pivot.row, -pivot.ratios, axis=1, lockstep=lockstep),
-            values=jnp.where(in_row, 0, self.values) - pivot.value / pivot.entry * direction,
-            basic=self.basic.put(pivot.row, pivot.entering, lockstep),
-            nonbasic=self.nonbasic.put(pivot.column, pivot.leaving, lockstep),
-            place=put(place, pivot.leaving.number, pivot.column, lockstep=lockstep),
+            edges=put(edges, pivot.kink.row, -pivot.ratios, axis=1, lockstep=lockstep),
+            values=jnp.where(in_row, 0, self.values)
+            - pivot.kink.value / pivot.kink.entry * direction,
+            basic=self.basic.put(pivot.kink.row, pivot.entering, lockstep),
+            nonbasic=self.nonbasic.put(pivot.column, pivot.kink.variable, lockstep),
+            place=put(place, pivot.kink.variable.number, pivot.column, lockstep=lockstep),
         )
 
     def break_ties(self, sides: Array, tied: Array) -> Self:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -81,9 +82,38 @@ class Program:
                 object.__setattr__(self, name, None)
 
 
-def as_arrays(tree: Any) -> Any:
-    """Turn the numbers and lists in programs and rows into arrays."""
-    return jax.tree.map(jnp.asarray, tree, is_leaf=lambda leaf: isinstance(leaf, list))
+def as_array(name: str, values: Any) -> Array:
+    """Turn the argument called `name` into an array. JAX would wrap large integers to 32 bits."""
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
+        return jnp.asarray(values)
+    array = np.asarray(values)
+    complaint = f"{name} must be a dense array of numbers, not {type(values).__name__}"
+    require(array.dtype.kind in "biuf", complaint)
+    if isinstance(values, int | float):  # It takes the precision of the other arguments.
+        return jnp.asarray(float(values))
+    return jnp.asarray(
+        array if array.dtype.kind == "f" or array.itemsize <= 2 else array.astype(float)
+    )
+
+
+def as_arrays(value: Any, prefix: str = "") -> Any:
+    """Turn the fields of a `Program` or of `Rows` into arrays."""
+
+    def field(name: str, values: Any) -> Any:
+        if name == "rows":
+            return None if values is None else as_arrays(values, "rows.")
+        return (
+            None
+            if values is None and name in ("lower", "upper")
+            else as_array(prefix + name, values)
+        )
+
+    kind = Rows if prefix else Program
+    require(
+        isinstance(value, kind),
+        f"{prefix[:-1] or 'program'} must be an lp.{kind.__name__}, not {type(value).__name__}",
+    )
+    return kind(**{name: field(name, values) for name, values in vars(value).items()})
 
 
 def precision(*trees: Any) -> DTypeLike:
@@ -94,11 +124,9 @@ def precision(*trees: Any) -> DTypeLike:
 
 def broadcast_program(program: Program, dtype: DTypeLike, *others: tuple[int, ...]) -> Program:
     """Give all fields one precision and the same leading axes, which include those of `others`."""
-    require(isinstance(program, Program), f"program must be an lp.Program, not {type(program)}")
     shape = jnp.shape(program.cost)
     require(shape[-1:] > (0,), f"cost must have shape (..., variables), not {shape}")
     rows = program.rows or Rows(jnp.zeros((0, shape[-1])), *jnp.zeros((3, 1)))
-    require(isinstance(rows, Rows), f"rows must be an lp.Rows, not {type(rows)}")
     fits = rows.a.ndim >= 2 and rows.a.shape[-1] == shape[-1]
     require(fits, f"rows.a must have shape (..., rows, variables={shape[-1]}), not {rows.a.shape}")
 

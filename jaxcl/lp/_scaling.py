@@ -53,7 +53,7 @@ class Units:
         centre, columns = (
             jnp.expand_dims(v, range(1, rows.a.ndim)) for v in (self.centre, self.columns)
         )
-        a, b = (rows.a - centre * ones) * columns, (rows.b - self.offset * ones) / self.value
+        a, b = (rows.a - centre * ones[None]) * columns, (rows.b - self.offset * ones) / self.value
         return Rows(a, b, rows.below, rows.above)
 
     def cost(self, cost: Array) -> Array:
@@ -61,10 +61,10 @@ class Units:
         return (cost - self.centre * take(cost, self.intercept)) * self.columns
 
     def direction(self, change: Array) -> Array:
-        """Turn a change of the tableau's variables (..., variables) into a change of `x`."""
+        """Turn a change of the tableau's variables into a change of `x`."""
         change *= self.columns
         is_intercept = jnp.arange(self.columns.size) == self.intercept
-        return change - jnp.where(is_intercept, matmul(change, self.centre)[..., None], 0)
+        return change - jnp.where(is_intercept, matmul(change, self.centre), 0)
 
     def x(self, scaled: Array) -> Array:
         """Turn the tableau's variables into `x`."""
@@ -78,7 +78,7 @@ def scaled(rows: Rows, units: Units | None) -> tuple[Rows, Array]:
     size = larger(maximum(jnp.abs(rows.a)), jnp.abs(rows.b) / LARGEST_VALUE)
     size = jnp.where((size >= 1 / LEEWAY) & (size <= LEEWAY), 1, _power_of_two(size))
     factor = 1 / size
-    return Rows(rows.a * factor, rows.b * factor, rows.below * size, rows.above * size), size
+    return Rows(rows.a * factor[None], rows.b * factor, rows.below * size, rows.above * size), size
 
 
 def _power_of_two(sizes: Array) -> Array:
@@ -126,6 +126,6 @@ def _centring(columns: Array, free: Array) -> tuple[Array, Array]:
     ones = take(columns, intercept)
     centre = matmul(columns, take(present, intercept)) / total(ones)
     # If nothing but rounding error would be left, the column is another constant one.
-    left = total(jnp.abs(columns - centre[:, None] * ones)) / sizes
+    left = total(jnp.abs(columns - centre[:, None] * ones[None])) / sizes
     helps = (merit > 0) & (left < 1 / 2) & (left > 4 * jnp.finfo(left.dtype).eps)
     return intercept, jnp.where(helps & (jnp.arange(len(columns)) != intercept), centre, 0)

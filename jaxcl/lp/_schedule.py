@@ -50,7 +50,7 @@ class Vertex:
         tight, inverse, units = state.tableau.nonbasic.number, state.tableau.inverse(), state.units
         own = units.columns if units else jnp.ones_like(state.x)
         sizes = gather(jnp.concatenate([own, state.sizes]), tight)
-        inverse = (units.direction(inverse) if units else inverse) / sizes[:, None]
+        inverse = (jax.vmap(units.direction)(inverse) if units else inverse) / sizes[:, None]
         return Vertex(state.x, tight, inverse, state.entered)
 
 

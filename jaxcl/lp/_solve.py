@@ -15,7 +15,7 @@ from jaxcl._core.checks import require
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh
 from jaxcl.lp import gradient
-from jaxcl.lp._program import Program, Rows, as_arrays, broadcast_program, precision
+from jaxcl.lp._program import Program, Rows, as_array, as_arrays, broadcast_program, precision
 from jaxcl.lp.primal import Plan
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Basis
@@ -110,70 +110,72 @@ def linprog(
         >>> done.x.tolist(), float(done.objective), done.duals.tolist()
         ([1.0, 3.0], -7.0, [-1.0])
     """
-    c = jnp.asarray(c)
+    c = as_array("c", c)
     require(c.shape[-1:] > (0,), f"c must have shape (..., variables), not {c.shape}")
-    parts = [_constraints("ub", A_ub, b_ub, 0, c), _constraints("eq", A_eq, b_eq, jnp.inf, c)]
-    lower, upper, are_signs = _bounds((0, None) if bounds is None else bounds, c.shape[-1])
-    batch = jnp.broadcast_shapes(*(part.b.shape[:-1] for part in parts))
-
-    def join(*leaves: Array, axis: int = -1) -> Array:
-        return jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[axis:]) for x in leaves], axis)
-
-    a, b = join(*(part.a for part in parts), axis=-2), join(*(part.b for part in parts))
-    below = np.repeat([part.below for part in parts], [part.b.shape[-1] for part in parts])
-    dtype = precision(c, a, b)
-    program = Program(c, Rows(a, b, below, jnp.inf), lower, upper)
-    program = jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), program)
-    return _solve(program, state, Plan(max_pivots, long_steps=False), are_signs)
+    (a_ub, b_ub), (a_eq, b_eq) = (
+        _constraints("ub", A_ub, b_ub, c),
+        _constraints("eq", A_eq, b_eq, c),
+    )
+    *limits, are_signs = _bounds(bounds, c.shape[-1])
+    return _linprog(
+        c, (a_ub, a_eq), (b_ub, b_eq), limits, state, Plan(max_pivots, False), are_signs
+    )
 
 
-def _constraints(kind: str, a: Any, b: Any, below: float, c: Array) -> Rows:
-    """Return `linprog`'s inequalities or equalities as rows."""
+def _constraints(kind: str, a: Any, b: Any, c: Array) -> tuple[Array, Array]:
+    """Check `linprog`'s inequalities or equalities. Give `b` all the leading axes of both."""
     require((a is None) == (b is None), f"A_{kind} and b_{kind} must be given together")
-    variables = c.shape[-1]
-    a, b = (
-        (jnp.zeros((0, variables), c.dtype), c.ravel()[:0])
-        if a is None
-        else map(jnp.asarray, (a, b))
-    )
-    fits = a.ndim >= 2 and a.shape[-1] == variables
-    require(fits, f"A_{kind} must have shape (..., rows, variables={variables}), not {a.shape}")
-    b = jnp.atleast_1d(b)
-    complaint = f"b_{kind} of shape {b.shape} does not fit A_{kind} of shape {a.shape}"
-    sizes = zip(a.shape[-3::-1], b.shape[-2::-1], strict=False)
-    require(
-        b.shape[-1] == a.shape[-2] and all(1 in pair or pair[0] == pair[1] for pair in sizes),
-        complaint,
-    )
-    return Rows(a, jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape[:-1], b.shape)), below, jnp.inf)
+    if a is None:
+        return jnp.zeros((0, c.shape[-1]), c.dtype), jnp.zeros(0, c.dtype)
+    a, b = as_array(f"A_{kind}", a), jnp.atleast_1d(as_array(f"b_{kind}", b))
+    fits = a.ndim >= 2 and a.shape[-1] == c.shape[-1]
+    require(fits, f"A_{kind} must have shape (..., rows, variables={c.shape[-1]}), not {a.shape}")
+    leading = zip(a.shape[-3::-1], b.shape[-2::-1], strict=False)
+    fits = b.shape[-1] == a.shape[-2] and all(i == j or 1 in (i, j) for i, j in leading)
+    require(fits, f"b_{kind} of shape {b.shape} does not fit A_{kind} of shape {a.shape}")
+    return a, jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape[:-1], b.shape))
 
 
 def _bounds(bounds: Any, variables: int) -> tuple[Any, Any, bool]:
     """Return the lower and upper bounds, and whether they are known to be zero or infinite."""
 
     def filled(pair: Any) -> Any:
+        pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
         if not isinstance(pair, list | tuple):
             return pair
         ends = (-np.inf, np.inf) if len(pair) == 2 else [np.nan] * len(pair)
         return [end if each is None else filled(each) for each, end in zip(pair, ends, strict=True)]
 
+    bounds = filled(bounds)
+    bounds = [0, np.inf] if bounds is None or (isinstance(bounds, list) and not bounds) else bounds
     known = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(bounds))
-    complaint = (
-        f"bounds must be one pair (least, greatest), or a pair for each of {variables} variables"
-    )
+    complaint = f"bounds must be a pair (least, greatest), or one for each of {variables} variables"
     try:
-        pairs = (np if known else jnp).asarray(filled(bounds), float)
+        pairs = (np if known else jnp).asarray(bounds, float)
     except (TypeError, ValueError):
         raise ValueError(complaint) from None
     require(pairs.shape[-2:] in [(2,), (1, 2), (variables, 2)], complaint)
-    lower, upper = pairs[..., 0], pairs[..., 1]
     if not known:
-        return lower, upper, False
-    are_signs = bool(np.isin(pairs, [0, -np.inf, np.inf]).all())
-    return (
-        None if (lower == -np.inf).all() else lower,
-        None if (upper == np.inf).all() else upper,
-        are_signs,
+        return pairs[..., 0], pairs[..., 1], False
+    lower = None if (pairs[..., 0] == -np.inf).all() else pairs[..., 0]
+    upper = None if (pairs[..., 1] == np.inf).all() else pairs[..., 1]
+    return lower, upper, bool(np.isin(pairs, [0, -np.inf, np.inf]).all())
+
+
+@functools.partial(jax.jit, static_argnames="are_signs")
+def _linprog(
+    c: Array, a: Any, b: Any, limits: Any, basis: Any, plan: Plan, are_signs: bool
+) -> Solution:
+    """Join the inequalities and the equalities, and solve."""
+    batch, dtype = jnp.broadcast_shapes(*(part.shape[:-1] for part in b)), precision(c, a, b)
+
+    def join(parts: Any, axis: int) -> Array:
+        return jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[axis:]) for x in parts], axis)
+
+    below = np.repeat([0, np.inf], [part.shape[-1] for part in b])
+    program = Program(c, Rows(join(a, -2), join(b, -1), below, np.array(np.inf)), *limits)
+    return _solve(
+        jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), program), basis, plan, are_signs
     )
 
 

@@ -113,8 +113,8 @@ def simulate(
         >>> run.snapshots[0, 2:, 0].tolist(), run.status.tolist()
         ([2.0, 4.0, 5.0], [0])
     """
-    require(isinstance(rows, Rows), f"rows must be an lp.Rows, not {type(rows)}")
-    program, rows = as_arrays((program, rows))
+    rows = as_arrays(rows, "rows.")
+    program = None if program is None and state is not None else as_arrays(program)
     check_shape("rows.a", rows.a, streams=None, steps=None, variables=None)
     streams, steps, _ = rows.a.shape
     if state is None:
@@ -250,8 +250,7 @@ def step(
         (0.0, [7.0])
     """
     check_state(state, State)
-    require(isinstance(row, Rows), f"row must be an lp.Rows, not {type(row)}")
-    row = as_arrays(row)
+    row = as_arrays(row, "row.")
     check_shape("row.a", row.a, variables=state.x.size)
     for name, value in {
         "row.b": row.b,

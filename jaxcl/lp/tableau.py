@@ -54,7 +54,7 @@ def tolerances(array: Array) -> Tolerances:
 
 
 def penalty(array: Array) -> float:
-    """Return a hard side's slope in the reduced costs. Beside it, finite slopes count for nothing."""
+    """Return a hard side's slope in the reduced costs. It drowns every finite slope."""
     return 2.0 ** (jnp.finfo(array.dtype).maxexp - 28)
 
 
@@ -171,7 +171,8 @@ class Tableau:
         """Return how `x` moves along each column: the inverse of the basis, (columns, columns)."""
         place = self.place[: self.columns]
         basic = jnp.take(self.edges, place - self.columns, axis=1, mode="clip")
-        return jnp.where(place >= self.columns, basic, jnp.arange(self.columns)[:, None] == place)
+        own = jnp.arange(self.columns)[:, None] == place[None]
+        return jnp.where(place[None] >= self.columns, basic, own)
 
     def basis(self) -> Basis:
         """Return the basis, with the side on which each basic variable lies."""

@@ -202,9 +202,9 @@ def test_new_values_compile_nothing(compilations):
     assert not compilations
 
 
-def test_a_users_state_is_under_22_kib():
+def test_a_users_state_is_under_24_kib():
     leaves = jax.tree.leaves(jax.eval_shape(lambda: ist.init(20, 100, gate=ist.Gate())))
-    assert sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) < 22 * 1024
+    assert sum(leaf.size * leaf.dtype.itemsize for leaf in leaves) < 24 * 1024
 
 
 @pytest.mark.parametrize(

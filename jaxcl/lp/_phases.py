@@ -28,6 +28,7 @@ from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Variables, tolerances
 
 ROWS_BETWEEN_REBUILDS = 256  # A rebuild costs about as much as five rows' pivots.
+FIRST_REBUILD = 4  # So many rows show which columns need centring.
 RETRIES = 5  # A row's tableau is rebuilt at most this often.
 KEENER = 8  # A rebuilt tableau has less rounding error, and heeds gains this much smaller.
 VERDICTS = int(Status.INFEASIBLE | Status.UNBOUNDED | Status.PIVOT_LIMIT)
@@ -104,7 +105,8 @@ def _pivot(progress: Progress, forcing: Array, budget: Array, plan: Plan) -> tup
     state, tableau = progress.state, progress.state.tableau
     flat: Any = tolerances(state.x).gain
     if plan.checks:
-        flat = jnp.where(progress.retries > 0, flat / KEENER, flat).astype(state.x.dtype)
+        fresh = (progress.retries > 0) | (progress.position < 0)
+        flat = jnp.where(fresh, flat / KEENER, flat).astype(state.x.dtype)
     if plan.whole_rows:
         walk = optimize(tableau, budget, plan, NO_COLUMN, plan.max_pivots, flat)
         downhill = walk.pivots
@@ -128,6 +130,8 @@ def _finish(progress: Progress, column: Array, plan: Plan) -> Progress:
     """Report the answer and its status, or ask for a rebuild if there is reason to doubt it."""
     state = progress.state
     due = (state.entered % ROWS_BETWEEN_REBUILDS == 0) & (progress.position >= 0)
+    if state.units is not None:  # The first units were chosen without any of the window's rows.
+        due |= (state.entered == FIRST_REBUILD) & (progress.position >= 0)
     state = replace(state, x=plan.answer(state.vertex(), state.x), stale=due)
     progress = replace(progress, state=state, waiting=jnp.bool(True))
     if not plan.checks:

@@ -3,6 +3,7 @@
 A rebuild sheds all past rounding error, and chooses the program's units again.
 """
 
+import functools
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxcl.lp._scaling import Units, scaled
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Tableau, penalty, tolerances
 
-FLOOR = 1 / 8  # In a check, every slope counts as at least this share of the steepest.
+FLOOR = 1 / 8  # In a check a tight row's slope counts as at least this share of the steepest.
 SMALLEST_TERM = 1e-8  # The tolerance of a row with no terms must still cover a perturbation.
 LEVERAGE = 16  # The objective is allowed this many tolerances, and `x` this part of one.
 LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
@@ -35,7 +36,8 @@ def is_accurate(state: State, rebuilt: Array) -> Array:
     # A bound of zero holds its variable against any pull.
     held = (x == 0) & jnp.where(pull > 0, state.lower == 0, state.upper == 0)
     weights = rows.below + rows.above
-    slope_sizes = jnp.abs(slopes) + jnp.minimum(FLOOR * tableau.steepest / state.sizes, weights)
+    noise = jnp.where(residuals == 0, FLOOR * tableau.steepest / state.sizes, 0)
+    slope_sizes = jnp.abs(slopes) + jnp.where(noise < weights, noise, weights)
     share = tolerances(x).drift * jnp.where(rebuilt, LENIENCE, 1)
     misfit = jnp.abs(state.residuals() - residuals)
     if state.units is None:  # Then `x` and the scaled rows are of size 1.
@@ -71,32 +73,26 @@ def rebuild(state: State, lockstep: bool) -> State:
 def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
     """Reach a basis by Gauss-Jordan elimination with partial pivoting, skipping dependent rows."""
     enters, tight = sides[: slack.columns] != 0, sides[slack.columns :] == 0
+    columns = slack.nonbasic.number
 
     def one_pivot(tableau: Tableau, row: Array) -> Tableau:
         may_enter = enters & (tableau.nonbasic.number < tableau.columns)
-        sizes = jnp.where(may_enter, jnp.abs(take(tableau.edges, row, axis=1)), 0)
-        table = jnp.arange(sizes.size, dtype=jnp.int32), take(tableau.edges, row, axis=1), sizes
-        _, (column, entry, size) = loops.lowest(
-            loops.ranks(sizes, falling=True), table, lockstep=lockstep
-        )
-        found = (row < tight.size) & (size > tolerances(size).pivot / 10)
+        entries = jnp.where(may_enter & (row < tight.size), take(tableau.edges, row, axis=1), 0)
+        ranks, table = loops.ranks(jnp.abs(entries), falling=True), (columns, entries)
+        _, (column, entry) = loops.lowest(ranks, table, lockstep=lockstep)
         pivot = tableau.pivot_at(column, tableau.kink(row, entry))
-        return when(
-            found, lambda old: old.exchange(pivot, lockstep=lockstep), tableau, lockstep=lockstep
-        )
+        exchange = functools.partial(Tableau.exchange, pivot=pivot, lockstep=lockstep)
+        found = jnp.abs(entry) > tolerances(entry).pivot / 10
+        return when(found, exchange, tableau, lockstep=lockstep)
 
     if lockstep:  # There is at most one pivot for each column, so the host need not be asked.
-        rows = jnp.flatnonzero(tight, size=min(slack.edges.shape), fill_value=tight.size).astype(
-            jnp.int32
-        )
-        return lax.scan(lambda old, row: (one_pivot(old, row), None), slack, rows)[0]
+        rows = jnp.flatnonzero(tight, size=min(slack.edges.shape), fill_value=tight.size)
+        return lax.scan(lambda old, row: (one_pivot(old, row), None), slack, jnp.int32(rows))[0]
 
     def if_tight(row: Array, tableau: Tableau) -> Tableau:
         return when(take(tight, row), lambda old: one_pivot(old, row), tableau)
 
-    return lax.fori_loop(
-        jnp.int32(0), jnp.int32(tight.size), if_tight, varying_like(slack, slack, sides)
-    )
+    return lax.fori_loop(*jnp.int32([0, tight.size]), if_tight, varying_like(slack, slack, sides))
 
 
 def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:

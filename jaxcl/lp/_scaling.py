@@ -8,6 +8,7 @@ So if a free variable has a constant column, a multiple of that is taken off tho
 `b`. This *centring* moves only the intercept.
 """
 
+from dataclasses import replace
 from typing import Self
 
 import jax.numpy as jnp
@@ -35,17 +36,25 @@ class Units:
     offset: Array  # and off `b`
 
     @classmethod
+    def none(cls, x: Array) -> Self:
+        """Return the units that change nothing."""
+        zero = jnp.zeros((), x.dtype)
+        return cls(jnp.ones_like(x), zero + 1, jnp.int32(0), jnp.zeros_like(x), zero)
+
+    @classmethod
     def suiting(cls, rows: Rows, free: Array, bounds: int) -> Self:
         """Choose units for rows that lie along the last axis. The first `bounds` are bounds."""
         intercept, centre = _centring(jnp.vstack([rows.a, rows.b])[:, bounds:], free)
-        ones = jnp.ones_like(centre[:-1])
-        centred = cls(ones, ones[0], intercept, centre[:-1], centre[-1]).applied(rows)
+        units = replace(
+            cls.none(centre[:-1]), intercept=intercept, centre=centre[:-1], offset=centre[-1]
+        )
+        centred = units.applied(rows)
         columns = _balance(jnp.abs(centred.a[:, bounds:]), (rows.below + rows.above)[bounds:])
         sizes = maximum(jnp.abs(centred.a) * columns[:, None])
         values = jnp.where(sizes > 0, jnp.abs(centred.b) / sizes, 0)
         # A unit that is too small does little harm, so outliers and loose bounds are left out.
         value = _typical(jnp.where(values <= 2 * _typical(values), values, 0))
-        return cls(columns, _power_of_two(value), intercept, centre[:-1], centre[-1])
+        return replace(units, columns=columns, value=_power_of_two(value))
 
     def applied(self, rows: Rows) -> Rows:
         """Return one row, or rows along the last axis, in these units."""

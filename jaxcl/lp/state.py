@@ -5,6 +5,7 @@ bound of zero is a hard side of its variable. Any other bound is a row like the 
 bound costs no precision.
 """
 
+import math
 from dataclasses import replace
 from typing import Any, Self
 
@@ -17,7 +18,7 @@ from jaxcl._core.loops import gather, larger
 from jaxcl._core.operations import matmul, select
 from jaxcl.lp._program import Program, Rows, Status, flag, screened
 from jaxcl.lp._scaling import Units
-from jaxcl.lp.tableau import Basis, Tableau
+from jaxcl.lp.tableau import PERTURBATION_RANGE, Basis, Tableau
 
 VECTOR_WIDTH = 16  # Empty slots pad the rows to a multiple of this, which a CPU multiplies at once.
 
@@ -69,38 +70,21 @@ class State:
         empty = 0, -infinite, infinite, Rows(0, 0, 0, 0)
         cost, lower, upper, rows = select(status == 0, (cost, lower, upper, rows), empty)
 
-        parts = []
-        if program.lower is not None and not bounds_are_signs:
-            parts.append(_bound_rows(lower, below=jnp.inf, above=0))
-        if program.upper is not None and not bounds_are_signs:
-            parts.append(_bound_rows(upper, below=0, above=jnp.inf))
+        sides = [(program.lower, lower, (jnp.inf, 0)), (program.upper, upper, (0, jnp.inf))]
+        sides = [side for side in sides if side[0] is not None and not bounds_are_signs]
+        parts = [_bound_rows(bound, *slopes) for _, bound, slopes in sides]
         bounds, fixed = len(parts) * cost.size, len(parts) * cost.size + rows.b.size
-        empty_slots = max(window, 1 if rows.b.size == 0 else 0)
-        empty_slots += -(fixed + empty_slots) % VECTOR_WIDTH
-        rows = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts, rows)
-        rows = jax.tree.map(
-            lambda x: jnp.pad(x.T, [(0, 0)] * (x.ndim - 1) + [(0, empty_slots)]), rows
-        )
-        basis = Basis((jnp.arange(cost.size + rows.b.size) >= cost.size).astype(jnp.int8))
-        x, zero = jnp.zeros_like(cost), jnp.int32(0)
-        units = Units(x + 1, jnp.ones((), x.dtype), jnp.int32(0), x * 0, jnp.zeros((), x.dtype))
+        slots = VECTOR_WIDTH * max(math.ceil((fixed + window) / VECTOR_WIDTH), 1)
+
+        def in_slots(*leaves: Array) -> Array:
+            empty = jnp.zeros((slots - fixed, *leaves[0].shape[1:]), cost.dtype)
+            return jnp.concatenate([*leaves, empty]).T
+
+        basis = Basis((jnp.arange(cost.size + slots) >= cost.size).astype(jnp.int8))
+        program_fields = cost, lower, upper, jax.tree.map(in_slots, *parts, rows)
         flags = status == 0, jnp.bool(True), jnp.bool(True)
-        return cls(
-            x,
-            status,
-            zero,
-            cost,
-            lower,
-            upper,
-            rows,
-            basis,
-            units,
-            None,
-            *flags,
-            window,
-            bounds,
-            fixed,
-        )
+        start = jnp.zeros_like(cost), status, jnp.int32(0), *program_fields
+        return cls(*start, basis, Units.none(cost), None, *flags, window, bounds, fixed)
 
     @property
     def is_compact(self) -> bool:
@@ -127,7 +111,7 @@ class State:
     def vertex(self) -> Array:
         """Return `x` at the tableau's vertex."""
         x = self.tableau.x()
-        x = jnp.where(jnp.abs(x) > 1e-18, x, 0)  # without the perturbations
+        x = jnp.where(jnp.abs(x) > PERTURBATION_RANGE[1], x, 0)
         return jnp.clip(self.units.x(x) if self.units else x, self.lower, self.upper)
 
     def residuals(self) -> Array:
@@ -158,15 +142,10 @@ class State:
         """
         rows, columns = self.rows, self.x.size
         place = self.tableau.place[columns:]
-        # The barrier keeps XLA from moving the join into the gather, where it is slow.
-        entries = lax.optimization_barrier(
-            jnp.concatenate([self.tableau.reduced, self.tableau.values])
-        )
-        entries, tight = gather(entries, place), place < columns
+        entries = gather(jnp.concatenate([self.tableau.reduced, self.tableau.values]), place)
+        tight, unit = place < columns, self.units.value if self.units else 1
         balancing = larger(-larger(entries / self.sizes, -rows.above), -rows.below)
-        residuals = jnp.where(
-            tight, 0, entries * self.sizes * (self.units.value if self.units else 1)
-        )
+        residuals = jnp.where(tight, 0, entries * self.sizes * unit)
         return residuals, jnp.where(tight, balancing, soft_slopes(rows, entries))
 
 

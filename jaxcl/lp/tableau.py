@@ -18,6 +18,7 @@ repeats, and yet the program that is solved is the unperturbed one. An equality 
 side to lie on, and holds exactly zero.
 """
 
+import functools
 from dataclasses import replace
 from typing import Self
 
@@ -176,7 +177,7 @@ class Tableau:
 
     def basis(self) -> Basis:
         """Return the basis, with the side on which each basic variable lies."""
-        sides = gather(jnp.where(self.values < 0, -1, 1), self.place - self.columns)
+        sides = gather(self.sides(), self.place - self.columns)
         return Basis(jnp.where(self.place < self.columns, 0, sides).astype(jnp.int8))
 
     def with_basis(self, basis: Basis) -> Self:
@@ -200,21 +201,19 @@ class Tableau:
 
         It is a rank-one update of the edges, after which the pivot's own row and column are set.
         """
-        in_row = jnp.arange(self.values.size) == pivot.kink.row
+        column, kink, write = pivot.column, pivot.kink, functools.partial(put, lockstep=lockstep)
+        in_row = jnp.arange(self.values.size) == kink.row
         direction = jnp.where(in_row, 1, pivot.edge)
         edges = self.edges - pivot.ratios[:, None] * pivot.edge[None]
-        edges = put(edges, pivot.column, direction * (1 / pivot.kink.entry), lockstep=lockstep)
-        place = put(
-            self.place, pivot.entering.number, self.columns + pivot.kink.row, lockstep=lockstep
-        )
+        edges = write(edges, column, direction * (1 / kink.entry))
+        place = write(self.place, pivot.entering.number, self.columns + kink.row)
         return replace(
             self,
-            edges=put(edges, pivot.kink.row, -pivot.ratios, axis=1, lockstep=lockstep),
-            values=jnp.where(in_row, 0, self.values)
-            - pivot.kink.value / pivot.kink.entry * direction,
-            basic=self.basic.put(pivot.kink.row, pivot.entering, lockstep),
-            nonbasic=self.nonbasic.put(pivot.column, pivot.kink.variable, lockstep),
-            place=put(place, pivot.kink.variable.number, pivot.column, lockstep=lockstep),
+            edges=write(edges, kink.row, -pivot.ratios, axis=1),
+            values=jnp.where(in_row, 0, self.values) - kink.value / kink.entry * direction,
+            basic=self.basic.put(kink.row, pivot.entering, lockstep),
+            nonbasic=self.nonbasic.put(column, kink.variable, lockstep),
+            place=write(place, kink.variable.number, column),
         )
 
     def break_ties(self, sides: Array, tied: Array) -> Self:
@@ -234,7 +233,7 @@ class Tableau:
         return jnp.where(self.values < 0, -1, 1).astype(self.values.dtype)
 
     def infeasible(self) -> Array:
-        """Return whether some variable lies on a hard side."""
+        """Return whether some variable lies on a hard side. The prices must be up to date."""
         return self.steepest >= penalty(self.steepest)
 
     def reprice(self, *, lockstep: bool = False) -> Self:

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.stats
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -287,24 +288,25 @@ def fan(y: Any, quantiles: Any, levels: Any, times: Any = None, *, ax: Axes | No
     return _finish_over_time(ax, times)
 
 
-def coverage(
-    curves: Mapping[str, Any], nominal: float, times: Any, *, ax: Axes | None = None
-) -> Axes:
-    """Draw the share of outcomes that lay in their intervals, over time.
+def coverage(hits: Mapping[str, Any], aim: float, times: Any, *, ax: Axes | None = None) -> Axes:
+    """Draw the share of outcomes that lay in their intervals, in up to 30 spans of time.
 
     Args:
-        curves: For each name, the share in each of some spans of time (spans,).
-        nominal: The share that should lie in the intervals, such as 0.8.
-        times: A date or a number for each span.
+        hits: For each name, whether each row's outcome lay in its interval (rows,).
+        aim: The share that should lie in the intervals, such as 0.8.
+        times: A date or a number for each row.
         ax: The axes to draw on. By default a new figure is made.
 
     Returns:
         The axes.
     """
     ax = _axes(ax, "", "coverage", percent="y")
-    for name, shares in curves.items():
-        ax.plot(times, shares, ".-", label=_literal(name))
-    ax.axhline(nominal, color="0.4", linestyle="--", linewidth=1, label="the aim")
+    spans = min(30, len(times) // 50 + 1)  # Spans of fewer rows would show only noise.
+    span = np.sort(times).searchsorted(times) * spans // len(times)
+    for name, own in hits.items():
+        means = pd.DataFrame({"time": times, "share": np.asarray(own)}).groupby(span).mean()
+        ax.plot(means["time"], means["share"], ".-", label=_literal(name))
+    ax.axhline(aim, color="0.4", linestyle="--", linewidth=1, label="the aim")
     return _finish_over_time(ax, times)
 
 

@@ -18,12 +18,10 @@ from jaxcl._host.notices import WildRowWarning
 from jaxcl._host.terminal import say
 from jaxcl.cli.adapters.base import MOST_IDS_COMPARED, Adapter
 from jaxcl.cli.findings import counted, plural
-from jaxcl.estimators.options import checked_options
 from jaxcl.tables.faults import RowError
 from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.readers import Chunk, Table, TableError
 from jaxcl.tables.roles import owners, warn_of_lookalikes
-from jaxcl.tables.series import Named, read_history
 
 
 @contextlib.contextmanager
@@ -52,8 +50,16 @@ def about_table(table: Table) -> Iterator[list[warnings.WarningMessage]]:
         say(f"warning: {each.message}")
 
 
-def _name_places(caught: list[warnings.WarningMessage], chunk: Chunk, inputs: InputColumns) -> None:
-    """Make new warnings name a place in the file. The estimator named one in the chunk."""
+@contextlib.contextmanager
+def about_chunk(
+    caught: list[warnings.WarningMessage], chunk: Chunk, inputs: InputColumns
+) -> Iterator[None]:
+    """Make errors and new warnings name a place in the file. The estimator named one in a chunk."""
+    try:
+        yield
+    except RowError as error:
+        place = f"{chunk.table.name}, row {chunk.rows[error.row]}"
+        raise TableError(f"{place}: {error.complaint}") from None
     for each in caught:
         if isinstance(wild := each.message, WildRowWarning) and wild.what:
             place = chunk.where(wild.row, inputs.columns[wild.column])
@@ -87,8 +93,8 @@ def questions(
         ids = owners(chunk, owner_at, owner_name, known[:2])
         if len(named) < MOST_IDS_COMPARED:
             named.update([ids] if owner_at is None else ids)
-        yield chunk, X, {} if ids is None else {adapter.owner: ids}
-        _name_places(caught, chunk, inputs)
+        with about_chunk(caught, chunk, inputs):
+            yield chunk, X, {} if ids is None else {adapter.owner: ids}
     if strangers := ordered(named.difference([None], known)):
         warn_of_lookalikes(plural(adapter.owner), known, [*known, *strangers])
 
@@ -127,16 +133,13 @@ def learn_table(
             if batch_id in adapter.batches:
                 skipped += len(chunk)
                 continue
-            try:
+            with about_chunk(caught, chunk, inputs):
                 adapter.model.partial_fit(**given, batch_id=batch_id)
-            except RowError as error:
-                place = f"{table.name}, row {chunk.rows[error.row]}"
-                raise TableError(f"{place}: {error.complaint}") from None
             offered += len(chunk)
             learned += int(np.count_nonzero(given.get("sample_weight", np.ones(len(chunk)))))
-            _name_places(caught, chunk, inputs)
     if skipped:
-        _say_skipped(skipped, table)
+        rows = f"{counted(skipped, 'row')} of {table.name}"
+        say(f"Skipped {rows}: they were already learned. --again learns them again.")
     elif not learned:
         raise ValueError(f"{table.name} has no rows" + " with a weight above zero" * bool(offered))
     for kind, names in adapter.names().items():
@@ -144,30 +147,6 @@ def learn_table(
     if adapter.kinds() != kinds_before:
         say(adapter.kinds())
     return learned
-
-
-def learn_history(adapter: Any, table: Table, named: Named, again: bool) -> int:
-    """Teach a model of quantiles a whole table as one batch, and return the number of new rows.
-
-    With `again`, rows are learned whatever their times, and nothing remembers that they were.
-    """
-    checked_options(adapter.model, adapter.state)
-    X, y, series, time = read_history(table, adapter.model, named)
-    roles = table.find(named.label), named.series and table.find(named.series)
-    batch_id = None if again else _batch_id(table.digest, roles, 0)
-    if batch_id in adapter.batches:
-        _say_skipped(len(y), table)
-        return 0
-    known, rows = adapter.owners, adapter.rows()
-    with about_table(table):
-        adapter.model.partial_fit(X, y, series, time=None if again else time, batch_id=batch_id)
-    warn_of_lookalikes("series", known, adapter.owners)
-    return adapter.rows() - rows
-
-
-def _say_skipped(count: int, table: Table) -> None:
-    rows = f"{counted(count, 'row')} of {table.name}"
-    say(f"Skipped {rows}: they were already learned. --again learns them again.")
 
 
 def was_learned(adapter: Adapter, table: Table, label_at: int) -> bool:

@@ -14,9 +14,10 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import SortedRowsWarning, warn
 from jaxcl.estimators.base import update
-from jaxcl.estimators.online_state import NO_SUMS, SETTINGS, OnlineState, without_fill_codes
+from jaxcl.estimators.online_state import SETTINGS, OnlineState, without_fill_codes
 from jaxcl.estimators.options import option, with_options
 from jaxcl.estimators.river_protocol import RiverClassifier
+from jaxcl.features.fill_codes import NO_SUMS
 from jaxcl.selection.forecast import interval
 from jaxcl.tables.batch import check_no_totals, is_sorted_by_class, read_batch
 from jaxcl.tables.dicts import read_dict

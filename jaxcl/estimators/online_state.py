@@ -17,7 +17,7 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
-from jaxcl.features.fill_codes import ColumnSums, codes_in, find_fill_codes, with_gaps_for
+from jaxcl.features.fill_codes import NO_SUMS, ColumnSums, codes_in, find_fill_codes, with_gaps_for
 from jaxcl.online.columns import LONGEST_WINDOW
 from jaxcl.online.packed import PackedStream
 from jaxcl.tables.rows import Rows, check_encodings, with_codes_as_gaps
@@ -34,7 +34,6 @@ FIRST_CHECK, FEWEST_STEPS = 32, 1000
 FEWEST_CLASSES, CLASS_RATIO, FEWEST_COLUMNS = 4, 4, 16
 
 SETTINGS = settings_of(online.Settings)
-NO_SUMS = ColumnSums(np.zeros((0, 4)))
 
 
 @container

@@ -5,15 +5,13 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcl import quantiles as learner
-from jaxcl._core.checks import number, one_of, require, several, whole
-from jaxcl._host import ids
-from jaxcl._host.ids import Id
-from jaxcl._host.notices import warn
+from jaxcl._core.checks import NONE, number, one_of, require, settings_of, several, whole
+from jaxcl._host.ids import Id, check_known
 from jaxcl.estimators.base import update
 from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.options import option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
-from jaxcl.estimators.quantile_state import Series, SeriesRoster, tallies_of
+from jaxcl.estimators.quantile_state import Series, SeriesRoster, lanes_of
 from jaxcl.tables.forecasts import read_forecasts, read_outcomes, read_times
 
 
@@ -35,6 +33,7 @@ class QuantileEnsemble(PerIdEstimator):
             regression, with an intercept, on that many of each series' latest rows.
         delay: The number of a series' rows that are usually predicted while an outcome is on its
             way. The model then learns how large its errors are at that distance. Default 0.
+        settings: A `quantiles.Settings`, or a dict of some of its fields. Few users need any.
 
     Example:
         Four forecasts are about 2 too low in the north, and about right in the south.
@@ -50,6 +49,7 @@ class QuantileEnsemble(PerIdEstimator):
     quantiles: Any = option((0.1, 0.5, 0.9), several(number("(0, 1)")), kw_only=False)
     window: int | str = option("auto", one_of("auto") | whole(1))
     delay: int = option(0, whole(0))
+    settings: Any = option(None, settings_of(learner.Settings) | NONE)
 
     _role = "series"
     _free_options = ("delay",)
@@ -59,6 +59,8 @@ class QuantileEnsemble(PerIdEstimator):
         """Refuse a level that repeats, or other options than `state` was learned with."""
         if len(set(self.quantiles)) < len(self.quantiles):
             raise ValueError(f"quantiles has a level twice: {self.quantiles}")
+        if self.settings and self.settings.window not in ("auto", self.window):
+            raise ValueError(f"give window={self.settings.window} outside of the settings")
         super().check(state)
 
     @update
@@ -80,13 +82,14 @@ class QuantileEnsemble(PerIdEstimator):
         """Learn the next rows of any series.
 
         Args:
-            X: The forecasts (rows, forecasts), or (rows,) if there is only one. NaN is a forecast
-                that is missing. A data frame's columns are matched by name.
+            X: The forecasts (rows, forecasts), or (rows,) if there is only one. NaN, or a fill
+                code such as -9999, is a missing one. A data frame's columns are matched by name.
             y: The outcomes (rows,).
             series: One id for all the rows, or one for each.
             time: A date or a number for each row. The rows are then learned in that order, and not
-                in the order given. A row is skipped, with a warning, unless it is later than all
-                that its series learned before.
+                in the order given. A row is skipped, with a warning, if its series has learned
+                that very row, so a table that has grown can be given whole. A row that is late or
+                corrected is learned on arrival, unless it is older than its series' last 100.
             batch_id: An id for this batch. If it was learned before, the batch is skipped with a
                 warning.
 
@@ -112,7 +115,7 @@ class QuantileEnsemble(PerIdEstimator):
             delay: Each row is predicted without the outcomes of this many of its series' rows
                 before it. The option `delay` is used instead if it is larger. Several calls with
                 the same delay give what one long call would.
-            time: As in `partial_fit`, but a row that would be skipped is an error.
+            time: As in `partial_fit`, but each row must be later than all that its series has had.
 
         Returns:
             The quantiles (rows, quantiles), in the order of the rows given.
@@ -136,10 +139,10 @@ class QuantileEnsemble(PerIdEstimator):
             The quantiles (rows, quantiles). A higher level never has a lower value.
         """
         state = self._to_predict()[1].state
-        X, _ = read_forecasts(X, state.columns, type(self).__name__)
-        names, codes = self._read_ids(state, series, len(X))
-        ids.check_known("series", names, state.members)
-        return state.predicted(names, codes, X)
+        rows = read_forecasts(X, state.columns)
+        names, codes = self._read_ids(state, series, len(rows.X))
+        check_known("series", names, state.members)
+        return state.predicted(names, codes, rows)
 
     def score(self, X: Any, y: Any, series: Any = None) -> float:
         """Return minus the mean pinball loss of `predict`, so that higher is better.
@@ -161,25 +164,15 @@ class QuantileEnsemble(PerIdEstimator):
     ) -> tuple[SeriesRoster, dict[Id, Series], np.ndarray]:
         """Return a state that suits some rows, the series that they teach, and their quantiles.
 
-        Rows whose time has passed are refused, unless they are to be skipped.
+        Rows whose time has passed are refused, unless those that were learned are to be skipped.
         """
-        X, columns = read_forecasts(X, state and state.columns, type(self).__name__)
-        y, times = read_outcomes(y, len(X)), read_times(time, len(X))
-        state = state or SeriesRoster(self._fixed_options(), columns, ById())
-        names, codes = self._read_ids(state, series, len(X))
+        rows = read_forecasts(X, state and state.columns)
+        y, times = read_outcomes(y, len(rows.X)), read_times(time, len(rows.X))
+        state = state or SeriesRoster(self._fixed_options(), rows.schema, ById())
+        names, codes = self._read_ids(state, series, len(y))
         self._check_room(state, names)
-        rows, predicted = np.lexsort((times, codes)), np.empty((len(X), len(self.quantiles)))
-        if (is_late := state.is_late(names, codes, times)).any():
-            require(skip, f"row {is_late.argmax()} is no later than its series' last row")
-            warn(f"rows that are no later than their series' last are skipped: {is_late.sum():,}")
-            rows = rows[~is_late[rows]]
-            present, codes[rows] = np.unique(codes[rows], return_inverse=True)
-            names = [names[at] for at in present]
-        given = codes[rows], X[rows], y[rows], times[rows]
-        taught, predicted[rows] = state.taught(names, *given, max(delay, self.delay))
-        return state, taught, predicted
+        return state, *state.taught(names, codes, rows, y, times, max(delay, self.delay), skip)
 
     def _summarise(self, state: SeriesRoster, member: Series) -> list[Any]:
-        [tally] = tallies_of([member])
-        rows, status = tally["rows"], state.lanes(int(tally["delay"])).status(member.lane)
-        return [rows, tally["loss"] / rows, tally["covered"] / rows, status]
+        [status] = lanes_of(state, member.delay).unpack([member.lane]).status.tolist()
+        return [member.rows, member.loss, member.coverage, status]

@@ -1,192 +1,202 @@
 """All that a `QuantileEnsemble` has learned, in memory and in a file."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxcl import quantiles
-from jaxcl._core.checks import require
-from jaxcl._core.codes import rows_by_code
-from jaxcl._core.containers import container
-from jaxcl._core.packing import Packer
-from jaxcl._host.ids import Id, check_saved
-from jaxcl._host.limits import FEW_BYTES, check_memory
+from jaxcl._core.checks import number, require, whole
+from jaxcl._core.codes import ranks, rows_by_code
+from jaxcl._core.containers import LARGEST, array, checked, container, quick_replace
+from jaxcl._host.ids import Id
+from jaxcl._host.notices import warn
 from jaxcl.estimators.by_id import ById, Roster
-from jaxcl.estimators.quantile_lanes import SMALLER, Lanes, shared_lanes
-from jaxcl.tables.schema import Schema
+from jaxcl.estimators.quantile_lanes import Lanes, shared_lanes
+from jaxcl.features.fill_codes import NO_SUMS, ColumnSums
+from jaxcl.tables.faults import refuse_rows
+from jaxcl.tables.forecasts import plain_forecast, without_fill_codes
+from jaxcl.tables.rows import Rows
 
-ERRORS_KEPT = 100
-# What is kept of a series beside its learner.
-TALLY = np.dtype(
-    [
-        ("delay", "i8"),  # its learner's
-        ("origin", "f8"),  # It is subtracted from each row, since the learner is float32.
-        ("time", "f8"),  # the latest that was learned, or NaN
-        ("rows", "i8"),
-        ("loss", "f8"),  # the sum of the rows' mean pinball losses, just before they were learned
-        ("covered", "i8"),  # the number of rows that were then `covered`
-        ("errors", "f4", ERRORS_KEPT),  # a ring of the mean forecast's latest, for `jaxcl evaluate`
-    ]
-)
-NEW_TALLY = np.array((0, 0, np.nan, 0, 0, 0, np.nan), TALLY).tobytes()
+RECENT_ROWS = 100
+TOO_LATE = f"some rows of its series are new, but older than the series' last {RECENT_ROWS}."
+REMEDY = "To put them in their place, forget the series and learn its whole history."
 
 
-class Series(NamedTuple):
-    """What one series has taught: its `TALLY`, and its learner. A new series has no learner yet."""
+@container
+class Series:
+    """What one series has taught.
 
-    tally: bytes = NEW_TALLY
+    Attributes:
+        times: The times of its `RECENT_ROWS` latest rows, in order. A row that came without a time
+            has that of the row before it, or `-LARGEST`.
+        errors: The plain forecast's error in those rows. With the time, it tells a row that comes
+            again from a new one. `jaxcl evaluate` begins its baseline with these.
+        sums: What the fill codes are judged by, for each forecast and then the outcome.
+        lane: Its learner.
+        delay: Its learner's delay.
+        origin: What is subtracted from each row, since the learner is float32.
+        rows: The number of its rows.
+        loss: Their mean pinball loss, just before they were learned.
+        coverage: The share of them that were then `covered`.
+    """
+
+    times: np.ndarray = array(RECENT_ROWS)
+    errors: np.ndarray = array(RECENT_ROWS, gaps=True)
+    sums: ColumnSums
     lane: bytes = b""
+    delay: int = checked(whole(0), default=0)
+    origin: float = checked(number("(-inf, inf)"), default=0.0)
+    rows: int = checked(whole(1), default=0)
+    loss: float = checked(number("[0, inf)"), default=0.0)
+    coverage: float = checked(number("[0, 1]"), default=0.0)
+
+    def has_learned(self, times: np.ndarray, errors: np.ndarray) -> np.ndarray:
+        """Mark those of some rows in time order that the series has had.
+
+        Rows that are older than the recent ones count as learned if one of those follows them, as
+        in a table that has grown. But they must be no more than the series has had.
+        """
+        keys = np.r_[self.times, times] + 1j * np.nan_to_num(np.r_[self.errors, errors])
+        known, given = keys[:RECENT_ROWS], keys[RECENT_ROWS:]  # A complex number holds a pair.
+        is_known = ranks(given) < (given[:, None] == known).sum(1)  # Equal rows count one by one.
+        is_old = ~is_known & (times <= self.times[0]) & (is_known[::-1].cumsum()[::-1] > 0)
+        return is_known | (is_old & (is_old.sum() <= self.rows - RECENT_ROWS))
+
+    def overlaps(self, start: float | None, errors: np.ndarray) -> bool:
+        """Tell whether the series has had some of these rows, by their first time or errors."""
+        if start is None:
+            return self.errors[-self.rows :].tobytes() in errors.astype(np.float32).tobytes()
+        return start <= self.times[-1]
+
+    def with_rows(self, times: Any, errors: Any, scores: np.ndarray, **learned: Any) -> "Series":
+        """Return the series after more rows. `scores` has each one's loss and coverage.
+
+        `learned` are its new sums, lane, delay and origin.
+        """
+        times, errors = np.concatenate([self.times, times]), np.concatenate([self.errors, errors])
+        kept, rows = times.argsort(kind="stable")[-RECENT_ROWS:], self.rows + len(scores)
+        for name, total in zip(("loss", "coverage"), scores.sum(0).tolist(), strict=True):
+            learned[name] = (getattr(self, name) * self.rows + total) / rows
+        return Series(times[kept], errors[kept], rows=rows, **learned)
 
 
-def tallies_of(some: Sequence[Series]) -> np.ndarray:
-    """Return a new array of these series' tallies."""
-    return np.frombuffer(bytearray().join([series.tally for series in some]), TALLY)
-
-
-def covered(predicted: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Return whether each outcome lies within its quantiles or, if there is one, at or below it."""
-    return (y <= predicted.max(1)) & ((y >= predicted.min(1)) | (predicted.shape[1] == 1))
-
-
-def mean_forecast(X: np.ndarray) -> np.ndarray:
-    """Return the mean of each row's forecasts, or NaN if it has none."""
-    with np.errstate(invalid="ignore"):
-        return np.nansum(X, 1) / np.isfinite(X).sum(1)
+NEW_SERIES = Series(np.full(RECENT_ROWS, -LARGEST), np.full(RECENT_ROWS, np.nan, "f4"), NO_SUMS)
 
 
 @container
 class SeriesRoster(Roster):
-    """The series, as the roster's members. In its methods, `codes` number each row's series."""
+    """The `Series`, as the roster's members. `codes` holds each row's position among `names`."""
 
-    def lanes(self, delay: int) -> Lanes:
-        """Return what makes, teaches and asks the lanes that have this delay."""
-        options = self.options
-        return shared_lanes(self.columns.count, options["quantiles"], options["window"], delay)
-
-    def rows(self) -> int:
-        """Return the number of rows that all series have had."""
-        return int(tallies_of(list(self.members.values()))["rows"].sum())
-
-    def predicted(self, names: list[Id], codes: np.ndarray, X: np.ndarray) -> np.ndarray:
+    def predicted(self, names: list[Id], codes: np.ndarray, rows: Rows) -> np.ndarray:
         """Return the quantiles of some rows of known series."""
-        some = self.members.get_each(names, Series())
-        origins = tallies_of(some)["origin"][codes, None]
-        X, found = X - origins, np.empty((len(X), len(self.options["quantiles"])))
-        for delay, own, lanes in _by_delay(some):
-            rows = np.isin(codes, own)
-            places = own.searchsorted(codes[rows])
-            found[rows], _ = self.lanes(delay).run(lanes, places, X[rows], learn=False)
-        return found + origins
-
-    def is_late(self, names: list[Id], codes: np.ndarray, times: np.ndarray) -> np.ndarray:
-        """Return whether each row comes too late: its series has learned that time, or a later."""
-        return times <= tallies_of(self.members.get_each(names, Series()))["time"][codes]
+        some = self.members.get_each(names, NEW_SERIES)
+        X, _ = without_fill_codes(rows, None, codes, [each.sums for each in some])
+        found, owns = np.zeros((len(X), len(self.options["quantiles"]))), dict(rows_by_code(codes))
+        for delay, group in _by_delay(some):
+            work = {at: (some[at].lane, some[at].origin, owns[at]) for at in group}
+            lanes_of(self, delay).run(work, X, found, learn=False)
+        return found
 
     def taught(
-        self, names: list[Id], codes: np.ndarray, X: np.ndarray, y: Any, times: Any, delay: int
+        self, names: list[Id], codes: Any, rows: Rows, y: Any, times: Any, delay: int, skip: bool
     ) -> tuple[dict[Id, Series], np.ndarray]:
         """Return the series after these rows, and each row's quantiles from before it was learned.
 
-        The rows must be sorted by series, and then by time.
+        `times` may be None. A row whose time has passed is refused, unless repeats are to be
+        skipped.
         """
-        lanes, some = self.lanes(delay), self.members.get_each(names, Series())
-        if (needed := len(names) * len(lanes.blank)) > FEW_BYTES:
-            check_memory(f"these {len(names):,} series", needed, SMALLER)
-        tallies = tallies_of(some)
-        before = [*map(self._lane_with, some, tallies["delay"].tolist(), [delay] * len(some))]
-
-        # A series is measured from the smallest number in its first row, since one may be wild.
-        rows, mean = np.column_stack([X, y]), mean_forecast(X)
-        places = tallies["rows"][codes] + np.arange(len(y)) - codes.searchsorted(codes)
-        first = rows[places == 0]
-        tallies["origin"][codes[places == 0]] = first[
-            range(len(first)), np.nanargmin(abs(first), 1)
-        ]
-        origins = tallies["origin"][codes, None]
-        found, after = lanes.run(before, codes, rows - origins, learn=True)
-        found += origins
-        found[np.isnan(mean) & (places <= delay)] = 0  # The origin would give the outcome away.
-
-        levels, tallies["delay"] = np.array(self.options["quantiles"]), delay
-        tallies["errors"][codes, places % ERRORS_KEPT] = y - mean
-        np.fmax.at(tallies["time"], codes, times)
-        np.add.at(tallies["rows"], codes, 1)
-        np.add.at(tallies["loss"], codes, quantiles.pinball(found, y, levels).mean(1))
-        np.add.at(tallies["covered"], codes, covered(found, y))
-        return dict(zip(names, _series(tallies, after), strict=True)), found
+        some, levels = self.members.get_each(names, NEW_SERIES), len(self.options["quantiles"])
+        X, sums = without_fill_codes(rows, y, codes, [each.sums for each in some])
+        table, errors = np.column_stack([X, y]), (y - plain_forecast(X)).astype(np.float32)
+        latest, is_new = np.array([each.times[-1] for each in some])[codes], np.ones(len(y), bool)
+        if times is None:
+            times = latest
+        elif (is_past := times <= latest).any():
+            refuse_rows(is_past & (not skip), "it is no later than its series' last row")
+            is_new = _new_rows(some, codes, times, errors, is_past)
+        owns, found = _in_order(codes, times, is_new), np.zeros((len(y), levels + 2))
+        work = {at: (*self._start(some[at], table[own[0]], delay), own) for at, own in owns.items()}
+        lanes, taught = lanes_of(self, delay).run(work, table, found, learn=True), {}
+        for at, (_, origin, own) in work.items():
+            # If a series begins with no forecast, its origin would give its first outcome away.
+            if (early := own[: max(delay + 1 - some[at].rows, 0)]).size:
+                found[early[np.isnan(X[early]).all(1)], :levels] = 0
+            new = {"sums": sums[at], "lane": lanes[at], "delay": delay, "origin": origin}
+            taught[names[at]] = some[at].with_rows(times[own], errors[own], found[own, -2:], **new)
+        return taught, found[:, :levels]
 
     def stored(self) -> "StoredSeries":
-        """Return the same series as a few named arrays, which is how they are saved."""
+        """Return the roster as it is saved."""
         every = list(self.members.values())
-        learners = {delay: self.lanes(delay).unpack(lanes) for delay, _, lanes in _by_delay(every)}
-        tallies = tallies_of(every)
-        fields = {name: tallies[name].copy() for name in TALLY.names or ()}
-        return StoredSeries(self.options, self.columns, list(self.members), fields, learners)
+        learners = {
+            delay: lanes_of(self, delay).unpack([every[at].lane for at in group])
+            for delay, group in _by_delay(every)
+        }
+        members = ById({name: quick_replace(x, lane=b"") for name, x in self.members.items()})
+        return StoredSeries(self.options, self.columns, members, learners)
 
-    def _lane_with(self, series: Series, own_delay: int, delay: int) -> bytes:
-        """Return a series' lane as it is with some delay."""
-        if not series.lane or delay == own_delay:
-            return series.lane or self.lanes(delay).blank
-        state = self.lanes(own_delay).unpack([series.lane]).delayed(delay)
-        return self.lanes(delay).pack(jax.device_get(state))[0]
+    def _start(self, series: Series, row: np.ndarray, delay: int) -> tuple[bytes, float]:
+        """Return the lane and the origin with which a series learns its next row."""
+        if not series.rows:  # The origin is the row's smallest number, since one may be wild.
+            return lanes_of(self, delay).blank, float(row[np.nanargmin(abs(row))])
+        if delay == series.delay:
+            return series.lane, series.origin
+        state = lanes_of(self, series.delay).unpack([series.lane]).delayed(delay)
+        return lanes_of(self, delay).pack(jax.device_get(state))[0], series.origin
 
 
 @container
-class StoredSeries:
-    """A `SeriesRoster` in a file. It has a few arrays, however many series there are.
+class StoredSeries(Roster):
+    """A `SeriesRoster` in a file. Its members have no lanes, whose layout is not fit to be saved.
 
     Attributes:
-        series: The ids, in their order of arrival.
-        tallies: Each field of `TALLY`, for every series.
         learners: For each delay, the states of the series that have it.
     """
 
-    options: dict[str, Any]
-    columns: Schema
-    series: list[Id]
-    tallies: dict[str, np.ndarray]
     learners: dict[int, quantiles.State]
 
     def check(self) -> None:
         """Refuse fields that contradict each other."""
-        check_saved("series", self.series)
-        tallies, empty = self._tallies(), SeriesRoster(self.options, self.columns, ById())
-        is_sound = (tallies["rows"] > 0) & (tallies["covered"] >= 0) & (tallies["loss"] >= 0)
-        is_sound &= np.isfinite(tallies["origin"])
-        require(is_sound.all(), "its tallies hold a number that is out of range")
-        for delay, own in rows_by_code(tallies["delay"]):
-            states = self.learners[delay]
-            fits = (
-                Packer.of(jax.tree.map(lambda leaf: leaf[0], states)) == empty.lanes(delay).packer
-            )
-            for leaf in jax.tree.leaves(states):
-                require(fits and len(leaf) == len(own), "its learners have a wrong shape")
-                require(not np.isnan(leaf).any(), "its learners hold NaN")
+        super().check()
+        for delay, group in _by_delay(self.members.values()):
+            packer = lanes_of(self, delay).packer
+            leaves, structure = jax.tree.flatten(self.learners[delay])
+            shapes = [(len(group), *like.shape) for like in packer.leaves]
+            fits = structure == packer.structure and [x.shape for x in leaves] == shapes
+            require(fits and not any(np.isnan(x).any() for x in leaves), "its learners are unsound")
 
     def restored(self) -> SeriesRoster:
         """Return the roster that was stored."""
-        tallies, empty = self._tallies(), SeriesRoster(self.options, self.columns, ById())
-        packed = {delay: iter(empty.lanes(delay).pack(x)) for delay, x in self.learners.items()}
-        members = _series(tallies, [next(packed[delay]) for delay in tallies["delay"].tolist()])
-        return SeriesRoster(
-            self.options, self.columns, ById(zip(self.series, members, strict=True))
-        )
-
-    def _tallies(self) -> np.ndarray:
-        tallies = np.empty(len(self.series), TALLY)
-        for name in TALLY.names or ():
-            require(self.tallies[name].shape == tallies[name].shape, f"its {name} do not fit")
-            tallies[name] = self.tallies[name]
-        return tallies
+        lanes = {delay: iter(lanes_of(self, delay).pack(x)) for delay, x in self.learners.items()}
+        members = {k: quick_replace(x, lane=next(lanes[x.delay])) for k, x in self.members.items()}
+        return SeriesRoster(self.options, self.columns, ById(members))
 
 
-def _series(tallies: np.ndarray, lanes: list[bytes]) -> Iterator[Series]:
-    return map(Series, tallies.view(f"V{TALLY.itemsize}").tolist(), lanes)
+def lanes_of(roster: Roster, delay: int) -> Lanes:
+    """Return what makes, teaches and asks a roster's lanes that have this delay."""
+    return shared_lanes(roster.columns.count, delay, **roster.options)
 
 
-def _by_delay(some: Sequence[Series]) -> Iterator[tuple[int, np.ndarray, list[bytes]]]:
-    """Yield each delay that some series have, with those series' positions and their lanes."""
-    for delay, own in rows_by_code(tallies_of(some)["delay"]):
-        yield delay, own, [some[at].lane for at in own]
+def _in_order(codes: np.ndarray, times: np.ndarray, used: np.ndarray) -> dict[int, np.ndarray]:
+    """Return the positions of each series' `used` rows. Those of one time keep their order."""
+    order = np.flatnonzero(used)[times[used].argsort(kind="stable")]
+    return {at: order[own] for at, own in rows_by_code(codes[order])}
+
+
+def _new_rows(some: list[Series], codes: Any, times: Any, errors: Any, is_past: Any) -> np.ndarray:
+    """Mark the rows that their series have not had, and warn of any that is past."""
+    is_new, oldest = ~is_past, np.array([each.times[0] for each in some])[codes]
+    for at, own in _in_order(codes, times, is_past).items():
+        is_new[own] = ~some[at].has_learned(times[own], errors[own])
+    refuse_rows(is_new & (times < oldest), f"{TOO_LATE} {REMEDY}")
+    if repeats := np.count_nonzero(~is_new):
+        warn(f"rows that were learned before are skipped: {repeats:,}")
+    if late := np.count_nonzero(is_new & is_past):
+        warn(f"rows that are late or changed are learned on arrival: {late:,}. {REMEDY}")
+    return is_new
+
+
+def _by_delay(some: Iterable[Series]) -> Iterable[tuple[int, np.ndarray]]:
+    return rows_by_code(np.array([each.delay for each in some], int))

@@ -136,3 +136,6 @@ class ColumnSums:
         variance = np.maximum(square - mean**2, (LEAST_SPAN / 2 * mean) ** 2)
         lean = (cube - 3 * mean * square + 2 * mean**3) / np.where(variance > 0, variance, 1)
         return are_gaps(codes, mean, np.hypot(2 * variance**0.5, lean), count)
+
+
+NO_SUMS = ColumnSums(np.zeros((0, 4)))

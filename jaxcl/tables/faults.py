@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 
 @dataclass(eq=False)
 class CellError(ValueError):
@@ -43,3 +45,9 @@ class RowError(ValueError):
     def __init__(self, message: str, row: int = 0, complaint: str = "") -> None:
         super().__init__(message)
         self.row, self.complaint = row, complaint
+
+
+def refuse_rows(marked: np.ndarray, complaint: str) -> None:
+    """Raise a `RowError` for the first row that is marked, if any is."""
+    if marked.any():
+        raise RowError(f"row {marked.argmax()}: {complaint}", int(marked.argmax()), complaint)

@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcl._core.codes import rows_by_code
 from jaxcl._host.ids import check_one_for_each_row
 from jaxcl.features.encoding import Encoding
-from jaxcl.tables.faults import CellError
+from jaxcl.features.fill_codes import ColumnSums, codes_in, find_fill_codes, with_gaps_for
+from jaxcl.tables.faults import CellError, RowError
 from jaxcl.tables.numbers import LARGEST_VALUE
-from jaxcl.tables.rows import read_rows
+from jaxcl.tables.rows import Rows, read_rows, with_codes_as_gaps
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.times import parse_times
 
@@ -18,15 +20,11 @@ NUMBERS_WITH_GAPS = SimpleNamespace(missing="impute", categorical=None, text=Non
 NO_CATEGORIES = Encoding()  # With this, text among the forecasts is an error.
 
 
-def read_forecasts(X: Any, columns: Schema | None, estimator: str) -> tuple[np.ndarray, Schema]:
-    """Return the forecasts (rows, forecasts) with NaN for a gap, and their columns.
-
-    A flat X is a single forecast for each row. `columns` are the model's, if it has any yet.
-    """
+def read_forecasts(X: Any, columns: Schema | None) -> Rows:
+    """Check some forecasts against the model's `columns`, if it has any. X may be flat."""
     if len(X.shape if hasattr(X, "shape") else np.shape(X)) == 1:
         X = np.asanyarray(X)[:, None]
-    rows = read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, estimator)
-    return rows.X.astype(float, copy=False), rows.schema
+    return read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, "QuantileEnsemble")
 
 
 def read_outcomes(y: Any, rows: int) -> np.ndarray:
@@ -43,16 +41,54 @@ def read_outcomes(y: Any, rows: int) -> np.ndarray:
     return outcomes
 
 
-def read_times(time: Any, rows: int) -> np.ndarray:
-    """Return a number for each row's time. A date is in seconds since 1970, and no time is NaN."""
+def read_times(time: Any, rows: int) -> np.ndarray | None:
+    """Return a number for each row's time, if there are any. A date is in seconds since 1970."""
     if time is None:
-        return np.full(rows, np.nan)
+        return None
     cells = np.asarray(time) if np.ndim(time) else np.full(rows, time)
     check_one_for_each_row("time", cells, rows)
     try:
         times = parse_times(cells.astype(object) if cells.dtype.kind == "U" else cells)
     except CellError as fault:
         raise ValueError(f"time: {fault.subject} in row {fault.row} {fault.complaint}") from None
-    if times.dtype.kind == "M":
-        return (times.astype("M8[us]") - np.datetime64("1970")) / np.timedelta64(1, "s")
-    return times.astype(float)
+    is_date = times.dtype.kind == "M"
+    return times.astype("M8[us]").astype(float) / 1e6 if is_date else times.astype(float)
+
+
+def without_fill_codes(
+    rows: Rows, y: np.ndarray | None, codes: np.ndarray, sums: list[ColumnSums]
+) -> tuple[np.ndarray, list[ColumnSums]]:
+    """Turn the fill codes that lie far outside their own series into gaps, and warn of them.
+
+    Such an outcome is refused, but only if it is negative: a price may really spike to 9999.
+
+    Args:
+        rows: The forecasts.
+        y: The outcomes, or None in predicting.
+        codes: Each row's series, as a position in `sums`.
+        sums: Each series' sums of its forecasts and outcomes. Rows with outcomes first join them.
+
+    Returns:
+        The forecasts in float64, and the sums.
+    """
+    table = np.column_stack([rows.X, np.zeros(len(codes)) if y is None else y])
+    cells, width = find_fill_codes(table), table.shape[1]
+    if y is not None:
+        others, has_gaps = with_gaps_for(codes_in(table, cells), table), rows.has_gaps or cells.size
+        sums = [sums[at].extended(others[own], bool(has_gaps)) for at, own in rows_by_code(codes)]
+    if cells.size:
+        joined = ColumnSums(np.vstack([each.sums for each in sums]))
+        cells = cells[:, joined.are_gaps(table[*cells], codes[cells[0]] * width + cells[1])]
+    is_outcome = cells[1] == width - 1
+    for row in cells[0, is_outcome & (table[*cells] < 0)].tolist():
+        complaint = f"the outcome {table[row, -1]:.8g} is a fill code. Leave out such rows."
+        raise RowError(f"y, row {row}: {complaint}", row, complaint)
+    return with_codes_as_gaps(rows, cells[:, ~is_outcome]).X.astype(float), sums
+
+
+def plain_forecast(X: np.ndarray) -> np.ndarray:
+    """Return the mean of each row's forecasts, without gaps and fill codes. NaN if none is left."""
+    X = X.copy()
+    X[*find_fill_codes(X)] = np.nan
+    with np.errstate(invalid="ignore"):
+        return np.nansum(X, 1) / np.isfinite(X).sum(1)

@@ -45,7 +45,7 @@ def learned(jaxcl):
         lambda t: t.to_csv("t", index=False, sep=";", decimal=",", date_format="%d.%m.%Y"),
         lambda t: t.to_csv("t", index=False, date_format="%m/%d/%y %I:%M %p"),
         lambda t: t.rename(columns={"day": "Date"}).to_csv("t", index=False, date_format="%Y%m%d"),
-        lambda t: t.to_parquet("t", index=False),
+        lambda t: t.to_parquet("t", index=False, row_group_size=90),
         lambda t: (t.to_excel("t.xlsx", index=False), Path("t.xlsx").rename("t")),
     ],
 )
@@ -92,12 +92,32 @@ def test_evaluate_is_a_backtest_beside_the_plain_errors_quantiles(jaxcl):
 
 @pytest.mark.parametrize("flags", ["", "--ignore day"])
 def test_a_backtest_never_starts_from_a_model_that_has_seen_its_rows(jaxcl, flags):
-    TABLE.to_csv("t", index=False)
+    TABLE[:250].to_csv("t", index=False)
     jaxcl(f"learn m t {NEW} {flags}")
+    TABLE.to_csv("t", index=False)  # It has grown since.
+    jaxcl(f"learn whole t {NEW} {flags}")
     facts = json.loads(jaxcl(f"evaluate m t {ROLES} {flags} --json").out)
     assert "2 series began afresh" in facts["warnings"][0]
-    report = json.loads(jaxcl("report m --json").out)
+    report = json.loads(jaxcl("report whole --json").out)
     assert_allclose([facts["loss"], facts["coverage"]], [report["loss"], report["coverage"]])
+
+
+def test_rows_of_one_date_need_to_be_asked_for_and_then_none_is_lost(jaxcl):
+    hourly = TABLE.assign(day=TABLE["day"].to_numpy()[np.arange(400) // 48])
+    hourly[:250].to_csv("t", index=False)
+    assert "same date" in jaxcl(f"learn m t {NEW}", fails=True).err
+    jaxcl(f"learn m t {NEW} --time day")
+    hourly.to_csv("t", index=False)
+    assert "Learned 150 rows" in jaxcl(f"learn m t {NEW} --time day").err
+    assert_is_pythons_model(jaxcl, "m")
+
+
+@pytest.mark.usefixtures("learned")
+@pytest.mark.parametrize("command", ["learn", "evaluate"])
+def test_a_fill_code_is_named_by_its_place_in_the_file(jaxcl, command):
+    rows = TABLE[250:][::-1]
+    rows.assign(b=np.r_[rows["b"][:7], -9999, rows["b"][8:]]).to_csv("t", index=False)
+    assert "t, row 9, column 'b': -9999" in jaxcl(f"{command} m t {ROLES}").err
 
 
 def test_models_merge_and_series_are_forgotten(jaxcl):
@@ -125,6 +145,9 @@ def test_models_merge_and_series_are_forgotten(jaxcl):
         (f"learn n t {NEW} --ignore day", {"price": [*[2] * 149, 298]}, "holds the sums"),
         (f"learn m t {ROLES} --quantiles 0.5", {}, "while learning"),
         (f"learn m t {ROLES}", {"price": np.inf}, "row 2, column 'price': inf"),
+        (f"learn m t {ROLES}", {"price": -9999}, "t, row 2: the outcome -9999 is a fill code"),
+        (f"evaluate m t {ROLES}", {"price": -9999}, "t, row 2: the outcome -9999 is a fill code"),
+        (f"learn m t {ROLES} --time day", {"day": "31012030"}, "--time-format"),
         (f"learn m t {ROLES}", {"price": np.nan}, "no row has an outcome"),
         (f"learn m t {ROLES}", {"day": "01/02/2030"}, "--time-format"),
         (f"learn m t {ROLES} --time day", {"day": "soon"}, "row 2, column 'day': 'soon'"),
@@ -147,6 +170,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(jaxcl, command, changes, 
     [
         (["2024-04", "2024-10"], None),
         (["2024Q2", "2024-Q4"], None),
+        (["04.2024", "10.2024"], None),
         (["Apr-24", "Oct-24"], None),
         (["01APR2024", "01OCT2024"], None),
         (["April 1, 2024", "October 1, 2024"], None),

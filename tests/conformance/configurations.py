@@ -118,13 +118,13 @@ def ensemble(soft=False, offline=False, **options):
     )
 
 
-def quantile(**options):
+def quantile(data=None, **options):
     return Configuration(
         QuantileEnsemble(**options),
-        *forecasts(ROWS),
+        *(data or forecasts(ROWS)),
         rows_learned=lambda model: model.summary()["rows"].sum(),
         role="series",
-        fixed_options={"window": 9, "quantiles": [0.5]},
+        fixed_options={"window": 9, "quantiles": [0.5], "settings": {"memory": 3}},
     )
 
 
@@ -160,6 +160,13 @@ def ensemble_with_a_user_of_one_row():
     case = ensemble()
     X = np.where(np.arange(case.X.shape[1]) == 3, 0, case.X)
     return replace(case, X=X, owners=np.where(EVERY_ROW == 100, 2, case.owners % 2))
+
+
+def quantile_with_a_series_of_one_row():
+    """Forecast 0 has fill codes and gaps, 2 never comes, and 3 is dead. Series 2 has one row."""
+    X, y, series = forecasts(ROWS)
+    X[::7, 0], X[5::30, 0], X[:, 2], X[:, 3] = -9999, np.nan, np.nan, 0.37
+    return quantile((X, y, np.where(EVERY_ROW == 100, 2, series % 2)))
 
 
 def with_a_shared_map():
@@ -223,7 +230,10 @@ CONFIGURATIONS = {
         "tree": lambda: ensemble(soft=True, offline=True, contrasts="tree"),
         "gated": lambda: ensemble(soft=True, offline=True, **GATED),
     },
-    QuantileEnsemble: {"default": quantile},
+    QuantileEnsemble: {
+        "default": quantile,
+        "fill codes, dead columns, one row": quantile_with_a_series_of_one_row,
+    },
 }
 
 

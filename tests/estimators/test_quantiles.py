@@ -1,5 +1,6 @@
 """What `QuantileEnsemble` adds to its learner: ids, times, units, delays and checks."""
 
+import warnings
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,8 @@ from sklearn.linear_model import QuantileRegressor
 from sklearn.metrics import mean_pinball_loss
 
 from jaxcl import QuantileEnsemble
+from jaxcl._host.notices import FillCodeWarning
+from jaxcl.estimators import quantile_lanes
 from tests.answers import refused, reloaded
 from tests.estimators.samples import forecasts
 
@@ -61,7 +64,7 @@ def test_the_summary_and_the_score_are_pinball_loss_and_coverage():
     model, own = QuantileEnsemble(), SERIES == 1
     found = model.predict_then_learn(X, Y, SERIES)[own]
     coverage = np.mean((found[:, 0] <= Y[own]) & (Y[own] <= found[:, 2]))
-    assert_allclose(model.summary().loc[1], [own.sum(), loss(Y[own], found), coverage, 0])
+    assert_allclose(model.summary().loc[1], [own.sum(), loss(Y[own], found), coverage, 0], 1e-6)
     assert_allclose(model.score(X, Y, SERIES), -loss(Y, model.predict(X, SERIES)))
 
 
@@ -93,12 +96,82 @@ def test_rows_are_learned_in_the_order_of_their_times_and_only_once():
     order, model = np.random.default_rng(0).permutation(200), QuantileEnsemble()
     found = model.predict_then_learn(X[order], Y[order], SERIES[order], time=DAYS[order])
     assert_allclose(found, backtest()[order], atol=1e-3)
-    with refused(model, "row 0 is no later"):
+    with refused(model, "row 0: it is no later"):
         model.predict_then_learn(X, Y, SERIES, time=DAYS)
     with pytest.warns(UserWarning, match="skipped: 200"):
         model = reloaded(model).partial_fit(X, Y, SERIES, time=DAYS.strftime("%d.%m.%Y"))
     whole = QuantileEnsemble().fit(X, Y, SERIES)
     assert_allclose(model.predict(X, SERIES), whole.predict(X, SERIES), atol=1e-3)
+
+
+def taught_in_pieces(pieces, time, X=X, y=Y):
+    """The number of rows that one series keeps of these pieces, and its warnings."""
+    model = QuantileEnsemble()
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for rows in pieces:
+            model.partial_fit(X[rows], y[rows], time=time[rows])
+    return model.summary()["rows"].item(), " ".join(str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("rows_a_day", [24, 250])
+@pytest.mark.parametrize("pieces", [np.s_[:130, :140, :], np.s_[:130, 130:140, 140:]])
+def test_rows_that_share_a_time_are_all_learned_once(pieces, rows_a_day):
+    assert taught_in_pieces(pieces, np.arange(300) // rows_a_day)[0] == 300
+
+
+def test_equal_rows_of_one_time_are_counted():
+    assert taught_in_pieces(np.s_[:30, :40], np.arange(40) // 24, 0 * X, 0 * Y)[0] == 40
+
+
+def test_a_late_or_corrected_outcome_is_learned_on_arrival_and_only_once():
+    rows, told = taught_in_pieces([np.r_[:220, 221:250], slice(260), slice(300)], DAYS)
+    assert (rows, "on arrival: 1." in told) == (300, True)
+    model, corrected = QuantileEnsemble().fit(X, Y, time=DAYS), Y + (np.arange(300) == 290)
+    with pytest.warns(UserWarning, match="on arrival: 1|skipped: (299|300)"):
+        model.partial_fit(X, corrected, time=DAYS).partial_fit(X, corrected, time=DAYS)
+    assert model.summary()["rows"].item() == 301
+
+
+def test_an_older_history_is_refused_and_not_taken_for_learned():
+    model = QuantileEnsemble().fit(X[100:], Y[100:], time=DAYS[100:])
+    for rows in np.s_[:100, 99:, :]:
+        with refused(model, "row 0: .* new, but older"):
+            model.partial_fit(X[rows], Y[rows], time=DAYS[rows])
+
+
+def test_a_fill_code_is_a_missing_forecast_only_where_it_is_far_from_its_series():
+    def with_code(code):
+        return np.where((np.arange(300)[:, None] % 9 == 0) & np.eye(4, dtype=bool)[0], code, X)
+
+    model = QuantileEnsemble().fit(X + 990, Y + 990, "large")
+    with pytest.warns(FillCodeWarning, match="row 0, column 0: -9999"):
+        found = model.predict_then_learn(with_code(-9999), Y, "small")
+    assert_array_equal(found, backtest(with_code(np.nan), series=None))
+    with pytest.warns(FillCodeWarning, match="row 1, column 0: 999"):
+        found = model.predict([[999, 985, 985, 985], [999, 9, 9, 9]], ["large", "small"])
+    expected = model.predict([[999.001, 985, 985, 985], [np.nan, 9, 9, 9]], ["large", "small"])
+    assert_allclose(found, expected, atol=0.01)
+    assert model.partial_fit(X[:1], [9999], "small").summary()["rows"].sum() == 601
+
+
+def test_settings_reach_the_learner_and_the_file():
+    model = QuantileEnsemble(settings={"memory": 3}).fit(X[:200], Y[:200], SERIES[:200])
+    assert reloaded(model).state_.stored().learners[0].settings.memory.tolist() == [3] * 3
+    with refused(model.set_params(settings={"window": 9}), "outside of the settings"):
+        model.fit(X, Y)
+
+
+def test_any_numbers_of_rows_and_series_need_two_shapes(monkeypatch):
+    shapes = set()
+
+    def program(words, rows, valid):
+        shapes.add((words.shape, rows.shape))
+        return np.zeros((*valid.shape, 5)), words
+
+    monkeypatch.setattr(quantile_lanes, "_compiled", lambda *_: program)
+    for rows in range(1, 300, 7):
+        QuantileEnsemble().fit(X[:rows], Y[:rows], np.arange(rows) % (1 + rows % 40))
+    assert len(shapes) == 2
 
 
 @pytest.mark.parametrize(
@@ -107,6 +180,7 @@ def test_rows_are_learned_in_the_order_of_their_times_and_only_once():
         ({"y": [1, np.inf]}, "y holds inf in row 1"),
         ({"y": [1, np.nan]}, "y is missing .* in row 1"),
         ({"y": [1, "high"]}, "y holds high in row 1"),
+        ({"y": [1, -9999]}, "row 1: the outcome -9999 is a fill code"),
         ({"y": [1e30, 1]}, r"y holds 1e\+30 in row 0"),
         ({"X": [[1, 2, 3, 4], [1, 2, "x", 4]]}, "'x' in row 1 is not a number"),
         ({"X": [1, 2]}, "1 features"),
@@ -137,9 +211,8 @@ def test_an_unknown_series_is_an_error_at_prediction():
 @pytest.mark.parametrize(
     "spoil",
     [
-        lambda x: replace(x, series=x.series[1:]),
+        lambda x: replace(x, members=x.members.without([0])),
         lambda x: replace(x, options=x.options | {"window": 9}),
-        lambda x: replace(x, tallies=x.tallies | {"rows": -x.tallies["rows"]}),
         lambda x: replace(x, learners={0: replace(x.learners[0], levels=np.zeros((2, 3), "f4"))}),
     ],
 )

@@ -63,7 +63,7 @@ class Adapter(ABC):
     @property
     def owners(self) -> list[Id]:
         """The ids of the tasks, users or series that were learned."""
-        return list(getattr(self.model, f"{self.owner}s_", ()))
+        return list(getattr(self.model, f"{plural(self.owner)}_", ()))
 
     def names(self) -> dict[str, list[Id]]:
         """Return each group of names in which a slip of typing would make one thing into two."""

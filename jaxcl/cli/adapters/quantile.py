@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxcl._host.ids import Id, listing
+from jaxcl._host.ids import listing
 from jaxcl.cli.adapters.base import Adapter
 from jaxcl.cli.findings import Findings, Section, counted
 from jaxcl.tables.series import ForecastColumns, check_series_are_named
@@ -11,10 +11,7 @@ DIGITS = 12  # These hide most of float32's noise, and still tell 1e9 + 0.01 fro
 
 
 class QuantileAdapter(Adapter):
-    """Quantiles of a number, for each of many series.
-
-    `learn` and `evaluate` do not feed it a chunk at a time, since rows must be put in time order.
-    """
+    """Quantiles of a number, for each of many series."""
 
     kind = "QuantileEnsemble"
     uses = frozenset(
@@ -24,14 +21,9 @@ class QuantileAdapter(Adapter):
     owner = "series"
     inputs = ForecastColumns
 
-    @property
-    def owners(self) -> list[Id]:
-        """The ids of the series."""
-        return getattr(self.model, "series_", [])
-
     def rows(self) -> int:
         """Return the number of rows that were learned."""
-        return self.state.rows() if self.state else 0
+        return sum(each.rows for each in self.state.members.values()) if self.state else 0
 
     def answer_names(self, probabilities: bool) -> list[str]:
         """Name a column for each quantile, such as `q0.1`."""
@@ -51,23 +43,20 @@ class QuantileAdapter(Adapter):
 
     def report(self) -> Findings:
         """Give each series' loss, coverage and status."""
-        from jaxcl.cli.backtest import nominal_coverage, score_text, table_of
-        from jaxcl.quantiles import Status
+        from jaxcl.cli.backtest import score_text, table_of
+        from jaxcl.quantiles import Status, scores
 
-        summary, options = self.model.summary(), self.state.options
+        summary, rows = self.model.summary(), self.rows()
         series = summary.reset_index().to_dict("records")
-        rows = int(summary["rows"].sum())
-        facts = {
-            "rows": rows,
-            **options,
-            **(summary["rows"] @ summary[["loss", "coverage"]] / rows),
-        }
-        facts |= {"nominal_coverage": nominal_coverage(options["quantiles"]), "series": series}
+        levels, window = self.state.options["quantiles"], self.state.options["window"]
+        facts = {"rows": rows, "quantiles": levels, "window": window, "series": series}
+        facts |= dict(summary["rows"] @ summary[["loss", "coverage"]] / rows)
+        facts["nominal_coverage"] = scores.nominal_coverage(levels)
         lines = [
             f"{counted(rows, 'row')} of {self.summary()}.",
-            f"Quantiles: {listing(options['quantiles'], 99)}. Window: {options['window']}.",
+            f"Quantiles: {listing(levels, 99)}. Window: {window}.",
             f"Predicting each row before learning it: {score_text(facts)}.",
         ]
         bad = [(x["series"], Status(x["status"]).message) for x in series if x["status"]]
         sections = [Section("Bad statuses", ["series", "what to do"], bad)] if bad else []
-        return Findings(facts, lines, [*sections, table_of("Series", "series", series)])
+        return Findings(facts, lines, [*sections, table_of("Series", series)])

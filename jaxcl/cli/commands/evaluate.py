@@ -36,7 +36,7 @@ def evaluate(
     """
     from jaxcl.cli import feeding, findings, models
     from jaxcl.tables import inputs, readers, roles
-    from jaxcl.tables.series import Named, read_history
+    from jaxcl.tables.series import History
 
     uses = options.at_most_one(task=task, task_name=task_name, user=user, series=series)
     uses += options.given(time=time, time_format=time_format)
@@ -52,9 +52,12 @@ def evaluate(
         if "--quantiles" in adapter.uses:
             from jaxcl.cli.backtest import backtest  # It loads the learner.
 
-            named = Named(label, series, time, time_format)
-            history = read_history(table, adapter.model, named, extra_allowed=True)
-            found = backtest(adapter.model, history, was_learned)
+            names = label, series, time
+            history = History(table, adapter.model, names, time_format, extra_allowed=True)
+            [chunk] = table.chunks()
+            with feeding.about_chunk(caught, chunk, history):
+                found = backtest(adapter.model, was_learned, **history.arguments(chunk))
+            history.tell()
         else:
             most_rows = PROBABILITIES_PER_CHUNK // max(len(classes), 1)
             table.chunk_rows = min(table.chunk_rows, most_rows)

@@ -48,16 +48,15 @@ def learn(
     from jaxcl.cli import feeding, models
     from jaxcl.files.updates import locked
     from jaxcl.tables import amounts, inputs, readers, roles, schema
-    from jaxcl.tables.series import Named
+    from jaxcl.tables.series import History
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
     uses += options.given(text=text, categorical=categorical)
-    of_series = options.given(
-        quantiles=quantiles, series=series, time=time, time_format=time_format
-    )
+    of_series = options.given(series=series, time=time, time_format=time_format)
     if of_series and quantiles is None and not model.exists():
         raise ValueError(f"{of_series[0]} needs --quantiles, since {model} is new")
+    uses += options.given(quantiles=quantiles) + of_series
     settings = settings or []
     if text_model is not None:  # A folder must be found again from any working directory.
         name = os.path.abspath(text_model) if os.path.isdir(text_model) else text_model
@@ -66,13 +65,16 @@ def learn(
     source = readers.Source(data, tuple(ignore or ()), encoding, decimal, not no_header)
     with locked(model), readers.read(source, [label]) as table:
         inputs.check_label_is_a_name(table, label)
-        adapter = models.open_to_learn(model, settings, "learn", *uses, *of_series)
+        adapter: Any = models.open_to_learn(model, settings + _levels(quantiles), "learn", *uses)
         if "--quantiles" in adapter.uses:
-            if quantiles is not None:
-                adapter.model.set_params(quantiles=_levels(quantiles))
-            named = Named(label, series, time, time_format)
-            rows = feeding.learn_history(adapter, table, named, again)
-            return models.save_learned(adapter, model, rows, settings)
+            history = History(table, adapter.model, (label, series, time), time_format)
+            before, no_times = adapter.rows(), {"time": None} if again else {}
+            recipe = (*history.roles[:2], None)
+            feeding.learn_table(
+                adapter, history, lambda chunk: history.arguments(chunk) | no_times, recipe, again
+            )
+            history.tell()
+            return models.save_learned(adapter, model, adapter.rows() - before, settings)
         if map_of is not None:
             other = models.open_model(map_of, "--map-of").model
             if not hasattr(other, "feature_map_"):
@@ -113,8 +115,9 @@ def learn(
         models.save_learned(adapter, model, rows, settings)
 
 
-def _levels(text: str) -> list[float]:
+def _levels(text: str | None) -> list[str]:
+    """Return `--quantiles` as the setting that it stands for, if it was given."""
     try:
-        return [float(level) for level in text.split(",")]
+        return [] if text is None else [f"quantiles={[*map(float, text.split(','))]}"]
     except ValueError:
         raise ValueError(f"--quantiles takes numbers such as 0.1,0.5,0.9, not {text!r}") from None

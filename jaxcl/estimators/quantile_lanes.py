@@ -73,7 +73,7 @@ class Lanes:
         check_not_forked()
         if learn and (needed := len(work) * len(self.blank)) > FEW_BYTES:
             check_memory(f"these {len(work):,} series", needed, SMALLER)
-        program, after = _compiled(self.packer, learn), {}
+        program, after = _compiled(self.packer, learn), dict[int, bytes]()
         longest_first = sorted(work, key=lambda at: -len(work[at][2]))
         for first in range(0, len(work), self.room):
             group = longest_first[first : first + self.room]

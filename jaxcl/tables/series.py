@@ -67,7 +67,8 @@ class History(ForecastColumns):
         (label_at, series_at, time_at), table, time = self.roles, self.table, None
         X, y = self.read(chunk), roles.numbers(chunk, [label_at], gaps_allowed=True)[:, 0]
         series = roles.owners(chunk, series_at, None, getattr(self.model, "series_", [])[:2])
-        if not len(used := np.flatnonzero(~np.isnan(y))):
+        used, lines = np.flatnonzero(~np.isnan(y)), np.array(chunk.rows)
+        if not len(used):
             raise TableError(f"{table.name}: no row has an outcome")
         if gaps := len(y) - len(used):
             self._notices.append(f"Rows that have no outcome are passed over: {gaps:,}.")
@@ -75,11 +76,11 @@ class History(ForecastColumns):
             try:
                 time = parse_times(chunk.text(time_at)[used], self.form)
             except CellError as fault:
-                raise chunk.error(replace(fault, row=used[fault.row], column=time_at)) from None
+                raise Chunk(table, [], lines[used]).error(replace(fault, column=time_at)) from None
             used, time = used[time.argsort(kind="stable")], np.sort(time)
             span = " to ".join(pd.Index(time[[0, -1]]).astype(str))
             self._notices += [f"Rows are ordered by {chunk.where(None, time_at)}, from {span}."]
-        series, chunk.rows = None if series is None else series[used], np.array(chunk.rows)[used]
+        series, chunk.rows = None if series is None else series[used], lines[used]
         given = {"X": X.iloc[used], "y": y[used], "series": series, "time": time}
         self._check_for_slips(**given)
         return given

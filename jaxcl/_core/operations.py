@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 T = TypeVar("T")
 
@@ -40,6 +40,11 @@ def as_float(values: ArrayLike) -> Array:
     """Convert to float32, but keep float64 if JAX's x64 mode is on."""
     array = jnp.asarray(values)
     return array.astype(jnp.float64 if array.dtype == jnp.float64 else jnp.float32)
+
+
+def float_type(dtype: DTypeLike | None) -> DTypeLike:
+    """Return the type to which `as_float` converts this one. None stands for JAX's default."""
+    return as_float(jnp.zeros(0, dtype or float)).dtype
 
 
 def pad_to_multiple(tree: T, multiple: int, mode: str) -> T:

@@ -25,7 +25,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcl._core.containers import container_name
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.meshes import spread
-from jaxcl._core.shapes import broadcast
+from jaxcl._core.shapes import broadcast, check_shape
 
 T = TypeVar("T")
 
@@ -46,6 +46,19 @@ def per_step(name: str, values: ArrayLike, users: int, steps: int, dtype: DTypeL
             raise ValueError(f"{name} of shape ({users},) does not fit {steps} steps. {advice}")
         warnings.warn(f"{name} is read as one for each step. {advice}", stacklevel=4)
     return broadcast(name, array, users=users, steps=steps)
+
+
+def as_rows(x: Array, y: Array, valid: Array, **row: int) -> tuple[Array, Array, Array]:
+    """Check what a `step` was given, and return it with a first axis of rows.
+
+    `x` is one row or several, and `row` names a row's axis and gives its length. There is a `y`
+    for each row, and a `valid` for each or one for all.
+    """
+    rows = {"rows": len(x)} if x.ndim > 1 else {}
+    check_shape("X" if rows else "x", x, **rows, **row)
+    check_shape("y", y, **rows)
+    check_shape("valid", valid, **(rows if valid.ndim else {}))
+    return jnp.atleast_2d(x), y.ravel(), jnp.broadcast_to(valid, y.size)
 
 
 def check_state(state: Any, kind: type, users: int | None = None, **options: Any) -> None:

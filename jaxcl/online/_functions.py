@@ -11,9 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
-from jaxcl._core.operations import as_float
+from jaxcl._core.operations import as_float, float_type
 from jaxcl._core.shapes import check_shape
-from jaxcl._core.streams import check_state, per_step, replicate, run_users
+from jaxcl._core.streams import as_rows, check_state, per_step, replicate, run_users
 from jaxcl.online._design import Design, Settings, as_arrays
 from jaxcl.online._stream import Run, State, StepInfo, empty_state, mixed_logits, run_stream
 
@@ -50,7 +50,7 @@ def init(
     check_count("columns", columns)
     check_count("classes", classes)
     check_count("delay", delay, least=0)
-    dtype = as_float(jnp.zeros(0, dtype or float)).dtype
+    dtype = float_type(dtype)
     settings = as_arrays(Settings() if settings is None else settings, dtype)
     return _empty_state(Design.draw(settings, int(columns)), int(classes), int(delay))
 
@@ -78,17 +78,14 @@ def step(
         >>> int(info.prediction)
         2
     """
-    one = jnp.ndim(x) < 2
-    X, y, valid = _checked_rows(state, x, one), jnp.asarray(y), jnp.asarray(valid, bool)
-    axes = {} if one else {"rows": len(X)}
-    check_shape("y", y, **axes)
-    check_shape("valid", valid, **(axes if valid.ndim else {}))
-    return _step(state, X, y, valid)
+    check_state(state, State)
+    x = jnp.asarray(x, state.design.frequencies.dtype)
+    return _step(state, x, jnp.asarray(y), jnp.asarray(valid, bool))
 
 
 @jax.jit
-def _step(state: State, X: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
-    run = run_stream(state, (jnp.atleast_2d(X), y.ravel(), jnp.broadcast_to(valid, y.size)))
+def _step(state: State, x: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
+    run = run_stream(state, as_rows(x, y, valid, columns=state.columns))
     own = slice(None) if y.ndim else 0
     return run.state, StepInfo(run.predictions[own], run.logits[own], run.drifts[own], run.status)
 
@@ -144,10 +141,10 @@ def features(state: State, X: ArrayLike) -> Array:
     return design.features(weighted)
 
 
-def _checked_rows(state: State, X: ArrayLike, one: bool = False) -> Array:
+def _checked_rows(state: State, X: ArrayLike) -> Array:
     check_state(state, State)
     X = jnp.asarray(X, state.design.frequencies.dtype)
-    check_shape("x" if one else "X", X, **({} if one else {"rows": None}), columns=state.columns)
+    check_shape("X", X, rows=None, columns=state.columns)
     return X
 
 

@@ -10,12 +10,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcl._core import streams
 from jaxcl._core.arrays import Tensor
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
-from jaxcl._core.operations import as_float
+from jaxcl._core.operations import as_float, float_type
 from jaxcl._core.shapes import check_shape
-from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
 from jaxcl.quantiles._settings import Settings
 from jaxcl.quantiles._stream import Run, State, StepInfo, empty_state, predict_rows, run_series
 
@@ -47,7 +47,7 @@ def init(
     """
     check_count("forecasts", forecasts)
     check_count("delay", delay, least=0)
-    dtype = as_float(jnp.zeros(0, dtype or float)).dtype
+    dtype = float_type(dtype)
     settings = _checked_settings(Settings() if settings is None else settings, dtype)
     return _empty_state(settings, _checked_levels(levels, dtype), int(forecasts), int(delay))
 
@@ -68,18 +68,14 @@ def step(
         The new state, and an info. Its `quantiles` are (levels,) for one row, and (rows, levels)
         for several. Its `status` holds the series' `Status` flags.
     """
-    one = jnp.ndim(x) < 2
-    X = _checked_rows(state, x, one)
-    y, valid = jnp.asarray(y, X.dtype), jnp.asarray(valid, bool)
-    axes = {} if one else {"rows": len(X)}
-    check_shape("y", y, **axes)
-    check_shape("valid", valid, **(axes if valid.ndim else {}))
-    return _step(state, X, y, valid)
+    streams.check_state(state, State)
+    dtype = state.levels.dtype
+    return _step(state, jnp.asarray(x, dtype), jnp.asarray(y, dtype), jnp.asarray(valid, bool))
 
 
 @jax.jit
-def _step(state: State, X: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
-    run = run_series(state, (jnp.atleast_2d(X), y.ravel(), jnp.broadcast_to(valid, y.size)))
+def _step(state: State, x: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
+    run = run_series(state, streams.as_rows(x, y, valid, forecasts=state.forecasts))
     return run.state, StepInfo(run.quantiles.reshape(*y.shape, len(state.levels)), run.status)
 
 
@@ -101,7 +97,10 @@ def predict(state: State, X: ArrayLike) -> Array:
         >>> predict(init(forecasts=2, levels=[0.25, 0.5, 0.75]), [[99.0, 101.0]]).round().tolist()
         [[98.0, 100.0, 102.0]]
     """
-    return _predict(state, _checked_rows(state, X))
+    streams.check_state(state, State)
+    X = jnp.asarray(X, state.levels.dtype)
+    check_shape("X", X, rows=None, forecasts=state.forecasts)
+    return _predict(state, X)
 
 
 @any_mesh_by_user
@@ -141,14 +140,14 @@ def simulate(
     check_shape("X", X, series=None, steps=None, forecasts=None)
     series, steps, forecasts = X.shape
     check_shape("y", y, series=series, steps=steps)
-    valid = per_step("valid", True if valid is None else valid, series, steps, bool)
+    valid = streams.per_step("valid", True if valid is None else valid, series, steps, bool)
     if state is None:
         state = init(forecasts, levels, settings, delay=delay or 0, dtype=X.dtype)
     else:
-        check_state(state, State, series, forecasts=forecasts, delay=delay)
+        streams.check_state(state, State, series, forecasts=forecasts, delay=delay)
         state = _continued(state, levels, settings)
     dtype = state.levels.dtype
-    return run_users(run_series, state, (X.astype(dtype), y.astype(dtype), valid), mesh)
+    return streams.run_users(run_series, state, (X.astype(dtype), y.astype(dtype), valid), mesh)
 
 
 def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> State:
@@ -160,8 +159,8 @@ def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> St
     if settings is None:
         return state
     settings = _checked_settings(settings, own.dtype)
-    check_unchanged("window", settings.window, state.window)
-    return replace(state, settings=replicate(settings, state.status.shape))
+    streams.check_unchanged("window", settings.window, state.settings.window)
+    return replace(state, settings=streams.replicate(settings, state.status.shape))
 
 
 def _readable(tree: Any) -> bool:
@@ -186,11 +185,3 @@ def _checked_settings(settings: Settings, dtype: DTypeLike) -> Settings:
         if _readable(value):
             field.metadata["setting"].check(field.name, value)
     return jax.tree.map(lambda value: jnp.asarray(value, dtype), settings)
-
-
-def _checked_rows(state: State, X: ArrayLike, one: bool = False) -> Array:
-    check_state(state, State)
-    X = jnp.asarray(X, state.levels.dtype)
-    axes = {} if one else {"rows": None}
-    check_shape("x" if one else "X", X, **axes, forecasts=state.forecasts)
-    return X

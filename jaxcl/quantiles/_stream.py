@@ -82,11 +82,6 @@ class State:
         return self.offsets.means.shape[-1]
 
     @property
-    def window(self) -> int | str:
-        """The settings' `window`."""
-        return self.settings.window
-
-    @property
     def rows(self) -> Array:
         """The number of rows that have been learned."""
         return self.forecasters.rows[..., -1]

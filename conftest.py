@@ -84,6 +84,15 @@ def optimised():
 
 
 @pytest.fixture
+def no_rank_promotion():
+    """Forbid implicit broadcasting. That traces anew, so it suits a test with its own shapes."""
+    import jax
+
+    with jax.numpy_rank_promotion("raise"):
+        yield
+
+
+@pytest.fixture
 def data_folder():
     """The folder of data sets. They are not in the repository, so a test skips without them."""
     folder = Path(os.environ.get("JAXCL_DATA") or Path(__file__).parents[1] / "shared" / "data")

@@ -118,7 +118,7 @@ def quick_replace(value: T, **changes: Any) -> T:
     Cached properties are kept, so none of them may depend on what is changed.
     """
     new = object.__new__(type(value))
-    vars(new).update(vars(value), **changes)
+    new.__dict__.update(value.__dict__, **changes)
     return new
 
 

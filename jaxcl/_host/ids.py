@@ -25,7 +25,7 @@ def _kind(value: Id) -> str:
 def plain(value: Any, name: str) -> Id:
     """Return an id as a Python scalar, which can be saved, or refuse it."""
     value = value.item() if isinstance(value, np.generic) and value.dtype.kind in "biufU" else value
-    if value is not None and not isinstance(value, str | int | float):
+    if value is not None and not isinstance(value, (str, int, float)):
         raise ValueError(f"{name} must be text, numbers or booleans, not {type(value).__name__}")
     if isinstance(value, float) and not np.isfinite(value):
         raise ValueError(f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}")

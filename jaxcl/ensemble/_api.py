@@ -16,10 +16,10 @@ from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
 from jaxcl.ensemble._committee import Settings, offline_start
-from jaxcl.ensemble._learner import Learner, Tableau, cast_like, parts_of
+from jaxcl.ensemble._learner import Learner, Regression, Tableau, cast_like, parts_of
 from jaxcl.ensemble._stream import Run, State, VoteRows, follow, screen
 from jaxcl.ensemble.contrasts import KINDS, outputs, signs
-from jaxcl.ist import Status
+from jaxcl.ist import Gate, Status
 
 
 @any_mesh_by_user
@@ -52,8 +52,8 @@ def simulate(
         classes: The number of classes, at least 2.
         signed: Whether weights may be negative, and each contrast has a bias.
         settings: The default committee's `Settings`, or any `Learner` to use in its place. With a
-            `state`, they replace that state's numbers, except the prior shares and a gate's
-            threshold, which `init` fixes.
+            `state`, they replace that state's numbers. Only `init` can set the prior shares and a
+            gate's threshold, so other ones are refused, or flagged as `BAD_PRIOR` if traced.
         valid: (users, steps), false for padding, which changes nothing. By default all are true.
         state: Where to start: an earlier run's state, or one from `init` for all users. A state
             keeps its own `signed`, `settings`, `contrasts`, `window` and `max_pivots`.
@@ -126,7 +126,20 @@ def _with_settings(state: State, settings: Settings | Learner) -> State:
     fits = shapes(new, 0) <= shapes(state.learned, state.weights.ndim - 1)
     if not fits or _tableau_options(learner)["method"] != options["method"]:
         raise ValueError("settings has other members than those that the state was made with")
-    return replace(state, learner=replicate(learner, state.status.shape))
+    changed = replace(state, learner=replicate(learner, state.status.shape))
+    asked, own = _fixed_by_init(changed), _fixed_by_init(state)
+    differs = jnp.asarray(asked.shape != own.shape or ~jnp.allclose(asked, own))
+    if not isinstance(differs, jax.core.Tracer) and differs:
+        raise ValueError("settings changes a prior share or a gate's threshold. Give it to init.")
+    return replace(changed, status=state.status | differs * int(Status.BAD_PRIOR))
+
+
+def _fixed_by_init(state: State) -> Array:
+    """Return each user's prior shares and gate thresholds, which a learner reads only to start."""
+    learner, users = state.learner, state.status.shape
+    shares = [x.prior_share for kind in (Tableau, Regression) for x in parts_of(learner, kind)]
+    numbers = jax.tree.leaves([jnp.zeros(users), shares, parts_of(learner, Gate)])  # never empty
+    return jnp.concatenate([each.reshape(*users, -1) for each in numbers], -1)
 
 
 @container

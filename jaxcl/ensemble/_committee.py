@@ -199,17 +199,18 @@ class Rehearsed(Learner):
         min(1, the other side's rows / this side's rows) / sqrt(experts).
 
     The first factor lets a common class stay more likely than a rare one. The second is there
-    because the more experts a row has, the less a step on it moves other rows. The first rows of a
-    side are spared it: for the k-th it is at least 1 / k.
+    because the more experts a row has, the less a step on it moves other rows. For a side's k-th
+    row, that factor is at least 1 / k. Rehearsal may undo a bias toward the row's side, but it
+    never adds to a bias against it: a label must not make its own class less likely.
 
     Args:
-        learner: A learner such as `Regression`, for rows whose last expert is the bias.
+        learner: A `Regression`, for rows whose last expert is the bias.
         prior_rows: Each side starts with this many imagined rows, on which every expert does as
             the sign of its prior weight expects; 5 by default.
         memory: The share of a side's rows that is left after each new one; 0.998 by default.
     """
 
-    learner: Learner
+    learner: _learner.Regression
     prior_rows: ArrayLike = 5.0
     memory: ArrayLike = 0.998
     fuses = True
@@ -225,16 +226,19 @@ class Rehearsed(Learner):
 
     def step(self, state: RehearsedState, row: Row) -> tuple[RehearsedState, Any]:
         """Learn the row, and then the other side's mean row. See `Learner.step`."""
-        is_first = row.agreement[-1] > 0  # The bias always votes for the first side.
+        side = row.agreement[-1]  # 1 or -1, since the bias always votes for the first side
         prior_rows = cast_like(self.prior_rows, state.means)
-        own, other = jnp.where(is_first, state.counts, state.counts[::-1])
+        own, other = jnp.where(side > 0, state.counts, state.counts[::-1])
         spill = jnp.maximum((row.agreement.size - 1) ** -0.5, 1 / (own + 1))
         weight = row.weighted(spill * jnp.minimum(1, (other + prior_rows) / (own + prior_rows)))
-        other_mean = jnp.where(is_first, state.means[1], state.means[0])
+        other_mean = jnp.where(side > 0, state.means[1], state.means[0])
         inner, info = self.learner.step(state.inner, row)
         inner, _ = self.learner.step(inner, Row(other_mean, weight))
+        before, after = (side * each.coefficients[..., -1:] for each in (state.inner, inner))
+        bias = side * jnp.maximum(after, jnp.minimum(before, 0))
+        inner = replace(inner, coefficients=jnp.append(inner.coefficients[..., :-1], bias, -1))
 
-        is_own = jnp.stack([is_first, ~is_first])
+        is_own = jnp.stack([side, -side]) > 0
         added = row.weighted(is_own.astype(own.dtype))
         counts = jnp.where(is_own, cast_like(self.memory, own), 1) * state.counts + added
         rates = (added / (counts + prior_rows))[:, None]
@@ -300,7 +304,7 @@ class Settings:
         members: tuple[Learner, ...] = (Averaged(tableaus, self.least_averaging_rate), logistic)
         if signed:
             rates, shares = self.signed_rates, self.signed_prior_shares
-            free: Learner = _learner.Regression(rates, shares, self.memory, self.sharpness)
+            free: Any = _learner.Regression(rates, shares, self.memory, self.sharpness)
             if self.rehearsal is not None:
                 free = Rehearsed(free, self.rehearsal, self.memory)
             members = (*map(Unsigned, members), free)

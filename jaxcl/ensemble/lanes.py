@@ -39,9 +39,7 @@ MOST_LANES = 6  # in one call
 MOST_WORDS = 2**16  # A call copies the room for all its lanes, however few of them it teaches.
 OVERHEAD = 100  # bytes of Python's own for each lane
 SLACK = 1e-3  # by which rounding may take a weight or an agreement out of its range
-RANGES: dict[str, Any] = dict.fromkeys(
-    ["entered", "seen", "status", "squares", "counts"], (0, LARGEST)
-)
+RANGES: dict[str, Any] = dict.fromkeys([*records.COUNTS, "squares", "counts"], (0, LARGEST))
 RANGES |= {"basis": (-1, 1), "window": (-1 - SLACK, 1 + SLACK)}
 
 

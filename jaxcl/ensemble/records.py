@@ -54,11 +54,15 @@ def blank(learner: Learner, settings: Settings, equal: np.ndarray, signed: bool)
     if signed:
         shares = np.array(settings.signed_prior_shares, np.float32)
         record |= {"coefficients": np.outer(shares, weights), "surprise": zeros(len(shares))}
-        if settings.rehearsal is not None:
-            means = np.array([[*np.sign(equal), side] for side in (1, -1)], np.float32)
-            record |= {"means": means, "counts": zeros(2)}
+        record |= {} if settings.rehearsal is None else before_rehearsal(equal)
         weights *= 1 - (1 - shares).sum() / members  # Each member has an equal say.
     return record | {"weights": weights}
+
+
+def before_rehearsal(prior: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the arrays that `Rehearsed` starts with, for a prior (..., experts)."""
+    means = np.stack([np.insert(np.sign(prior), prior.shape[-1], side, -1) for side in (1, -1)], -2)
+    return {"means": means.astype(np.float32), "counts": np.zeros(means.shape[:-1], np.float32)}
 
 
 @functools.partial(jax.jit, static_argnames="signed")

@@ -26,7 +26,7 @@ from jaxcl.tables.schema import COLUMN_NAMES, Names
 from jaxcl.tables.sentences import DEFAULT_MODEL
 
 WEIGHT = number("[0, 1000]")  # A heavier row would leave a filter's variance to rounding.
-SORTED = "The rows are sorted by class, which as a stream teaches that the last class goes on."
+SORTED = "The rows are sorted by class. In that order, they teach that the last class goes on."
 PIECES = 20  # The latest rows are cut into this many pieces, to see how much their mistakes bunch.
 
 
@@ -116,7 +116,7 @@ class OnlineClassifier(RiverClassifier):
             This model.
         """
         options, _, batches = self._to_learn(afresh=True)
-        state, predictions = options._taught(None, X, y, may_shuffle=True)
+        state, predictions = options._taught(None, X, y, is_fit=True)
         if len(predictions) == 0:
             raise ValueError("X has 0 rows, and fit needs at least one")
         return self._commit(state, batches)
@@ -272,13 +272,7 @@ class OnlineClassifier(RiverClassifier):
         return OnlineState.first(settings, rows, labels, delay)
 
     def _taught(
-        self,
-        state: OnlineState | None,
-        X: Any,
-        y: Any,
-        delay: int = 0,
-        classes: Any = None,
-        may_shuffle: bool = False,
+        self, state: Any, X: Any, y: Any, delay: int = 0, classes: Any = None, is_fit: bool = False
     ) -> tuple[OnlineState | None, np.ndarray]:
         """Return the state after these rows, and each one's predicted class number, or -1."""
         rows = read_rows(X, *_known_columns(state), self, type(self).__name__)
@@ -291,7 +285,7 @@ class OnlineClassifier(RiverClassifier):
         order: Any = slice(None)
         if state is None and is_sorted_by_class(batch.label_codes):
             advice = "If they are not in time order, shuffle them, as fit does."
-            if may_shuffle:
+            if is_fit:
                 order = np.random.RandomState(0).permutation(len(rows.X))
                 advice = "So fit has shuffled them. To keep their order, use partial_fit."
             warn(SortedRowsWarning(f"{SORTED} {advice}"))

@@ -194,17 +194,16 @@ class OnlineState(FeatureLayout):
 
     def with_rows(self, X: np.ndarray, y: np.ndarray) -> tuple["OnlineState", np.ndarray]:
         """Return the state after some rows, and the class that was predicted for each, or -1."""
-        state, predictions, start = self, np.empty(len(y), int), 0
-        while start < len(y):
-            done = state.stream.log.rows
-            own = slice(start, start := start + _next_check(done + 1) - done)
+        state, predictions, start, before = self, np.empty(len(y), int), 0, self.stream.log.rows
+        while start < len(y):  # The rows are cut wherever the origins are due to be checked.
+            own = slice(start, start := _next_check(before + start + 1) - before)
             state, rows = state._with_near_origin(X[own][:1]).centred_to_learn(X[own])
             stream, predictions[own] = state.stream.with_rows(rows, y[own])
             state = quick_replace(state, stream=stream)
         return state, predictions
 
     def _with_near_origin(self, X: np.ndarray) -> "OnlineState":
-        """If a check is due, measure from the next row X any column that is losing its digits."""
+        """If a check is due, make the row X the origin of each column that is losing digits."""
         rows = self.stream.log.rows
         if rows % FIRST_CHECK or rows != _next_check(rows) or self.settings.fixed_scales:
             return self
@@ -227,19 +226,19 @@ class OnlineState(FeatureLayout):
         is_numbered = numbers == list(range(len(numbers))) and None not in self.numbers
         require(is_numbered and 0 < len(numbers) <= stream.classes, "its classes do not fit")
         require(len(self.places) <= stream.columns, "its columns do not fit")
-        require(len(self.sums.sums) <= self.columns.count, "its sums do not fit")
+        require(len(self.sums.sums) == self.columns.count, "its sums do not fit")
 
 
 def without_fill_codes(rows: Rows, sums: ColumnSums, learn: bool) -> tuple[Rows, ColumnSums]:
     """Turn the fill codes that stand for gaps into gaps, and warn of them.
 
-    To `learn`, the rows' other values first join the sums, which are also returned.
+    If the rows are to be learned, their other values first join the sums, which are also returned.
     """
     X = rows.X[:, : rows.schema.count] if rows.schema.text else rows.X  # without embeddings
-    cells = find_fill_codes(X)
+    if (cells := find_fill_codes(X)).size == 0:
+        return rows, sums.extended(X) if learn else sums
     if learn:
-        others = with_gaps_for(codes_in(X, cells), X) if cells.size else X
-        sums = sums.extended(others, rows.has_gaps or cells.size > 0)
+        sums = sums.extended(with_gaps_for(codes_in(X, cells), X))
     return with_codes_as_gaps(rows, cells, sums.are_gaps), sums
 
 

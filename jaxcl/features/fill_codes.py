@@ -8,13 +8,15 @@ also `is_far` from its column's other values. Both tests work on NumPy's and JAX
 [True, False, False]
 """
 
+import functools
+import operator
 from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from jaxcl._core.arrays import Tensor, namespace
-from jaxcl._core.containers import LARGEST, array, container
+from jaxcl._core.containers import LARGEST, array, container, quick_replace
 from jaxcl._core.padding import padded
 
 Code = tuple[int, float]  # a column, and a fill code that it holds
@@ -31,10 +33,11 @@ NETCDF = (9.9e36, 1e37)  # netCDF's code, 9.96921e36, lies between these however
 SPANS_IF_POSITIVE, SPANS_IF_NEGATIVE = 12, 2.5
 LEAST_SPAN = 1 / 16  # as a share of the mean: 999 is not far from 1013, however steady that is
 FEWEST_VALUES = 10  # to judge a positive code by
-POWERS, LARGEST_SUM = np.arange(4.0), 1e100
+LARGEST_SUM, EXTREMES = 1e100, 4
 
-NUMBERS_AT_ONCE = 2**16  # They fit the processor's cache.
+NUMBERS_AT_ONCE, ROWS_AT_ONCE = 2**16, 2**10  # They fit the processor's cache.
 FEW_NUMBERS = 64  # Python searches so few more quickly than NumPy does.
+NO_CELLS = np.zeros((2, 0), int)
 # For each pattern of a float32's first 16 bits, whether a size begins with it.
 _BEGINS_A_SIZE = np.isin(np.arange(2**16), SIZES.astype(np.float32).view(np.uint32) >> 16)
 
@@ -72,16 +75,17 @@ def are_gaps(codes: Tensor, mean: np.ndarray, span: np.ndarray, count: np.ndarra
 def find_fill_codes(X: np.ndarray) -> np.ndarray:
     """Return the rows and columns (2, cells) of the fill codes, whatever those stand for."""
     flat, found = X.ravel("A"), []
-    if len(flat) > FEW_NUMBERS or not CODES.isdisjoint(flat.tolist()):
-        for start in range(0, len(flat), NUMBERS_AT_ONCE):
-            some = flat[start : start + NUMBERS_AT_ONCE]
-            if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
-                sizes = np.abs(some, dtype=np.float32)
-                large = (sizes >= SMALLEST).nonzero()[0]
-                first_bits = sizes.take(large).view(np.uint32) >> 16
-                found.append(start + large[_BEGINS_A_SIZE.take(first_bits)])
+    if len(flat) <= FEW_NUMBERS and CODES.isdisjoint(flat.tolist()):
+        return NO_CELLS
+    for start in range(0, len(flat), NUMBERS_AT_ONCE):
+        some = flat[start : start + NUMBERS_AT_ONCE]
+        if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
+            sizes = np.abs(some, dtype=np.float32)
+            large = (sizes >= SMALLEST).nonzero()[0]
+            first_bits = sizes.take(large).view(np.uint32) >> 16
+            found.append(start + large[_BEGINS_A_SIZE.take(first_bits)])
     if not any(map(len, found)):
-        return np.zeros((2, 0), int)
+        return NO_CELLS
     cells = np.concatenate(found)
     cells = cells[is_code(flat[cells])]
     return np.array(np.unravel_index(cells, X.shape, "F" if np.isfortran(X) else "C"))
@@ -108,34 +112,63 @@ def with_gaps_for(codes: Iterable[Code], X: np.ndarray) -> np.ndarray:
 
 @container
 class ColumnSums:
-    """For each column, the sums of the powers 0 to 3 of the values that are neither gaps nor codes.
+    """What a stream judges its codes by: each column's values that are neither gaps nor codes.
 
-    A stream judges its codes by these. Its scales cannot serve: once they had learned a code, it
-    would no longer seem far.
+    The stream's scales cannot serve: once they had learned a code, it would no longer seem far.
+
+    Attributes:
+        sums: (columns, 4) the count of the values, and the sums of their powers 1 to 3.
+        extremes: The few largest values of each column, or zeros. They are counted but not summed,
+            since one wild value in the sums would make every code seem near.
     """
 
-    sums: np.ndarray = array(None, 4, low=-LARGEST_SUM, high=LARGEST_SUM)  # (columns, powers)
+    sums: np.ndarray = array(None, 4, low=-LARGEST_SUM, high=LARGEST_SUM)
+    extremes: np.ndarray = array("sums", EXTREMES)
 
-    def extended(self, X: np.ndarray, has_gaps: bool) -> Self:
+    def extended(self, X: np.ndarray) -> Self:
         """Return the sums with more rows, which may have more columns. NaN is left out."""
-        if X.shape == (1, len(self.sums)) and not has_gaps:  # One row cannot afford many calls.
-            return type(self)(self.sums + X.T**POWERS)
-        X, count = X.astype(float, copy=False), np.full(X.shape[1], len(X))
-        if has_gaps:
-            X, count = np.nan_to_num(X), count - np.isnan(X).sum(0)
-        squares = X * X
-        new = np.array([count, X.sum(0), squares.sum(0), np.einsum("rc,rc->c", squares, X)]).T
-        new[: len(self.sums)] += self.sums
-        return type(self)(new)
+        is_one = X.shape == (1, len(self.sums))  # One row cannot afford many calls of NumPy.
+        if is_one and all(map(operator.le, map(abs, X.tolist()[0]), self._usual_sizes)):
+            squares = np.square(X, dtype=float)
+            powers = np.concatenate([X**0, X, squares, squares * X])
+            return quick_replace(self, sums=self.sums + powers.T)
+        sums, extremes = (padded(each, X.shape[1]).copy() for each in (self.sums, self.extremes))
+        for start in range(0, len(X), ROWS_AT_ONCE):
+            values = np.hstack([extremes, np.ascontiguousarray(X[start:][:ROWS_AT_ONCE].T)])
+            values[gaps := np.isnan(values)] = 0
+            sizes = abs(values)
+            for rank in range(EXTREMES):
+                cells = np.arange(len(values)), sizes.argmax(1)
+                extremes[:, rank], values[cells], sizes[cells] = values[cells], 0, 0
+            sums += _power_sums(values, (~gaps).sum(1) - EXTREMES)
+        return type(self)(sums, extremes)
 
     def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
         """Tell whether fill codes stand for gaps, if they are in these columns."""
-        count, *sums = padded(self.sums, max(len(self.sums), np.max(columns) + 1))[columns].T
-        mean, square, cube = sums / np.maximum(count, 1)
-        # A smaller variance would be mostly rounding, and `is_far` heeds none that small.
-        variance = np.maximum(square - mean**2, (LEAST_SPAN / 2 * mean) ** 2)
-        lean = (cube - 3 * mean * square + 2 * mean**3) / np.where(variance > 0, variance, 1)
-        return are_gaps(codes, mean, np.hypot(2 * variance**0.5, lean), count)
+        sums, extremes = self.sums[columns], self.extremes[columns]
+        mean, span, count = _spread(sums[:, None] - [EXTREMES, 0, 0, 0])
+        # An extreme is wild if it lies as far from the other values as a positive code must.
+        wild = are_gaps(abs(extremes), np.sign(extremes) * mean, span, count) & (span > 0)
+        return are_gaps(codes, *_spread(sums + _power_sums(extremes * ~wild, -wild.sum(1))))
+
+    @functools.cached_property
+    def _usual_sizes(self) -> list[float]:
+        """For each column, a size up to which a value is too near the extremes to be wild."""
+        return (2 * abs(self.extremes).min(1)).tolist()
 
 
-NO_SUMS = ColumnSums(np.zeros((0, 4)))
+NO_SUMS = ColumnSums(np.zeros((0, 4)), np.zeros((0, EXTREMES)))
+
+
+def _power_sums(values: np.ndarray, count: np.ndarray) -> np.ndarray:
+    cubes = np.einsum("cr,cr->c", squares := values * values, values)
+    return np.stack([count, values.sum(1), squares.sum(1), cubes], 1)
+
+
+def _spread(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the mean, the span and the count of the values that have these sums (..., 4)."""
+    _, mean, square, cube = np.moveaxis(sums / np.maximum(sums[..., :1], 1), -1, 0)
+    # A smaller variance would be mostly rounding, and `is_far` heeds none that small.
+    variance = np.maximum(square - mean**2, (LEAST_SPAN / 2 * mean) ** 2)
+    lean = (cube - 3 * mean * square + 2 * mean**3) / np.where(variance > 0, variance, 1)
+    return mean, np.hypot(2 * variance**0.5, lean), sums[..., 0]

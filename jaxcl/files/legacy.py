@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcl._core.checks import require, whole
 from jaxcl._core.codes import positions
-from jaxcl.ensemble import Settings
+from jaxcl.ensemble import Settings, records
 from jaxcl.estimators import ensemble_state, online_state
 from jaxcl.estimators.continual_options import ContinualOptions
 from jaxcl.estimators.continual_state import ContinualState
@@ -19,7 +19,7 @@ from jaxcl.estimators.learned import BatchLog, Learned
 from jaxcl.estimators.options import checked_options
 from jaxcl.estimators.predictor import Fitted, request_of
 from jaxcl.features.encoding import Encoding
-from jaxcl.features.fill_codes import ColumnSums
+from jaxcl.features.fill_codes import EXTREMES, ColumnSums
 from jaxcl.files.disk_format import Contents
 from jaxcl.files.legacy_simplex import simplex_state
 from jaxcl.files.walker import Tensors, container_named, take_tensor
@@ -221,8 +221,8 @@ def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Le
     scales, own = stream.state.members.columns.scales, places[: columns.count]
     mean, variance = np.nan_to_num(origin[own] + scales.mean[own]), scales.deviation[own] ** 2
     powers = [mean**0, mean, mean**2 + variance, mean**3 + 3 * mean * variance]
-    rest = positions(state["classes"]), stream, ColumnSums(rows * np.stack(powers, 1))
-    learned = online_state.OnlineState(*layout, settings, *rest)
+    sums = ColumnSums(rows * np.stack(powers, 1), np.zeros((columns.count, EXTREMES)))
+    learned = online_state.OnlineState(*layout, settings, positions(state["classes"]), stream, sums)
     return Learned(learned, BatchLog(dict.fromkeys(state["batches"], (None,))))
 
 
@@ -247,6 +247,8 @@ def _ensemble(
     for rows, windows in [(is_soft == 0, "hard_windows"), (is_soft == 1, "soft_windows")]:
         record = {name: values[rows] for name, values in _under("record.", tensors).items()}
         record["window"] = tensors[windows]
+        if fixed["signed"]:  # Rehearsal begins now, with the slowest member's weights as its prior.
+            record |= records.before_rehearsal(record["coefficients"][:, 0, :-1])
         if rows.any():
             tables.append(ensemble_state.LaneTable(owners[rows] + 1, contrasts[rows], record))
     population = ensemble_state.StoredPopulation(
@@ -270,8 +272,7 @@ def _ensemble(
 def _ensemble_settings(recipe: Json, options: Json) -> Settings:
     """Return an old ensemble's settings, and make its option agree with them."""
     numbers, given = dict(recipe.get("settings", vars(FIRST_SETTINGS))), options.get("settings")
-    if recipe.get("signed"):  # It goes on as it began, without rehearsal.
-        numbers["rehearsal"] = None
+    if recipe.get("signed"):  # It keeps its prior shares, which are no longer the defaults.
         options["settings"] = None if given is None else numbers
     elif not isinstance(given, Settings):  # Numbers that it never used take today's defaults.
         asked = given if isinstance(given, dict) else {}

@@ -37,7 +37,7 @@ class Status(Flags):
     OUT_OF_RANGE = 2, "A row with an agreement outside [-1, 1] was skipped. Rescale the outputs."
     BAD_PRIOR = (
         4,
-        "The prior was ignored. Give finite weights >= 0, not all zero, and a share in [0, 1).",
+        "The prior was ignored. Start with finite weights >= 0, not all 0, and a share in [0, 1).",
     )
     STALLED = 8, "A step gave up short of the optimum, with valid weights. Use float64."
     INACCURATE = (

@@ -27,6 +27,7 @@ from jaxcl.online.columns import ColumnModels, Opinions, Relevance, Scales
 from jaxcl.online.filters import SLOTS, TILINGS, Filter, Tiles
 
 BLOCK = 32  # Rows learned at once. A longer block pays more for its Cholesky factor than it saves.
+FROM_ORIGIN = (".scales.mean", ".scales.low", ".scales.high", ".late.X")  # what `shifted` moves
 
 
 class Status(Flags):
@@ -139,12 +140,10 @@ class State:
     def shifted(self, offsets: Any) -> "State":
         """Return the state for rows from which `offsets` (columns,) will be subtracted."""
 
-        def shift(part: Any) -> Any:
-            return part.shifted(offsets) if isinstance(part, Scales) else part
+        def shift(path: Any, leaf: Any) -> Any:
+            return leaf - offsets if jax.tree_util.keystr(path).endswith(FROM_ORIGIN) else leaf
 
-        state = jax.tree.map(shift, self, is_leaf=lambda part: isinstance(part, Scales))
-        late = state.late and replace(state.late, X=state.late.X - offsets[None])
-        return replace(state, late=late)
+        return jax.tree.map_with_path(shift, self)
 
     @property
     def delay(self) -> int:

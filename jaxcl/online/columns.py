@@ -76,10 +76,6 @@ class Scales:
         window_ends = doubled | ((rows > 0) & (rows % LONGEST_WINDOW == 0))
         return select(window_ends, learned._with_new_range(x), learned)
 
-    def shifted(self, offsets: Array) -> "Scales":
-        """Return the scales of the same values less `offsets`."""
-        return Scales(self.mean - offsets, self.deviation, self.low - offsets, self.high - offsets)
-
     def _updated(self, x: Array, rows: Array) -> "Scales":
         rate = 1 / jnp.clip(rows - HELD_BACK + 1, 1, MEMORY).astype(x.dtype)
         inside = jnp.clip(x, self.low, self.high)

@@ -1,6 +1,5 @@
 """Read one row that is a dict from names to values, as river gives it."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import replace
 from types import SimpleNamespace
@@ -35,7 +34,7 @@ def read_dict(
         sparse: Whether a name that is left out stands for zero. Otherwise that is an error.
         grow: Whether a new name adds a column to the returned schema. Otherwise it is passed over.
     """
-    if not isinstance(x, dict | Mapping):
+    if not isinstance(x, (dict, Mapping)):  # `dict` comes first because it is quick to test.
         raise ValueError(f"x must be a dict from names to values, not {type(x).__name__}")
     old_count = schema.count if schema else 0
     if schema is None or (grow and (sparse or len(x) != old_count)):
@@ -44,9 +43,11 @@ def read_dict(
         raise ValueError("x is empty. If a name that is left out stands for zero, set sparse=True.")
     values = _values(x, schema, encoding or Encoding(), sparse)
     if expects_only_numbers(schema, encoding, options):
-        with contextlib.suppress(TypeError, ValueError):  # Some value is not a number.
+        try:
             if sum(map(abs, values)) <= LARGEST_VALUE:
                 return Rows(np.array([values], float), schema, {}, False)
+        except (TypeError, ValueError):
+            pass  # Some value is not a number.
 
     row = np.fromiter(values, object)
     row[pd.isna(row)] = None

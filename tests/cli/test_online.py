@@ -60,3 +60,5 @@ def test_a_sorted_table_starts_no_stream(jaxcl):
     TABLE.sort_values("kind").to_csv("sorted.csv", index=False)
     assert "sorted by class" in jaxcl("learn m sorted.csv --label kind --online", fails=True).err
     assert not Path("m").exists()
+    assert "sorted" not in jaxcl("learn m sorted.csv --label kind --online --keep-order").err
+    assert Path("m").exists()

@@ -15,6 +15,7 @@ import jaxcl
 from jaxcl import ensemble, sharding
 from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.ensemble import Committee, Hedge, Regression, Settings, Status
+from jaxcl.ensemble._api import _with_settings
 from jaxcl.ensemble._learner import project
 from tests.estimators.samples import EXPERTS, ballots
 
@@ -211,8 +212,24 @@ def test_bad_arguments_are_named(options, named):
 
 @pytest.mark.parametrize(
     "options",
-    [{"signed": True}, {"classes": 4}, {"window": 5}, {"settings": Settings(rates=(1.0,))}],
+    [
+        {"signed": True},
+        {"classes": 4},
+        {"window": 5},
+        {"settings": Settings(rates=(1.0,))},
+        {"settings": Settings(prior_shares=(0.1, 0.0))},
+    ],
 )
 def test_options_that_contradict_a_state_are_refused(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         simulate(VOTES, Y, state=ensemble.init(EXPERTS, CLASSES), **options)
+
+
+def test_traced_prior_shares_that_contradict_a_state_are_flagged():
+    state = simulate(VOTES, Y).state
+
+    def status(shares):
+        return _with_settings(state, Settings(prior_shares=shares)).status
+
+    found = jax.vmap(status)(jnp.array([[0.5, 0.0], [0.5, 0.1]]))
+    assert np.unique(found, axis=1).tolist() == [[0], [Status.BAD_PRIOR]]

@@ -133,6 +133,7 @@ def test_votes_of_scikit_learn_classifiers():
     assert_allclose(shares[:, 0, :2], experts["bayes"].predict_proba(X)[:, ::-1], atol=1e-6)
 
 
+@pytest.mark.usefixtures("no_rank_promotion")
 def test_signed_weights_use_a_liar_and_a_bias_and_are_those_of_simulate(tmp_path):
     shares = np.random.default_rng(0).dirichlet([1, 1], (120, EXPERTS))
     shares[:, 0] = 0.2 + 0.6 * shares[:, 0] * 0.5 + 0.3 * np.eye(2)[1 - Y]
@@ -159,6 +160,11 @@ def test_corrections_of_one_signed_expert_leave_the_other_rows_alone():
     model = PersonalizedEnsemble(signed=True, vote_classes=[0, 1, 2])
     assert model.partial_fit(sure[[1]], [0]).predict(sure[[0, 2]]).tolist() == [0, 2]
     assert model.partial_fit(sure[[1] * 9], [0] * 9).predict(sure).tolist() == [0, 0, 2]
+
+    unsure = [[[0.6, 0.4]]]  # Rehearsal must not turn a label against its own class.
+    agreed = PersonalizedEnsemble(signed=True, vote_classes=[0, 1]).partial_fit(unsure, [0])
+    assert agreed.bias()[0] >= 0
+    assert agreed.predict(unsure).tolist() == [0]
 
     # The expert takes half of class 1 for class 0, but less surely. The labels come in runs.
     random, y = np.random.default_rng(0), np.arange(120) // 40

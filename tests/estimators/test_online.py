@@ -204,6 +204,15 @@ def test_a_fill_code_is_a_gap_a_row_at_a_time_and_a_price_is_a_price():
     assert OnlineClassifier().fit(prices, Y).state_.encoding.indicators == ()
 
 
+@pytest.mark.parametrize("code", [-9999, 999])
+def test_a_few_wild_values_do_not_hide_a_fill_code(code):
+    model = OnlineClassifier().fit(X.assign(a=np.r_[1e10, -3e6, X["a"][2:]]), Y)
+    for a in (5e7, 0.3):
+        model.learn_one({"a": a, "b": 0.0}, "up")
+    with pytest.warns(UserWarning, match="fill code"):
+        reloaded(model).predict_one({"a": code, "b": 1.0})
+
+
 @pytest.mark.parametrize(("rows", "value"), [(2, -1e6), (2, 1e14), (100, -1e6)])
 def test_a_narrow_column_gets_its_digits_back_after_a_wild_start(rows, value):
     frame, y = drifting(1500)
@@ -240,6 +249,7 @@ def test_rivers_functions_mutation_and_frames():
     assert frames.predict_many(X).tolist() == frames[-1].predict(X).tolist()
 
 
+@pytest.mark.usefixtures("no_rank_promotion")
 def test_a_wide_table_a_row_at_a_time():
     """Its sums are too long for one kernel, which only XLA's default flags show."""
     y = np.arange(80) % 6

@@ -90,12 +90,24 @@ def test_a_released_model_is_whole(name):
 def test_a_released_model_goes_on_learning_and_forgetting(name, tmp_path):
     model, record = released(name)
     model.partial_fit(**record["further_rows"])
+    if getattr(model, "signed", False):  # It now rehearses, which the release did not.
+        record = {**record, "after_learning": {"answers": answers(model, *record["arguments"])}}
+        record.pop("forgotten", None)
     check(model, record["arguments"], record["after_learning"])
     jaxcl.save(model, tmp_path / "model.jaxcl")
     model = jaxcl.load(tmp_path / "model.jaxcl")
     check(model, record["arguments"], record["after_learning"])
     if "forgotten" in record:
         check(model.forget(record["forgotten"]), record["arguments"], record["after_forgetting"])
+
+
+def test_a_released_signed_model_keeps_a_correction_local():
+    model = released("estimators-973cd4c/signed-tree.jaxcl")[0]
+    classes = model.classes_.tolist()
+    sure = np.repeat((0.1 + 0.7 * np.eye(3))[:, None], model.n_features_in_, 1)
+    stranger = 99 if isinstance(model.users_[0], int) else "stranger"
+    model.partial_fit(sure[[1]], classes[:1], user=stranger, vote_classes=classes)
+    assert model.predict(sure[::2], stranger, vote_classes=classes).tolist() == classes[::2]
 
 
 @every_file_in("young-estimators-973cd4c")

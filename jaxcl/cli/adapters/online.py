@@ -24,7 +24,7 @@ class OnlineAdapter(Adapter):
     """A classifier of one stream, which knows its running error."""
 
     kind = "OnlineClassifier"
-    uses = Adapter.uses | {"learn", "--online", "--text", "--categorical"}
+    uses = Adapter.uses | {"learn", "--online", "--keep-order", "--text", "--categorical"}
 
     def __init__(self, options: dict[str, Any], learned: Any, only_predicts: bool = False) -> None:
         super().__init__(options, learned, only_predicts)
@@ -40,9 +40,8 @@ class OnlineAdapter(Adapter):
         """Refuse a new model whose table was sorted by class."""
         if is_sorted_by_class(np.asarray(self._labels)):
             raise ValueError(
-                "The table is sorted by class, so an online model would learn only that the last "
-                "class goes on. Leave out --online, or shuffle the rows. If they really are in "
-                "time order, first learn the first class's rows from a file of their own."
+                "The rows are sorted by class, so an online model would learn only that the last "
+                "class goes on. Leave out --online. If they are in time order, add --keep-order."
             )
 
     def compare(self, facts: Facts) -> list[str]:

@@ -23,6 +23,9 @@ def learn(
     groups: Annotated[str | None, column("Ids shared by rows that depend on each other.")] = None,
     weight: Annotated[str | None, column("How much each row counts.")] = None,
     online: Annotated[bool, flag("--online", "The rows are in time order, and may drift.")] = False,
+    keep_order: Annotated[
+        bool, flag("--keep-order", "For --online: accept sorted labels.")
+    ] = False,
     map_of: Annotated[Path | None, MAP_OF] = None,
     quantiles: Annotated[str | None, QUANTILES] = None,
     series: options.Series = None,
@@ -52,7 +55,7 @@ def learn(
 
     uses = options.given(online=online, groups=groups, weight=weight, map_of=map_of)
     uses += options.at_most_one(task=task, task_name=task_name)
-    uses += options.given(text=text, categorical=categorical)
+    uses += options.given(text=text, categorical=categorical, keep_order=keep_order)
     of_series = options.given(series=series, time=time, time_format=time_format)
     if of_series and quantiles is None and not model.exists():
         raise ValueError(f"{of_series[0]} needs --quantiles, since {model} is new")
@@ -111,7 +114,8 @@ def learn(
 
         recipe = (label_at, task_at, task_name)  # what the batch ids are made from
         rows = feeding.learn_table(adapter, features, arguments, recipe, again)
-        adapter.check_labels()
+        if not keep_order:
+            adapter.check_labels()
         models.save_learned(adapter, model, rows, settings)
 
 

@@ -85,7 +85,7 @@ class Prior:
 
     def score(self, agreement: Array) -> Array:
         """Return the prior's part of each row's score."""
-        return (agreement * (self.share * self.weights)).sum(-1)
+        return (agreement * jnp.broadcast_to(self.share * self.weights, agreement.shape)).sum(-1)
 
     def hinges(self, agreement: Array, margin: Array, weight: Array) -> lp.Rows:
         """Return rows as the program for the free weights has them."""

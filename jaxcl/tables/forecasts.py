@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 import numpy as np
 import pandas as pd
 
@@ -74,10 +75,10 @@ def without_fill_codes(
     table = np.column_stack([rows.X, np.zeros(len(codes)) if y is None else y])
     cells, width = find_fill_codes(table), table.shape[1]
     if y is not None:
-        others, has_gaps = with_gaps_for(codes_in(table, cells), table), rows.has_gaps or cells.size
-        sums = [sums[at].extended(others[own], bool(has_gaps)) for at, own in rows_by_code(codes)]
+        others = with_gaps_for(codes_in(table, cells), table)
+        sums = [sums[at].extended(others[own]) for at, own in rows_by_code(codes)]
     if cells.size:
-        joined = ColumnSums(np.vstack([each.sums for each in sums]))
+        joined = jax.tree.map(lambda *parts: np.vstack(parts), *sums)
         cells = cells[:, joined.are_gaps(table[*cells], codes[cells[0]] * width + cells[1])]
     is_outcome = cells[1] == width - 1
     for row in cells[0, is_outcome & (table[*cells] < 0)].tolist():

@@ -19,8 +19,8 @@ from jaxcl.tables.faults import refuse_rows
 from jaxcl.tables.forecasts import plain_forecast, without_fill_codes
 from jaxcl.tables.rows import Rows
 
-RECENT_ROWS = 100
-TOO_LATE = f"some rows of its series are new, but older than the series' last {RECENT_ROWS}."
+RECENT_ROWS, NO_TIME = 100, -LARGEST
+TOO_LATE = f"it is older than its series' last {RECENT_ROWS}, and some such rows may be new."
 REMEDY = "To put them in their place, forget the series and learn its whole history."
 
 
@@ -30,7 +30,7 @@ class Series:
 
     Attributes:
         times: The times of its `RECENT_ROWS` latest rows, in order. A row that came without a time
-            has that of the row before it, or `-LARGEST`.
+            has that of the row before it, or `NO_TIME`.
         errors: The plain forecast's error in those rows. With the time, it tells a row that comes
             again from a new one. `jaxcl evaluate` begins its baseline with these.
         sums: What the fill codes are judged by, for each forecast and then the outcome.
@@ -66,7 +66,7 @@ class Series:
 
     def overlaps(self, start: float | None, errors: np.ndarray) -> bool:
         """Tell whether the series has had some of these rows, by their first time or errors."""
-        if start is None:
+        if start is None or self.times[-1] == NO_TIME:
             return self.errors[-self.rows :].tobytes() in errors.astype(np.float32).tobytes()
         return start <= self.times[-1]
 
@@ -82,7 +82,7 @@ class Series:
         return Series(times[kept], errors[kept], rows=rows, **learned)
 
 
-NEW_SERIES = Series(np.full(RECENT_ROWS, -LARGEST), np.full(RECENT_ROWS, np.nan, "f4"), NO_SUMS)
+NEW_SERIES = Series(np.full(RECENT_ROWS, NO_TIME), np.full(RECENT_ROWS, np.nan, "f4"), NO_SUMS)
 
 
 @container

@@ -14,7 +14,8 @@ DAYS = ["%Y %m %d", "%d %m %Y", "%m %d %Y", "%d %m %y", "%m %d %y", "%Y %m", "%m
 DAYS += ["%d %b %Y", "%d %b %y", "%b %d %Y", "%b %Y", "%b %y", "%d %B %Y", "%B %d %Y", "%B %Y"]
 CLOCKS = ["", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p"]
 QUARTER = re.compile(r"-?Q([1-4])$")
-YEAR_LAST = re.compile(r"(\d{3,4}|\d\d?\.)(19|20)\d\d")  # 31012024 and 01.2024 are no numbers.
+# These are dates, and no numbers: 20240131, 31012024 and 01.2024.
+DATE_DIGITS = re.compile(r"(19|20)\d\d[01]\d[0-3]\d|(\d{3,4}|\d\d?\.)(19|20)\d\d")
 
 
 def parse_times(cells: np.ndarray, form: str | None = None) -> np.ndarray:
@@ -33,7 +34,7 @@ def parse_times(cells: np.ndarray, form: str | None = None) -> np.ndarray:
     """
     if (gaps := pd.isna(cells)).any():
         raise CellError("the time", "is missing", int(gaps.argmax()))
-    are_dates = form or all(YEAR_LAST.fullmatch(str(cell)) for cell in cells)
+    are_dates = form or all(DATE_DIGITS.fullmatch(str(cell)) for cell in cells)
     numbers = None if are_dates else plain_numbers(cells)
     if cells.dtype.kind == "M" or (numbers is not None and np.isfinite(numbers).all()):
         return cells if numbers is None else numbers

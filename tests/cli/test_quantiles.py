@@ -91,9 +91,10 @@ def test_evaluate_is_a_backtest_beside_the_plain_errors_quantiles(jaxcl):
 
 
 @pytest.mark.parametrize("flags", ["", "--ignore day"])
-def test_a_backtest_never_starts_from_a_model_that_has_seen_its_rows(jaxcl, flags):
+@pytest.mark.parametrize("first_flags", ["", "--ignore day"])
+def test_a_backtest_never_starts_from_a_model_that_has_seen_its_rows(jaxcl, first_flags, flags):
     TABLE[:250].to_csv("t", index=False)
-    jaxcl(f"learn m t {NEW} {flags}")
+    jaxcl(f"learn m t {NEW} {first_flags}")
     TABLE.to_csv("t", index=False)  # It has grown since.
     jaxcl(f"learn whole t {NEW} {flags}")
     facts = json.loads(jaxcl(f"evaluate m t {ROLES} {flags} --json").out)
@@ -170,6 +171,7 @@ def test_a_refusal_names_its_cause_and_changes_nothing(jaxcl, command, changes, 
     [
         (["2024-04", "2024-10"], None),
         (["2024Q2", "2024-Q4"], None),
+        ([20240401, 20241001], None),
         (["04.2024", "10.2024"], None),
         (["Apr-24", "Oct-24"], None),
         (["01APR2024", "01OCT2024"], None),

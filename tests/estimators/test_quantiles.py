@@ -135,7 +135,7 @@ def test_a_late_or_corrected_outcome_is_learned_on_arrival_and_only_once():
 def test_an_older_history_is_refused_and_not_taken_for_learned():
     model = QuantileEnsemble().fit(X[100:], Y[100:], time=DAYS[100:])
     for rows in np.s_[:100, 99:, :]:
-        with refused(model, "row 0: .* new, but older"):
+        with refused(model, "row 0: it is older"):
             model.partial_fit(X[rows], Y[rows], time=DAYS[rows])
 
 

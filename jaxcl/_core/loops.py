@@ -115,7 +115,8 @@ def total(array: Array, *, lockstep: bool = False) -> Array:
     if lockstep:
         return array.sum(-1)
     if array.ndim == 1 and array.size > 2 * FOLD:
-        folded = _folded(array, 0)
+        # XLA would cut a long axis into windows, which are slow.
+        folded = jnp.pad(array, (0, -array.size % FOLD)).reshape(-1, FOLD)
         array = matmul(jnp.ones_like(folded[:, 0]), folded)
     return matmul(array, jnp.ones(array.shape[-1], array.dtype))
 
@@ -206,22 +207,18 @@ def _as_integers(values: Array) -> Array:
     return lax.bitcast_convert_type(values, f"int{8 * values.dtype.itemsize}")
 
 
-def _folded(vector: Array, neutral: Any) -> Array:
-    """Fold a vector into a matrix. XLA would cut a long axis into windows, which are slow."""
-    return jnp.pad(vector, (0, -vector.size % FOLD), constant_values=neutral).reshape(-1, FOLD)
-
-
 def least(integers: Array) -> Array:
     """Return the `min` of a vector of integers."""
     if integers.size <= 2 * FOLD:
         return integers.min()
-    most = jnp.array(jnp.iinfo(integers.dtype).max, integers.dtype)
-    if integers.size <= 8 * FOLD:
+    if integers.size <= 8 * FOLD and integers.size % FOLD == 0:
         # The complements keep XLA from merging the two reductions into one loop over scalars.
-        return ~(~_folded(integers, most).min(0)).max()
+        return ~(~integers.reshape(-1, FOLD).min(0)).max()
+
+    def both(a: Any, b: Any) -> Any:
+        return lax.min(a[0], b[0]), lax.max(a[1], b[1])
+
     # XLA leaves a reduction of pairs as one plain loop, which LLVM then vectorises.
-    return lax.reduce((integers, integers), (most, most), _minima_of_pairs, (0,))[0]
-
-
-def _minima_of_pairs(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
-    return lax.min(a[0], b[0]), lax.min(a[1], b[1])
+    limits = jnp.iinfo(integers.dtype)
+    start = tuple(jnp.array(limit, integers.dtype) for limit in (limits.max, limits.min))
+    return lax.min(*lax.reduce((integers, integers), start, both, (0,)))

@@ -13,7 +13,7 @@ from jaxcl._core import loops
 from jaxcl._core.loops import gather, maximum, take, total, when
 from jaxcl._core.operations import matmul, varying_like
 from jaxcl.lp._program import Rows
-from jaxcl.lp._scaling import Units, scaled
+from jaxcl.lp._scaling import Units, reciprocal, scaled
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Tableau, penalty, tolerances
 
@@ -36,7 +36,7 @@ def is_accurate(state: State, rebuilt: Array) -> Array:
     # A bound of zero holds its variable against any pull.
     held = (x == 0) & jnp.where(pull > 0, state.lower == 0, state.upper == 0)
     weights = rows.below + rows.above
-    noise = jnp.where(residuals == 0, FLOOR * tableau.steepest / state.sizes, 0)
+    noise = jnp.where(residuals == 0, FLOOR * tableau.steepest * reciprocal(state.sizes), 0)
     slope_sizes = jnp.abs(slopes) + jnp.where(noise < weights, noise, weights)
     share = tolerances(x).drift * jnp.where(rebuilt, LENIENCE, 1)
     misfit = jnp.abs(state.residuals() - residuals)

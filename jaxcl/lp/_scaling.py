@@ -86,8 +86,15 @@ def scaled(rows: Rows, units: Units | None) -> tuple[Rows, Array]:
     rows = units.applied(rows) if units else rows
     size = larger(maximum(jnp.abs(rows.a)), jnp.abs(rows.b) / LARGEST_VALUE)
     size = jnp.where((size >= 1 / LEEWAY) & (size <= LEEWAY), 1, _power_of_two(size))
-    factor = 1 / size
+    factor = reciprocal(size)
     return Rows(rows.a * factor[None], rows.b * factor, rows.below * size, rows.above * size), size
+
+
+def reciprocal(powers: Array) -> Array:
+    """Invert powers of two by negating their exponents, which is quicker than dividing."""
+    bits = f"int{8 * powers.dtype.itemsize}"
+    one, own = (lax.bitcast_convert_type(x, bits) for x in (jnp.ones_like(powers), powers))
+    return lax.bitcast_convert_type(2 * one - own, powers.dtype)
 
 
 def _power_of_two(sizes: Array) -> Array:

@@ -124,6 +124,8 @@ def _rebuilt(progress: Progress, lockstep: bool) -> Progress:
 
 def _run_alone(plan: Plan, carry: Carry, stream: Stream) -> Carry:
     """The CPU's program: tick one stream until it ends."""
+    # Integers are converted at once here, and not one by one wherever they are read.
+    stream = replace(stream[0], a=stream[0].a.astype(stream[0].b.dtype)), stream[1]
 
     def one_tick(carry: Carry) -> Carry:
         progress, records = carry

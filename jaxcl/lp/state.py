@@ -17,7 +17,7 @@ from jaxcl._core.containers import container, static
 from jaxcl._core.loops import gather, larger
 from jaxcl._core.operations import matmul, select
 from jaxcl.lp._program import Program, Rows, Status, flag, screened
-from jaxcl.lp._scaling import Units
+from jaxcl.lp._scaling import Units, reciprocal
 from jaxcl.lp.tableau import PERTURBATION_RANGE, Basis, Tableau
 
 VECTOR_WIDTH = 16  # Empty slots pad the rows to a multiple of this, which a CPU multiplies at once.
@@ -144,7 +144,7 @@ class State:
         place = self.tableau.place[columns:]
         entries = gather(jnp.concatenate([self.tableau.reduced, self.tableau.values]), place)
         tight, unit = place < columns, self.units.value if self.units else 1
-        balancing = larger(-larger(entries / self.sizes, -rows.above), -rows.below)
+        balancing = larger(-larger(entries * reciprocal(self.sizes), -rows.above), -rows.below)
         residuals = jnp.where(tight, 0, entries * self.sizes * unit)
         return residuals, jnp.where(tight, balancing, soft_slopes(rows, entries))
 

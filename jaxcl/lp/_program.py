@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxcl._core.checks import require
 from jaxcl._core.containers import Flags, container
-from jaxcl._core.operations import as_float, select
+from jaxcl._core.operations import float_type, select
 from jaxcl._core.shapes import broadcast
 
 
@@ -119,7 +119,7 @@ def as_arrays(value: Any, prefix: str = "") -> Any:
 def precision(*trees: Any) -> DTypeLike:
     """Return the precision in which these arrays are solved: that of the widest float."""
     floats = [leaf for leaf in jax.tree.leaves(trees) if jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return as_float(jnp.zeros(0, jnp.result_type(*floats, 0.0))).dtype
+    return float_type(jnp.result_type(*floats, 0.0))
 
 
 def broadcast_program(program: Program, dtype: DTypeLike, *others: tuple[int, ...]) -> Program:

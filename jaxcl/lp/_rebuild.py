@@ -19,7 +19,7 @@ from jaxcl.lp.tableau import Tableau, penalty, tolerances
 
 FLOOR = 1 / 8  # In a check a tight row's slope counts as at least this share of the steepest.
 SMALLEST_TERM = 1e-8  # The tolerance of a row with no terms must still cover a perturbation.
-LEVERAGE = 16  # The objective is allowed this many tolerances, and `x` this part of one.
+LEVERAGE = 16  # In a check, what counts as much more or much less.
 LENIENCE = 5  # A rebuilt tableau is flagged only if it is off by this many times the tolerance.
 
 
@@ -49,10 +49,13 @@ def is_accurate(state: State, rebuilt: Array) -> Array:
         # A tie may be off by a share of the unit. Only a fresh unit is trusted, since `x` may have
         # shrunk since the last rebuild.
         trust = jnp.where(rebuilt, 1, jnp.minimum(maximum(jnp.abs(tableau.x())), 1))
-        fits = loops.every(misfit <= share * (terms + trust * unit))
+        fits = misfit <= share * (terms + trust * unit)
+        # Huge terms that cancel can make an infeasible program look feasible, so excuse nothing.
+        own_size, soft = jnp.abs(rows.b) + jnp.abs(residuals) + unit, weights < jnp.inf
+        fits = loops.every(fits & (soft | (misfit <= own_size / LEVERAGE)))
         # All misfits together may move the objective only a little, or by the rounding of `x`.
         excess = misfit - share * (LEVERAGE * jnp.abs(residuals) + terms / LEVERAGE)
-        fits &= total(jnp.where(weights < jnp.inf, weights, 0) * excess) <= 0
+        fits &= total(jnp.where(soft, weights, 0) * excess) <= 0
         terms = matmul(jnp.abs(rows.a), slope_sizes)
     return fits & loops.every(held | (jnp.abs(pull) <= share * (terms + jnp.abs(state.cost))))
 

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
-from jaxcl._core.operations import as_float
+from jaxcl._core.operations import float_type
 from jaxcl._core.shapes import check_shape
 from jaxcl._core.streams import check_state, per_step, replicate, run_users
 from jaxcl.lp._program import (
@@ -209,7 +209,7 @@ def init(program: Program, window: int, *, dtype: DTypeLike | None = None) -> St
     """
     check_count("window", window)
     program = as_arrays(program)
-    dtype = precision(program) if dtype is None else as_float(jnp.zeros(0, dtype)).dtype
+    dtype = precision(program) if dtype is None else float_type(dtype)
     program = broadcast_program(program, dtype)
     check_shape("cost", program.cost, variables=None)
     return _new_state(program, window)

@@ -113,3 +113,17 @@ def test_long_streams_and_large_tableaus(users, steps, experts, window):
         best = pytest.approx(highs.optimum(rows, 0.3), rel=1e-3, abs=1e-3)
         assert awkward.loss(rows, 0.3, weights) == best
         assert float(objective) == best
+
+
+@pytest.mark.parametrize("method", ["primal", "published"])
+def test_faint_rows_are_fitted_beside_a_strong_one(method):
+    """The strong row costs nothing at any weights, so the faint ones decide the optimum."""
+    stream = awkward.streams(np.random.default_rng(0), STEPS, 8)["soft"]
+    strong = np.arange(STEPS) % 7 == 0
+    rows = np.float32(np.where(strong[:, None], 1, 1e-6 * stream))
+    weights, status = jax.device_get(trajectory(rows, np.full(STEPS, 3e-7, "f"), 12, method))
+    assert status == 0
+    for step, found in enumerate(weights[1:], 1):
+        own = slice(max(step - 11, 0), step + 1)
+        faint = stream[own][~strong[own]]
+        assert awkward.loss(faint, 0.3, found) == pytest.approx(highs.optimum(faint, 0.3), abs=1e-3)

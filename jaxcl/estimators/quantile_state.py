@@ -92,7 +92,7 @@ class SeriesRoster(Roster):
     def predicted(self, names: list[Id], codes: np.ndarray, rows: Rows) -> np.ndarray:
         """Return the quantiles of some rows of known series."""
         some = self.members.get_each(names, NEW_SERIES)
-        X, _ = without_fill_codes(rows, None, codes, [each.sums for each in some])
+        X, _ = without_fill_codes(rows, codes, [each.sums for each in some])
         found, owns = np.zeros((len(X), len(self.options["quantiles"]))), dict(rows_by_code(codes))
         for delay, group in _by_delay(some):
             work = {at: (some[at].lane, some[at].origin, owns[at]) for at in group}
@@ -108,16 +108,20 @@ class SeriesRoster(Roster):
         skipped.
         """
         some, levels = self.members.get_each(names, NEW_SERIES), len(self.options["quantiles"])
-        X, sums = without_fill_codes(rows, y, codes, [each.sums for each in some])
+        owns = [np.arange(len(y))] if len(some) == 1 else [own for _, own in rows_by_code(codes)]
+        X, sums = without_fill_codes(rows, codes, [each.sums for each in some], y, owns)
         table, errors = np.column_stack([X, y]), (y - plain_forecast(X)).astype(np.float32)
-        latest, is_new = np.array([each.times[-1] for each in some])[codes], np.ones(len(y), bool)
+        latest, found = np.array([x.times[-1] for x in some])[codes], np.zeros((len(y), levels + 2))
         if times is None:
             times = latest
-        elif (is_past := times <= latest).any():
-            refuse_rows(is_past & (not skip), "it is no later than its series' last row")
-            is_new = _new_rows(some, codes, times, errors, is_past)
-        owns, found = _in_order(codes, times, is_new), np.zeros((len(y), levels + 2))
-        work = {at: (*self._start(some[at], table[own[0]], delay), own) for at, own in owns.items()}
+        else:
+            refuse_rows((times <= latest) & (not skip), "it is no later than its series' last row")
+            owns = _new_rows(some, owns, times, errors, latest)
+        work = {
+            at: (*self._start(some[at], table[own[0]], delay), own)
+            for at, own in enumerate(owns)
+            if len(own)
+        }
         lanes, taught = lanes_of(self, delay).run(work, table, found, learn=True), {}
         for at, (_, origin, own) in work.items():
             # If a series begins with no forecast, its origin would give its first outcome away.
@@ -179,23 +183,20 @@ def lanes_of(roster: Roster, delay: int) -> Lanes:
     return shared_lanes(roster.columns.count, delay, **roster.options)
 
 
-def _in_order(codes: np.ndarray, times: np.ndarray, used: np.ndarray) -> dict[int, np.ndarray]:
-    """Return the positions of each series' `used` rows. Those of one time keep their order."""
-    order = np.flatnonzero(used)[times[used].argsort(kind="stable")]
-    return {at: order[own] for at, own in rows_by_code(codes[order])}
-
-
-def _new_rows(some: list[Series], codes: Any, times: Any, errors: Any, is_past: Any) -> np.ndarray:
-    """Mark the rows that their series have not had, and warn of any that is past."""
-    is_new, oldest = ~is_past, np.array([each.times[0] for each in some])[codes]
-    for at, own in _in_order(codes, times, is_past).items():
-        is_new[own] = ~some[at].has_learned(times[own], errors[own])
-    refuse_rows(is_new & (times < oldest), f"{TOO_LATE} {REMEDY}")
+def _new_rows(some: list[Series], owns: Any, times: Any, errors: Any, latest: Any) -> list[Any]:
+    """Return the rows that each series has not had, in time order. Warn of any that is past."""
+    owns, is_new = [own[times[own].argsort(kind="stable")] for own in owns], times > latest
+    too_late = np.zeros(len(times), bool)
+    for series, own in zip(some, owns, strict=True):
+        if len(past := own[~is_new[own]]):
+            is_new[past] = ~series.has_learned(times[past], errors[past])
+            too_late[past] = is_new[past] & (times[past] < series.times[0])
+    refuse_rows(too_late, f"{TOO_LATE} {REMEDY}")
     if repeats := np.count_nonzero(~is_new):
         warn(f"rows that were learned before are skipped: {repeats:,}")
-    if late := np.count_nonzero(is_new & is_past):
+    if late := np.count_nonzero(is_new & (times <= latest)):
         warn(f"rows that are late or changed are learned on arrival: {late:,}. {REMEDY}")
-    return is_new
+    return [own[is_new[own]] for own in owns]
 
 
 def _by_delay(some: Iterable[Series]) -> Iterable[tuple[int, np.ndarray]]:

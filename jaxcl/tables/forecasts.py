@@ -7,7 +7,6 @@ import jax
 import numpy as np
 import pandas as pd
 
-from jaxcl._core.codes import rows_by_code
 from jaxcl._host.ids import check_one_for_each_row
 from jaxcl.features.encoding import Encoding
 from jaxcl.features.fill_codes import ColumnSums, codes_in, find_fill_codes, with_gaps_for
@@ -57,7 +56,7 @@ def read_times(time: Any, rows: int) -> np.ndarray | None:
 
 
 def without_fill_codes(
-    rows: Rows, y: np.ndarray | None, codes: np.ndarray, sums: list[ColumnSums]
+    rows: Rows, codes: np.ndarray, sums: list[ColumnSums], y: Any = 0, owns: Any = ()
 ) -> tuple[np.ndarray, list[ColumnSums]]:
     """Turn the fill codes that lie far outside their own series into gaps, and warn of them.
 
@@ -65,18 +64,19 @@ def without_fill_codes(
 
     Args:
         rows: The forecasts.
-        y: The outcomes, or None in predicting.
         codes: Each row's series, as a position in `sums`.
-        sums: Each series' sums of its forecasts and outcomes. Rows with outcomes first join them.
+        sums: Each series' sums of its forecasts and outcomes.
+        y: In learning, the outcomes.
+        owns: In learning, the positions of each series' rows, which first join its sums.
 
     Returns:
         The forecasts in float64, and the sums.
     """
-    table = np.column_stack([rows.X, np.zeros(len(codes)) if y is None else y])
+    table = np.column_stack([rows.X, y + np.zeros(len(codes))])
     cells, width = find_fill_codes(table), table.shape[1]
-    if y is not None:
+    if owns:
         others = with_gaps_for(codes_in(table, cells), table)
-        sums = [sums[at].extended(others[own]) for at, own in rows_by_code(codes)]
+        sums = [sums[at].extended(others[own]) for at, own in enumerate(owns)]
     if cells.size:
         joined = jax.tree.map(lambda *parts: np.vstack(parts), *sums)
         cells = cells[:, joined.are_gaps(table[*cells], codes[cells[0]] * width + cells[1])]

@@ -145,12 +145,13 @@ class State:
                 jnp.where(jnp.broadcast_to(filled, new.T.shape), new.T, 0)
             )
 
+        # This runs inside one kernel, which cannot hold a scatter to many places.
+        sides, order = self.program.basis().sides, np.argsort(self._order())
+        padding = jnp.ones(sides.size - basis.size, sides.dtype)
         program = replace(
             self.program.compact(),
             rows=jax.tree.map(write, self.program.rows, window),
-            tableau=lp.Basis(
-                jnp.ones_like(self.program.basis().sides).at[self._order()].set(basis)
-            ),
+            tableau=lp.Basis(jnp.append(basis[order].astype(sides.dtype), padding)),
             x=(weights - self.prior.blend(0 * weights)) / (1 - self.prior.share),
             entered=entered,
         )

@@ -86,9 +86,17 @@ def regression(random, rows, variables):
     return without_rows(np.zeros(variables)).with_rows(a, y, level, 1 - level)
 
 
+def wild(random, rows, variables):
+    """Median regression in which one feature of one row is a million or a billion."""
+    a = np.c_[np.ones(rows), _grid(random, rows, variables - 1)]
+    y = a.sum(1) + _grid(random, rows)
+    a[3, 2] = random.choice([1e6, 1e9])
+    return without_rows(np.zeros(variables)).with_rows(a, y, 0.5, 0.5)
+
+
 KINDS = {
     kind.__name__: kind
-    for kind in (mixed, degenerate, redundant, infeasible, unbounded, regression)
+    for kind in (mixed, degenerate, redundant, infeasible, unbounded, regression, wild)
 }
 
 
@@ -146,6 +154,21 @@ def _jumps(random, steps, window):
     return _quantiles(X, X.sum(1) + size * random.normal(size=steps))
 
 
+def _spikes(random, steps, window):
+    """Now and then a feature is 999,999, which some tables write for a gap."""
+    X = random.normal(size=(steps, 3))
+    y = X.sum(1) + random.normal(size=steps)
+    X[5 :: 2 * window, 1] = 999_999
+    return _quantiles(X, y)
+
+
+def _weighted(random, steps, window):
+    """The rows' weights span several powers of ten."""
+    fixed, a, y, below, above = _prices(random, steps, window)
+    weights = random.lognormal(0, 2, steps)
+    return fixed, a, y, weights * below, weights * above
+
+
 def _hinges(random, steps, window):
     """IST's program, on votes."""
     fixed = without_rows(np.zeros(4), 0).with_rows(np.ones((1, 4)), 1, *EQUAL)
@@ -171,6 +194,8 @@ STREAMS = {
     "ties": _ties,
     "collinear": _collinear,
     "jumps": _jumps,
+    "spikes": _spikes,
+    "weighted": _weighted,
     "hinges": _hinges,
     "CVaR": _cvar,
     "constraints": _constraints,

@@ -127,10 +127,17 @@ def test_linprog_means_what_scipys_does():
         marginals = np.r_[expected.ineqlin.marginals, expected.eqlin.marginals]
         assert_allclose(done.x[index], expected.x, atol=1e-4)
         assert_allclose(done.duals[index], marginals, rtol=1e-3, atol=1e-4)
+    assert_array_equal(lp.linprog(*given, np.array(bounds)).x, done.x)  # an array that holds None
+
+
+def test_integers_beyond_32_bits_keep_their_size():
+    batch, optima = drawn("regression")
+    done = solve(batch._replace(b=(batch.b * 2**30).astype(np.int64)))
+    assert_allclose(done.objective, optima * 2**30, rtol=2e-4)
 
 
 def test_a_program_needs_no_rows():
-    done = lp.solve(lp.Program(np.array([[1.0, -2.0], [-1.0, 0.0]]), None, -1, np.array([inf, 3])))
+    done = lp.solve(lp.Program(np.array([[1.0, -2.0], [-1.0, 0.0]]), None, -1, (inf, 3)))
     assert done.status.tolist() == [0, lp.Status.UNBOUNDED]
     assert (done.x.tolist()[0], done.objective.tolist()) == ([-1, 3], [-7, -inf])
 

@@ -68,7 +68,7 @@ def test_each_row_is_scored_before_it_enters():
 
 
 def test_a_stream_can_be_cut_anywhere():
-    early = np.arange(STEPS) < 23 * np.arange(len(NAMES))[:, None]
+    early = np.arange(STEPS) < 19 * np.arange(len(NAMES))[:, None]
     first = simulate(valid=early)
     second = simulate(valid=~early, state=first.state)
     assert_array_equal(first.scores + second.scores, whole().scores)

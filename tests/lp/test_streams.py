@@ -42,15 +42,19 @@ def solved(stream, step):
     return program, programs.optimum(program)
 
 
+def check(run, stream, step, snapshot, program, optimum):
+    assert run.statuses[stream, step] == programs.statuses(optimum), (stream, step)
+    if np.isfinite(optimum):
+        error = programs.error(program, optimum, run.snapshots[stream, snapshot])
+        assert error < 1e-3, (stream, step)
+
+
 @pytest.mark.parametrize("lockstep", [False, True], ids=["fused", "lockstep"])
 @pytest.mark.parametrize("name", NAMES)
 def test_every_window_is_solved(name, lockstep):
     run, stream = whole(lockstep), NAMES.index(name)
     for step in [*range(WINDOW), *range(WINDOW, STEPS, 7)]:
-        program, optimum = solved(stream, step)
-        status = programs.statuses(optimum)
-        assert run.statuses[stream, step] == status, step
-        assert status or programs.error(program, optimum, run.snapshots[stream, step]) < 1e-3, step
+        check(run, stream, step, step, *solved(stream, step))
 
 
 def test_a_stream_recovers_from_having_no_optimum():
@@ -98,17 +102,14 @@ def test_steps_under_shard_map_follow_simulate():
     assert_allclose(info.score[0, WINDOW:], whole().scores[0, WINDOW:], rtol=1e-3)
 
 
-def test_100_000_rows_leave_no_drift():
+def test_100_000_rows_leave_no_drift(optimised):
     fixed, rows = awkward_programs.streams(100_000, WINDOW, seed=1)
-    state, lasting = start(), ~(lp.Status.INFEASIBLE | lp.Status.UNBOUNDED)
-    for end in range(STEPS, 100_001, STEPS):
-        run = simulate(jax.tree.map(lambda x, end=end: x[:, end - STEPS : end], rows), state=state)
-        state = run.state
-        assert not (run.statuses & lasting).any(), end
-        for stream in range(len(NAMES)) if end % 10_000 == 0 else ():
-            program = awkward_programs.in_window(fixed, rows, stream, end - 1, WINDOW)
-            answer = run.x[stream], run.objective[stream]
-            assert programs.error(program, programs.optimum(program), *answer) < 1e-3, end
+    run = jax.device_get(lp.simulate(None, rows, state=start(), snapshots_every=10_000))
+    assert not (run.status & ~(lp.Status.INFEASIBLE | lp.Status.UNBOUNDED)).any()
+    for stream, snapshot in np.ndindex(run.snapshots.shape[:2]):
+        step = 10_000 * snapshot + 9999
+        program = awkward_programs.in_window(fixed, rows, stream, step, WINDOW)
+        check(run, stream, step, snapshot, program, programs.optimum(program))
 
 
 def test_the_runners_take_streams_of_rows():

@@ -209,7 +209,9 @@ def lp_exactness(_):
 
     gradient, done = jax.device_get(jax.jit(jax.grad(total, has_aux=True))(scaled.b))
     errors = programs.errors(batch, optima, done.x / x_units, done.objective / units)
-    gaps = (abs(gradient - done.duals) * abs(scaled.b) / units[:, None])[done.status == 0]
+    # The objective is a sum of duals times b, so that is the scale on which they are compared.
+    gaps, sizes = (abs(each * scaled.b).sum(1) for each in (gradient - done.duals, done.duals))
+    gaps = (gaps / np.maximum(sizes, units))[done.status == 0]
 
     fixed, rows = awkward_programs.streams(STEPS, DAYS)
     run = jax.device_get(lp.simulate(fixed.program(), rows, DAYS, snapshots_every=32))

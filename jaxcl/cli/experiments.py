@@ -35,7 +35,7 @@ Experiment = tuple[Section, Callable[[Axes], Any]]  # a table, and a function th
 
 
 def _linear_programs() -> Experiment:
-    """Put an interval round a forecast that drifts, by solving a quantile regression every day."""
+    """Put an interval around a forecast that drifts, by solving a quantile regression every day."""
     random, days = np.random.default_rng(0), np.arange(DAYS)
     forecast = 100 + 25 * np.sin(days / 12 + random.uniform(0, 7, (SERIES, 1)))
     noise = random.normal(size=forecast.shape) * (forecast - 60) / 10

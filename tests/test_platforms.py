@@ -98,7 +98,7 @@ HOT_PATHS = {
 def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
     # The learners must also work for people who have forbidden implicit broadcasting.
-    is_learner = re.search("lp|ist|ensemble|online", name)
+    is_learner = re.search("lp|ist|ensemble|online|quantiles", name)
     with jax.numpy_rank_promotion("raise" if is_learner else "allow"):
         exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
     text = exported.mlir_module()

@@ -6,7 +6,7 @@ from jax import Array
 from jaxcl._core.arrays import divide
 from jaxcl._core.containers import container
 from jaxcl.quantiles._location_scale import mean_forecast, running_mean
-from jaxcl.quantiles._settings import Number
+from jaxcl.quantiles._settings import Settings
 
 LARGEST = 1e30  # A larger number counts as infinite, since sums of rows could overflow float32.
 
@@ -15,6 +15,7 @@ LARGEST = 1e30  # A larger number counts as infinite, since sums of rows could o
 class Offsets:
     """Where each forecast has lately stood among the others."""
 
+    rows: Array
     means: Array  # (forecasts,) how far it is above the mean forecast
     spreads: Array  # (forecasts,) how far it strays from there
 
@@ -24,7 +25,7 @@ class Offsets:
         mean = divide(jnp.where(present, x - self.means, 0).sum(), present.sum().astype(x.dtype))
         return jnp.where(present, x, mean + self.means), present
 
-    def wobble(self, rows: Array) -> Array:
+    def wobble(self) -> Array:
         """Return what to add to a filled forecast before a regression learns it.
 
         A filled forecast is a linear function of the others. A regression would fit its rounding
@@ -32,11 +33,12 @@ class Offsets:
         the usual size, the regression instead learns to do without it.
         """
         frequencies = jnp.arange(1, len(self.means) + 1, dtype=self.means.dtype)
-        return self.spreads.max() * jnp.sin(frequencies * rows)
+        return self.spreads.max() * jnp.sin(frequencies * self.rows)
 
-    def learn(self, x: Array, present: Array, rows: Array, memory: Number) -> "Offsets":
-        """Learn from a filled row, which follows that many `rows`."""
-        offsets = x - mean_forecast(x)
-        means = running_mean(self.means, offsets, rows, memory)
-        spreads = running_mean(self.spreads, jnp.abs(offsets - self.means), rows, memory)
-        return Offsets(means, jnp.where(present, spreads, self.spreads))
+    def learn(self, settings: Settings, x: Array, present: Array) -> "Offsets":
+        """Learn from a filled row. One wild forecast must not spoil the gaps that follow it."""
+        change, reach = x - mean_forecast(x) - self.means, settings.outlier * self.spreads.max()
+        change = jnp.where(reach > 0, jnp.clip(change, -reach, reach), change)
+        means = running_mean(self.means, self.means + change, self.rows, settings.memory)
+        spreads = running_mean(self.spreads, jnp.abs(change), self.rows, settings.memory)
+        return Offsets(self.rows + 1, means, jnp.where(present, spreads, self.spreads))

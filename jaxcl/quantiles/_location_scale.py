@@ -11,6 +11,8 @@ the mean forecast and the size of its errors. The last factor allows for a scale
 All levels share these few weights, so they need far fewer rows than a regression for each level.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -28,7 +30,7 @@ NARROWEST = 0.3  # The width is at least this share of the scale: a linear fit c
 # If one of the first rows errs this many times less than those before it, they were wild. Chance
 # does that to about three series in a thousand, which lose only those few rows.
 FIRST_ROWS, WILD_START = 5, 1000
-OTHER_FEATURES, DISTANCES = 6, 3  # The features also hold one for each forecast.
+OTHER_FEATURES, DISTANCES, CUES = 6, 3, 5  # The features also hold one for each forecast.
 
 
 def mean_forecast(x: Array) -> Array:
@@ -68,12 +70,13 @@ class Ridge:
 class Estimate:
     """The centre and the width of one row, and the numbers from which they came."""
 
+    mean: Array  # of the forecasts
     centre: Array
     width: Array
     scale: Array
     features: Array
     distances: Array  # of the centre from the latest outcomes, and among the forecasts
-    cues: Array  # by how much each distance exceeds its usual size, and then a one
+    cues: Array  # by how much each distance exceeds its usual size, the centre's height, and a one
 
 
 @container
@@ -92,13 +95,9 @@ class LocationScale:
     @classmethod
     def empty(cls, forecasts: int, dtype: DTypeLike) -> "LocationScale":
         """Return the model of a series that has had no rows."""
-
-        def zeros(*shape: int) -> Array:
-            return jnp.zeros(shape, dtype)
-
-        n, m = forecasts + OTHER_FEATURES, 1 + DISTANCES
-        ridges = Ridge(zeros(2, n), zeros(2, n, n)), Ridge(zeros(m), zeros(m, m))
-        return cls(jnp.int32(0), *ridges, zeros(2), zeros(2), zeros(), zeros(), zeros(DISTANCES))
+        zeros, n = partial(jnp.zeros, dtype=dtype), forecasts + OTHER_FEATURES
+        ridges = Ridge(zeros((2, n)), zeros((2, n, n))), Ridge(zeros(CUES), zeros((CUES, CUES)))
+        return cls(jnp.int32(0), *ridges, *map(zeros, [2, 2, (), (), DISTANCES]))
 
     def reach(self, settings: Settings) -> Array:
         """Return the size of the largest error that is believed in full."""
@@ -109,10 +108,9 @@ class LocationScale:
         reach, size = self.reach(settings), jnp.abs(error)
         return jnp.where((size > reach) & (reach > 0), divide(reach, size), 1)
 
-    def began_wildly(self, x: Array, y: Array) -> Array:
-        """Tell whether this row shows that the first errors, which nothing trims, were wild."""
-        size = jnp.abs(y - mean_forecast(x))
-        return (self.rows < FIRST_ROWS) & (size > 0) & (size < self.scale / WILD_START)
+    def began_wildly(self, error: Array) -> Array:
+        """Tell whether the mean forecast's error shows that the first, untrimmed ones were wild."""
+        return (self.rows < FIRST_ROWS) & (error != 0) & (jnp.abs(error) < self.scale / WILD_START)
 
     def estimate(self, settings: Settings, x: Array) -> Estimate:
         """Find the centre and the width for one row of forecasts."""
@@ -127,15 +125,19 @@ class LocationScale:
         features = jnp.concatenate([x - mean, *others])
         shift = matmul(self.centres.weights.mean(0), features)
 
-        distances = jnp.append(started * jnp.abs(outcomes - shift), disagreement)
-        cues = started * jnp.append(_excess(distances, self.usual_distances, settings.outlier), 1)
+        heights = started * (shift - outcomes)  # of the centre above the latest outcomes
+        distances, usual = jnp.append(jnp.abs(heights), disagreement), self.usual_distances
+        # The height keeps its sign, since a series errs more in its high season, and as it grows.
+        height = divide(heights[1], jnp.maximum(usual[1], distances[1] / settings.outlier))
+        cues = jnp.append(_excess(distances, usual, settings.outlier), jnp.stack([height, 1]))
+        cues *= started
         factor = jnp.maximum(1 + matmul(self.widths.weights, cues), NARROWEST)
         width = scale * factor * (1 + 1 / jnp.maximum(self.rows, 1).astype(x.dtype))
-        return Estimate(mean + shift, width, scale, features, distances, cues)
+        return Estimate(mean, mean + shift, width, scale, features, distances, cues)
 
-    def learn(self, settings: Settings, said: Estimate, x: Array, y: Array) -> "LocationScale":
+    def learn(self, settings: Settings, said: Estimate, y: Array) -> "LocationScale":
         """Learn a row's outcome. With a delay, an earlier model than this one made `said`."""
-        mean, error = mean_forecast(x), y - said.centre
+        mean, error = said.mean, y - said.centre
         unit = jnp.maximum(said.scale, jnp.abs(said.features).max() / LARGEST_FEATURE)
 
         def learn_centre(ridge: Ridge, memory: Array) -> Ridge:

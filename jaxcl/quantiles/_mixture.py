@@ -21,6 +21,9 @@ from jaxcl._core.operations import select
 from jaxcl.quantiles._location_scale import Estimate, LocationScale, running_mean
 from jaxcl.quantiles._settings import Settings
 
+AUTO_WINDOW = 56  # The default's regression has eight weeks of days, as is usual for prices.
+MOST_FORECASTS = 8  # That window cannot fit more, so the regression then has only their mean.
+ROWS_TO_FIT = 3  # With fewer rows for each variable, the regression has no share in the mixture.
 LOGISTIC_SIZE = math.log(4)  # the mean absolute value of the standard logistic distribution
 # At equal losses the odds are two to one on the model, which estimates fewer numbers.
 FIRST_LOG_ODDS = -math.log(2)
@@ -78,22 +81,21 @@ class Mixture:
         arrays = (jnp.zeros(shape, dtype) for shape in [(2, levels), (levels,), ()])
         return cls(LocationScale.empty(forecasts, dtype), *arrays)
 
-    def opinions(
-        self, settings: Settings, levels: Array, x: Array, regression: Array, readiness: Array
-    ) -> Opinions:
+    def opinions(self, settings: Settings, levels: Array, x: Array, regression: Array) -> Opinions:
         """Mix the regression's quantiles for a row of forecasts with the model's."""
         estimate, reach = self.model.estimate(settings, x), self.model.reach(settings)
         model = estimate.centre + estimate.width * noise_quantiles(levels)
         # Forecasts that were nearly equal, and then part, can send the regression anywhere.
         difference = jnp.clip(regression - model, -reach, reach)
+        least = ROWS_TO_FIT * (1 + min(len(x), MOST_FORECASTS))
+        rows = jnp.clip(self.model.rows, least, AUTO_WINDOW).astype(x.dtype)
+        readiness = (rows - least) / (AUTO_WINDOW - least)
         lead = divide(self.losses[0] - self.losses[1], self.losses.sum(0))
         share = readiness * jax.nn.sigmoid(FIRST_LOG_ODDS + settings.sharpness * lead)
         mixed = model + share * difference + estimate.width * self.corrections
         return Opinions(mixed, jnp.stack([model, model + difference]), readiness, estimate)
 
-    def learn(
-        self, settings: Settings, levels: Array, said: Opinions, x: Array, y: Array
-    ) -> "Mixture":
+    def learn(self, settings: Settings, levels: Array, said: Opinions, y: Array) -> "Mixture":
         """Learn a row's outcome. With a delay, an earlier mixture than this one made `said`."""
         losses = self.losses - self.losses / settings.long_memory
         weight = said.readiness * self.model.belief(settings, y - said.estimate.centre)
@@ -105,6 +107,7 @@ class Mixture:
         rate = settings.calibration * divide(width, jnp.maximum(width, usual))
         pull = levels * (y > said.quantiles) - (1 - levels) * (y < said.quantiles)
         density = LOGISTIC_SIZE * levels * (1 - levels)  # It turns coverage into widths.
-        model = self.model.learn(settings, said.estimate, x, y)
+        model = self.model.learn(settings, said.estimate, y)
         taught = Mixture(model, losses, self.corrections + rate * pull / density, usual)
-        return select(self.model.began_wildly(x, y), jax.tree.map(jnp.zeros_like, self), taught)
+        start_again = self.model.began_wildly(y - said.estimate.mean)
+        return select(start_again, jax.tree.map(jnp.zeros_like, self), taught)

@@ -13,7 +13,7 @@ class Settings:
     """The settings of the quantile learner. The defaults need no tuning, and none has a unit.
 
     All but `window` are traced by JAX, so they can be swept with `vmap`. With an integer `window`,
-    only `short_memory` and `memory` are used, and only for missing forecasts.
+    only `short_memory`, `memory` and `outlier` are used, and only for missing forecasts.
 
     Args:
         window: An integer gives exact quantile regression on that many latest rows, with an
@@ -24,7 +24,7 @@ class Settings:
         long_memory: The rows that the slow regression for the centre, the regression for the width
             and the members' losses remember. Default 200.
         centre_penalty: The ridge penalty that keeps the centre near the mean forecast. Default 5.
-        width_penalty: The ridge penalty that keeps the width near the errors' scale. Default 30.
+        width_penalty: The ridge penalty that keeps the width near the errors' scale. Default 60.
         outlier: An error counts as at most this many times the errors' scale, unless there has
             lately been a larger one. Default 6.
         sharpness: How strongly the mixture prefers the member with less pinball loss. With 0 the
@@ -42,7 +42,7 @@ class Settings:
     memory: Number = setting(20.0, number("[1, 1e6]"))
     long_memory: Number = setting(200.0, number("[1, 1e6]"))
     centre_penalty: Number = setting(5.0, number("[0.01, 1e9]"))
-    width_penalty: Number = setting(30.0, number("[0.01, 1e9]"))
+    width_penalty: Number = setting(60.0, number("[0.01, 1e9]"))
     outlier: Number = setting(6.0, number("[1, 1000]"))
     sharpness: Number = setting(16.0, number("[0, 1000]"))
     calibration: Number = setting(0.004, number("[0, 1]"))

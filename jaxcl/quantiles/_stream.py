@@ -10,6 +10,7 @@ Nothing here checks its arguments: `_functions` does that.
 """
 
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +22,10 @@ from jaxcl._core.containers import Flags, container
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.operations import select, varying_like
 from jaxcl._core.streams import flags_of, replicate
-from jaxcl.quantiles._forecaster import AUTO_WINDOW, Forecaster, fitted_levels, regressors
+from jaxcl.quantiles._forecaster import Forecaster, fitted_levels, regressors
 from jaxcl.quantiles._gaps import LARGEST, Offsets
 from jaxcl.quantiles._location_scale import mean_forecast
-from jaxcl.quantiles._mixture import Mixture
+from jaxcl.quantiles._mixture import AUTO_WINDOW, Mixture
 from jaxcl.quantiles._settings import Settings
 
 BLOCK = 256  # Every row's coefficients are held in memory, for at most this many rows at once.
@@ -41,10 +42,7 @@ class Status(Flags):
     OK = 0
     NOT_FINITE = 1, "A row was not learned: its outcome is NaN, or a number in it is beyond 1e30."
     EMPTY = 2, "No row has been learned. Check `valid` and the outcomes."
-    UNSOLVED = (
-        4,
-        "A regression was not solved exactly. Drop a redundant forecast, or use float64.",
-    )
+    UNSOLVED = 4, "A regression was not solved exactly. Drop a redundant forecast, or use float64."
 
 
 @container
@@ -114,14 +112,14 @@ class Run:
 def empty_state(settings: Settings, levels: Array, forecasts: int, delay: int) -> State:
     """Return the state of a series that has had no rows."""
     dtype, auto = levels.dtype, settings.window == "auto"
-    row, zero = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype)
+    row, zero, none = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype), jnp.int32(0)
     no_cost = jnp.zeros_like(regressors(settings, row))
     window = AUTO_WINDOW if auto else int(settings.window)
     regressions = replicate(lp.init(lp.Program(no_cost), window, dtype=dtype), levels.shape)
     mixture = Mixture.empty(forecasts, len(levels), dtype) if auto else None
-    first = Forecaster(regressions.x, jnp.int32(0), zero, zero, mixture)
-    forecasters = replicate(first, (delay + 1,))
-    return State(settings, levels, Offsets(row, row), regressions, forecasters, jnp.int32(0))
+    first = Forecaster(regressions.x, none, zero, zero, mixture)
+    offsets, forecasters = Offsets(none, row, row), replicate(first, (delay + 1,))
+    return State(settings, levels, offsets, regressions, forecasters, none)
 
 
 def run_series(state: State, rows: tuple[Array, Array, Array]) -> Run:
@@ -134,12 +132,9 @@ def run_series(state: State, rows: tuple[Array, Array, Array]) -> Run:
 
 def predict_rows(state: State, X: Array) -> Array:
     """Return the quantiles (rows, levels) of rows, with every outcome that has been given."""
-    newest = _at(state.forecasters, -1)
-
-    def predict(x: Array) -> Array:
-        return newest.predict(state.settings, state.levels, *state.offsets.filled(x))[0]
-
-    return _uncrossed(jax.vmap(predict)(X), state.levels)
+    X, present = jax.vmap(state.offsets.filled)(X)
+    predict = partial(_at(state.forecasters, -1).predict, state.settings, state.levels)
+    return _uncrossed(jax.vmap(predict)(X, ~present.any(1))[0], state.levels)
 
 
 def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State, Array]:
@@ -150,27 +145,23 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
     y = jnp.where(learned, y, 0)
 
     def fill(offsets: Offsets, row: tuple) -> tuple[Offsets, tuple[Array, Array, Array]]:
-        x, learned, earlier_rows = row
+        x, learned = row
         x, present = offsets.filled(x)
-        wobbled = jnp.where(present, x, x + offsets.wobble(earlier_rows))
-        taught = offsets.learn(x, present, earlier_rows, settings.memory)
-        return select(learned & present.any(), taught, offsets), (x, present, wobbled)
+        taught = select(learned & present.any(), offsets.learn(settings, x, present), offsets)
+        return taught, (x, jnp.where(present, x, x + offsets.wobble()), ~present.any())
 
-    earlier_rows = state.rows + jnp.cumsum(learned, dtype=jnp.int32) - learned
-    offsets, filled = lax.scan(fill, state.offsets, (X, learned, earlier_rows))
-    X, present, wobbled = filled
-    regressions = _regress(state, wobbled, y, learned & present.any(1))
+    offsets, (X, wobbled, blank) = lax.scan(fill, state.offsets, (X, learned))
+    regressions = _regress(state, wobbled, y, learned & ~blank)
 
     def predict_then_learn(queue: Forecaster, row: tuple[Array, ...]) -> tuple[Forecaster, Array]:
-        x, present, y, valid, learned, coefficients = row
-        quantiles, said = _at(queue, 0).predict(settings, levels, x, present)
+        x, blank, y, valid, learned, coefficients = row
+        quantiles, said = _at(queue, 0).predict(settings, levels, x, blank)
         newest = _at(queue, -1)
-        taught = newest.learn(settings, levels, said, x, present, y)
-        taught = replace(taught, coefficients=coefficients)
+        taught = replace(newest.learn(settings, levels, said, blank, y), coefficients=coefficients)
         pushed = jax.tree.map(_push, queue, select(learned, taught, newest))
         return select(valid, pushed, queue), jnp.where(valid, quantiles, 0)
 
-    each_row = X, present, y, valid, learned, regressions.snapshots.swapaxes(0, 1)
+    each_row = X, blank, y, valid, learned, regressions.snapshots.swapaxes(0, 1)
     forecasters, quantiles = lax.scan(predict_then_learn, state.forecasters, each_row)
     faults = {Status.NOT_FINITE: valid & ~finite, Status.UNSOLVED: regressions.statuses != 0}
     status = state.status | flags_of(faults)

@@ -1,6 +1,7 @@
 """Series that are hard on a learner, all of one shape so that they share a compiled program."""
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
 STEPS, FORECASTS = 480, 4
@@ -15,8 +16,9 @@ def ordinary(seed=0):
 
 
 def from_the_past(y):
-    means = lfilter(np.ones(12) / 12, 1, y)
-    return np.stack([*(np.roll(y, lag) for lag in (1, 2, 7)), np.roll(means, 1)], 1), y
+    """Forecast by three earlier outcomes and by the last twelve's mean."""
+    past = sliding_window_view(np.r_[np.full(12, y[0]), y[:-1]], 12)
+    return np.c_[past[:, [-1, -2, -7]], past.mean(1)], y
 
 
 def awkward():

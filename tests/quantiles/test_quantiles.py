@@ -22,19 +22,26 @@ from jaxcl.quantiles import Settings, Status
 from jaxcl.quantiles._location_scale import Ridge
 from tests.quantiles.awkward import FORECASTS, STEPS, awkward, ordinary
 
-SERIES, LEVELS = 24, np.arange(1, 10) / 10
+AT_ONCE, LEVELS = 2, np.arange(1, 10) / 10
 both_windows = pytest.mark.parametrize("window", ["auto", 56])
 
 
 def run(series, window="auto", valid=True, state=None):
-    """Simulate up to `SERIES` pairs of forecasts and outcomes. The other series are padding."""
-    X, y = np.zeros((SERIES, STEPS, FORECASTS), "f4"), np.zeros((SERIES, STEPS), "f4")
-    X[: len(series)], y[: len(series)] = zip(*series, strict=True)
-    valid = np.broadcast_to(valid, y.shape) & (np.arange(SERIES) < len(series))[:, None]
+    """Simulate pairs of forecasts and outcomes, `AT_ONCE` at a time."""
+    X, y = (np.array(each, "f4") for each in zip(*series, strict=True))
+    valid, runs = np.broadcast_to(valid, y.shape), []
     if state is None:
-        first = quantiles.init(FORECASTS, LEVELS, Settings(window))
-        state = jax.tree.map(lambda leaf: np.stack([leaf] * SERIES), first)
-    return jax.device_get(quantiles.simulate(X, y, LEVELS, valid=valid, state=state))
+        state = jax.tree.map(lambda leaf: np.stack([leaf] * len(y)), first_state(window))
+    for start in range(0, len(y), AT_ONCE):
+        some = np.arange(start, start + AT_ONCE) % len(y)
+        options = {"valid": valid[some], "state": of_series(state, some)}
+        runs.append(quantiles.simulate(X[some], y[some], LEVELS, **options))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[: len(y)], *runs)
+
+
+@functools.cache
+def first_state(window):
+    return jax.device_get(quantiles.init(FORECASTS, LEVELS, Settings(window)))
 
 
 @functools.cache
@@ -67,7 +74,7 @@ def test_an_integer_window_is_the_regression_that_highs_finds():
         dual = linprog(-y[past], A_eq=A[past].T, b_eq=0 * A[0], bounds=(level - 1, level))
         return -dual.eqlin.marginals @ A[step]
 
-    steps = [11, 55, 56, 57, 240, 241, 300, STEPS - 1]
+    steps = [7, 11, 30, 55, 56, 57, 240, 241, 300, STEPS - 1]
     expected = np.sort([[by_highs(step, level) for level in LEVELS] for step in steps])
     # About one fit in a thousand has two vertices that float32 cannot tell apart by their loss.
     assert np.sum(np.abs(found[steps] - expected) > 2e-3) <= 1
@@ -99,8 +106,24 @@ def test_the_default_nears_the_true_quantiles(noise):
     assert_allclose((y[steady][..., None] <= default[steady]).mean((0, 1)), LEVELS, atol=0.03)
 
 
+def test_the_width_follows_a_season_whose_errors_grow_with_it():
+    size = 100 * np.exp(0.5 * np.sin(np.arange(STEPS) * np.pi / 6))
+    y = size * (1 + 0.05 * np.random.default_rng(0).normal(size=(2, STEPS)))
+    Q = run([(np.tile(size[:, None], FORECASTS), own) for own in y]).quantiles[:, 240:]
+    widths, size = (Q[..., -1] - Q[..., 0]).mean(0), size[240:]
+    assert widths[size > 150].mean() > 1.7 * widths[size < 70].mean()  # The truth is 2.4 times.
+
+
+@both_windows
+def test_no_row_depends_on_its_own_outcome_or_on_later_rows(window):
+    (X, y), step = ordinary(), np.arange(STEPS)
+    other = X * np.where(step > 100, 7, 1)[:, None], y * np.where(step >= 100, 1e4, 1)
+    Q = run([(X, y), other], window).quantiles
+    assert (Q[0] != Q[1]).any(1).argmax() == 101
+
+
 def test_the_first_rows_have_sensible_intervals():
-    series = [ordinary(seed) for seed in range(SERIES)]
+    series = [ordinary(seed) for seed in range(24)]
     Q, y = run(series, valid=np.arange(STEPS) < 112).quantiles, np.stack([y for _, y in series])
     assert 0.72 < coverage(Q[:, 1:12], y[:, 1:12]) < 0.88
     assert crps(Q[:, 1:12], y[:, 1:12]) < 1.5 * crps(Q[:, 100:112], y[:, 100:112])
@@ -110,7 +133,7 @@ def test_the_default_has_no_unit_and_no_origin():
     X, y = ordinary()
     changes = [(1, 0), (1e-25, 0), (1e25, 0), (1, 1000), (3, -150)]
     Q = run([(unit * X + origin, unit * y + origin) for unit, origin in changes]).quantiles
-    for own, (unit, origin) in zip(Q.astype(float), changes, strict=False):
+    for own, (unit, origin) in zip(Q.astype(float), changes, strict=True):
         differences = np.abs((own - origin) / unit - Q[0])
         assert np.quantile(differences, 0.99) < 0.005
         assert differences.max() < 0.1  # where rounding settles a near tie in the regression
@@ -119,7 +142,7 @@ def test_the_default_has_no_unit_and_no_origin():
 @both_windows
 def test_awkward_series_have_finite_ordered_quantiles(window):
     result = run_awkward(window)
-    for name, Q, status in zip(awkward(), result.quantiles, result.status, strict=False):
+    for name, Q, status in zip(awkward(), result.quantiles, result.status, strict=True):
         assert np.isfinite(Q).all(), name
         assert (np.diff(Q) >= 0).all(), name
         assert status == Status.OK, name
@@ -138,7 +161,7 @@ def test_one_wild_number_is_soon_forgotten():
         series.append(ordinary())
         X, y = series[-1]
         (y if in_outcome else X[:, 1])[row] = size
-    Q, y = run(series).quantiles[: len(series), 80:200], series[0][1][80:200]
+    Q, y = run(series).quantiles[:, 80:200], series[0][1][80:200]
     assert_array_less([crps(own, y) / crps(Q[0], y) for own in Q], 1.1)
 
 
@@ -148,17 +171,25 @@ def test_a_biased_forecast_can_go_missing_and_come_back(window):
     X[:, 3] += 100
     gaps = X.copy()
     gaps[100:400, 3] = np.nan
-    whole, gapped = run([(X, y), (gaps, y)], window).quantiles[:2]
+    whole, gapped = run([(X, y), (gaps, y)], window).quantiles
     for rows in (slice(100, 120), slice(120, 400), slice(400, 420)):
         assert crps(gapped[rows], y[rows]) < 1.2 * crps(whole[rows], y[rows])
+
+
+def test_a_wild_forecast_does_not_spoil_a_gap_that_follows_it():
+    X, y = ordinary()
+    X[205:240, 0] = np.nan
+    wild = X.copy()
+    wild[200, 0] *= 100
+    calm, spoiled = run([(X, y), (wild, y)]).quantiles[:, 205:260]
+    assert crps(spoiled, y[205:260]) < 1.1 * crps(calm, y[205:260])
 
 
 @both_windows
 def test_rows_with_no_forecast_follow_the_outcomes_and_leave_the_regression_alone(window):
     X, y = ordinary()
     blank = (np.arange(STEPS) >= 100) & (np.arange(STEPS) < 400)
-    valid = np.ones((SERIES, STEPS), bool)
-    valid[1] = ~blank
+    valid = np.stack([np.ones(STEPS, bool), ~blank])
     Q = run([(np.where(blank[:, None], np.nan, X), y), (X, y)], window, valid).quantiles
     assert 0.7 < coverage(Q[0, blank], y[blank]) < 0.9
     assert_array_equal(Q[0, 400:], Q[1, 400:])
@@ -166,11 +197,11 @@ def test_rows_with_no_forecast_follow_the_outcomes_and_leave_the_regression_alon
 
 @both_windows
 def test_a_row_that_is_not_finite_is_flagged_and_teaches_nothing(window):
-    series, valid = [ordinary() for _ in range(5)], np.ones((SERIES, STEPS), bool)
-    valid[0, 90] = False
+    series, valid = [ordinary() for _ in range(6)], np.ones((6, STEPS), bool)
+    valid[0, 90] = valid[5] = False
     series[1][1][90], series[2][1][90], series[3][0][90, 1] = np.nan, -np.inf, np.inf
     result = run(series, window, valid)
-    assert result.status[:6].tolist() == [0, *[Status.NOT_FINITE] * 3, 0, Status.EMPTY]
+    assert result.status.tolist() == [0, *[Status.NOT_FINITE] * 3, 0, Status.EMPTY]
     assert_array_equal(result.quantiles[1, 90], result.quantiles[4, 90])
     assert np.isfinite(result.quantiles).all()
     for bad in (1, 2, 3):
@@ -194,9 +225,9 @@ def test_cutting_padding_and_saving_change_no_bit(window, tmp_path):
 def test_predict_gives_what_simulate_would(window):
     X, y = ordinary()
     X[200, 2] = np.nan
-    state = of_series(run([(X, y)], window, np.arange(STEPS) < 200).state, 0)
+    result = run([(X, y)] * 2, window, np.arange(STEPS) < [[200], [201]])
+    state, expected = of_series(result.state, 0), result.quantiles[1, 200]
     assert state.rows == 200
-    expected = run([(X, y)], window).quantiles[0, 200]
     assert_allclose(quantiles.predict(state, X[200:201])[0], expected, rtol=1e-6)
 
 
@@ -269,6 +300,6 @@ def test_pinball_is_scikit_learns():
 def test_a_bad_argument_is_named(options, complaint):
     given = {"X": np.ones((2, 3, FORECASTS)), "y": np.ones((2, 3)), "levels": LEVELS} | options
     if "state" in options:
-        given["state"] = quantiles.init(FORECASTS, LEVELS)
+        given["state"] = first_state("auto")
     with pytest.raises(ValueError, match=complaint):
         quantiles.simulate(**given)

@@ -137,7 +137,8 @@ def _with_settings(state: State, settings: Settings | Learner) -> State:
 def _fixed_by_init(state: State) -> Array:
     """Return each user's prior shares and gate thresholds, which a learner reads only to start."""
     learner, users = state.learner, state.status.shape
-    shares = [x.prior_share for kind in (Tableau, Regression) for x in parts_of(learner, kind)]
+    parts: list[Any] = [*parts_of(learner, Tableau), *parts_of(learner, Regression)]
+    shares = [part.prior_share for part in parts]
     numbers = jax.tree.leaves([jnp.zeros(users), shares, parts_of(learner, Gate)])  # never empty
     return jnp.concatenate([each.reshape(*users, -1) for each in numbers], -1)
 

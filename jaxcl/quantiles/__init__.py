@@ -9,8 +9,8 @@ mixture's coverage as it goes.
 """
 
 from jaxcl.quantiles._functions import init, predict, simulate, step
-from jaxcl.quantiles._mixture import pinball
 from jaxcl.quantiles._settings import Settings
 from jaxcl.quantiles._stream import Run, State, Status
+from jaxcl.quantiles.scores import pinball
 
 __all__ = ["Run", "Settings", "State", "Status", "init", "pinball", "predict", "simulate", "step"]

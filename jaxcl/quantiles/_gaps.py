@@ -36,7 +36,7 @@ class Offsets:
         return self.spreads.max() * jnp.sin(frequencies * self.rows)
 
     def learn(self, settings: Settings, x: Array, present: Array) -> "Offsets":
-        """Learn from a filled row. One wild forecast must not spoil the gaps that follow it."""
+        """Learn from a filled row. A wild forecast is trimmed, or it would spoil later gaps."""
         change, reach = x - mean_forecast(x) - self.means, settings.outlier * self.spreads.max()
         change = jnp.where(reach > 0, jnp.clip(change, -reach, reach), change)
         means = running_mean(self.means, self.means + change, self.rows, settings.memory)

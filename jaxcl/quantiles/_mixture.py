@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from jaxcl._core.arrays import Tensor, divide, namespace
+from jaxcl._core.arrays import divide
 from jaxcl._core.containers import container
 from jaxcl._core.operations import select
 from jaxcl.quantiles._location_scale import Estimate, LocationScale, running_mean
 from jaxcl.quantiles._settings import Settings
+from jaxcl.quantiles.scores import pinball
 
 AUTO_WINDOW = 56  # The default's regression has eight weeks of days, as is usual for prices.
 MOST_FORECASTS = 8  # That window cannot fit more, so the regression then has only their mean.
@@ -27,28 +28,6 @@ ROWS_TO_FIT = 3  # With fewer rows for each variable, the regression has no shar
 LOGISTIC_SIZE = math.log(4)  # the mean absolute value of the standard logistic distribution
 # At equal losses the odds are two to one on the model, which estimates fewer numbers.
 FIRST_LOG_ODDS = -math.log(2)
-
-
-def pinball(quantiles: Tensor, y: Tensor, levels: Tensor) -> Tensor:
-    """Return each quantile's pinball loss, which the true quantile makes least on average.
-
-    Twice its mean over evenly spaced levels approximates the CRPS. NumPy arrays give a NumPy array.
-
-    Args:
-        quantiles: The predictions (..., levels).
-        y: The outcomes (...).
-        levels: The levels (levels,).
-
-    Returns:
-        The losses (..., levels), in the unit of the outcomes.
-
-    Example:
-        >>> pinball([8.0, 10.0, 12.0], 11.0, [0.25, 0.5, 0.75])
-        array([0.75, 0.5 , 0.25])
-    """
-    xp = namespace(quantiles, y, levels)
-    miss = xp.asarray(y)[..., None] - xp.asarray(quantiles)
-    return miss * (xp.broadcast_to(xp.asarray(levels), miss.shape) - (miss < 0))
 
 
 def noise_quantiles(levels: Array) -> Array:

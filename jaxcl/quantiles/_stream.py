@@ -112,14 +112,14 @@ class Run:
 def empty_state(settings: Settings, levels: Array, forecasts: int, delay: int) -> State:
     """Return the state of a series that has had no rows."""
     dtype, auto = levels.dtype, settings.window == "auto"
-    row, zero, none = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype), jnp.int32(0)
+    row, zero = jnp.zeros(forecasts, dtype), jnp.zeros((), dtype)
     no_cost = jnp.zeros_like(regressors(settings, row))
     window = AUTO_WINDOW if auto else int(settings.window)
     regressions = replicate(lp.init(lp.Program(no_cost), window, dtype=dtype), levels.shape)
     mixture = Mixture.empty(forecasts, len(levels), dtype) if auto else None
-    first = Forecaster(regressions.x, none, zero, zero, mixture)
-    offsets, forecasters = Offsets(none, row, row), replicate(first, (delay + 1,))
-    return State(settings, levels, offsets, regressions, forecasters, none)
+    first = Forecaster(regressions.x, jnp.int32(0), zero, zero, mixture)
+    offsets, forecasters = Offsets(jnp.int32(0), row, row), replicate(first, (delay + 1,))
+    return State(settings, levels, offsets, regressions, forecasters, jnp.int32(0))
 
 
 def run_series(state: State, rows: tuple[Array, Array, Array]) -> Run:

@@ -35,7 +35,7 @@ def update(method: Method) -> Method:
 
     @functools.wraps(method)
     def locked(self: Any, *arguments: Any, **options: Any) -> Any:
-        with _locks.setdefault(self, threading.RLock()), without_mesh():
+        with _locks.get(self) or _locks.setdefault(self, threading.RLock()), without_mesh():
             return method(self, *arguments, **options)
 
     return cast(Method, locked)

@@ -217,7 +217,7 @@ class OnlineClassifier(RiverClassifier):
     def predict_one(self, x: Mapping[Any, Any]) -> Id:
         """Return the label of one row, given as a dict, or None if nothing has been learned."""
         logits = self._logits_of_one(x)
-        return max(logits, key=logits.__getitem__, default=None)
+        return max(logits, key=logits.__getitem__) if logits else None
 
     def predict_proba_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
         """Return each label's probability for one row, given as a dict.

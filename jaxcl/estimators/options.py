@@ -95,7 +95,7 @@ def checked_options(
 def _objects_in(values: Iterable[Any]) -> list[Any]:
     """List these values and all that they hold, since users may edit a dict or a list in place."""
     objects = list(values)
-    for value in [x for x in objects if type(x) not in SCALARS]:
+    for value in () if SCALARS.issuperset(map(type, objects)) else objects.copy():
         if isinstance(value, Mapping):
             objects += [*value, *_objects_in(value.values())]
         elif isinstance(value, list | set | np.ndarray):

@@ -127,11 +127,10 @@ class ColumnSums:
 
     def extended(self, X: np.ndarray) -> Self:
         """Return the sums with more rows, which may have more columns. NaN is left out."""
-        is_one = X.shape == (1, len(self.sums))  # One row cannot afford many calls of NumPy.
-        if is_one and all(map(operator.le, map(abs, X.tolist()[0]), self._usual_sizes)):
-            squares = np.square(X, dtype=float)
-            powers = np.concatenate([X**0, X, squares, squares * X])
-            return quick_replace(self, sums=self.sums + powers.T)
+        # For a single row, each call of NumPy costs more than Python's arithmetic does.
+        row = X.tolist()[0] if X.shape == (1, len(self.sums)) else None
+        if row and all(map(operator.le, map(abs, row), self._usual_sizes)):
+            return quick_replace(self, sums=self.sums + [(1, x, x * x, x * x * x) for x in row])
         sums, extremes = (padded(each, X.shape[1]).copy() for each in (self.sums, self.extremes))
         for start in range(0, len(X), ROWS_AT_ONCE):
             values = np.hstack([extremes, np.ascontiguousarray(X[start:][:ROWS_AT_ONCE].T)])

@@ -175,3 +175,12 @@ def test_the_smaller_published_programs(way, tolerance, data_folder):
     assert len(small) == 9
     assert_array_equal(done.status, programs.statuses(optima))
     assert programs.errors(batch, optima, done.x, done.objective).max() < tolerance
+
+
+def test_an_infeasible_program_is_not_solved_by_rounding_huge_terms(data_folder):
+    """Far from the origin klein1 is nearly feasible. The order of its rows decides the path."""
+    program, random = programs.published(data_folder)["klein1"][0], np.random.default_rng(0)
+    empty = programs.without_rows(program.cost, program.lower, program.upper)
+    orders = (random.permutation(len(program.b)) for _ in range(40))
+    batch = programs.stack(empty.with_rows(*(x[order] for x in program[1:5])) for order in orders)
+    assert set(solve(batch).status.tolist()) <= {lp.Status.INFEASIBLE, lp.Status.INACCURATE}

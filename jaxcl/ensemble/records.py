@@ -150,7 +150,7 @@ def _wake(learner: Learner, record: Record, start: Record) -> Any:
         def hinges(agreement: Array) -> Any:
             return new.prior.hinges(agreement, margin, jnp.ones(len(agreement)))
 
-        state = new.restored(hinges(record["window"]), record["entered"], basis, weights)
+        state = new.with_window(hinges(record["window"]), record["entered"], basis, weights)
         queue = new.queue and replace(
             new.queue, rows=hinges(record["queue"]), length=record["queued"]
         )

@@ -34,6 +34,6 @@ def _one_user(method: str, old: dict[str, Any]) -> ist.State:
     place, values = old["tableau"]["place"], old["tableau"]["values"]
     basis = jnp.where(place < 0, 0, jnp.where(values[place] < 0, -1, 1)).astype(jnp.int8)
     state = replace(state, prior=prior, seen=old["seen"], status=old["status"])
-    state = state.restored(hinges(old["window"]), old["entered"], basis, weights)
+    state = state.with_window(hinges(old["window"]), old["entered"], basis, weights)
     queue = state.queue and replace(state.queue, rows=hinges(queue["rows"]), length=queue["length"])
     return replace(state, program=state.program.expanded(), queue=queue)

@@ -125,7 +125,8 @@ def _kind_of_node(cls: Any) -> str:
 
 def _describe(tensor: np.ndarray) -> dict[str, Any]:
     finite = bool(np.isfinite(extremes(tensor)).all())
-    return {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
+    described = {"dtype": tensor.dtype.name, "shape": list(tensor.shape), "finite": finite}
+    return described if finite else described | {"nan": bool(np.isnan(extremes(tensor)).any())}
 
 
 def take_tensor(node: Node, tensors: Tensors) -> np.ndarray:

@@ -136,7 +136,7 @@ class State:
         """Return the side of each weight, of each slot and of the weights' sum; 0 if non-basic."""
         return self.program.basis().sides[self._order()]
 
-    def restored(self, window: lp.Rows, entered: Array, basis: Array, weights: Array) -> Self:
+    def with_window(self, window: lp.Rows, entered: Array, basis: Array, weights: Array) -> Self:
         """Return a compact state with this window of `hinges`, this `basis()` and these weights."""
         filled = jnp.arange(self.size) < entered
 

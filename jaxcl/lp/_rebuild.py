@@ -95,7 +95,8 @@ def _eliminate(slack: Tableau, sides: Array, lockstep: bool) -> Tableau:
     def if_tight(row: Array, tableau: Tableau) -> Tableau:
         return when(take(tight, row), lambda old: one_pivot(old, row), tableau)
 
-    return lax.fori_loop(*jnp.int32([0, tight.size]), if_tight, varying_like(slack, slack, sides))
+    start = varying_like(slack, slack, sides)
+    return lax.fori_loop(jnp.int32(0), jnp.int32(tight.size), if_tight, start)
 
 
 def _refine(tableau: Tableau, rows: Rows, sides: Array) -> Tableau:

@@ -188,6 +188,7 @@ def _solve(program: Program, basis: Basis | None, plan: Plan, bounds_are_signs: 
     batch, variables = program.cost.shape[:-1], program.cost.shape[-1]
     plan = replace(plan, history=True, typical_pivots=variables)
 
+    assert program.rows is not None
     solver: Any = functools.partial(_solve_one, plan, bounds_are_signs)
     solver = functools.partial(fused, solver, 3 * variables + program.rows.b.shape[-1])
     for _ in batch:

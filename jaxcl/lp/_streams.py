@@ -167,8 +167,8 @@ def _with_program(state: State, new: State) -> State:
         )
         pairs = zip(jax.tree.leaves(old), jax.tree.leaves(state), strict=True)
         changed = jnp.stack([(a != b).any() for a, b in pairs if a is not b]).any()
-        flags = {"stale": old.stale | changed, "unsolved": old.unsolved | changed}
-        return replace(state, status=old.status | new.status, **flags)
+        stale, unsolved = old.stale | changed, old.unsolved | changed
+        return replace(state, status=old.status | new.status, stale=stale, unsolved=unsolved)
 
     return jax.vmap(one)(state if state.status.ndim else replicate(state, new.status.shape), new)
 
@@ -187,8 +187,10 @@ def _run_stream(state: State, stream: tuple[Rows, Array], plan: Plan) -> Run:
         statuses |= flag(
             index >= jnp.where(flags & fault, index, flags.size).min(initial=flags.size), fault
         )
-    results = state.reported((state.x, state.optimum(), steps.score, steps.x))
-    return Run(*results, steps.pivots, statuses, state.status, state)
+    x, objective, scores, snapshots = state.reported(
+        (state.x, state.optimum(), steps.score, steps.x)
+    )
+    return Run(x, objective, scores, snapshots, steps.pivots, statuses, state.status, state)
 
 
 @first_state

@@ -192,7 +192,8 @@ def pivot_on(
     reduced = jnp.where(in_column, -pivot.kink.variable.slope(pivot.kink.value), step.reduced)
     reduced -= (take(step.reduced, column) + slope) * pivot.ratios
     steepest = larger(step.steepest, jnp.abs(slope))
-    prices = {"reduced": reduced, "steepest": steepest, "norms": _norms_after(tableau, pivot)}
+    norms = _norms_after(tableau, pivot)
+    prices: dict[str, Any] = {"reduced": reduced, "steepest": steepest, "norms": norms}
     return when(goes, lambda old: replace(move(old), **prices).reprice_if_uneven(), tableau), goes
 
 

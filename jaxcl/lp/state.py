@@ -67,7 +67,7 @@ class State:
         crossed = (lower > upper) | (lower == jnp.inf) | (upper == -jnp.inf)
         status = flag(~finite.all(), Status.NOT_FINITE) | flag(crossed.any(), Status.CROSSED_BOUNDS)
         status |= jnp.bitwise_or.reduce(flags)
-        empty = 0, -infinite, infinite, Rows(0, 0, 0, 0)
+        empty: Any = 0, -infinite, infinite, Rows(0, 0, 0, 0)
         cost, lower, upper, rows = select(status == 0, (cost, lower, upper, rows), empty)
 
         sides = [(program.lower, lower, (jnp.inf, 0)), (program.upper, upper, (0, jnp.inf))]
@@ -81,10 +81,10 @@ class State:
             return jnp.concatenate([*leaves, empty]).T
 
         basis = Basis((jnp.arange(cost.size + slots) >= cost.size).astype(jnp.int8))
-        program_fields = cost, lower, upper, jax.tree.map(in_slots, *parts, rows)
-        flags = status == 0, jnp.bool(True), jnp.bool(True)
-        start = jnp.zeros_like(cost), status, jnp.int32(0), *program_fields
-        return cls(*start, basis, Units.none(cost), None, *flags, window, bounds, fixed)
+        given: tuple[Any, Any, Any, Any] = cost, lower, upper, jax.tree.map(in_slots, *parts, rows)
+        start = jnp.zeros_like(cost), status, jnp.int32(0)
+        marks = status == 0, jnp.bool(True), jnp.bool(True)  # sound, stale and unsolved
+        return cls(*start, *given, basis, Units.none(cost), None, *marks, window, bounds, fixed)
 
     @property
     def is_compact(self) -> bool:

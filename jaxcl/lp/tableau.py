@@ -20,7 +20,7 @@ side to lie on, and holds exactly zero.
 
 import functools
 from dataclasses import replace
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -283,7 +283,7 @@ class Tableau:
             return when(wanted, write, self, lockstep=True)
         old, slope = take(self.edges, row, axis=1), residual.slope(value)
         old_slope = self.basic.at(row).slope(take(self.values, row))
-        prices = {
+        prices: dict[str, Any] = {
             "norms": larger(self.norms + new**2 - old**2, 1),
             "reduced": self.reduced + slope * new - old_slope * old,
             "steepest": larger(self.steepest, jnp.abs(slope)),

@@ -111,7 +111,7 @@ def test_the_width_follows_a_season_whose_errors_grow_with_it():
     y = size * (1 + 0.05 * np.random.default_rng(0).normal(size=(2, STEPS)))
     Q = run([(np.tile(size[:, None], FORECASTS), own) for own in y]).quantiles[:, 240:]
     widths, size = (Q[..., -1] - Q[..., 0]).mean(0), size[240:]
-    assert widths[size > 150].mean() > 1.7 * widths[size < 70].mean()  # The truth is 2.4 times.
+    assert widths[size > 150].mean() > 1.7 * widths[size < 70].mean()  # The truth is 2.5 times.
 
 
 @both_windows

@@ -53,7 +53,7 @@ class Forecaster:
     ) -> tuple[Array, Opinions | None]:
         """Return the quantiles of a filled row, which may cross, and the mixture's opinions."""
         regression = mean_forecast(x) + matmul(self.coefficients, regressors(settings, x))
-        said = self.mixture and self.mixture.opinions(settings, levels, x, regression)
+        said = self.mixture.opinions(settings, levels, x, regression) if self.mixture else None
         guess = self.outcome_mean + self.outcome_spread * noise_quantiles(levels)
         return jnp.where(blank, guess, said.quantiles if said else regression), said
 

@@ -150,7 +150,8 @@ def _learn_block(state: State, rows: tuple[Array, Array, Array]) -> tuple[State,
         taught = select(learned & present.any(), offsets.learn(settings, x, present), offsets)
         return taught, (x, jnp.where(present, x, x + offsets.wobble()), ~present.any())
 
-    offsets, (X, wobbled, blank) = lax.scan(fill, state.offsets, (X, learned))
+    offsets, filled = lax.scan(fill, state.offsets, (X, learned))
+    X, wobbled, blank = filled
     regressions = _regress(state, wobbled, y, learned & ~blank)
 
     def predict_then_learn(queue: Forecaster, row: tuple[Array, ...]) -> tuple[Forecaster, Array]:

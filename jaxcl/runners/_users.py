@@ -131,7 +131,8 @@ def _simulate_one(rows: Any, options: dict[str, Any]) -> UserResults:
     run: Any
     error: Any  # Here the results are JAX's arrays.
     if isinstance(rows, lp.Rows):
-        run = lp.simulate(**{"program": None} | options, rows=rows)
+        require("program" in options, "for lp.Rows, give the program and the window")
+        run = lp.simulate(rows=rows, **options)
         excess = run.scores - rows.b
         costs = jnp.where(excess > 0, rows.above, -rows.below) * excess
         error = costs.sum(where=excess != 0) / costs.size  # An infinite slope times zero is NaN.

@@ -1,5 +1,6 @@
 """One user's way through a stream: the check of each row, the gate, and the linear program."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcl import lp
+from jaxcl._core.batching import fused
 from jaxcl._core.containers import container
-from jaxcl._core.loops import scan_in_pieces
+from jaxcl._core.loops import maximum, scan_in_pieces
 from jaxcl._core.operations import matmul
 from jaxcl._core.streams import flags_of
 from jaxcl.ist._state import GateQueue, State, Status
@@ -55,7 +57,12 @@ def follow(
     # A skipped row's NaN must not reach the derivatives.
     agreement = jnp.where(usable[:, None], agreement, jnp.zeros((), agreement.dtype))
     rows = state.prior.hinges(agreement, jnp.where(usable, margin, 0), jnp.where(usable, weight, 0))
-    after, (scores, pivots, free) = (_gated if state.queue else _ungated)(plan, state, rows, usable)
+    if state.queue is None or usable.size == 0:
+        after, (scores, pivots, free) = _ungated(plan, state, rows, usable)
+    else:
+        longest = state.weights.size + state.program.rows.b.size + state.queue.rows.b.size
+        gated = functools.partial(_gated, plan)
+        after, (scores, pivots, free) = fused(gated, longest, state, rows, usable)
     if plan.history:
         scores = state.prior.score(agreement) + (1 - state.prior.share) * scores
     weights = None if free is None else jax.vmap(state.prior.blend)(free)
@@ -105,15 +112,13 @@ def _gated(plan: Method, state: State, rows: lp.Rows, usable: Array) -> tuple[St
         queue = replace(queue, length=jnp.where(ends.any(), 0, queue.length))
         queue = _queued(queue, after, rows, usable & late)
 
-        def free(is_after: Array) -> Array:
-            return jnp.where(is_after[:, None], after.x[None], before.x[None])
-
-        scores = (rows.a * free(late)).sum(1) if plan.history else None
+        free = jnp.where(ended[:, None], after.x[None], before.x[None])
+        scores = jnp.where(late, matmul(rows.a, after.x), matmul(rows.a, before.x))
         pivots = ends * records.pivots.sum(dtype=jnp.int32) if plan.history else None
         state = replace(
             state, program=after, queue=queue, seen=state.seen + usable.sum(dtype=jnp.int32)
         )
-        return state, (scores, pivots, free(ended) if every else None)
+        return state, (scores if plan.history else None, pivots, free if every else None)
 
     state = replace(state, program=state.program.expanded())
     state, (scores, pivots, free) = scan_in_pieces(piece, state, (rows, usable), batch)
@@ -125,12 +130,15 @@ def _queued(queue: Any, program: lp.State, rows: lp.Rows, usable: Array) -> Gate
     program, a = lax.stop_gradient((program, rows.a.astype(program.x.dtype)))
     losses = program.rows.below[1:] * jnp.maximum(-program.residuals()[1:], 0)
     mean_loss = losses.sum() / jnp.clip(program.entered, 1, program.window).astype(a.dtype)
-    rounding = tolerances(a).gain * jnp.abs(a).max(1)
+    rounding = tolerances(a).gain * maximum(jnp.abs(a).T)
     unfitted = usable & (rows.below * (rows.b - matmul(a, program.x) - rounding) > mean_loss)
-    slots = jnp.where(unfitted, queue.length + jnp.cumsum(unfitted) - 1, queue.rows.b.size)
+    # A kernel cannot scatter, so each slot looks for the row that goes there.
+    places = jnp.where(unfitted, queue.length + jnp.cumsum(unfitted) - 1, -1)
+    goes = jnp.arange(queue.rows.b.size)[:, None] == places[None]
 
     def write(kept: Array, new: Array) -> Array:
-        return kept.at[slots].set(new.astype(kept.dtype), mode="drop")
+        chosen = jnp.take(new, goes.argmax(1), axis=0, mode="clip").astype(kept.dtype)
+        return jnp.where(jnp.expand_dims(goes.any(1), range(1, kept.ndim)), chosen, kept)
 
     length = queue.length + unfitted.sum(dtype=jnp.int32)
     return replace(queue, rows=jax.tree.map(write, queue.rows, rows), length=length)

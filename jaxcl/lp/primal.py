@@ -166,7 +166,9 @@ def pivot_on(
     # A forced column's row is about to be deleted, so its own finite slopes do not count.
     own = jnp.where(forced, jnp.finfo(entering.left.dtype).tiny, 1)
     up, down = _gains(take(tableau.reduced, column), own * entering.left, own * entering.right)
-    direction = jnp.where(down > up, -1, 1).astype(up.dtype)
+    # On level ground it rises, whatever rounding error the updates have left in the prices.
+    falls = down > (up if plan.lockstep else up + flat * tableau.steepest)
+    direction = jnp.where(falls, -1, 1).astype(up.dtype)
     edge, backwards = take(tableau.edges, column), jnp.where(forced, BACKWARDS, jnp.inf)
     ranks = loops.ranks(steps_to_kinks(tableau.values, direction * edge, backwards))
     kinks = Kink(jnp.arange(edge.size, dtype=jnp.int32), tableau.basic, tableau.values, edge)

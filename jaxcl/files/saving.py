@@ -28,6 +28,7 @@ CONTAINERS = {
     "oscl.Fit": True,
     "oscl.Classifier": True,
     "lp.State": True,
+    "lp.Basis": True,
     "ist.State": True,
     "ensemble.State": True,
     "ensemble.Settings": True,
@@ -45,8 +46,8 @@ def save(model: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -
 
     Args:
         model: An estimator, a `stats.Cells`, a `rules.Rule`, a `feature_map_`, a learner's
-            `State`, the `Settings` of `ensemble`, `online` or `quantiles`, or an `oscl.Problem`,
-            `Fit` or `Classifier`. These containers may have leading axes, as from `vmap`.
+            `State`, the `Settings` of `ensemble`, `online` or `quantiles`, an `lp.Basis`, or an
+            `oscl.Problem`, `Fit` or `Classifier`. These containers may have leading axes.
         path: Where to write.
         overwrite: Whether to replace whatever is there. By default, saving refuses to replace a
             file that is no model, or one that has changed since this model was read from it or

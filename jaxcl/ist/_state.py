@@ -141,9 +141,8 @@ class State:
         filled = jnp.arange(self.size) < entered
 
         def write(stored: Array, new: Array) -> Array:
-            return stored.at[..., 1 : 1 + self.size].set(
-                jnp.where(jnp.broadcast_to(filled, new.T.shape), new.T, 0)
-            )
+            new = jnp.where(jnp.broadcast_to(filled, new.T.shape), new.T, 0)
+            return stored.at[..., 1 : 1 + self.size].set(new)
 
         # This runs inside one kernel, which cannot hold a scatter to many places.
         sides, order = self.program.basis().sides, np.argsort(self._order())
@@ -177,18 +176,15 @@ def new_state(prior: Array, share: ArrayLike, gate: Gate | None, window: int, me
     fixed = Prior(jnp.copy(start), jnp.where(usable, share, 0))  # Donation needs two arrays.
     queue = None
     if gate is not None:
-        queued = lp.Rows(
-            jnp.zeros((gate.batch, experts), dtype), *jnp.zeros((3, gate.batch), dtype)
-        )
-        queue = GateQueue(queued, zero, jnp.asarray(gate.threshold, dtype))
+        a, numbers = jnp.zeros((gate.batch, experts), dtype), jnp.zeros((3, gate.batch), dtype)
+        queue = GateQueue(lp.Rows(a, *numbers), zero, jnp.asarray(gate.threshold, dtype))
 
     zeros, one = jnp.zeros_like(start), jnp.ones(1, dtype)
     sum_is_one = lp.Rows(zeros[None] + 1, one, jnp.inf * one, jnp.inf * one)
     program = lp.State.of(lp.Program(zeros, sum_is_one, zeros), window, bounds_are_signs=True)
     # The weights need no scaling. The first vertex has all the weight on the first expert.
     first = lp.Basis(program.tableau.sides.at[0].set(1).at[experts].set(0))
-    program = replace(
-        program, x=jnp.copy(start), tableau=first, units=None, unsolved=jnp.bool(False)
-    )
+    program = replace(program, tableau=first, units=None)
+    program = replace(program, x=jnp.copy(start), unsolved=jnp.bool(False))
     state = State(program.expanded(), zero, start, fixed, queue, zero, method)
     return state.flag(~usable, Status.BAD_PRIOR)

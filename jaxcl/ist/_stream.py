@@ -95,6 +95,7 @@ def _gated(plan: Method, state: State, rows: lp.Rows, usable: Array) -> tuple[St
     """Do as `_ungated`, but learn only the unfitted rows of batches that have enough of them."""
     assert state.queue is not None
     batch, every = state.queue.rows.b.size, plan.snapshots_every
+    without_snapshots = replace(plan, snapshots_every=None)
 
     def piece(state: State, stream: tuple[lp.Rows, Array]) -> tuple[State, Any]:
         """Take as many rows as a batch has. So at most one batch ends among them."""
@@ -103,21 +104,17 @@ def _gated(plan: Method, state: State, rows: lp.Rows, usable: Array) -> tuple[St
         ended = jnp.cumsum(ends) > 0
         late = ended & ~ends
         queue = _queued(state.queue, before, rows, usable & ~late)
-        learned = (
-            ends.any() & (queue.length >= queue.threshold) & (jnp.arange(batch) < queue.length)
-        )
-        after, records = gradient.follow(
-            replace(plan, snapshots_every=None), before, queue.rows, learned
-        )
+        enough = ends.any() & (queue.length >= queue.threshold)
+        learned = enough & (jnp.arange(batch) < queue.length)
+        after, records = gradient.follow(without_snapshots, before, queue.rows, learned)
         queue = replace(queue, length=jnp.where(ends.any(), 0, queue.length))
         queue = _queued(queue, after, rows, usable & late)
 
         free = jnp.where(ended[:, None], after.x[None], before.x[None])
         scores = jnp.where(late, matmul(rows.a, after.x), matmul(rows.a, before.x))
         pivots = ends * records.pivots.sum(dtype=jnp.int32) if plan.history else None
-        state = replace(
-            state, program=after, queue=queue, seen=state.seen + usable.sum(dtype=jnp.int32)
-        )
+        seen = state.seen + usable.sum(dtype=jnp.int32)
+        state = replace(state, program=after, queue=queue, seen=seen)
         return state, (scores if plan.history else None, pivots, free if every else None)
 
     state = replace(state, program=state.program.expanded())

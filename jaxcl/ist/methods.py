@@ -6,6 +6,7 @@ pivot picks a variable that lies on the wrong side. That variable leaves the bas
 residual and that costs less, is assigned the other side.
 """
 
+from dataclasses import replace
 from typing import Any, Self
 
 import jax
@@ -39,9 +40,8 @@ class Method(Plan):
         """Return a method's plan. Long steps save IST no pivots, and a budget needs no check."""
         (whole(1) | NONE).check("weights_every", every)
         dual, greatest = name in ("dual", "published"), name in ("primal-greatest", "published")
-        return cls(
-            max_pivots, False, max_pivots is None, history, every, dual=dual, greatest=greatest
-        )
+        plan = cls(max_pivots, long_steps=False, checks=max_pivots is None, history=history)
+        return replace(plan, snapshots_every=every, dual=dual, greatest=greatest)
 
     @property
     def whole_rows(self) -> bool:
@@ -68,10 +68,8 @@ class Method(Plan):
         """Give a basic residual a new row if that is `wanted`. Return also the pivots made."""
         if not self.dual:
             return super().enter(tableau, wanted, residual, a, b)
-        start = tableau, jnp.int32(0)
-        return when(
-            wanted, lambda old: self._slide(old[0], residual, a, b), start, lockstep=self.lockstep
-        )
+        slide, start = lambda old: self._slide(old[0], residual, a, b), (tableau, jnp.int32(0))
+        return when(wanted, slide, start, lockstep=self.lockstep)
 
     def _slide(
         self, tableau: Tableau, residual: Variables, a: Array, b: Array
@@ -87,9 +85,8 @@ class Method(Plan):
         def unfinished(walk: DualWalk) -> Array:
             return ~loops.every(_violation(walk[0], walk[1]) == 0) & (walk[2] < most)
 
-        sides = jnp.where(
-            tableau.basic.number == residual.number, 1, tableau.basic.allowed(tableau.sides())
-        )
+        is_new = tableau.basic.number == residual.number
+        sides = jnp.where(is_new, 1, tableau.basic.allowed(tableau.sides()))
         start = tableau, sides, deleted.pivots
         tableau, sides, pivots = loops.repeat(self._dual_pivot, start, unfinished)
         tableau = tableau.break_ties(sides, jnp.abs(tableau.values) < tolerances(b).zero)
@@ -98,10 +95,8 @@ class Method(Plan):
     def _dual_pivot(self, walk: DualWalk) -> DualWalk:
         """Repair the violated variable with the most merit, by a pivot or by flipping its side."""
         tableau, sides, pivots = walk
-        reduced, violation = (
-            matmul(tableau.edges, tableau.basic.slope(sides)),
-            _violation(tableau, sides),
-        )
+        reduced = matmul(tableau.edges, tableau.basic.slope(sides))
+        violation = _violation(tableau, sides)
         flip_price = tableau.basic.right - tableau.basic.left
 
         def prices(lift: Array) -> Array:
@@ -123,9 +118,8 @@ class Method(Plan):
         column, price = loops.smallest(prices(lift))
         enters, kink = price < take(flip_price, row), tableau.kink(row, take(along_row, column))
         pivot = tableau.pivot_at(column, kink)
-        side = jnp.where(
-            enters, jnp.sign(take(lift, column)), kink.variable.allowed(-take(sides, row))
-        )
+        flipped = kink.variable.allowed(-take(sides, row))
+        side = jnp.where(enters, jnp.sign(take(lift, column)), flipped)
         tableau = when(enters, lambda old: old.exchange(pivot), tableau)
         return tableau, loops.put(sides, row, side), pivots + 1
 

@@ -108,13 +108,12 @@ def _pivot(progress: Progress, forcing: Array, budget: Array, plan: Plan) -> tup
         fresh = (progress.retries > 0) | (progress.position < 0)
         flat = jnp.where(fresh, flat / KEENER, flat).astype(state.x.dtype)
     if plan.whole_rows:
-        walk = optimize(tableau, budget, plan, NO_COLUMN, plan.max_pivots, flat)
+        walk = optimize(tableau, budget, plan, unrolled=plan.max_pivots, flat=flat)
         downhill = walk.pivots
     else:
         oldest = take(tableau.place, tableau.columns + _oldest_slot(state))
-        walk = optimize(
-            tableau, budget + forcing, plan, jnp.where(forcing, oldest, NO_COLUMN), 1, flat
-        )
+        forced = jnp.where(forcing, oldest, NO_COLUMN)
+        walk = optimize(tableau, budget + forcing, plan, forced, unrolled=1, flat=flat)
         downhill = ~forcing * walk.pivots
     progress = replace(progress, state=replace(state, tableau=walk.tableau))
     return _counted(progress, downhill, walk.pivots, plan), walk.column
@@ -142,10 +141,8 @@ def _finish(progress: Progress, column: Array, plan: Plan) -> Progress:
     doubtful = (status != 0) & (status != Status.PIVOT_LIMIT) & ~confirmed
     again = doubtful & (progress.retries < RETRIES)
     status = jnp.where(again, state.status, state.status & ~VERDICTS | status)
-    state, retries = (
-        replace(state, status=status, stale=again | due),
-        again * (progress.retries + 1),
-    )
+    state = replace(state, status=status, stale=again | due)
+    retries = again * (progress.retries + 1)
     return replace(progress, state=state, waiting=~again, retries=retries, moved=jnp.bool(False))
 
 
@@ -162,7 +159,6 @@ def _verdict(progress: Progress, column: Array, plan: Plan) -> Array:
     # Stale units can hide the gain of an unused variable, and then nothing moves.
     unused = state.units is not None and ~every(state.x != 0)
     unproved = (status == 0) & (progress.moved | rebuilt | unused)
-    fine = when(
-        unproved, lambda _: is_accurate(state, rebuilt), jnp.bool(True), lockstep=plan.lockstep
-    )
+    prove, yes = lambda _: is_accurate(state, rebuilt), jnp.bool(True)
+    fine = when(unproved, prove, yes, lockstep=plan.lockstep)
     return status | flag(~fine | endless & infeasible, Status.INACCURATE)

@@ -76,7 +76,7 @@ class Program:
     upper: Any = math.inf
 
     def __post_init__(self) -> None:
-        # Under `jit` an infinite bound would be traced, and would take rows of the tableau.
+        # No bound is kept as None. Under `jit` infinity would be traced, and would take up rows.
         for name, absent in [("lower", -math.inf), ("upper", math.inf)]:
             if isinstance(bound := getattr(self, name), float) and bound == absent:
                 object.__setattr__(self, name, None)
@@ -86,34 +86,32 @@ def as_array(name: str, values: Any) -> Array:
     """Turn the argument called `name` into an array. JAX would wrap large integers to 32 bits."""
     if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(values)):
         return jnp.asarray(values)
-    array = np.asarray(values)
-    complaint = f"{name} must be a dense array of numbers, not {type(values).__name__}"
-    require(array.dtype.kind in "biuf", complaint)
     if isinstance(values, int | float):  # It takes the precision of the other arguments.
         return jnp.asarray(float(values))
-    return jnp.asarray(
-        array if array.dtype.kind == "f" or array.itemsize <= 2 else array.astype(float)
-    )
+    complaint = f"{name} must be a dense array of numbers, not this {type(values).__name__}"
+    try:
+        array = np.asarray(values)  # A frame with columns of several types gives objects.
+        require(values is not None and array.dtype.kind in "biufOV", complaint)
+        as_it_is = array.dtype.kind == "f" or array.itemsize <= 2
+        return jnp.asarray(array if as_it_is else array.astype(float))
+    except (TypeError, ValueError):
+        raise ValueError(complaint) from None
 
 
-def as_arrays(value: Any, prefix: str = "") -> Any:
-    """Turn the fields of a `Program` or of `Rows` into arrays."""
+def read_rows(name: str, rows: Rows) -> Rows:
+    """Turn the fields of the argument called `name` into arrays."""
+    require(isinstance(rows, Rows), f"{name} must be an lp.Rows, not {type(rows).__name__}")
+    return Rows(*(as_array(f"{name}.{field}", values) for field, values in vars(rows).items()))
 
-    def field(name: str, values: Any) -> Any:
-        if name == "rows":
-            return None if values is None else as_arrays(values, "rows.")
-        return (
-            None
-            if values is None and name in ("lower", "upper")
-            else as_array(prefix + name, values)
-        )
 
-    kind = Rows if prefix else Program
-    require(
-        isinstance(value, kind),
-        f"{prefix[:-1] or 'program'} must be an lp.{kind.__name__}, not {type(value).__name__}",
-    )
-    return kind(**{name: field(name, values) for name, values in vars(value).items()})
+def read_program(given: Any) -> Program:
+    """Turn a `Program`'s fields into arrays."""
+    kind = type(given).__name__
+    require(isinstance(given, Program), f"program must be an lp.Program, not {kind}")
+    rows = None if given.rows is None else read_rows("rows", given.rows)
+    lower = None if given.lower is None else as_array("lower", given.lower)
+    upper = None if given.upper is None else as_array("upper", given.upper)
+    return Program(as_array("cost", given.cost), rows, lower, upper)
 
 
 def precision(*trees: Any) -> DTypeLike:
@@ -122,8 +120,19 @@ def precision(*trees: Any) -> DTypeLike:
     return float_type(jnp.result_type(*floats, 0.0))
 
 
-def broadcast_program(program: Program, dtype: DTypeLike, *others: tuple[int, ...]) -> Program:
-    """Give all fields one precision and the same leading axes, which include those of `others`."""
+def joint_batch(leading: dict[str, tuple[int, ...]]) -> tuple[int, ...]:
+    """Broadcast the leading axes of some arguments, or name the first that does not fit."""
+    batch: tuple[int, ...] = ()
+    for name, own in leading.items():
+        try:
+            batch = jnp.broadcast_shapes(batch, own)
+        except ValueError:
+            raise ValueError(f"{name} has leading axes {own}, but others have {batch}") from None
+    return batch
+
+
+def broadcast_program(program: Program, dtype: DTypeLike, state: tuple[int, ...] = ()) -> Program:
+    """Give all fields one precision and the same leading axes, which include those of a `state`."""
     shape = jnp.shape(program.cost)
     require(shape[-1:] > (0,), f"cost must have shape (..., variables), not {shape}")
     rows = program.rows or Rows(jnp.zeros((0, shape[-1])), *jnp.zeros((3, 1)))
@@ -132,13 +141,8 @@ def broadcast_program(program: Program, dtype: DTypeLike, *others: tuple[int, ..
 
     fields = {"cost": program.cost, "lower": program.lower, "upper": program.upper}
     fields |= {f"rows.{name}": value for name, value in vars(rows).items()}
-    batch = jnp.broadcast_shapes(*others)
-    for name, value in fields.items():
-        own = () if value is None else value.shape[: -2 if name == "rows.a" else -1]
-        try:
-            batch = jnp.broadcast_shapes(batch, own)
-        except ValueError:
-            raise ValueError(f"{name} has leading axes {own}, but others have {batch}") from None
+    own = {name: np.shape(value)[:-1] for name, value in fields.items()}
+    batch = joint_batch(own | {"rows.a": rows.a.shape[:-2], "state": state})
 
     def spread(name: str, **axes: int) -> Array | None:
         leading = {f"batch{axis}": size for axis, size in enumerate(batch)}
@@ -154,6 +158,7 @@ def broadcast_program(program: Program, dtype: DTypeLike, *others: tuple[int, ..
 
 def screened(rows: Rows) -> tuple[Rows, Array]:
     """Return the rows with finite `b`, and each row's `Status`. A flagged row must not be used."""
+    # A row such as `a @ x <= inf` never costs anything.
     idle = (rows.b == jnp.inf) & (rows.below == 0) | (rows.b == -jnp.inf) & (rows.above == 0)
     finite = jnp.isfinite(rows.a).all(-1) & (jnp.isfinite(rows.b) | idle)
     finite &= ~jnp.isnan(rows.below) & ~jnp.isnan(rows.above)

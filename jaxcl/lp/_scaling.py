@@ -45,9 +45,8 @@ class Units:
     def suiting(cls, rows: Rows, free: Array, bounds: int) -> Self:
         """Choose units for rows that lie along the last axis. The first `bounds` are bounds."""
         intercept, centre = _centring(jnp.vstack([rows.a, rows.b])[:, bounds:], free)
-        units = replace(
-            cls.none(centre[:-1]), intercept=intercept, centre=centre[:-1], offset=centre[-1]
-        )
+        units = cls.none(centre[:-1])
+        units = replace(units, intercept=intercept, centre=centre[:-1], offset=centre[-1])
         centred = units.applied(rows)
         columns = _balance(jnp.abs(centred.a[:, bounds:]), (rows.below + rows.above)[bounds:])
         sizes = maximum(jnp.abs(centred.a) * columns[:, None])
@@ -59,9 +58,8 @@ class Units:
     def applied(self, rows: Rows) -> Rows:
         """Return one row, or rows along the last axis, in these units."""
         ones = take(rows.a, self.intercept)
-        centre, columns = (
-            jnp.expand_dims(v, range(1, rows.a.ndim)) for v in (self.centre, self.columns)
-        )
+        axes = range(1, rows.a.ndim)
+        centre, columns = jnp.expand_dims(self.centre, axes), jnp.expand_dims(self.columns, axes)
         a, b = (rows.a - centre * ones[None]) * columns, (rows.b - self.offset * ones) / self.value
         return Rows(a, b, rows.below, rows.above)
 
@@ -123,9 +121,8 @@ def _balance(sizes: Array, slopes: Array) -> Array:
     def sweep(_: Array, columns: Array) -> Array:
         sums = matmul(columns, sizes)
         rows = jnp.where(hard, in_row / sums, slopes / total(slopes * sums) * soft_entries)
-        return jnp.where(
-            in_column > 0, in_column / matmul(sizes, jnp.where(in_row > 0, rows, 0)), 0
-        )
+        column_sums = matmul(sizes, jnp.where(in_row > 0, rows, 0))
+        return jnp.where(in_column > 0, in_column / column_sums, 0)
 
     columns = lax.fori_loop(0, SWEEPS, sweep, jnp.minimum(in_column, 1))
     typical_row = _typical(jnp.where(in_row > 0, matmul(columns, sizes) / in_row, 0))

@@ -73,11 +73,8 @@ class Record:
         state = progress.state
         score, pivots = (progress.score, progress.pivots) if plan.history else (None, None)
         status = state.status if plan.history and plan.checks else None
-        x, vertex = (
-            state.x if plan.snapshots_every else None,
-            Vertex.of(state) if plan.vertices else None,
-        )
-        return Record(score, pivots, status, x, vertex)
+        x = state.x if plan.snapshots_every else None
+        return Record(score, pivots, status, x, Vertex.of(state) if plan.vertices else None)
 
 
 def _by_stride(function: Callable[..., Array], plan: Plan, *records: Record) -> Record:
@@ -109,9 +106,8 @@ def run_stream(plan: Plan, state: State, stream: Stream) -> tuple[State, Record]
     carry, size = start(plan, state, stream[1].size), state.tableau.place.size
     progress, records = batched(cpu, accelerator, size, carry, stream, whole_batch=True)
     # A last entry that spans fewer rows than its stride is dropped.
-    return progress.state, _by_stride(
-        lambda stride, leaf: leaf[: 1 + steps // stride], plan, records
-    )
+    records = _by_stride(lambda stride, leaf: leaf[: 1 + steps // stride], plan, records)
+    return progress.state, records
 
 
 def _next_row(progress: Progress, done: Array) -> Progress:
@@ -137,9 +133,8 @@ def _run_alone(plan: Plan, carry: Carry, stream: Stream) -> Carry:
         progress = when(progress.state.stale, lambda old: _rebuilt(old, False), progress)
         row, valid = jax.tree.map(lambda leaf: take(leaf, at), stream)
         progress, done = tick(progress, row, valid, jnp.bool(True), plan)
-        return _next_row(progress, done), _by_stride(
-            write, plan, records, Record.of(progress, plan)
-        )
+        records = _by_stride(write, plan, records, Record.of(progress, plan))
+        return _next_row(progress, done), records
 
     return repeat(one_tick, carry, lambda carry: carry[0].position < stream[1].size)
 
@@ -168,12 +163,9 @@ def block_shape(plan: Plan, streams: int, steps: int) -> tuple[int, int, int]:
     if expected < ROWS_BETWEEN_REBUILDS:  # In a short call, equal blocks waste fewer ticks.
         ticks = math.ceil(expected / math.ceil(expected / TICKS_PER_BLOCK))
     active = streams if plan.whole_rows or steps == 1 else math.ceil(ACTIVE_SHARE * streams)
-    rows = ticks if plan.whole_rows else ticks / 2
-    return (
-        ticks,
-        active,
-        streams if plan.cold else math.ceil(streams * rows / ROWS_BETWEEN_REBUILDS),
-    )
+    rows = ticks if plan.whole_rows else ticks / 2  # for a stream, in one block
+    rebuilt = streams if plan.cold else math.ceil(streams * rows / ROWS_BETWEEN_REBUILDS)
+    return ticks, active, rebuilt
 
 
 def run_block(plan: Plan, carry: Carry, stream: Stream) -> Carry:

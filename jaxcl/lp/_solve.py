@@ -15,7 +15,15 @@ from jaxcl._core.checks import require
 from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh
 from jaxcl.lp import gradient
-from jaxcl.lp._program import Program, Rows, as_array, as_arrays, broadcast_program, precision
+from jaxcl.lp._program import (
+    Program,
+    Rows,
+    as_array,
+    broadcast_program,
+    joint_batch,
+    precision,
+    read_program,
+)
 from jaxcl.lp.primal import Plan
 from jaxcl.lp.state import State
 from jaxcl.lp.tableau import Basis
@@ -72,7 +80,7 @@ def solve(
         >>> done.x.tolist(), float(done.objective), int(done.status)
         ([2.0], 4.0, 0)
     """
-    return _solve(as_arrays(program), state, Plan(max_pivots, bool(long_steps)), False)
+    return _solve(read_program(program), state, Plan(max_pivots, bool(long_steps)), False)
 
 
 @any_mesh
@@ -112,34 +120,34 @@ def linprog(
     """
     c = as_array("c", c)
     require(c.shape[-1:] > (0,), f"c must have shape (..., variables), not {c.shape}")
-    (a_ub, b_ub), (a_eq, b_eq) = (
-        _constraints("ub", A_ub, b_ub, c),
-        _constraints("eq", A_eq, b_eq, c),
-    )
+    a_ub, b_ub = _constraints("ub", A_ub, b_ub, c)
+    a_eq, b_eq = _constraints("eq", A_eq, b_eq, c)
     *limits, are_signs = _bounds(bounds, c.shape[-1])
-    return _linprog(
-        c, (a_ub, a_eq), (b_ub, b_eq), limits, state, Plan(max_pivots, False), are_signs
-    )
+    leading = {"c": c.shape[:-1], "A_ub": a_ub.shape[:-2], "A_eq": a_eq.shape[:-2]}
+    leading |= {"b_ub": b_ub.shape[:-1], "b_eq": b_eq.shape[:-1]}
+    joint_batch(leading | {"bounds": max(np.shape(limit)[:-1] for limit in limits)})
+    plan = Plan(max_pivots, long_steps=False)  # Constraints have no kinks to cross.
+    return _linprog(c, (a_ub, a_eq), (b_ub, b_eq), limits, state, plan, are_signs)
 
 
 def _constraints(kind: str, a: Any, b: Any, c: Array) -> tuple[Array, Array]:
-    """Check `linprog`'s inequalities or equalities. Give `b` all the leading axes of both."""
+    """Check `linprog`'s inequalities or equalities."""
     require((a is None) == (b is None), f"A_{kind} and b_{kind} must be given together")
     if a is None:
         return jnp.zeros((0, c.shape[-1]), c.dtype), jnp.zeros(0, c.dtype)
     a, b = as_array(f"A_{kind}", a), jnp.atleast_1d(as_array(f"b_{kind}", b))
     fits = a.ndim >= 2 and a.shape[-1] == c.shape[-1]
     require(fits, f"A_{kind} must have shape (..., rows, variables={c.shape[-1]}), not {a.shape}")
-    leading = zip(a.shape[-3::-1], b.shape[-2::-1], strict=False)
-    fits = b.shape[-1] == a.shape[-2] and all(i == j or 1 in (i, j) for i, j in leading)
+    fits = b.shape[-1] == a.shape[-2]
     require(fits, f"b_{kind} of shape {b.shape} does not fit A_{kind} of shape {a.shape}")
-    return a, jnp.broadcast_to(b, jnp.broadcast_shapes(a.shape[:-1], b.shape))
+    return a, b
 
 
 def _bounds(bounds: Any, variables: int) -> tuple[Any, Any, bool]:
     """Return the lower and upper bounds, and whether they are known to be zero or infinite."""
 
     def filled(pair: Any) -> Any:
+        """Put an infinity in place of each None, in a pair or in lists of pairs."""
         pair = pair.tolist() if isinstance(pair, np.ndarray) else pair
         if not isinstance(pair, list | tuple):
             return pair
@@ -167,24 +175,22 @@ def _linprog(
     c: Array, a: Any, b: Any, limits: Any, basis: Any, plan: Plan, are_signs: bool
 ) -> Solution:
     """Join the inequalities and the equalities, and solve."""
-    batch, dtype = jnp.broadcast_shapes(*(part.shape[:-1] for part in b)), precision(c, a, b)
+    batch = jnp.broadcast_shapes(*(x.shape[:-2] for x in a), *(x.shape[:-1] for x in b))
 
     def join(parts: Any, axis: int) -> Array:
         return jnp.concatenate([jnp.broadcast_to(x, batch + x.shape[axis:]) for x in parts], axis)
 
     below = np.repeat([0, np.inf], [part.shape[-1] for part in b])
     program = Program(c, Rows(join(a, -2), join(b, -1), below, np.array(np.inf)), *limits)
-    return _solve(
-        jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), program), basis, plan, are_signs
-    )
+    program = jax.tree.map(lambda leaf: jnp.asarray(leaf, precision(c, a, b)), program)
+    return _solve(program, basis, plan, are_signs)
 
 
 @functools.partial(jax.jit, static_argnames="bounds_are_signs")
 def _solve(program: Program, basis: Basis | None, plan: Plan, bounds_are_signs: bool) -> Solution:
-    require(isinstance(basis, Basis | None), f"state must be a solution's state, not {type(basis)}")
-    program = broadcast_program(
-        program, precision(program), basis.sides.shape[:-1] if basis else ()
-    )
+    require(isinstance(basis, Basis | None), "state must be an lp.Basis, as a solution's state is")
+    hot_starts = basis.sides.shape[:-1] if basis else ()
+    program = broadcast_program(program, precision(program), hot_starts)
     batch, variables = program.cost.shape[:-1], program.cost.shape[-1]
     plan = replace(plan, history=True, typical_pivots=variables)
 
@@ -202,6 +208,6 @@ def _solve_one(plan: Plan, bounds_are_signs: bool, program: Any, sides: Array | 
         require(sides.shape == state.tableau.sides.shape, "state is of a program of another shape")
         state = replace(state, tableau=Basis(sides))
     state, records = gradient.settle(plan, state)
-    duals = 0 - gradient.slopes(state)[state.bounds : state.fixed]
+    duals = 0 - gradient.slopes(state)[state.bounds : state.fixed]  # A minus would give -0.
     x, objective, duals = state.reported((state.x, state.optimum(), duals))
     return Solution(x, objective, duals, records.pivots[0], state.status, state.basis())

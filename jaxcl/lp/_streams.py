@@ -20,10 +20,11 @@ from jaxcl.lp._program import (
     Program,
     Rows,
     Status,
-    as_arrays,
     broadcast_program,
     flag,
     precision,
+    read_program,
+    read_rows,
     screened,
 )
 from jaxcl.lp.gradient import follow
@@ -113,8 +114,8 @@ def simulate(
         >>> run.snapshots[0, 2:, 0].tolist(), run.status.tolist()
         ([2.0, 4.0, 5.0], [0])
     """
-    rows = as_arrays(rows, "rows.")
-    program = None if program is None and state is not None else as_arrays(program)
+    rows = read_rows("rows", rows)
+    program = None if program is None and state is not None else read_program(program)
     check_shape("rows.a", rows.a, streams=None, steps=None, variables=None)
     streams, steps, _ = rows.a.shape
     if state is None:
@@ -127,14 +128,10 @@ def simulate(
     check_shape("rows.a", rows.a, streams=None, steps=None, variables=state.x.shape[-1])
 
     # Every argument is given one shape and type, so that all such calls share a compiled program.
-    names, dtype = ("b", "below", "above"), state.x.dtype
-    rows = Rows(
-        rows.a, *(per_step(f"rows.{x}", getattr(rows, x), streams, steps, dtype) for x in names)
-    )
+    numbers = {"rows.b": rows.b, "rows.below": rows.below, "rows.above": rows.above}.items()
+    rows = Rows(rows.a, *(per_step(*each, streams, steps, state.x.dtype) for each in numbers))
     valid = per_step("valid", True if valid is None else valid, streams, steps, bool)
-    plan = Plan(
-        max_pivots, bool(long_steps), history=bool(history), snapshots_every=snapshots_every
-    )
+    plan = Plan(max_pivots, bool(long_steps), history=history, snapshots_every=snapshots_every)
     return run_users(_run_stream, state, (rows, valid), mesh, (plan,))
 
 
@@ -150,25 +147,21 @@ def _new_states(program: Program, streams: int, window: int, dtype: DTypeLike) -
 @jax.jit
 def _with_program(state: State, new: State) -> State:
     """Give states the programs of `new`. Those for which that is a change are solved again."""
-    same_shape = (new.x.shape[-1], new.bounds, new.fixed) == (
-        state.x.shape[-1],
-        state.bounds,
-        state.fixed,
-    )
-    require(same_shape, "program has another shape than the one that the state was made with")
+    same = new.x.shape[-1] == state.x.shape[-1] and new.fixed == state.fixed
+    complaint = "program has another shape than the one that the state was made with"
+    require(same and new.bounds == state.bounds, complaint)
 
     def one(old: State, new: State) -> State:
-        in_window = jnp.arange(old.rows.b.size) >= old.fixed
-        rows = jax.tree.map(
-            lambda a, b: jnp.where(jnp.broadcast_to(in_window, a.shape), a, b), old.rows, new.rows
-        )
-        state = replace(
-            old, cost=new.cost, lower=new.lower, upper=new.upper, rows=rows, sound=new.sound
-        )
+        def with_window(kept: Array, given: Array) -> Array:
+            return jnp.concatenate([given[..., : old.fixed], kept[..., old.fixed :]], -1)
+
+        rows = jax.tree.map(with_window, old.rows, new.rows)
+        state = replace(old, cost=new.cost, lower=new.lower, upper=new.upper, rows=rows)
         pairs = zip(jax.tree.leaves(old), jax.tree.leaves(state), strict=True)
         changed = jnp.stack([(a != b).any() for a, b in pairs if a is not b]).any()
         stale, unsolved = old.stale | changed, old.unsolved | changed
-        return replace(state, status=old.status | new.status, stale=stale, unsolved=unsolved)
+        status = old.status | new.status
+        return replace(state, status=status, sound=new.sound, stale=stale, unsolved=unsolved)
 
     return jax.vmap(one)(state if state.status.ndim else replicate(state, new.status.shape), new)
 
@@ -181,15 +174,12 @@ def _run_stream(state: State, stream: tuple[Rows, Array], plan: Plan) -> Run:
     state, records = follow(plan, state, rows, valid & (flags == 0))
     state = replace(state, status=state.status | jnp.bitwise_or.reduce(flags))
     steps = jax.tree.map(lambda leaf: leaf[1:], records)
-    statuses = steps.status
+    statuses, index = steps.status, jnp.arange(flags.size)
     for fault in (Status.NOT_FINITE, Status.NEGATIVE_SLOPE) if plan.history else ():
-        index = jnp.arange(flags.size)
-        statuses |= flag(
-            index >= jnp.where(flags & fault, index, flags.size).min(initial=flags.size), fault
-        )
-    x, objective, scores, snapshots = state.reported(
-        (state.x, state.optimum(), steps.score, steps.x)
-    )
+        first = index.min(where=flags & fault > 0, initial=flags.size)
+        statuses |= flag(index >= first, fault)  # A skipped row's flag stays.
+    results = state.x, state.optimum(), steps.score, steps.x
+    x, objective, scores, snapshots = state.reported(results)
     return Run(x, objective, scores, snapshots, steps.pivots, statuses, state.status, state)
 
 
@@ -210,7 +200,7 @@ def init(program: Program, window: int, *, dtype: DTypeLike | None = None) -> St
         0
     """
     check_count("window", window)
-    program = as_arrays(program)
+    program = read_program(program)
     dtype = precision(program) if dtype is None else float_type(dtype)
     program = broadcast_program(program, dtype)
     check_shape("cost", program.cost, variables=None)
@@ -252,14 +242,10 @@ def step(
         (0.0, [7.0])
     """
     check_state(state, State)
-    row = as_arrays(row, "row.")
+    row = read_rows("row", row)
     check_shape("row.a", row.a, variables=state.x.size)
-    for name, value in {
-        "row.b": row.b,
-        "row.below": row.below,
-        "row.above": row.above,
-        "valid": valid,
-    }.items():
+    numbers = {"row.b": row.b, "row.below": row.below, "row.above": row.above, "valid": valid}
+    for name, value in numbers.items():
         check_shape(name, value)
     return _step(Plan(max_pivots, bool(long_steps), history=True), state, row, valid)
 

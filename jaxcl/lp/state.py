@@ -80,11 +80,24 @@ class State:
             empty = jnp.zeros((slots - fixed, *leaves[0].shape[1:]), cost.dtype)
             return jnp.concatenate([*leaves, empty]).T
 
-        basis = Basis((jnp.arange(cost.size + slots) >= cost.size).astype(jnp.int8))
-        given: tuple[Any, Any, Any, Any] = cost, lower, upper, jax.tree.map(in_slots, *parts, rows)
-        start = jnp.zeros_like(cost), status, jnp.int32(0)
-        marks = status == 0, jnp.bool(True), jnp.bool(True)  # sound, stale and unsolved
-        return cls(*start, *given, basis, Units.none(cost), None, *marks, window, bounds, fixed)
+        return cls(
+            x=jnp.zeros_like(cost),
+            status=status,
+            entered=jnp.int32(0),
+            cost=cost,
+            lower=lower,
+            upper=upper,
+            rows=jax.tree.map(in_slots, *parts, rows),
+            tableau=Basis((jnp.arange(cost.size + slots) >= cost.size).astype(jnp.int8)),
+            units=Units.none(cost),
+            sizes=None,
+            sound=status == 0,
+            stale=jnp.bool(True),
+            unsolved=jnp.bool(True),
+            window=window,
+            bounds=bounds,
+            fixed=fixed,
+        )
 
     @property
     def is_compact(self) -> bool:

@@ -9,6 +9,7 @@ import scipy.optimize
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
+import jaxcl
 from benchmarks.common import awkward_programs, programs
 from benchmarks.common.awkward_programs import ROWS, VARIABLES
 from jaxcl import lp
@@ -136,6 +137,18 @@ def test_integers_beyond_32_bits_keep_their_size():
     assert_allclose(done.objective, optima * 2**30, rtol=2e-4)
 
 
+def test_a_frame_with_columns_of_several_types_is_read_as_numbers():
+    batch, optima = drawn("regression")
+    done = solve(batch._replace(a=batch.a.astype(object)))  # as NumPy reads such a frame
+    assert_allclose(done.objective, optima, rtol=2e-4)
+
+
+def test_a_hot_start_can_be_saved(tmp_path):
+    first = solve(drawn("regression")[0]).state
+    jaxcl.save(first, tmp_path / "basis.jaxcl")
+    assert_array_equal(jaxcl.load(tmp_path / "basis.jaxcl").sides, first.sides)
+
+
 def test_a_program_needs_no_rows():
     done = lp.solve(lp.Program(np.array([[1.0, -2.0], [-1.0, 0.0]]), None, -1, (inf, 3)))
     assert done.status.tolist() == [0, lp.Status.UNBOUNDED]
@@ -151,6 +164,9 @@ WRONG_SHAPES = {
     "lower": lambda: lp.solve(lp.Program(ONES[0], lower=np.zeros(4))),
     "A_ub": lambda: lp.linprog(ONES[0], ONES.T, np.ones(3)),
     "b_ub": lambda: lp.linprog(ONES[0], ONES, np.ones(3)),
+    "b_eq": lambda: lp.linprog(ONES[0], ONES, np.ones((2, 4)), ONES, np.ones((3, 4))),
+    "c": lambda: lp.linprog([[1, 2], [3]]),
+    "above": lambda: lp.solve(lp.Program(ONES[0], lp.Rows(ONES, 0, 1, None))),
     "A_eq": lambda: lp.linprog(ONES[0], A_eq=ONES),
     "bounds": lambda: lp.linprog(ONES[0], bounds=[(0, 1)] * 4),
     "window": lambda: lp.simulate(lp.Program(ONES[0]), lp.Rows(ONES[None], 0, 1, 1)),

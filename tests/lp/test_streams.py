@@ -122,3 +122,19 @@ def test_the_runners_take_streams_of_rows():
         y = np.asarray(stream(jax.random.fold_in(jax.random.key(0), user)).b)
         assert (x, status) == (pytest.approx(np.sort(y[-21:])[15]), 0)
         assert 0.25 < cost < 0.42  # At the true quantile it would be 0.318, on average.
+
+
+def test_a_compact_state_keeps_its_window_when_its_program_changes():
+    def go_on(fixed, valid, state):
+        run = lp.simulate(fixed.program(), ROWS, valid=valid[None], state=state, snapshots_every=1)
+        return jax.device_get(run)
+
+    early = np.arange(STEPS) < WINDOW
+    first = go_on(FIXED._replace(cost=FIXED.cost + 1, b=FIXED.b + 1), early, start())
+    # Making room for the tableaus here lets the second call share the first one's program.
+    state = jax.jit(jax.vmap(lp.State.expanded))(lp.compact(first.state))
+    second = go_on(FIXED, ~early, state)
+    assert not np.allclose(first.x, second.snapshots[:, 0])
+    for stream in range(len(NAMES)):
+        for step in (WINDOW - 1, WINDOW):  # before and after the first new row
+            check(second, stream, step, step, *solved(stream, step))

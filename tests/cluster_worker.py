@@ -1,4 +1,7 @@
-"""One of two processes on the loopback address: `python cluster_worker.py ADDRESS RANK`."""
+"""One of two processes on the loopback address: `python cluster_worker.py ADDRESS FILE RANK`.
+
+The file holds streams, a window, and the weights and scores that one device finds for them.
+"""
 
 import sys
 
@@ -14,7 +17,7 @@ def votes_and_labels(key):
     return rows[:, 1:], rows[:, 0]
 
 
-def main(address, rank):
+def main(address, file, rank):
     jax.config.update("jax_platforms", "cpu")
     jax.distributed.initialize(
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
@@ -22,8 +25,10 @@ def main(address, rank):
     mesh, X = sharding.mesh(), np.random.default_rng(0).uniform(-1, 1, (5, 9, 3))
     assert mesh.size == 2 * jax.local_device_count()
 
-    weights = sharding.to_host(ist.simulate(X, 4, mesh=mesh).weights)
-    assert_allclose(weights, ist.simulate(X, 4).weights, atol=1e-6)
+    with np.load(file) as one:
+        run = ist.simulate(one["streams"], int(one["window"]), mesh=mesh)
+        assert_allclose(sharding.to_host(run.weights), one["weights"], atol=1e-6)
+        assert_allclose(sharding.to_host(run.scores), one["scores"], atol=1e-6)
     cells = sharding.to_host(
         stats.update(stats.init(1, 1, 3), X[0], np.zeros(9, int), 0, mesh=mesh)
     )
@@ -42,4 +47,4 @@ def main(address, rank):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], sys.argv[2], int(sys.argv[3]))

@@ -8,6 +8,7 @@ import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose
 
+from benchmarks.common import highs
 from jaxcl import (
     ContinualClassifier,
     OnlineClassifier,
@@ -80,7 +81,13 @@ def test_users_stay_sharded_under_jit_and_grad(explicit):
         run = ist.simulate(rows, 4, history=False)
         return run.objective.sum(), run.weights
 
-    expected, _ = jax.jit(jax.grad(loss, has_aux=True))(STREAMS)
+    expected = np.zeros(STREAMS.shape)
+    for user, step, expert in np.ndindex(STREAMS.shape):
+        nudge = np.zeros(STREAMS.shape[1:])
+        nudge[step, expert] = 1e-6
+        up, down = (highs.optimum((STREAMS[user] + d)[-4:], 0.3) for d in (nudge, -nudge))
+        expected[user, step, expert] = (up - down) / 2e-6
+    assert expected.any()
     with jax.set_mesh(explicit):
         found, weights = jax.jit(jax.grad(loss, has_aux=True))(jax.device_put(STREAMS, SPLIT))
     assert weights.sharding.spec[0] == "u"

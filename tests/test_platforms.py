@@ -135,11 +135,15 @@ assert all(jax.config.values[name] == value for name, value in settings.items())
     subprocess.run([sys.executable, "-c", program], check=True)
 
 
-def test_two_processes_agree_with_one():
+def test_two_processes_agree_with_one(tmp_path):
+    """Five users do not divide among the devices. `ist/test_streams.py` compiles this shape too."""
+    streams = np.sign(np.random.default_rng(0).normal(0.3, 1, (5, 60, 8)), dtype=np.float32)
+    file, run = tmp_path / "one.npz", ist.simulate(streams, 12)
+    np.savez(file, streams=streams, window=12, weights=run.weights, scores=run.scores)
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, ROOT / "tests" / "cluster_worker.py", address]
+    command = [sys.executable, ROOT / "tests" / "cluster_worker.py", address, file]
     workers = [subprocess.Popen([*command, str(rank)]) for rank in range(2)]
     try:
         assert [worker.wait(400) for worker in workers] == [0, 0]

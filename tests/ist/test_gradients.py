@@ -15,18 +15,15 @@ INPUTS = (
     random.uniform(1, 2, 5),
     np.array(0.3),
 )
-PROBE = random.normal(size=25)
+PROBE = random.normal(size=5)
 
 
-@pytest.mark.parametrize("history", [False, True])
-def test_gradients_match_finite_differences(x64, history):
+def test_gradients_through_the_gate_match_finite_differences(x64):
     def outputs(agreement, margin, prior, share):
-        gate = None if history else ist.Gate(5, 1)
         run = ist.simulate(
-            agreement, 8, margin, history=history, prior=prior, prior_share=share, gate=gate
+            agreement, 8, margin, history=False, prior=prior, prior_share=share, gate=ist.Gate(5, 1)
         )
-        scores = (run.scores @ PROBE).sum() if history else 0
-        return run.objective.sum() + (run.weights @ PROBE[:5]).sum() + scores
+        return run.objective.sum() + (run.weights @ PROBE).sum()
 
     evaluate = jax.jit(jax.value_and_grad(outputs, range(4)))
     gradients = jax.device_get(evaluate(*INPUTS)[1])
@@ -44,24 +41,36 @@ def test_gradients_match_finite_differences(x64, history):
 
 def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
     """The streams span three pieces, the users two groups, and one row is skipped for its NaN."""
-    random = np.random.default_rng(0)
-    agreement = np.tanh(random.normal(0, 1, (GROUP + 1, 131, 3)))
+    random, users, steps, experts = np.random.default_rng(0), GROUP + 1, 131, 3
+    agreement = np.tanh(random.normal(0, 1, (users, steps, experts)))
     agreement[0, 70, 1] = np.nan
-    inputs = agreement, random.uniform(0.5, 2, agreement.shape[:2]), np.array(0.3)
+    inputs = (
+        agreement,
+        random.uniform(0.2, 0.95, (users, steps)),
+        random.uniform(1, 2, (users, experts)),
+        np.full(users, 0.3),
+        random.uniform(0.5, 2, (users, steps)),
+    )
 
-    def outputs(agreement, row_weights, share):
-        options = {"row_weights": row_weights, "prior_share": share, "weights_every": 50}
-        run = ist.simulate(agreement, 6, 0.95, **options)
-        return run.objective.sum() + (run.scores**2).sum() + (run.snapshots**2).sum()
+    def outputs(agreement, margin, prior, share, row_weights):
+        options = {"prior": prior, "prior_share": share, "row_weights": row_weights}
+        run = ist.simulate(agreement, 6, margin, weights_every=50, **options)
+        squares = (run.scores**2).sum(1) + (run.snapshots**2).sum((1, 2))
+        each = run.objective + run.weights @ PROBE[:experts] + squares
+        return each.sum(), each
 
-    evaluate = jax.jit(jax.value_and_grad(outputs, range(3)))
-    for index, gradient in enumerate(jax.device_get(evaluate(*inputs)[1])):
-        step = 1e-9 * random.normal(size=gradient.shape)
-        up, down = (
-            evaluate(*inputs[:index], inputs[index] + sign * step, *inputs[index + 1 :])[0]
-            for sign in (1, -1)
-        )
-        assert float((gradient * step).sum()) == pytest.approx(float(up - down) / 2, rel=1e-3)
+    # Users are independent, so one pair of runs can move a different input for each user.
+    moved = np.arange(users) % len(inputs)
+    directions = [(random.normal(size=x.shape).T * (moved == at)).T for at, x in enumerate(inputs)]
+    evaluate = jax.jit(jax.grad(outputs, range(len(inputs)), has_aux=True))
+    (gradients, _), (_, up), (_, down) = (
+        jax.device_get(evaluate(*(x + step * d for x, d in zip(inputs, directions, strict=True))))
+        for step in (0, 1e-7, -1e-7)
+    )
+    for at, (gradient, direction) in enumerate(zip(gradients, directions, strict=True)):
+        slope = (gradient * direction).sum()
+        assert abs(slope) > 1e-3
+        assert slope == pytest.approx((up - down)[moved == at].sum() / 2e-7, rel=1e-5)
 
 
 def test_settled_weights_have_the_gradient_of_their_vertex():
@@ -70,7 +79,7 @@ def test_settled_weights_have_the_gradient_of_their_vertex():
         return ist.weights(ist.settle(state))[0]
 
     # Settling moves weight off the first expert until the row is tight, at 0.5 / (a + 0.5).
-    assert jax.value_and_grad(first_weight)(0.75) == pytest.approx((0.4, -0.32), rel=1e-5)
+    assert jax.jit(jax.value_and_grad(first_weight))(0.75) == pytest.approx((0.4, -0.32), rel=1e-5)
 
 
 @pytest.mark.skipif(

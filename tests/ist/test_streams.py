@@ -22,6 +22,13 @@ def assert_optimal(weights, agreement, margin=0.3):
         )
 
 
+def weighted(agreement, window, margin, row_weights, **options):
+    """Simulate with row weights and snapshots, so that the tests of both share one program."""
+    return ist.simulate(
+        agreement, window, margin, row_weights=row_weights, weights_every=7, **options
+    )
+
+
 def test_scores_come_before_learning_and_start_from_equal_weights():
     run = ist.simulate(SOFT, WINDOW)
     before_last = ist.simulate(SOFT, WINDOW, valid=np.arange(STEPS) < STEPS - 1)
@@ -128,10 +135,14 @@ def test_a_grid_of_margins_shares_and_thresholds_is_one_vmap():
     assert_allclose(jax.vmap(weights)(*map(jnp.array, grid)), list(map(weights, *grid)), atol=1e-5)
 
 
-def test_devices_give_the_same_result_for_an_uneven_batch():
-    run = ist.simulate(HARD, WINDOW, mesh=sharding.mesh())
-    assert sharding.mesh().size > 1 or jax.default_backend() != "cpu"
-    assert_allclose(run.scores, ist.simulate(HARD, WINDOW).scores, atol=1e-6)
+def gradient_of_squares(rows, weights, margin=0.3):
+    """Differentiate `sum(weights**2)` by hand, through the equations of the weights' vertex."""
+    rows, used = rows.astype(float), np.flatnonzero(weights)
+    tight = [at for at in range(STEPS - WINDOW, STEPS) if abs(rows[at] @ weights - margin) < 1e-5]
+    inverse = np.linalg.inv(np.r_[rows[np.ix_(tight, used)], np.ones((1, len(used)))])
+    gradient = np.zeros_like(rows)
+    gradient[np.ix_(tight, used)] = -np.outer(2 * weights[used] @ inverse, weights[used])[:-1]
+    return gradient
 
 
 def test_peoples_own_shard_map():
@@ -142,17 +153,21 @@ def test_peoples_own_shard_map():
         in_specs=split,
         out_specs=split,
     )
-    assert_optimal(jax.jit(spread)(HARD[:4]), HARD[:4])
-    found, expected = (
-        jax.jit(jax.grad(lambda rows, run=run: (run(rows) ** 2).sum()))(SOFT[:4])
-        for run in (spread, lambda rows: ist.simulate(rows, WINDOW).weights)
-    )
+
+    @jax.jit
+    def weights_and_gradient(rows):
+        weights, pull_back = jax.vjp(spread, rows)
+        return weights, *pull_back(2 * weights)
+
+    assert_optimal(np.asarray(weights_and_gradient(HARD[:4])[0]), HARD[:4])
+    alone = np.asarray(ist.simulate(SOFT, WINDOW).weights)
+    expected = np.array(list(map(gradient_of_squares, SOFT[:4], alone)))
     assert expected.any()
-    assert_allclose(found, expected, atol=1e-4)
+    assert_allclose(weights_and_gradient(SOFT[:4])[1], expected, atol=1e-4)
 
 
 def test_snapshots_are_the_weights_after_every_kth_step():
-    snapshots = ist.simulate(HARD, WINDOW, weights_every=7).snapshots
+    snapshots = weighted(HARD, WINDOW, 0.3, 1).snapshots
     assert snapshots.shape == (USERS, STEPS // 7, EXPERTS)
     for index in range(STEPS // 7):
         run = ist.simulate(HARD, WINDOW, valid=np.arange(STEPS) < 7 * (index + 1))
@@ -163,7 +178,7 @@ def test_snapshots_are_the_weights_after_every_kth_step():
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
 def test_row_weights_of_any_scale_multiply_the_losses(scale):
     weights = np.random.default_rng(0).choice([0, 0.01, 0.5, 1, 7], (USERS, STEPS))
-    run = ist.simulate(HARD, WINDOW, 0.7, row_weights=scale * weights)
+    run = weighted(HARD, WINDOW, 0.7, scale * weights)
     assert not run.status.any()
     for user, last in enumerate(weights[:, -WINDOW:]):
         rows = last[:, None] * HARD[user, -WINDOW:]
@@ -176,7 +191,7 @@ def test_a_very_heavy_row_does_not_hide_the_others():
     """It is then a constraint, which a weight of 100 already makes it."""
     agreement, heavy = SOFT.copy(), np.arange(STEPS) == STEPS - 4
     agreement[:, heavy] = [1, 1, 1, 1, -1, -1, -1, -1]
-    run = ist.simulate(agreement, WINDOW, 0.7, row_weights=np.where(heavy, 1e9, 1))
+    run = weighted(agreement, WINDOW, 0.7, np.where(heavy, 1e9, 1))
     weights = np.where(heavy, 100, 1)[-WINDOW:]
     for rows, found in zip(agreement[:, -WINDOW:], np.asarray(run.weights), strict=True):
         best = highs.optimum(rows * weights[:, None], 0.7 * weights)
@@ -188,9 +203,9 @@ def test_rows_without_a_weight_have_one_and_bad_weights_are_flagged():
     late = np.arange(STEPS) >= STEPS - 5
     weights = np.where(late, np.array([4, 4, -1, np.nan, np.inf])[:, None], 1)
     state = ist.simulate(SOFT, WINDOW, 0.9, valid=~late).state
-    run = ist.simulate(SOFT, margin=0.9, valid=late, state=state, row_weights=weights)
+    run = weighted(SOFT, None, 0.9, weights, valid=late, state=state)
     assert run.status.tolist() == [0, 0, *[ist.Status.BAD_WEIGHT] * 3]
-    whole = ist.simulate(SOFT, WINDOW, 0.9, row_weights=weights)
+    whole = weighted(SOFT, WINDOW, 0.9, weights)
     assert_allclose(run.weights, whole.weights, atol=1e-4)
     assert_array_equal(run.weights[2:], ist.weights(state)[2:])
 

@@ -1,7 +1,6 @@
 """`ensemble.simulate` and its learners. The default committee's oracle is among the estimator's."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +23,11 @@ VOTES, Y = map(
     np.array, zip(*(ballots(STEPS, u, classes=3, users=1)[:2] for u in range(USERS)), strict=True)
 )
 SOFT = np.random.default_rng(0).dirichlet(np.ones(CLASSES), VOTES.shape)
-simulate = functools.partial(ensemble.simulate, classes=CLASSES)
+
+
+def simulate(votes, y, classes=CLASSES, **options):
+    """Return the run in NumPy, where looking at it compiles nothing."""
+    return jax.device_get(ensemble.simulate(votes, y, classes, **options))
 
 
 @pytest.mark.parametrize("contrasts", ["pairs", "tree"])
@@ -87,7 +90,7 @@ def test_steps_in_peoples_own_loop_are_the_same():
         start = ensemble.init(EXPERTS, CLASSES, settings=settings)
         return jax.lax.scan(lambda state, row: ensemble.step(state, *row), start, (votes, y))
 
-    state, info = user(VOTES, Y)
+    state, info = jax.device_get(user(VOTES, Y))
     assert_allclose(info.logits, run.logits, atol=1e-5)
     assert_allclose(ensemble.weights(state), run.snapshots[:, 1], atol=1e-6)
 
@@ -95,7 +98,7 @@ def test_steps_in_peoples_own_loop_are_the_same():
 def test_a_signed_committee_of_other_learners_equals_its_definition():
     members = ensemble.Unsigned(Hedge(0.7)), Regression((3.0, 20.0), (1.0, 0.0), 0.9, 4.0)
     shares, y = SOFT[..., :2], Y % 2
-    run = ensemble.simulate(shares, y, 2, True, Committee(members, 0.5, 0.95, 4.0))
+    run = simulate(shares, y, 2, signed=True, settings=Committee(members, 0.5, 0.95, 4.0))
 
     mistakes, losses, surprise = np.zeros(EXPERTS), np.zeros(3), np.zeros(2)
     free = np.outer([1, 0], np.r_[np.full(EXPERTS, 1 / EXPERTS), 0])
@@ -136,7 +139,7 @@ def test_a_learner_of_peoples_own_runs_but_is_not_saved(tmp_path):
 
 def test_a_grid_of_settings_is_one_vmap_and_new_values_compile_nothing(compilations):
     def logits(trust, margin):
-        return simulate(SOFT, Y, settings=Settings(trust=trust, margins=(margin, 0.8))).logits
+        return simulate(VOTES, Y, settings=Settings(trust=trust, margins=(margin, 0.8))).logits
 
     grid = [0.1, 3.0], [0.6, 0.9]
     first = logits(0.1, 0.6)
@@ -182,7 +185,7 @@ def test_projection_finds_the_nearest_weights(lockstep):
     points = np.random.default_rng(0).normal(size=(6, 40)) * np.logspace(-3, 2, 6)[:, None]
     points = np.r_[points, points.round(), 1e3 + points].astype(np.float32)
     with lockstep_everywhere(lockstep):
-        found = jax.jit(project)(points)
+        found = np.asarray(jax.jit(project)(points))
     for weights, point in zip(found, points.astype(float), strict=True):
         level = brentq(lambda t, p=point: (p - t).clip(0).sum() - 1, point.min() - 2, point.max())
         assert_allclose(weights, (point - level).clip(0), atol=1e-6)

@@ -1,5 +1,8 @@
 """The default committee, row by row, against its definition in float64 with HiGHS's tableaus."""
 
+import functools
+
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -76,42 +79,51 @@ def committee(agreement, prior, weights=None):
         yield softmax(-TRUST * losses) @ np.r_[averages, smooth]
 
 
-# The longer stream slides the window, and reaches the least averaging rate.
-@pytest.mark.parametrize(("offline_rows", "rows"), [(0, 40), (150, 260)])
-def test_the_weights_after_each_row(offline_rows, rows):
-    # About one window in a thousand has two vertices whose losses float32 cannot tell apart. These
-    # streams have none.
-    random, model, prior = np.random.default_rng(1), PersonalizedEnsemble(), EQUAL
-    if offline_rows:
-        votes, y, agreement = soft_votes(random, [0.2, 0.9, 0.4, 0.0, -0.5], offline_rows)
-        prior = offline_optimum(agreement)
-        assert_allclose(model.fit(votes, y, vote_classes=[0, 1]).weights()[0], prior, atol=1e-5)
-
+def stream(random, rows):
+    """One user's `soft_votes`."""
     votes, y, agreement = soft_votes(random, [0.9, 0.1, 0.6, 0.3, -0.6], rows)
     # No expert reaches a margin on the first row, so even the earliest optima are unique.
     agreement[0] = [0.1, -0.3, 0.2, -0.1, 0.0]
     votes[0], y[0] = np.c_[1 + agreement[0], 1 - agreement[0]] / 2, 0
-    for row, expected in enumerate(committee(agreement, prior)):
-        model.partial_fit(votes[[row]], y[[row]], user="ann", vote_classes=[0, 1])
-        assert_allclose(model.weights("ann")[0], expected, atol=2e-5, err_msg=f"row {row}")
+    return votes, y, agreement
+
+
+@functools.cache
+def case(offline_rows, rows, weighted):
+    """Offline rows, a stream, its row weights, and the committee's weights from the prior on."""
+    # About one window in a thousand has two vertices whose losses float32 cannot tell apart. These
+    # streams have none.
+    random = np.random.default_rng(1)
+    offline = soft_votes(random, [0.2, 0.9, 0.4, 0.0, -0.5], offline_rows)
+    prior = offline_optimum(offline[2]) if offline_rows else EQUAL
+    own = stream(random, rows)
+    weights = random.uniform(0.2, 3, rows) if weighted else None
+    return offline[:2], own, weights, np.array([prior, *committee(own[2], prior, weights)])
+
+
+# The longer stream slides the window, and reaches the least averaging rate.
+@pytest.mark.parametrize(("offline_rows", "rows"), [(0, 40), (150, 260)])
+def test_the_weights_after_each_row(offline_rows, rows):
+    offline, (votes, y, _), _, expected = case(offline_rows, rows, False)
+    model = PersonalizedEnsemble(vote_classes=[0, 1])
+    if offline_rows:
+        assert_allclose(model.fit(*offline).weights()[0], expected[0], atol=1e-5)
+    for row in range(rows):
+        model.partial_fit(votes[[row]], y[[row]], user="ann")
+        assert_allclose(model.weights("ann")[0], expected[row + 1], atol=2e-5, err_msg=f"row {row}")
     assert not model.summary()["status"].any()
 
 
-@pytest.mark.parametrize(("lockstep", "weighted"), [(False, True), (True, False)])
-def test_simulate_on_a_cpu_and_as_on_an_accelerator(lockstep, weighted):
-    random = np.random.default_rng(1)
-    offline = soft_votes(random, [0.2, 0.9, 0.4, 0.0, -0.5], 150)
-    votes, y, agreement = soft_votes(random, [0.9, 0.1, 0.6, 0.3, -0.6], 130)
-    agreement[0] = [0.1, -0.3, 0.2, -0.1, 0.0]
-    votes[0], y[0] = np.c_[1 + agreement[0], 1 - agreement[0]] / 2, 0
-    weights, prior = random.uniform(0.2, 3, 130) if weighted else None, offline_optimum(offline[2])
+@pytest.mark.parametrize(("lockstep", "rows", "weighted"), [(False, 130, True), (True, 260, False)])
+def test_simulate_on_a_cpu_and_as_on_an_accelerator(lockstep, rows, weighted):
+    offline, (votes, y, agreement), weights, expected = case(150, rows, weighted)
     with lockstep_everywhere(lockstep):
-        state = ensemble.init(EXPERTS, 2, offline=offline[:2])
+        state = ensemble.init(EXPERTS, 2, offline=offline)
         run = ensemble.simulate(
             votes[None], y[None], 2, state=state, row_weights=weights, weights_every=1
         )
-    expected = np.array([prior, *committee(agreement, prior, weights)])
+    run = jax.device_get(run)
     assert_allclose(run.snapshots[0, :, 0], expected[1:], atol=2e-5)
     chances = expit(SHARPNESS * (expected[:-1] * agreement).sum(1))
-    assert_allclose(softmax(run.logits[0], 1)[np.arange(130), y], chances, atol=1e-4)
+    assert_allclose(softmax(run.logits[0], 1)[np.arange(rows), y], chances, atol=1e-4)
     assert not run.status.any()

@@ -1,5 +1,6 @@
 import copy
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -139,6 +140,7 @@ def test_signed_weights_use_a_liar_and_a_bias_and_are_those_of_simulate(tmp_path
     shares[:, 0] = 0.2 + 0.6 * shares[:, 0] * 0.5 + 0.3 * np.eye(2)[1 - Y]
     model = PersonalizedEnsemble(signed=True, vote_classes=[0, 1])
     run = ensemble.simulate(shares[None], Y[None], 2, signed=True)
+    run = jax.device_get(run)
     assert_allclose(model.predict_proba(shares[:1]), softmax(run.logits[0, :1], 1), atol=1e-6)
     save(model.partial_fit(shares[:50], Y[:50]), tmp_path / "model")
     resumed = load(tmp_path / "model").partial_fit(shares[50:], Y[50:])
@@ -212,7 +214,7 @@ def test_known_classes_are_enough_to_predict():
 def test_a_new_expert_changes_nothing_until_it_earns_its_weight():
     votes, y, user = ballots(600, users=5)
     named = pd.DataFrame(votes, columns=list("abcde"))
-    model = PersonalizedEnsemble(window=20).fit(named.iloc[:50, :4], y[:50])
+    model = PersonalizedEnsemble().fit(named.iloc[:50, :4], y[:50])
     before = model.partial_fit(named.iloc[:200, :4], y[:200], user=user[:200]).predict_proba(
         named.iloc[:, :4], user
     )
@@ -225,7 +227,7 @@ def test_a_new_expert_changes_nothing_until_it_earns_its_weight():
 
 
 def test_a_new_expert_that_is_wrong_gets_no_share_of_an_equal_prior(tmp_path):
-    model = PersonalizedEnsemble(window=20).partial_fit(VOTES[:, :4], Y).add_experts(4)
+    model = PersonalizedEnsemble().partial_fit(VOTES[-20:, :4], Y[-20:]).add_experts(4)
     save(model, tmp_path / "model")
     model = load(tmp_path / "model").partial_fit(np.c_[VOTES[:9, :4], 1 - Y[:9]], Y[:9])
     assert model.weights()[0, 4] < 1e-6

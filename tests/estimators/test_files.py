@@ -145,26 +145,31 @@ def test_a_bad_file_is_told_apart(path, message, spoil):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX's limit on a file's size")
-@pytest.mark.parametrize("killed", [True, False])
-def test_a_kill_or_a_full_disk_while_saving_leaves_the_old_model(path, killed):
+def test_a_full_disk_or_a_kill_while_saving_leaves_the_old_model(path):
     """Past its size limit a write fails as on a full disk or, with the signal on, kills."""
     before = path.read_bytes()
     program = f"""
-import jaxcl, resource, signal
-model = jaxcl.load({str(path)!r}).set_params(rule="oscl")
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL if {killed} else signal.SIG_IGN)
+import jaxcl, pathlib, pytest, resource, signal
+path = pathlib.Path({str(path)!r})
+before, model = path.read_bytes(), jaxcl.load(path).set_params(rule="oscl")
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
-jaxcl.save(model, {str(path)!r})"""
+
+signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+with pytest.raises(OSError, match="was not written"):
+    jaxcl.save(model, path)
+assert path.read_bytes() == before
+assert list(path.parent.iterdir()) == [path]
+print("the disk was full", flush=True)
+
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+jaxcl.save(model, path)"""
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.stdout == "the disk was full\n", result.stderr
+    assert result.returncode == -signal.SIGXFSZ, result.stderr
     assert path.read_bytes() == before
-    if killed:
-        assert result.returncode == -signal.SIGXFSZ
-        assert all(each == path or each.match(".model.jaxcl.*") for each in path.parent.iterdir())
-        jaxcl.save(jaxcl.load(path), path)  # The lock died with its holder.
-    else:
-        assert "was not written" in result.stderr
-        assert list(path.parent.iterdir()) == [path]
+    assert all(each == path or each.match(".model.jaxcl.*") for each in path.parent.iterdir())
+    jaxcl.save(jaxcl.load(path), path)  # The lock died with its holder.
 
 
 def test_ids_and_batches_stay_out_of_the_header(path):

@@ -16,9 +16,11 @@ CONTAINERS = (
     "tests/estimators/test_released_files.py::"
     "test_a_released_container_is_whole_and_can_be_saved_again"
 )
+QUANTILES = "tests/quantiles/test_quantiles.py"
 TESTS = {
     "ist": "tests/ist/test_exactness.py::test_awkward_streams[primal-8-12-float32]",
     "ist's gradient": "tests/ist/test_gradients.py::test_a_second_derivative_is_the_vertexs_own",
+    "lp": f"{QUANTILES}::test_an_integer_window_is_the_regression_that_highs_finds",
     "oscl": "tests/oscl/test_theory.py::test_the_loss_is_no_worse_than_scipys_bfgs[None]",
     "online": "tests/estimators/test_online.py::test_a_wide_table_a_row_at_a_time",
     "ensemble": f"{PREDICTIONS}[973cd4c-ensemble, probabilities]",

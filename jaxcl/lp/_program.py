@@ -13,6 +13,7 @@ from jaxcl._core.checks import require
 from jaxcl._core.containers import Flags, container
 from jaxcl._core.operations import float_type, select
 from jaxcl._core.shapes import broadcast
+from jaxcl.lp.tableau import penalty
 
 
 class Status(Flags):
@@ -32,7 +33,11 @@ class Status(Flags):
     PIVOT_LIMIT = 4, "`max_pivots` ran out before the optimum. Raise it, or go on from the state."
     STALLED = 8, "The pivots went round in circles, so x may not be optimal. Use float64."
     INACCURATE = 16, "Rounding error outlasted a rebuild, so x may not be optimal. Use float64."
-    NOT_FINITE = 32, "A program was not solved, or a streamed row was skipped, for NaN or infinity."
+    NOT_FINITE = (
+        32,
+        "A program was not solved, or a streamed row was skipped, for NaN, infinity, or a cost or "
+        "slope too large for its precision.",
+    )
     NEGATIVE_SLOPE = 64, "A program was not solved, or a streamed row was skipped, for a slope < 0."
     CROSSED_BOUNDS = 128, "A program was not solved, as no number lies between some of its bounds."
 
@@ -156,12 +161,18 @@ def broadcast_program(program: Program, dtype: DTypeLike, state: tuple[int, ...]
     return Program(cost, rows, lower, upper)
 
 
+def is_moderate(slope: Array) -> Array:
+    """Return whether a cost or slope is small enough to be told from a constraint's."""
+    return jnp.abs(slope) < penalty(slope) / 100
+
+
 def screened(rows: Rows) -> tuple[Rows, Array]:
     """Return the rows with finite `b`, and each row's `Status`. A flagged row must not be used."""
     # A row such as `a @ x <= inf` never costs anything.
     idle = (rows.b == jnp.inf) & (rows.below == 0) | (rows.b == -jnp.inf) & (rows.above == 0)
     finite = jnp.isfinite(rows.a).all(-1) & (jnp.isfinite(rows.b) | idle)
-    finite &= ~jnp.isnan(rows.below) & ~jnp.isnan(rows.above)
+    for slope in (rows.below, rows.above):
+        finite &= is_moderate(slope) | jnp.isinf(slope)
     status = flag(~finite, Status.NOT_FINITE)
     status |= flag((rows.below < 0) | (rows.above < 0), Status.NEGATIVE_SLOPE)
     return Rows(rows.a, *select(idle, (0, 0, 0), (rows.b, rows.below, rows.above))), status

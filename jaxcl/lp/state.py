@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxcl._core.containers import container, static
 from jaxcl._core.loops import gather, larger
 from jaxcl._core.operations import matmul, select
-from jaxcl.lp._program import Program, Rows, Status, flag, screened
+from jaxcl.lp._program import Program, Rows, Status, flag, is_moderate, screened
 from jaxcl.lp._scaling import Units, reciprocal
 from jaxcl.lp.tableau import PERTURBATION_RANGE, Basis, Tableau
 
@@ -63,7 +63,7 @@ class State:
         upper = infinite if program.upper is None else program.upper
         assert program.rows is not None
         rows, flags = screened(program.rows)
-        finite = jnp.isfinite(cost) & ~jnp.isnan(lower) & ~jnp.isnan(upper)
+        finite = is_moderate(cost) & ~jnp.isnan(lower) & ~jnp.isnan(upper)
         crossed = (lower > upper) | (lower == jnp.inf) | (upper == -jnp.inf)
         status = flag(~finite.all(), Status.NOT_FINITE) | flag(crossed.any(), Status.CROSSED_BOUNDS)
         status |= jnp.bitwise_or.reduce(flags)

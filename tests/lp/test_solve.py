@@ -104,11 +104,12 @@ FAULTS = [
 @each_way
 def test_bad_input_flags_its_own_program_and_touches_no_other(way):
     batch = drawn("regression")[0]._replace(upper=np.full((COUNT, VARIABLES), 1e3))
-    damaged = batch.astype(float)
-    for index, (field, value, _) in enumerate(FAULTS):
+    damaged, huge = batch.astype(float), 1e301 if way == "float64" else 1e31
+    faults = [*FAULTS, ("cost", -huge, lp.Status.NOT_FINITE), ("above", huge, lp.Status.NOT_FINITE)]
+    for index, (field, value, _) in enumerate(faults):
         getattr(damaged, field)[index : index + 1].flat[3] = value
-    clean, done, bad = solve(batch, way), solve(damaged, way), len(FAULTS)
-    assert done.status[:bad].tolist() == [status for *_, status in FAULTS]
+    clean, done, bad = solve(batch, way), solve(damaged, way), len(faults)
+    assert done.status[:bad].tolist() == [status for *_, status in faults]
     assert np.isnan(done.x[:bad]).all()
     assert np.isnan(done.objective[:bad]).all()
     jax.tree.map(lambda ours, theirs: assert_array_equal(ours[bad:], theirs[bad:]), done, clean)

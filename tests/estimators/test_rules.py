@@ -5,8 +5,9 @@ import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
-from jaxcl import ContinualClassifier, oscl, stats
+from jaxcl import ContinualClassifier, oscl
 from tests.estimators.samples import FEATURES, blobs
+from tests.oscl import worlds
 
 
 @pytest.mark.parametrize(
@@ -140,29 +141,29 @@ def test_a_new_person_gains_from_a_few_rows():
 @pytest.mark.parametrize("rule", ["oscl", "spca"])
 def test_the_estimator_equals_the_functions(rule):
     X, y, task = blobs()
-    problem = oscl.problem(stats.update(stats.init(2, 3, FEATURES), X, y, task))
+    # With empty columns and an empty third task, the functions share the programs of tests/oscl.
+    wide = np.pad(X, ((0, 0), (0, worlds.FEATURES - FEATURES)))
+    problem = oscl.problem(worlds.cells_of(wide, y, task))
     model = ContinualClassifier(rule).fit(X, y, task)
     for known, options in [
         (None, {"threshold": "shared"}),
-        (1, {"task_weights": np.array([0.0, 1.0])}),
+        (1, {"weights": [0, 1, 0], "diagnose": True}),
     ]:
-        fit = oscl.optimize(problem, **options) if rule == "oscl" else oscl.plain(problem)
+        fit = worlds.optimize(problem, **options) if rule == "oscl" else oscl.plain(problem)
         classifier = oscl.classifier(
             problem, fit, placement="optimal" if rule == "oscl" else "midpoint"
         )
-        assert (model.predict(X, known) == oscl.predict(classifier, X, known)).mean() > 0.995
+        assert (model.predict(X, known) == oscl.predict(classifier, wide, known)).mean() > 0.995
 
 
-@pytest.mark.parametrize(
-    "options", [{"correction": "halves", "covariance": "shared"}, {"contrasts": "one-vs-all"}]
-)
+@pytest.mark.parametrize("options", [{}, {"covariance": "shared", "contrasts": "one-vs-all"}])
 def test_oscl_in_a_mixture_of_scenarios(options):
     X, y, _ = blobs(2000, classes=5, shift=0)
     X, task = (
         X + 6 * np.eye(5, FEATURES)[y],
         np.where(X[:, 5] > 0, y // 2, np.where(np.isin(y, [1, 2]), 3, y // 2)),
     )
-    model = ContinualClassifier("oscl", **options).fit(X, y, task)
+    model = ContinualClassifier("oscl", correction="halves", **options).fit(X, y, task)
     assert model.score(X, y) > 0.9
     assert model.score(X, y, task) > 0.97
     assert set(model.predict(X, task=3)) == {1, 2}

@@ -17,7 +17,7 @@ FRESH = TRUTH.draw(np.random.default_rng(1), 4000)
 
 @pytest.mark.parametrize("options", [{}, {"span": "all"}, {"contrasts": "one-vs-all"}])
 def test_held_out_errors_are_those_of_the_scores(options):
-    problem = oscl.problem(cells_of(*ROWS), **options)
+    problem, fresh = oscl.problem(cells_of(*ROWS), **options), cells_of(*FRESH)
     fit = optimize(problem, diagnose=True)
     assert not fit.status.any()
     classifier, (X, y, task) = jax.device_get(oscl.classifier(problem, fit)), FRESH
@@ -35,7 +35,7 @@ def test_held_out_errors_are_those_of_the_scores(options):
             / 2
             for t in range(TASKS)
         ]
-        found = np.asarray(oscl.evaluate(classifier, cells_of(*FRESH), known_task=known))
+        found = np.asarray(oscl.evaluate(classifier, fresh, known_task=known))
         assert_allclose(found[0], counted, atol=0.012)
 
     scores = np.asarray(oscl.scores(classifier, X, task))
@@ -52,10 +52,8 @@ def test_held_out_errors_are_those_of_the_scores(options):
 
 def test_a_wider_span_is_no_worse_and_plain_spca_no_better():
     narrow, wide = oscl.population(*TRUTH), oscl.population(*TRUTH, span="all")
-    plain, pair, every = (
-        error(p, fit(p).labels).mean(1)
-        for p, fit in [(narrow, oscl.plain), (narrow, optimize), (wide, optimize)]
-    )
+    plain, pair = (error(narrow, fit(narrow).labels).mean(1) for fit in (oscl.plain, optimize))
+    every = error(wide, optimize(wide, diagnose=True).labels).mean(1)  # It is compiled already.
     assert (every < pair).all()
     assert (pair < plain).all()
 
@@ -89,7 +87,7 @@ def test_a_pooled_covariance_is_that_covariance_in_every_cell(form, span):
     large = oscl.population(
         TRUTH.means, np.broadcast_to(pooled, TRUTH.covariances.shape), TRUTH.counts, span
     )
-    labels = optimize(large).labels
+    labels = optimize(large, diagnose=span == "all").labels  # as the tests above compile it
     assert_allclose(error(small, labels), error(large, labels), rtol=1e-4)
 
 

@@ -1,6 +1,8 @@
 """The formulas against Monte Carlo, SciPy and the paper's theorems."""
 
+import functools
 import itertools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -13,10 +15,10 @@ from numpy.testing import assert_allclose
 from scipy.special import log_ndtr, ndtr
 
 from benchmarks.common import scipy_oscl
-from jaxcl import oscl, stats
+from jaxcl import oscl
 from jaxcl._core.batching import lockstep_everywhere
 from jaxcl.oscl._error import log_tail
-from tests.oscl.worlds import CLASSES, TASKS, cells_of, error, optimize, world
+from tests.oscl.worlds import CLASSES, FEATURES, TASKS, cells_of, error, optimize, world
 
 PAIRS = list(itertools.combinations(range(CLASSES), 2))
 
@@ -25,8 +27,12 @@ PAIRS = list(itertools.combinations(range(CLASSES), 2))
 def test_theorem_1_against_monte_carlo(gaussian):
     truth, random, draws = world(features=40), np.random.default_rng(1), 40_000
     problem = oscl.population(*truth)
-    labels = optimize(problem).labels
-    means, variances = (np.asarray(each[0]).ravel() for each in oscl.moments(problem, labels))
+    # Labels need only the means' products and lengths, so the other tests' programs can serve.
+    lengths = np.linalg.norm(problem.means, axis=1, keepdims=True)
+    products = replace(problem, means=lengths * np.eye(len(lengths), FEATURES, dtype=np.float32))
+    fit = optimize(products)
+    labels = fit.labels
+    means, variances = (np.asarray(each)[0].ravel() for each in oscl.moments(products, labels))
     centres, covariances, counts = (each[:, :2].reshape(-1, *each.shape[2:]) for each in truth)
 
     def sample(rows):
@@ -47,11 +53,11 @@ def test_theorem_1_against_monte_carlo(gaussian):
     # The theorem leaves out the part that shifts with the training set, and not between test rows.
     assert_allclose((scores - directions @ centres.T).var(0), variances, rtol=0.04)
     if gaussian:
-        classifier = oscl.classifier(problem, optimize(problem))
+        classifier = oscl.classifier(problem, fit)
         margins = np.array([1, -1]) * (
-            scores.reshape(-1, TASKS, 2) - np.asarray(classifier.thresholds[0, :-1, None])
+            scores.reshape(-1, TASKS, 2) - np.asarray(classifier.thresholds)[0, :-1, None]
         )
-        assert_allclose((margins < 0).mean((0, 2)), error(problem, labels)[0], atol=0.012)
+        assert_allclose((margins < 0).mean((0, 2)), error(products, labels)[0], atol=0.012)
 
 
 @given(st.integers(0, 10**6))
@@ -132,27 +138,36 @@ def test_the_threshold_is_the_best_one_for_unequal_variances_and_priors():
 
 def test_the_tail_and_its_slope_match_scipy(x64):
     z = np.linspace(-8, 80, 200)
-    assert_allclose(log_tail(z), log_ndtr(-z), rtol=1e-12, atol=1e-14)
+    assert_allclose(jax.jit(log_tail)(z), log_ndtr(-z), rtol=1e-12, atol=1e-14)
     assert_allclose(
-        jax.vmap(jax.grad(log_tail))(z),
+        jax.jit(jax.vmap(jax.grad(log_tail)))(z),
         -np.exp(-(z**2) / 2 - log_ndtr(-z)) / np.sqrt(2 * np.pi),
         rtol=1e-9,
     )
 
 
+@functools.cache
+def small_samples():
+    """A world of ten rows a cell, and the cells of 300 samples of it and of half of each."""
+    truth, samples = world()._replace(counts=np.full((TASKS, CLASSES), 10)), []
+    for random in map(np.random.default_rng, range(300)):
+        rows = truth.draw(random)
+        half = np.arange(len(rows[0])) % 2 == 0
+        samples.append([cells_of(*rows, mask) for mask in (half | True, half)])
+    return truth, samples
+
+
 @pytest.mark.parametrize("correction", ["trace", "halves", "none"])
 def test_corrections_remove_the_bias(correction):
-    truth, labels, found = world(), np.tile([1.0, -1.0], (3, TASKS)), []
-    truth = truth._replace(counts=np.full((TASKS, CLASSES), 10))
-    for random in map(np.random.default_rng, range(300)):
-        X, y, task = truth.draw(random)
-        half = cells_of(X[::2], y[::2], task[::2]) if correction == "halves" else None
-        problem = oscl.problem(cells_of(X, y, task), correction=correction, half=half)
-        found.append((*oscl.moments(problem, labels), problem.noise.diagonal()))
+    (truth, samples), labels, found = small_samples(), np.tile([1.0, -1.0], (3, TASKS)), []
+    for cells, half in samples:
+        given = half if correction == "halves" else None
+        problem = oscl.problem(cells, correction=correction, half=given)
+        found.append((*oscl.moments(problem, labels), np.asarray(problem.noise).diagonal()))
     exact = oscl.population(*truth)
     for estimates, true in zip(
         zip(*found, strict=True),
-        (*oscl.moments(exact, labels), exact.noise.diagonal()),
+        (*oscl.moments(exact, labels), np.asarray(exact.noise).diagonal()),
         strict=True,
     ):
         z = np.abs(np.mean(estimates, 0) - true) / (np.std(estimates, 0) / np.sqrt(300))
@@ -161,6 +176,7 @@ def test_corrections_remove_the_bias(correction):
 
 
 def test_one_row_a_cell_is_not_predicted_to_make_no_mistakes():
-    X, cell = np.random.default_rng(0).normal(size=(4, 3)), np.arange(4)
-    problem = oscl.problem(stats.update(stats.init(2, 2, 3), X, cell % 2, cell // 2))
-    assert_allclose(error(problem, np.array([[1.0, -1, 1, -1]])), 0.5)
+    task, y = np.divmod(np.arange(TASKS * CLASSES), CLASSES)
+    X = np.random.default_rng(0).normal(size=(len(y), FEATURES))
+    problem = oscl.problem(cells_of(X, y, task))
+    assert_allclose(error(problem, np.tile([1.0, -1.0], (3, TASKS))), 0.5)

@@ -50,8 +50,8 @@ def world(seed=0, *, equal=False, features=FEATURES):
     return World(means, covariances, random.integers(30, 90, shape[:2]))
 
 
-def cells_of(X, y, task, **options):
-    return stats.update(stats.init(TASKS, CLASSES, X.shape[1], **options), X, y, task)
+def cells_of(X, y, task, mask=None):
+    return stats.update(stats.init(TASKS, CLASSES, X.shape[1]), X, y, task, mask)
 
 
 def optimize(problem, weights=(1,) * TASKS, **options):

@@ -64,7 +64,9 @@ def pytest_collection_modifyitems(config, items):
         found = (name for part in (path, test) for name in GROUPS if re.search(GROUPS[name], part))
         group = next(found, path)
         item.add_marker(pytest.mark.xdist_group(group))
-        places[item] = list(GROUPS).index(group) if group in GROUPS else len(GROUPS)
+        place = list(GROUPS).index(group) if group in GROUPS else len(GROUPS)
+        # These two share programs, and a process keeps only its latest ones, so they run together.
+        places[item] = place, not path.startswith(("tests/conformance", "tests/releases"))
     items.sort(key=places.get)
 
 

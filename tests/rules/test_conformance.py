@@ -47,16 +47,27 @@ def answers(name, cells, task_weights, numbers):
     return jax.nn.log_softmax(rules.logits(rule, queries, TOLD))
 
 
+@jax.jit
+def back_to_rows(by_cells, X, row_weights, mask):
+    """The first link of the chain rule. It is the same for every rule, so it is compiled once."""
+    return jax.vjp(functools.partial(cells_of, mask=mask), X, row_weights)[1](by_cells)
+
+
 @functools.cache
 def loss_and_gradient(name):
-    def loss(arguments, mask):
-        X, row_weights, task_weights, numbers = arguments
-        logs = answers(name, cells_of(X, row_weights, mask), task_weights, numbers)
+    def loss(*arguments):
+        logs = answers(name, *arguments)
         return (logs * np.cos(np.arange(logs.size)).reshape(logs.shape)).sum()
 
-    compiled = jax.jit(jax.value_and_grad(loss))
-    # A Python number and a NumPy number would each compile a program of their own.
-    return lambda arguments, mask: jax.device_get(compiled(jax.tree.map(np.array, arguments), mask))
+    compiled = jax.jit(jax.value_and_grad(loss, (0, 1, 2), allow_int=True))
+
+    def compute(arguments, mask):
+        # A Python number and a NumPy number would each compile a program of their own.
+        X, row_weights, *others = jax.tree.map(np.array, arguments)
+        value, (by_cells, *by_others) = compiled(cells_of(X, row_weights, mask), *others)
+        return jax.device_get((value, (*back_to_rows(by_cells, X, row_weights, mask), *by_others)))
+
+    return compute
 
 
 @every_rule

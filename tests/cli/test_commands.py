@@ -16,6 +16,7 @@ from tests.estimators.samples import ballots, blobs
 
 X, Y, TASK = blobs()
 FEATURES = pd.DataFrame(X, columns=list("abcdef"))
+PETS = b"a,b,c,d,e,y,u\ncat,dog,cat,cat,cat,cat,ann\n"  # Five experts, as `ballots` has.
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +64,7 @@ def test_ensembles_of_different_users_merge(jaxcl):
     assert "both models have user" in jaxcl("merge both both whole", fails=True).err
 
 
-def test_adapt_predict_report_and_forget(jaxcl):
+def test_adapt_predict_report_and_forget_users(jaxcl):
     jaxcl("adapt users votes.csv --label truth --user who --offline votes.csv")
     votes, y, user = ballots()
     expected = PersonalizedEnsemble().fit(votes, y).partial_fit(votes, y, user=user)
@@ -185,6 +186,9 @@ def test_likely_slips_get_a_warning(jaxcl):
     table = b"a,b,kind\n0,0,cat\n1,1,Cat.\n"
     assert "['Cat.', 'cat']" in jaxcl("learn model - --label kind", table).err
     assert "warning" not in jaxcl("learn model - --label kind --again", table).err
+
+
+def test_a_column_that_is_no_expert_gets_a_warning(jaxcl):
     votes = b"a,b,c,d,note,truth,who\n0,1,0,1,seen,0,ann\n0,1,0,1,seen,1,ann\n"
     assert "no label did: 'seen'" in jaxcl("adapt users - --label truth --user who", votes).err
 
@@ -249,16 +253,16 @@ def test_a_missing_argument_is_refused(command, monkeypatch, capsys):
 
 
 def test_predict_warns_of_votes_and_users_that_look_like_known_ones(jaxcl):
-    jaxcl("adapt users - --label y --user u", b"a,b,y,u\ncat,dog,cat,ann\n")
-    notices = jaxcl("predict users - --user u", b"a,b,u\nDog,cat,Ann\n").err
+    jaxcl("adapt users - --label y --user u", PETS)
+    notices = jaxcl("predict users - --user u", b"a,b,c,d,e,u\nDog,cat,,,,Ann\n").err
     assert "['dog', 'Dog']" in notices
     assert "['ann', 'Ann']" in notices
-    assert not jaxcl("predict users - --user u", b"a,b,u\ndog,,bo\n").err
+    assert not jaxcl("predict users - --user u", b"a,b,c,d,e,u\ndog,,,,,bo\n").err
 
 
-def test_stray_votes_of_every_chunk_are_named_in_one_warning(jaxcl):
-    jaxcl("adapt users - --label y --user u", b"a,b,y,u\ncat,dog,cat,ann\n")
-    table = b"a,b\nearly,dog\n" + b"cat,dog\n" * 2**15 + b"cat,late\n"
+def test_an_ensembles_stray_votes_of_every_chunk_are_named_in_one_warning(jaxcl):
+    jaxcl("adapt users - --label y --user u", PETS)
+    table = b"a,b,c,d,e\nearly,dog,,,\n" + b"cat,dog,,,\n" * 2**15 + b"cat,late,,,\n"
     [notice] = jaxcl("predict users -", table).err.splitlines()
     assert notice.endswith("abstentions: 'early', 'late'")
 

@@ -196,7 +196,7 @@ def test_booleans_are_the_same_classes_in_any_format(jaxcl, first):
     assert load("model").counts_.tolist() == [[2, 2]]
 
 
-def test_votes_written_as_floats_beside_gaps(jaxcl):
+def test_experts_votes_written_as_floats_beside_gaps(jaxcl):
     votes, y, user = ballots()
     table = pd.DataFrame(votes, columns=list("abcde")).mask(np.eye(120, 5, dtype=bool))
     jaxcl(

@@ -139,7 +139,6 @@ def test_models_merge_and_series_are_forgotten(jaxcl):
         (f"learn n t {ROLES} --quantiles 10,90", {}, "in (0, 1), not [10.0, 90.0]"),
         (f"learn n t {ROLES} --quantiles low", {}, "takes numbers"),
         (f"learn n t {ROLES}", {}, "needs --quantiles"),
-        (f"learn n t {NEW} --online", {}, "cannot be used together"),
         (f"learn n t {NEW}", {"made": "2020-01-01"}, "several columns of dates"),
         (f"learn n t {NEW}", {"id": 7000}, "'id' is far too large"),
         ("learn n t --label price --quantiles .5", {"site": 1, "day": "2020-01-01"}, "--series"),
@@ -155,8 +154,12 @@ def test_models_merge_and_series_are_forgotten(jaxcl):
         ("evaluate m t --label price", {}, "needs --series"),
         ("predict m t", {}, "needs --series"),
         ("predict m t --series site", {"site": "7"}, "unknown series '7'"),
-        ("predict m t --series site --probabilities", {}, "holds a QuantileEnsemble"),
-        ("export m n", {}, "holds a QuantileEnsemble"),
+        # By their words, conftest.py would send these to workers that have to compile anew.
+        pytest.param(f"learn n t {NEW} --online", {}, "cannot be used together", id="two kinds"),
+        pytest.param(
+            "predict m t --series site --probabilities", {}, "holds a QuantileEnsemble", id="shares"
+        ),
+        pytest.param("export m n", {}, "holds a QuantileEnsemble", id="export"),
     ],
 )
 def test_a_refusal_names_its_cause_and_changes_nothing(jaxcl, command, changes, cause):

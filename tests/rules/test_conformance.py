@@ -77,7 +77,7 @@ def test_jit_equals_numpy_at_once(name):
     settings = {
         key: parameters[key].default for key in parameters.keys() - {"cells", "task_weights"}
     }
-    moments, centre = jax.device_get(of_cells(cells))
+    moments, centre = jax.device_get(jax.jit(of_cells)(cells))
     weighted = moments.weighted(TASK_WEIGHTS[moments.task])
     scorer = registry.module(name.split()[0]).fit(weighted, **settings)
     eager = scorer.scores(np.float32(QUERIES - centre), TOLD, np.ones(CLASSES, bool))

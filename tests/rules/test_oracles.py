@@ -104,7 +104,7 @@ def test_with_a_variance_target_units_and_origins_do_not_matter():
 
 def test_logits_keep_to_the_allowed_classes():
     allowed = np.eye(3, dtype=bool)[(Y + 1) % 3]
-    found = rules.logits(rules.ridge(cells_of()), X, allowed=allowed)
+    found = np.asarray(rules.logits(rules.ridge(cells_of()), X, allowed=allowed))
     assert (found.argmax(1) == (Y + 1) % 3).all()
 
 
@@ -112,7 +112,7 @@ def test_logits_keep_to_the_allowed_classes():
 def test_the_error_is_the_share_of_mistakes_on_gaussian_rows(name):
     rule, (X, y, task) = getattr(rules, name)(cells_of(*blobs(300), None)), blobs(20_000, 1)
     weights, known = 1.0 + 3 * (y == 0), name == "transfer"
-    wrong = rules.logits(rule, X, task if known else None).argmax(1) != y
+    wrong = np.asarray(rules.logits(rule, X, task if known else None)).argmax(1) != y
     counted = [np.average(wrong[task == t], weights=weights[task == t]) for t in (0, 1)]
     other = cells_of(X, y, task, weights)
     smooth = rules.error(rule, other, jax.random.key(0), known_task=known, draws=8000)
@@ -155,21 +155,28 @@ def test_the_error_has_a_finite_gradient_on_awkward_cells():
     assert np.isfinite(jax.jit(jax.grad(error))(rows)).all()
 
 
+@jax.jit
+def error_and_slopes(rule, rows, excess):
+    """The error on rows whose columns 1 and 2 covary too much, and its slopes by both."""
+    twins = np.zeros((FEATURES, FEATURES), np.float32)
+    twins[1, 2] = twins[2, 1] = 1
+
+    def error(rows, excess):
+        cells = cells_of(rows)
+        other = dataclasses.replace(cells, scatter=cells.scatter * (1 + excess * twins))
+        return rules.error(rule, other, jax.random.key(0)).sum()
+
+    return jax.value_and_grad(error, (0, 1))(rows, excess)
+
+
 def test_the_error_is_true_when_rounding_leaves_a_covariance_indefinite():
     """Float32 does that to columns that are nearly always at one value, like corner pixels."""
     rows = X.copy()
     rows[:, 0], rows[:, 1] = 0, rows[:, 2]
-    cells, key = cells_of(rows), jax.random.key(0)
-    rule, twins = rules.discriminant(cells), np.zeros((FEATURES, FEATURES), np.float32)
-    twins[1, 2] = twins[2, 1] = 1
-
-    @jax.jit
-    @jax.value_and_grad
-    def error(excess):
-        other = dataclasses.replace(cells, scatter=cells.scatter * (1 + excess * twins))
-        return rules.error(rule, other, key, draws=16).sum()
-
-    (sound, _), (rounded, slope), (failed, _) = map(error, np.float32([0, 2e-5, np.nan]))
+    rule = rules.discriminant(cells_of(rows))
+    (sound, _), (rounded, (_, slope)), (failed, _) = jax.device_get(
+        [error_and_slopes(rule, rows, excess) for excess in (0.0, 2e-5, np.nan)]
+    )
     assert sound > 0.1
     assert_allclose(rounded, sound, atol=0.005)
     assert np.isfinite(slope)
@@ -178,9 +185,9 @@ def test_the_error_is_true_when_rounding_leaves_a_covariance_indefinite():
 
 def test_the_errors_gradient_is_steady_on_a_nearly_constant_column():
     rule = rules.discriminant(cells_of())
-    slope = jax.jit(jax.grad(lambda X: rules.error(rule, cells_of(X), jax.random.key(0)).sum()))
     faint = np.c_[10 + 1e-4 * X[:, 0], X[:, 1:]]
-    assert np.linalg.norm(slope(faint)) < 3 * np.linalg.norm(slope(X))
+    steep, usual = (np.linalg.norm(error_and_slopes(rule, rows, 0.0)[1][0]) for rows in (faint, X))
+    assert steep < 3 * usual
 
 
 @pytest.mark.parametrize("shots", [2, 3, 5])

@@ -17,7 +17,7 @@ X = np.c_[USEFUL, np.random.default_rng(0).normal(size=(ROWS, 30))] / 2
 
 def moments_and_rows(weights):
     cells = stats.update(stats.init(1, 3, 36), X, Y, 0, weights=weights)
-    moments, centre = jax.device_get(of_cells(cells))
+    moments, centre = jax.device_get(jax.jit(of_cells)(cells))
     return moments, X - centre
 
 

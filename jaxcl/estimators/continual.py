@@ -157,7 +157,9 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         if not len(given.used):
             return self
         state, taught = _learn(state, rows, given, groups, options)
-        return self._commit(state, batches.with_batch(batch_id, taught), self._retained(options))
+        if batch_id is not None:
+            batches = batches.with_batch(batch_id, taught)
+        return self._commit(state, batches, self._retained(options))
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Predict each row's label.

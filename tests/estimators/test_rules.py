@@ -156,14 +156,16 @@ def test_the_estimator_equals_the_functions(rule):
         assert (model.predict(X, known) == oscl.predict(classifier, wide, known)).mean() > 0.995
 
 
-@pytest.mark.parametrize("options", [{}, {"covariance": "shared", "contrasts": "one-vs-all"}])
+@pytest.mark.parametrize(
+    "options", [{"correction": "halves", "covariance": "shared"}, {"contrasts": "one-vs-all"}]
+)
 def test_oscl_in_a_mixture_of_scenarios(options):
     X, y, _ = blobs(2000, classes=5, shift=0)
     X, task = (
         X + 6 * np.eye(5, FEATURES)[y],
         np.where(X[:, 5] > 0, y // 2, np.where(np.isin(y, [1, 2]), 3, y // 2)),
     )
-    model = ContinualClassifier("oscl", correction="halves", **options).fit(X, y, task)
+    model = ContinualClassifier("oscl", **options).fit(X, y, task)
     assert model.score(X, y) > 0.9
     assert model.score(X, y, task) > 0.97
     assert set(model.predict(X, task=3)) == {1, 2}

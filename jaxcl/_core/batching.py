@@ -75,8 +75,12 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     # The primitive's result has the type of its first argument, so a blank result goes first.
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
-    kernel = _as_one_kernel(function, size)
-    cpu = functools.partial(_one_by_one, lambda _, *given: kernel(*given))
+
+    def cpu(axes: int, *given: Any) -> T:
+        # The loop is inside the kernel too. Outside it, slicing out each item takes about 2 µs.
+        loop = functools.partial(_one_by_one, lambda _, *item: function(*item), axes)
+        return _as_one_kernel(loop, size)(*given)
+
     accelerator = functools.partial(_map_axes, _vmap, lambda _, *given: function(*given))
     return _bind(cpu, accelerator, blank, *arguments)
 

@@ -150,6 +150,8 @@ def simulate(
 def _new_states(prior: Array, share: Array, gate: Gate | None, window: int, method: str) -> State:
     share = broadcast("prior_share", share, users=len(prior))
     gate = jax.tree.map(lambda value: broadcast("gate.threshold", value, users=len(prior)), gate)
+    # Under `jit` these may be constants, which XLA would work through slowly as it compiles.
+    prior, share = jax.lax.optimization_barrier((prior, share))
     return jax.vmap(functools.partial(new_state, window=window, method=method))(prior, share, gate)
 
 

@@ -74,6 +74,12 @@ def pytest_collection_finish():
     gc.freeze()  # All that is imported stays to the end, so the collector need not look at it.
 
 
+def pytest_runtest_logfinish():
+    """Collect a test's garbage. JAX's caches keep the rest, and take seconds to look through."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture
 def optimised():
     """Turn the machine-code optimiser on, for a test that runs far longer than it compiles."""

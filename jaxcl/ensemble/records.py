@@ -148,7 +148,7 @@ def _wake(learner: Learner, record: Record, start: Record) -> Any:
 
     def member(new: ist.State, basis: Array, weights: Array, margin: Array) -> ist.State:
         def hinges(agreement: Array) -> Any:
-            return new.prior.hinges(agreement, margin, jnp.ones(len(agreement)))
+            return new.prior.hinges(agreement, margin, jnp.ones(len(agreement)), in_kernel=True)
 
         state = new.with_window(hinges(record["window"]), record["entered"], basis, weights)
         queue = new.queue and replace(

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 
 from jaxcl import lp
 from jaxcl._core.containers import Flags, container, static
+from jaxcl._core.loops import total
 
 
 class Status(Flags):
@@ -83,13 +84,16 @@ class Prior:
         """Return the user's weights, given the free ones."""
         return self.share * self.weights + (1 - self.share) * free
 
-    def score(self, agreement: Array) -> Array:
-        """Return the prior's part of each row's score."""
-        return (agreement * jnp.broadcast_to(self.share * self.weights, agreement.shape)).sum(-1)
+    def score(self, agreement: Array, in_kernel: bool = False) -> Array:
+        """Return the prior's part of each row's score. A CPU's kernel cannot sum a large matrix."""
+        terms = agreement * jnp.broadcast_to(self.share * self.weights, agreement.shape)
+        return total(terms) if in_kernel else terms.sum(-1)
 
-    def hinges(self, agreement: Array, margin: Array, weight: Array) -> lp.Rows:
+    def hinges(
+        self, agreement: Array, margin: Array, weight: Array, in_kernel: bool = False
+    ) -> lp.Rows:
         """Return rows as the program for the free weights has them."""
-        margin = (margin - self.score(agreement)) / (1 - self.share)
+        margin = (margin - self.score(agreement, in_kernel)) / (1 - self.share)
         return lp.Rows(agreement, margin, weight.astype(margin.dtype), jnp.zeros_like(margin))
 
 
@@ -170,9 +174,9 @@ class State:
 def new_state(prior: Array, share: ArrayLike, gate: Gate | None, window: int, method: str) -> State:
     """Make a user with an empty window, in the prior's precision."""
     experts, dtype, zero = prior.size, prior.dtype, jnp.int32(0)
-    share, total = jnp.asarray(share, dtype), prior.sum()
-    usable = (prior >= 0).all() & (total > 0) & (total < jnp.inf) & (share >= 0) & (share < 1)
-    start = jnp.where(usable, prior, 1) / jnp.where(usable, total, experts)
+    share, mass = jnp.asarray(share, dtype), prior.sum()
+    usable = (prior >= 0).all() & (mass > 0) & (mass < jnp.inf) & (share >= 0) & (share < 1)
+    start = jnp.where(usable, prior, 1) / jnp.where(usable, mass, experts)
     fixed = Prior(jnp.copy(start), jnp.where(usable, share, 0))  # Donation needs two arrays.
     queue = None
     if gate is not None:

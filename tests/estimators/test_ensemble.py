@@ -283,3 +283,11 @@ def test_a_refused_call_names_its_cause_and_changes_nothing(message):
     model = PersonalizedEnsemble().partial_fit(NAMED, Y, user=USER)
     with refused(model, message):
         REFUSALS[message](model)
+
+
+def test_one_row_of_many_experts():
+    """XLA gives a large sum to a library, which the kernel for one row cannot call."""
+    votes = np.random.default_rng(0).integers(0, 2, (1, 187))
+    model = PersonalizedEnsemble(window=60).partial_fit(votes, [1], classes=[0, 1], user="ann")
+    weights, right = np.ravel(model.weights("ann")), votes[0] == 1
+    assert weights[right].min() > weights[~right].max()

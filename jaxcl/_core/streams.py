@@ -88,6 +88,12 @@ def check_unchanged(name: str, given: Any, own: Any) -> None:
         raise ValueError(f"{name} is {given!r}, but the state was made with {own!r}")
 
 
+def is_readable(tree: Any) -> bool:
+    """Tell whether this process can read the values: they are not traced, nor on another host."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
+    return all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in arrays)
+
+
 def flags_of(faults: Mapping[Any, Array]) -> Array:
     """Return a status that has each flag whose mask of rows is true anywhere."""
     raised = (jnp.int32(flag) * rows.any() for flag, rows in faults.items())

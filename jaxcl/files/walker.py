@@ -48,7 +48,7 @@ LEAVES: dict[str, Any] = {
 }
 LEARNERS = {"stats", "features", "rules", "selection", "oscl", "lp", "ist", "ensemble", "online"}
 # A file can make jaxcl import no others.
-PACKAGES = LEARNERS | {"quantiles", "tables", "estimators"}
+PACKAGES = LEARNERS | {"corrections", "quantiles", "tables", "estimators"}
 LONGEST_LIST = 64  # A longer column of numbers becomes a tensor, and one of text is numbered.
 
 

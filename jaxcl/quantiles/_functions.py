@@ -1,7 +1,6 @@
 """Start and run a series. The public functions check their arguments and call `_stream`."""
 
 from dataclasses import fields, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -154,7 +153,7 @@ def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> St
     """Check that a state has these levels, and give it these settings."""
     own, given = state.levels, _checked_levels(levels, state.levels.dtype)
     check_shape("levels", given, levels=own.shape[-1])
-    if _readable((own, given)):
+    if streams.is_readable((own, given)):
         require((np.asarray(own) == given).all(), "levels must be the state's own")
     if settings is None:
         return state
@@ -163,17 +162,11 @@ def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> St
     return replace(state, settings=streams.replicate(settings, state.status.shape))
 
 
-def _readable(tree: Any) -> bool:
-    """Tell whether this process can read the values: they are not traced, nor on another host."""
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
-    return all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in arrays)
-
-
 def _checked_levels(levels: ArrayLike, dtype: DTypeLike) -> Tensor:
-    array = np.asarray(levels, dtype) if _readable(levels) else jnp.asarray(levels, dtype)
+    array = np.asarray(levels, dtype) if streams.is_readable(levels) else jnp.asarray(levels, dtype)
     check_shape("levels", array, levels=None)
     require(len(array) > 0, "levels must hold at least one level")
-    for level in array if _readable(levels) else ():
+    for level in array if streams.is_readable(levels) else ():
         require(0 < level < 1, f"each level must be in (0, 1), not {level}")
     return array
 
@@ -182,6 +175,6 @@ def _checked_settings(settings: Settings, dtype: DTypeLike) -> Settings:
     require(isinstance(settings, Settings), "settings must be a quantiles.Settings")
     for field in fields(Settings):
         check_shape(field.name, value := getattr(settings, field.name))
-        if _readable(value):
+        if streams.is_readable(value):
             field.metadata["setting"].check(field.name, value)
     return jax.tree.map(lambda value: jnp.asarray(value, dtype), settings)

@@ -1,0 +1,18 @@
+"""Personalise any shipped model from a person's corrections, as pure JAX functions.
+
+For each person, a kernel regression learns the shipped model's errors. With P its probabilities and
+Y the one-hot labels of the rows that are kept,
+
+    corrected(x) = P(x) + k(x)' (K + noise)^-1 (Y - P).
+
+Far from every kept row this is the shipped model. A class that a person adds has P = 0.
+
+`simulate` runs many people from start to end. `init`, `step` and `predict` run one person.
+`jaxcl.PersonalizedClassifier` is the same learner for tables and named people.
+"""
+
+from jaxcl.corrections._functions import init, predict, simulate, step
+from jaxcl.corrections._settings import Settings
+from jaxcl.corrections._stream import Run, State, Status
+
+__all__ = ["Run", "Settings", "State", "Status", "init", "predict", "simulate", "step"]

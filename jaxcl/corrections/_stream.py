@@ -1,0 +1,222 @@
+"""The state of one person, and the step that predicts a row and then learns it.
+
+A step has no loop of unknown length, no sort and no factorisation, so it can be exported. Nothing
+here checks its arguments: `_functions` does that.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxcl._core.containers import Flags, container
+from jaxcl._core.operations import matmul, varying_like
+from jaxcl._core.streams import flags_of
+from jaxcl.corrections import _kernel as kernel
+from jaxcl.corrections._kernel import Rows
+from jaxcl.corrections._settings import Settings
+
+LARGEST = 1e15  # The square of a feature must be finite in float32.
+SAME_PLACE = 0.95  # A row takes the place of one that is at least this similar.
+PASS_AGE = 2.0**-10  # An answer that was let pass ages the others only enough to keep their order.
+ITERATIONS = 24  # of conjugate gradients
+
+
+class Status(Flags):
+    """What has gone wrong for a person, as bit flags. Zero means that all is well.
+
+    Example:
+        >>> print(Status(2).message)
+        A row was not learned: its label is no class. Raise `new_classes`, or use -1 for none.
+    """
+
+    OK = 0
+    BAD_ROW = 1, "A row was not learned: it holds NaN, a number beyond 1e15, or no probabilities."
+    BAD_LABEL = (
+        2,
+        "A row was not learned: its label is no class. Raise `new_classes`, or use -1 for none.",
+    )
+
+
+@container
+class State:
+    """All that one person has taught or, with a first axis on every array, that many have.
+
+    Get one from `init` or from a `Run`. It can be saved with `jaxcl.save`. It holds real rows, so
+    treat it as the person's data. Its fields are private, but for `status`.
+    """
+
+    settings: Settings
+    rows: Rows
+    inverse: Array | None  # of `kernel.covariance`, unless the scales are the person's own
+    known: Array  # which classes are shipped, or have been used
+    status: Array
+
+    @property
+    def features(self) -> int:
+        """The number of features in a row."""
+        return self.rows.X.shape[-1]
+
+    @property
+    def classes(self) -> int:
+        """The number of the shipped model's classes."""
+        return self.rows.shipped.shape[-1]
+
+
+@container
+class StepInfo:
+    """The answers for some rows, made just before each was learned, and the person's status."""
+
+    predictions: Array
+    probabilities: Array
+    status: Array
+
+
+@container
+class Run:
+    """The result of `simulate`.
+
+    Attributes:
+        predictions: The class (users, steps) given for each row before it was learned, or -1 for
+            padding.
+        probabilities: (users, steps, classes + new classes), or zeros for padding.
+        status: Each person's `Status` flags (users,).
+        state: Every person's last state. Pass it to `simulate` to go on.
+    """
+
+    predictions: Array
+    probabilities: Array
+    status: Array
+    state: State
+
+
+def empty_state(settings: Settings, features: int, classes: int) -> State:
+    """Return the state of a person who has had no rows."""
+    budget, dtype = settings.budget, settings.noise.dtype
+    X, shipped, ages = (jnp.zeros((budget, *n), dtype) for n in ([features], [classes], []))
+    rows = Rows(X, shipped, jnp.full(budget, -1, jnp.int32), jnp.zeros(budget, bool), ages)
+    inverse = None if settings.scales is None else jnp.eye(budget, dtype=dtype)
+    known = jnp.arange(classes + settings.new_classes) < classes
+    return State(settings, rows, inverse, known, jnp.int32(0))
+
+
+def with_settings(state: State, settings: Settings) -> State:
+    """Return the state that has the same rows under other settings."""
+    if settings.scales is None:
+        return replace(state, settings=settings, inverse=None)
+    inverse = jnp.linalg.inv(kernel.covariance(settings, state.rows))
+    return replace(state, settings=settings, inverse=(inverse + inverse.T) / 2)
+
+
+def run_person(state: State, rows: tuple[Array, Array, Array, Array]) -> Run:
+    """Predict and learn any number of one person's `(X, shipped, y, valid)`."""
+    state, answers = lax.scan(lambda s, row: step_row(s, *row), varying_like(state, rows), rows)
+    return Run(*answers, state.status, state)
+
+
+def predict_row(state: State, x: Array, shipped: Array) -> Array:
+    """Return the probabilities of one row."""
+    return _answer(state, *_cleaned(x, shipped))[0]
+
+
+def step_row(
+    state: State, x: Array, shipped: Array, y: Array, valid: Array
+) -> tuple[State, tuple[Array, Array]]:
+    """Predict one row and then learn it. Return the new state, the class and the probabilities."""
+    settings, rows, classes = state.settings, state.rows, jnp.arange(len(state.known))
+    x, shipped, sound = _cleaned(x, shipped)
+    probabilities, alike = _answer(state, x, shipped, sound)
+    prediction, passed = jnp.argmax(probabilities).astype(jnp.int32), y == -1
+    is_label = (y >= -1) & (y < len(classes))
+    label = jnp.where(passed, prediction, y)
+    place = _place(rows, alike, passed, len(classes)) & valid & sound & is_label
+    learned = place.any()
+
+    ages = rows.ages + learned * jnp.where(passed, PASS_AGE, 1).astype(x.dtype)
+    inverse = state.inverse
+    if inverse is not None:
+        column = alike * kernel.fading(settings, ages)
+        column *= 1 + settings.pass_bias * (passed & rows.passed)
+        inverse = _exchanged(inverse, place, column, settings, passed)
+    rows = jax.tree.map(
+        lambda old, new: jnp.where(place.reshape(-1, *[1] * jnp.ndim(new)), new, old),
+        replace(rows, ages=ages),
+        Rows(x, shipped, label, passed, jnp.zeros((), x.dtype)),
+    )
+    faults = {Status.BAD_ROW: valid & ~sound, Status.BAD_LABEL: valid & ~is_label}
+    known = state.known | (learned & (classes == label))
+    state = State(settings, rows, inverse, known, state.status | flags_of(faults))
+    return state, (jnp.where(valid, prediction, -1), jnp.where(valid, probabilities, 0))
+
+
+def _cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
+    """Return a row that is safe to compute with, and whether it was sound."""
+    is_sound = ((shipped >= 0) & (shipped <= LARGEST)).all() & (shipped > 0).any()
+    shipped, is_finite = jnp.where(is_sound, shipped, 1), jnp.abs(x) <= LARGEST
+    return jnp.where(is_finite, x, 0), shipped / shipped.sum(), is_sound & is_finite.all()
+
+
+def _answer(state: State, x: Array, shipped: Array, sound: Array) -> tuple[Array, Array]:
+    """Return a row's probabilities, and its similarity to each kept row."""
+    rows, width = state.rows, len(state.known)
+    settings = state.settings if state.inverse is not None else _own_scales(state)
+    offsets = kernel.points(settings, rows.X, rows.shipped) - kernel.points(settings, x, shipped)
+    alike = kernel.similarity((offsets**2).sum(1)) * (sound & (rows.labels >= 0))
+    column = alike * kernel.fading(settings, rows.ages)
+    if state.inverse is None:
+        weights = _solved(kernel.covariance(settings, rows), column)
+    else:
+        weights = matmul(state.inverse, column)
+    scores = kernel.widened(shipped, width) + matmul(weights, kernel.errors(rows, width))
+    return kernel.probabilities(settings, scores, column.max(), state.known), alike
+
+
+def _own_scales(state: State) -> Settings:
+    """Return the settings with the centres and scales of the rows that are kept."""
+    X, used = state.rows.X, (state.rows.labels >= 0).astype(state.rows.X.dtype)
+    count = jnp.maximum(used.sum(), 1)
+    centres = matmul(used, X) / count
+    variances = matmul(used, (X - centres) ** 2) / count + (centres / count) ** 2 / 4
+    scales = jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
+    return replace(state.settings, centres=centres, scales=scales)
+
+
+def _solved(matrix: Array, target: Array) -> Array:
+    """Solve a positive definite system by conjugate gradients."""
+
+    def improve(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+        solution, residual, direction = carry
+        image, size = matmul(matrix, direction), (residual**2).sum() + kernel.TINY
+        stride = size / ((direction * image).sum() + kernel.TINY)
+        residual -= stride * image
+        turn = (residual**2).sum() / size
+        return (solution + stride * direction, residual, residual + turn * direction), None
+
+    return lax.scan(improve, (0 * target, target, target), length=ITERATIONS)[0][0]
+
+
+def _place(rows: Rows, alike: Array, passed: Array, width: int) -> Array:
+    """Mark the place that a new row takes, if any."""
+    places, empty = jnp.arange(len(alike)), rows.labels < 0
+    same_kind = rows.passed == (4 * rows.passed.sum() + passed > len(places))
+    members = ((rows.labels[:, None] == jnp.arange(width)) & same_kind[:, None]).astype(alike.dtype)
+    crowding = matmul(members, members.sum(0))
+    oldest = jnp.argmax(jnp.where(empty, jnp.inf, crowding * (rows.ages + PASS_AGE)))
+    nearest = places == jnp.argmax(alike)
+    same = nearest & (rows.passed | ~passed)
+    return jnp.where(alike.max() >= SAME_PLACE, same, places == oldest)
+
+
+def _exchanged(
+    inverse: Array, place: Array, column: Array, settings: Settings, passed: Array
+) -> Array:
+    """Take the row at a place out of the inverse and put another in, by two rank-one updates."""
+    unit, column = place.astype(column.dtype), jnp.where(place, 0, column)
+    old, weights = matmul(inverse, unit), matmul(inverse, column)
+    pivot = jnp.where(place.any(), (old * unit).sum(), 1)
+    weights = jnp.where(place, 0, weights - old * ((old * column).sum() / pivot))
+    unexplained = jnp.maximum(1 + settings.pass_bias * passed - (column * weights).sum(), 0)
+    new = place.any() * (weights - unit) / jnp.sqrt(unexplained + kernel.noise_of(settings, passed))
+    old /= jnp.sqrt(pivot)
+    return jnp.where(place[:, None] | place, 0, inverse - old[:, None] * old) + new[:, None] * new

@@ -6,7 +6,7 @@ The estimators load on first use, so that `import jaxcl.ist` needs nothing but J
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxcl._core import forks as _forks  # noqa: F401  (It must be watching before any fork.)
+from jaxcl._core import hosting as _hosting  # noqa: F401  (It must watch before any fork.)
 
 if TYPE_CHECKING:
     from jaxcl._export import export

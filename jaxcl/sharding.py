@@ -10,7 +10,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh
 
-from jaxcl._core.meshes import spread, without_mesh
+from jaxcl._core.hosting import without_mesh
+from jaxcl._core.meshes import spread
 
 __all__ = ["mesh", "to_host", "use_all_cores"]
 

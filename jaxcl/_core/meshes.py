@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec, reshard
 
-from jaxcl._core.forks import check_not_forked
+from jaxcl._core.hosting import check_not_forked, without_mesh
 from jaxcl._core.operations import pad_to_multiple, varying_like
 
 T = TypeVar("T")
@@ -88,22 +88,6 @@ def _using(mesh: AbstractMesh, leaves: list[Any]) -> contextlib.AbstractContextM
             with contextlib.suppress(ValueError):  # JAX refuses a concrete mesh while it traces.
                 return jax.set_mesh(own.update(axis_types=mesh.axis_types))
     return jax.sharding.use_abstract_mesh(mesh)
-
-
-def without_mesh() -> contextlib.AbstractContextManager[Any]:
-    """Leave the context's mesh. This is for host code, whose programs choose their own devices."""
-    empty = jax.sharding.get_abstract_mesh().empty
-    return contextlib.nullcontext() if empty else jax.set_mesh(None)
-
-
-def jit_on_cpu(function: Callable[..., T]) -> Callable[..., T]:
-    """Compile a small program with many branches, to which an accelerator only adds latency."""
-    try:
-        device = jax.local_devices(backend="cpu")[0]
-    except RuntimeError:  # `JAX_PLATFORMS` leaves out the CPU.
-        device = jax.local_devices()[0]
-    on_device = jax.sharding.make_single_device_sharding(device)
-    return jax.jit(function, in_shardings=on_device, out_shardings=on_device)
 
 
 def on_host(function: Function) -> Function:

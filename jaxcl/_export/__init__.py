@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from jaxcl._core.meshes import without_mesh
+from jaxcl._core.hosting import without_mesh
 from jaxcl._export import continual, ensemble, file, online
 from jaxcl._export.graph import Network
 from jaxcl.estimators import kind_of

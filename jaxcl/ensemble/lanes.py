@@ -1,31 +1,25 @@
-"""Keep many learners as bytes, and teach any number of them with one compiled program.
+"""The lanes of an ensemble: how they are laid out, made and taught.
 
-A *lane* is one user's learner for one contrast. It is a record (see `records`) packed into bytes:
-the weights, the status, the other arrays, and last the window. The window takes one byte a number
-while all its votes are hard ones, and otherwise four. Bytes never change, so all new users can
-share the lane that they start from.
-
-A call of the program costs more than a lane's pivots do. So one array goes in, one comes out, and
-each call takes several lanes.
+A lane is one user's learner for one contrast. It is a record (see `records`) packed into bytes: the
+weights, the status, the other arrays, and last the window. The window takes one byte a number while
+all its votes are hard ones, and otherwise four.
 """
 
 import functools
+import itertools
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jaxcl._core.batching import fused
 from jaxcl._core.checks import require
 from jaxcl._core.containers import LARGEST, container
-from jaxcl._core.forks import check_not_forked
-from jaxcl._core.loops import put, take
-from jaxcl._core.meshes import jit_on_cpu
+from jaxcl._core.hosting import check_not_forked
+from jaxcl._core.lanes import Lane, LaneProgram, Shared
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._core.padding import bucket, padded
 from jaxcl.ensemble import records
@@ -33,10 +27,7 @@ from jaxcl.ensemble._committee import Settings
 from jaxcl.ensemble._learner import Learner, Tableau
 from jaxcl.ensemble.records import Record
 
-Lane = bytes
-
 MOST_LANES = 6  # in one call
-MOST_WORDS = 2**16  # A call copies the room for all its lanes, however few of them it teaches.
 OVERHEAD = 100  # bytes of Python's own for each lane
 SLACK = 1e-3  # by which rounding may take a weight or an agreement out of its range
 RANGES: dict[str, Any] = dict.fromkeys([*records.COUNTS, "squares", "counts"], (0, LARGEST))
@@ -148,38 +139,26 @@ class LaneKind:
             starts: For each, the lane that it started from.
             rows: For each, a float32 agreement. With None, each lane is `records.solved` instead.
         """
-        check_not_forked()
-        (program, room, numbers), size = self._programs[rows is not None], self.record_bytes
+        (program, numbers), size = self._programs[rows is not None], self.record_bytes
 
-        def call(first: int) -> tuple[Array, int]:
-            given: list[Any] = []
-            own = range(len(lanes))[first : first + room]
-            for at in own:
-                lane, window = lanes[at], lanes[at][size:]
-                if len(lane) == len(self.blank):
-                    window = np.frombuffer(window, np.int8).astype(np.float32).tobytes()
-                given += [lane[:size], window, starts[at][:size], b"" if rows is None else rows[at]]
-            given += given[-4:] * (room - len(own))  # This only fills the room, and is not taught.
-            given += [numbers, struct.pack("i", len(own))]
-            return program(np.frombuffer(b"".join(given), WORD)), len(own)
+        def pieces(at: int) -> tuple[Any, ...]:
+            lane, window = lanes[at], lanes[at][size:]
+            if len(lane) == len(self.blank):
+                window = np.frombuffer(window, np.int8).astype(np.float32).tobytes()
+            return lane[:size], window, starts[at][:size], b"" if rows is None else rows[at]
 
-        def results(running: tuple[Array, int] | None) -> Iterator[Lane]:
-            while running:
-                ahead = next(calls, None)  # It runs while the earlier call's lanes are read.
-                words, split = np.asarray(running[0])[: running[1]], size // WORD.itemsize
-                yield from _lanes(words[:, :split], words[:, split:].view(np.float32))
-                running = ahead
-
-        calls = map(call, range(0, len(lanes), room))
-        return results(next(calls, None))
+        groups, split = program.groups(range(len(lanes))), size // WORD.itemsize
+        started = (program.start(numbers, list(map(pieces, group))) for group in groups)
+        calls = itertools.chain(next(started, ()), itertools.chain.from_iterable(started))
+        return (lane for x in calls for lane in _lanes(x[:, :split], x[:, split:].view(np.float32)))
 
     @functools.cached_property
-    def _programs(self) -> list[tuple[Callable[..., Array], int, bytes]]:
+    def _programs(self) -> list[tuple[LaneProgram, Shared]]:
         """The program that solves and the one that teaches, with the learner's numbers for each."""
-        numbers, structure = jax.tree.flatten(self.learner)
+        numbers = Shared.of(jax.tree.map(lambda x: np.array(x, np.float32), self.learner))
         record, window = _without_window(self.blank_record), self.blank_record["window"]
         packers = (Packer.of((record, window, record, row)) for row in (None, record["weights"]))
-        return [(*_compiled(x, structure), np.array(numbers, "f4").tobytes()) for x in packers]
+        return [(_compiled(numbers.packer, each), numbers) for each in packers]
 
 
 shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds make their blank lane only once.
@@ -200,29 +179,19 @@ def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
 
 
 @functools.lru_cache(16)
-def _compiled(packer: Packer, structure: Any) -> tuple[Callable[..., Array], int]:
-    """Return the program for learners of one structure, and the number of lanes that it takes.
+def _compiled(shared: Packer, own: Packer) -> LaneProgram:
+    """Return the program for some learner's lanes.
 
-    For each lane, `packer` packs its record, its window, its start's record, and a row or None.
+    For each lane, `own` packs its record, its window, its start's record, and a row or None.
     """
-    room = min(max(MOST_WORDS // packer.words, 1), MOST_LANES)
-    record, window, _, _ = packer.structure.unflatten(packer.leaves)
+    record, window, _, _ = own.structure.unflatten(own.leaves)
     result = Packer.of((record, window))
 
-    def one_lane(learner: Learner, words: Array) -> Array:
-        record, window, start, row = packer.unpack([words])
+    def one_lane(learner: Learner, lane: tuple[Any, ...]) -> Array:
+        record, window, start, row = lane
         given = learner, {**record, "window": window}, start
         after = records.solved(*given) if row is None else records.taught(*given, row)
         return result.pack((_without_window(after), after["window"]))[0]
 
-    def every_lane(words: Array) -> Array:
-        lanes, numbers, count = jnp.split(words, [room * packer.words, words.size - 1])
-        learner, lanes = structure.unflatten(numbers.view(np.float32)), lanes.reshape(room, -1)
-
-        def turn(at: Array, done: Array) -> Array:
-            return put(done, at, one_lane(learner, take(lanes, at)))
-
-        return lax.fori_loop(0, count[0], turn, jnp.zeros((room, result.words), WORD))
-
-    program = functools.partial(fused, every_lane, max(like.size for like in record.values()))
-    return jit_on_cpu(program), room
+    longest = max(like.size for like in record.values())
+    return LaneProgram(one_lane, shared, own, MOST_LANES, kernel=longest)

@@ -4,15 +4,15 @@ import functools
 import os
 import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
 
-from jaxcl._core.meshes import without_mesh
-from jaxcl._host.ids import as_array, plain
+from jaxcl._core.hosting import without_mesh
+from jaxcl._host.ids import Id, as_array, plain
 from jaxcl._host.notices import RepeatedBatchWarning, warn
 from jaxcl.estimators.learned import BatchLog, FittedAttributes, Learned
 from jaxcl.estimators.options import Options, checked_options
@@ -45,7 +45,7 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
     """The base of every estimator. docs/architecture.md shows how to add one."""
 
     _learned: Learned | None = None
-    _files: Mapping[Any, str] = {}  # What `files.updates` remembers. A merge joins both models'.
+    _files: Mapping[Any, str] = {}  # What `files.updates` remembers.
 
     @property
     def state_(self) -> Any:
@@ -89,6 +89,17 @@ class Estimator(Options, FittedAttributes, BaseEstimator):
         learned = None if state is None else Learned(state, batches, fitted)
         self.__dict__.update(options, _learned=learned)
         return self
+
+    def _commit_batch(
+        self, state: Any, batches: BatchLog, batch_id: Any, taught: Iterable[Id], fitted: Any = None
+    ) -> Self:
+        """End a `partial_fit`. If its batch has an id, log it with the tasks or users it taught."""
+        batches = batches if batch_id is None else batches.with_batch(batch_id, taught)
+        return self._commit(state, batches, fitted)
+
+    def _commit_merge(self, other: Self, state: Any, batches: BatchLog, fitted: Any = None) -> Self:
+        """End a `merge`. The model may now replace the files that either model could."""
+        return self._commit(state, batches, fitted, _files={**other._files, **self._files})
 
     def _is_repeat(self, batch_id: Any) -> bool:
         """Tell whether a batch with this id has been learned, and warn if it has."""

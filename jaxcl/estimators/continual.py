@@ -12,8 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcl._core.checks import whole
-from jaxcl._core.forks import check_not_forked
-from jaxcl._core.meshes import without_mesh
+from jaxcl._core.hosting import check_not_forked, without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import WildRowWarning, warn
@@ -157,9 +156,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         if not len(given.used):
             return self
         state, taught = _learn(state, rows, given, groups, options)
-        if batch_id is not None:
-            batches = batches.with_batch(batch_id, taught)
-        return self._commit(state, batches, self._retained(options))
+        return self._commit_batch(state, batches, batch_id, taught, self._retained(options))
 
     def predict(self, X: Any, task: Any = None) -> np.ndarray:
         """Predict each row's label.
@@ -322,8 +319,8 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
             columns = replace(_columns_of_map(options) or columns, text=columns.text)
             state = ContinualState.blank(columns, options)
         state = state.merged(theirs.state, options)
-        batches, files = batches.merged(theirs.batches), {**other._files, **self._files}
-        return self._commit(state, batches, self._retained(options), _files=files)
+        batches = batches.merged(theirs.batches)
+        return self._commit_merge(other, state, batches, self._retained(options))
 
     @update
     def tune_task_weights(

@@ -17,11 +17,12 @@ from jaxcl import ensemble, ist
 from jaxcl._core.checks import check_choice, format_bytes, require, settings_of
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import array, checked, container
+from jaxcl._core.lanes import Lane
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import LIMITS, WouldNotFitError, check_limit
 from jaxcl.ensemble.contrasts import ContrastTable, outputs
-from jaxcl.ensemble.lanes import Lane, LaneKind, shared_kind
+from jaxcl.ensemble.lanes import LaneKind, shared_kind
 from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.ist.methods import METHODS
 from jaxcl.tables.schema import Schema

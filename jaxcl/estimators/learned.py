@@ -16,11 +16,10 @@ from jaxcl.estimators.by_id import ById
 class BatchLog(ById[tuple[Id, ...]]):
     """For each batch id that was learned, the tasks or users that the batch taught."""
 
-    def with_batch(self, batch_id: Any, taught: Iterable[Id] = (None,)) -> Self:
-        """Return a log that has this batch too, if the batch has an id and taught anything."""
-        if batch_id is None or not (taught := tuple(taught)):
-            return self
-        return self.updated({plain(batch_id, "batch_id"): taught})
+    def with_batch(self, batch_id: Any, taught: Iterable[Id]) -> Self:
+        """Return a log that has this batch too, if the batch taught anything."""
+        taught = tuple(taught)
+        return self.updated({plain(batch_id, "batch_id"): taught}) if taught else self
 
     def forgetting(self, gone: Set[Id]) -> Self:
         """Return a log without these tasks or users. A batch stays while any that it taught do."""

@@ -139,7 +139,7 @@ class OnlineClassifier(RiverClassifier):
             return self
         options, state, batches = self._to_learn()
         state, predictions = options._taught(state, X, y, classes=classes)
-        return self._commit(state, batches.with_batch(batch_id) if len(predictions) else batches)
+        return self._commit_batch(state, batches, batch_id, [None] if len(predictions) else [])
 
     @update
     def predict_then_learn(self, X: Any, y: Any, delay: int = 0) -> np.ma.MaskedArray:

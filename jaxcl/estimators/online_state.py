@@ -17,7 +17,7 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.features.encoding import Encoding
-from jaxcl.features.fill_codes import NO_SUMS, ColumnSums, codes_in, find_fill_codes, with_gaps_for
+from jaxcl.features.fill_codes import NO_SUMS, ColumnSums, find_gaps
 from jaxcl.online.columns import LONGEST_WINDOW
 from jaxcl.online.packed import PackedStream
 from jaxcl.tables.rows import Rows, check_encodings, with_codes_as_gaps
@@ -235,11 +235,8 @@ def without_fill_codes(rows: Rows, sums: ColumnSums, learn: bool) -> tuple[Rows,
     If the rows are to be learned, their other values first join the sums, which are also returned.
     """
     X = rows.X[:, : rows.schema.count] if rows.schema.text else rows.X  # without embeddings
-    if (cells := find_fill_codes(X)).size == 0:
-        return rows, sums.extended(X) if learn else sums
-    if learn:
-        sums = sums.extended(with_gaps_for(codes_in(X, cells), X))
-    return with_codes_as_gaps(rows, cells, sums.are_gaps), sums
+    cells, [sums] = find_gaps(X, [sums], learned=[slice(None)] * learn)
+    return with_codes_as_gaps(rows, cells), sums
 
 
 def _next_check(rows: int) -> int:

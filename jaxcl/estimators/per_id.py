@@ -60,14 +60,14 @@ class PerIdEstimator(Estimator):
         Returns:
             This model.
         """
-        learned, files = self._learned_by(other), {**other._files, **self._files}
+        learned = self._learned_by(other)
         (options, ours, batches), theirs = self._to_learn(), learned.state
         try:
             options.check(theirs)
         except ValueError as error:
             raise ValueError(f"the models have different options or settings: {error}") from None
         if ours is None:
-            return self._commit(theirs, learned.batches, _files=files)
+            return self._commit_merge(other, theirs, learned.batches)
         role, examples = self._role, theirs.members.examples()
         ids.check_kinds(f"the {role.removesuffix('s')}s", examples, ours.members.examples())
         ours, theirs = self._aligned(ours, theirs)
@@ -76,7 +76,7 @@ class PerIdEstimator(Estimator):
             raise ValueError(f"both models have {role} {names}. Forget them in one of the two.")
         self._check_room(ours, theirs.members)
         state = replace(ours, members=ours.members.updated(theirs.members))
-        return self._commit(state, batches.merged(learned.batches), _files=files)
+        return self._commit_merge(other, state, batches.merged(learned.batches))
 
     def summary(self) -> pd.DataFrame:
         """Return a table with a row for each user or series, in their order of arrival.
@@ -117,10 +117,8 @@ class PerIdEstimator(Estimator):
         self, state: Any, taught: dict[Id, Any], batches: BatchLog, batch_id: Any
     ) -> Self:
         """End a `partial_fit`: store the members that it taught, and the id of its batch."""
-        members = state.members.updated(taught)
-        if batch_id is not None:
-            batches = batches.with_batch(batch_id, members.own(taught))
-        return self._commit(replace(state, members=members), batches)
+        state = replace(state, members=state.members.updated(taught))
+        return self._commit_batch(state, batches, batch_id, state.members.own(taught))
 
     # What subclasses may override.
 

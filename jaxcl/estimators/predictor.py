@@ -15,7 +15,7 @@ import numpy as np
 from jaxcl._core.checks import number
 from jaxcl._core.codes import positions, rows_by_code
 from jaxcl._core.containers import container, static
-from jaxcl._core.meshes import without_mesh
+from jaxcl._core.hosting import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import parse_bytes

@@ -1,22 +1,28 @@
 """All that a `QuantileEnsemble` has learned, in memory and in a file."""
 
+import functools
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxcl import quantiles
-from jaxcl._core.checks import number, require, whole
+from jaxcl._core.checks import number, whole
 from jaxcl._core.codes import ranks, rows_by_code
 from jaxcl._core.containers import LARGEST, array, checked, container, quick_replace
 from jaxcl._host.ids import Id
+from jaxcl._host.limits import check_limit
 from jaxcl._host.notices import warn
 from jaxcl.estimators.by_id import ById, Roster
-from jaxcl.estimators.quantile_lanes import Lanes, shared_lanes
+from jaxcl.estimators.lanes import Lanes
 from jaxcl.features.fill_codes import NO_SUMS, ColumnSums
+from jaxcl.quantiles.scores import covered
 from jaxcl.tables.faults import refuse_rows
-from jaxcl.tables.forecasts import plain_forecast, without_fill_codes
+from jaxcl.tables.forecasts import forecasts_with_gaps, plain_forecast
 from jaxcl.tables.rows import Rows
 
 RECENT_ROWS, NO_TIME = 100, -LARGEST
@@ -92,12 +98,13 @@ class SeriesRoster(Roster):
     def predicted(self, names: list[Id], codes: np.ndarray, rows: Rows) -> np.ndarray:
         """Return the quantiles of some rows of known series."""
         some = self.members.get_each(names, NEW_SERIES)
-        X, _ = without_fill_codes(rows, codes, [each.sums for each in some])
+        X, _ = forecasts_with_gaps(rows, codes, [each.sums for each in some])
         found, owns = np.zeros((len(X), len(self.options["quantiles"]))), dict(rows_by_code(codes))
+        origins = np.array([each.origin for each in some])[codes, None]
         for delay, group in _by_delay(some):
-            work = {at: (some[at].lane, some[at].origin, owns[at]) for at in group}
-            lanes_of(self, delay).run(work, X, found, learn=False)
-        return found
+            work = {at: (some[at].lane, owns[at]) for at in group}
+            lanes_of(self, delay).run(_predict, work, X - origins, found)
+        return found + origins
 
     def taught(
         self, names: list[Id], codes: Any, rows: Rows, y: Any, times: Any, delay: int, skip: bool
@@ -109,7 +116,7 @@ class SeriesRoster(Roster):
         """
         some, levels = self.members.get_each(names, NEW_SERIES), len(self.options["quantiles"])
         owns = [np.arange(len(y))] if len(some) == 1 else [own for _, own in rows_by_code(codes)]
-        X, sums = without_fill_codes(rows, codes, [each.sums for each in some], y, owns)
+        X, sums = forecasts_with_gaps(rows, codes, [each.sums for each in some], y, owns)
         table, errors = np.column_stack([X, y]), (y - plain_forecast(X)).astype(np.float32)
         latest, found = np.array([x.times[-1] for x in some])[codes], np.zeros((len(y), levels + 2))
         if times is None:
@@ -117,17 +124,19 @@ class SeriesRoster(Roster):
         else:
             refuse_rows((times <= latest) & (not skip), "it is no later than its series' last row")
             owns = _new_rows(some, owns, times, errors, latest)
-        work = {
-            at: (*self._start(some[at], table[own[0]], delay), own)
-            for at, own in enumerate(owns)
-            if len(own)
-        }
-        lanes, taught = lanes_of(self, delay).run(work, table, found, learn=True), {}
-        for at, (_, origin, own) in work.items():
+        work, origins = {}, np.zeros(len(some))
+        for at in np.flatnonzero([len(own) for own in owns]).tolist():
+            lane, origins[at] = self._start(some[at], table[owns[at][0]], delay)
+            work[at] = lane, owns[at]
+        lanes_of(self, delay).check_memory(len(work), "series")
+        lanes = lanes_of(self, delay).run(_learn, work, table - origins[codes, None], found)
+        found[:, :levels] += origins[codes, None]
+        taught = {}
+        for at, (_, own) in work.items():
             # If a series begins with no forecast, its origin would give its first outcome away.
             if (early := own[: max(delay + 1 - some[at].rows, 0)]).size:
                 found[early[np.isnan(X[early]).all(1)], :levels] = 0
-            new = {"sums": sums[at], "lane": lanes[at], "delay": delay, "origin": origin}
+            new = {"sums": sums[at], "lane": lanes[at], "delay": delay, "origin": origins.item(at)}
             taught[names[at]] = some[at].with_rows(times[own], errors[own], found[own, -2:], **new)
         return taught, found[:, :levels]
 
@@ -165,11 +174,7 @@ class StoredSeries(Roster):
         """Refuse fields that contradict each other."""
         super().check()
         for delay, group in _by_delay(self.members.values()):
-            packer = lanes_of(self, delay).packer
-            leaves, structure = jax.tree.flatten(self.learners[delay])
-            shapes = [(len(group), *like.shape) for like in packer.leaves]
-            fits = structure == packer.structure and [x.shape for x in leaves] == shapes
-            require(fits and not any(np.isnan(x).any() for x in leaves), "its learners are unsound")
+            lanes_of(self, delay).check(self.learners[delay], len(group))
 
     def restored(self) -> SeriesRoster:
         """Return the roster that was stored."""
@@ -180,7 +185,31 @@ class StoredSeries(Roster):
 
 def lanes_of(roster: Roster, delay: int) -> Lanes:
     """Return what makes, teaches and asks a roster's lanes that have this delay."""
-    return shared_lanes(roster.columns.count, delay, **roster.options)
+    return _lanes(roster.columns.count, delay, **roster.options)
+
+
+@functools.lru_cache(16)
+def _lanes(width: int, delay: int, **options: Any) -> Lanes:
+    levels, window, settings = (options[name] for name in ("quantiles", "window", "settings"))
+    check_limit("forecasts", width, "Are the columns all forecasts?")
+    check_limit("quantiles", len(levels), "Each has a regression of its own.")
+    check_limit("window", 0 if window == "auto" else window, "A pivot's cost grows with it.")
+    check_limit("delay", delay, "Each series keeps that many sets of coefficients.")
+    given = width, levels, replace(settings or quantiles.Settings(), window=window)
+    advice = "Use fewer quantiles, or a smaller window."
+    return Lanes(lambda: quantiles.init(*given, delay=delay, dtype=np.float32), advice, most=8)
+
+
+def _predict(_: Any, state: quantiles.State, X: Array, count: Array) -> tuple[None, Array]:
+    return None, quantiles.predict(state, X)
+
+
+def _learn(_: Any, state: quantiles.State, rows: Array, count: Array) -> tuple[Any, Array]:
+    """Learn rows that end with their outcome. Answer with quantiles, a loss and a coverage."""
+    X, y = rows[:, :-1], rows[:, -1]
+    state, info = quantiles.step(state, X, y, jnp.arange(len(y)) < count)
+    loss = quantiles.pinball(info.quantiles, y, state.levels).mean(1)
+    return state, jnp.column_stack([info.quantiles, loss, covered(info.quantiles, y)])
 
 
 def _new_rows(some: list[Series], owns: Any, times: Any, errors: Any, latest: Any) -> list[Any]:

@@ -10,7 +10,7 @@ also `is_far` from its column's other values. Both tests work on NumPy's and JAX
 
 import functools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -157,6 +157,31 @@ class ColumnSums:
 
 
 NO_SUMS = ColumnSums(np.zeros((0, 4)), np.zeros((0, EXTREMES)))
+
+
+def find_gaps(
+    X: np.ndarray, sums: list[ColumnSums], streams: Any = 0, learned: Sequence[Any] = ()
+) -> tuple[np.ndarray, list[ColumnSums]]:
+    """Find the fill codes that stand for gaps, judging each row by its own stream's sums.
+
+    Args:
+        X: Some rows of one or more streams.
+        sums: Each stream's sums.
+        streams: Each row's position in `sums`, or one position for all.
+        learned: In learning, the positions of each stream's rows. They first join its sums.
+
+    Returns:
+        The rows and columns (2, cells) of those codes, and the sums.
+    """
+    cells = find_fill_codes(X)
+    if learned:
+        others = with_gaps_for(codes_in(X, cells), X) if cells.size else X
+        sums = [own.extended(others[rows]) for own, rows in zip(sums, learned, strict=True)]
+    if cells.size:
+        joined = ColumnSums(*map(np.vstack, ([x.sums for x in sums], [x.extremes for x in sums])))
+        firsts = np.broadcast_to(streams, len(X))[cells[0]] * X.shape[1]
+        cells = cells[:, joined.are_gaps(X[*cells], firsts + cells[1])]
+    return cells, sums
 
 
 def _power_sums(values: np.ndarray, count: np.ndarray) -> np.ndarray:

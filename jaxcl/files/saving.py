@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcl._core.checks import check_choice, require
 from jaxcl._core.containers import container_name
-from jaxcl._core.forks import check_not_forked
+from jaxcl._core.hosting import check_not_forked
 from jaxcl._host import ids
 from jaxcl.estimators import ESTIMATORS, estimator_named, kind_of
 from jaxcl.estimators.learned import BatchLog, Learned

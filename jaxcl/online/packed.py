@@ -17,8 +17,7 @@ from jax import Array, lax
 from jaxcl._core.batching import fused
 from jaxcl._core.checks import require
 from jaxcl._core.containers import container, quick_replace
-from jaxcl._core.forks import check_not_forked
-from jaxcl._core.meshes import without_mesh
+from jaxcl._core.hosting import check_not_forked, without_mesh
 from jaxcl._core.packing import Packer
 from jaxcl.online._functions import init
 from jaxcl.online._stream import BLOCK, State, Status, learn_block, mixed_logits

@@ -17,7 +17,7 @@ from jaxcl import oscl, stats
 from jaxcl._core.arrays import divide
 from jaxcl._core.checks import format_bytes
 from jaxcl._core.codes import rows_by_code
-from jaxcl._core.forks import check_not_forked
+from jaxcl._core.hosting import check_not_forked
 from jaxcl._core.padding import bucket, padded
 from jaxcl.rules import registry, votes
 from jaxcl.rules.fitted import Rule, Scorer

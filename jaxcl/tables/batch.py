@@ -92,20 +92,28 @@ def check_no_totals(rows: Rows, batch: Batch, classes: Collection[Id]) -> None:
         label = batch.labels[codes[row]]
         is_named = bool(TOTAL.search(str(label)))
         is_suspect = (is_named or (is_long and row == len(codes) - 1)) and label not in classes
-        if is_suspect and is_named + _signs_of_sums(rows, row) >= 2:
+        if is_suspect and is_named + signs_of_sums(rows.X, row, _totals(rows)) >= 2:
             complaint = f"it holds the sums of the other rows, so {label!r} is no class. Delete it."
             raise RowError(f"X, row {row}: {complaint}", row, complaint)
 
 
-def _signs_of_sums(rows: Rows, row: int) -> int:
-    """Count two signs: most of a row's numbers are sums, and a sum dwarfs all that it adds up."""
-    own, others = rows.X[row], np.delete(rows.X, row, 0)
-    sums = rows.sums() - own
-    is_judged = (sums != 0) & ~np.isnan(own)
-    is_judged[[*rows.categories, *range(rows.schema.count, len(own))]] = False
+def signs_of_sums(X: np.ndarray, row: int, totals: np.ndarray) -> int:
+    """Count two signs: most of a row's numbers are sums, and a sum dwarfs all that it adds up.
+
+    `totals` are the columns' sums over all rows, with NaN for a column that cannot be summed.
+    """
+    own, others = X[row], np.delete(X, row, 0)
+    sums = totals - own
+    is_judged = abs(sums) > 0
     is_sum = is_judged & (abs(own - sums) <= SUM_ROUNDING * abs(sums))
     stands_out = abs(own) > 2 * np.fmax.reduce(abs(others), initial=0)
     return int(2 * is_sum.sum() >= is_judged.sum() > 0) + int((is_sum & stands_out).any())
+
+
+def _totals(rows: Rows) -> np.ndarray:
+    totals = rows.sums().astype(float)
+    totals[[*rows.categories, *range(rows.schema.count, len(totals))]] = np.nan
+    return totals
 
 
 def is_sorted_by_class(labels: np.ndarray) -> bool:

@@ -3,13 +3,12 @@
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import check_one_for_each_row
 from jaxcl.features.encoding import Encoding
-from jaxcl.features.fill_codes import ColumnSums, codes_in, find_fill_codes, with_gaps_for
+from jaxcl.features.fill_codes import ColumnSums, find_fill_codes, find_gaps
 from jaxcl.tables.faults import CellError, RowError
 from jaxcl.tables.numbers import LARGEST_VALUE
 from jaxcl.tables.rows import Rows, read_rows, with_codes_as_gaps
@@ -55,7 +54,7 @@ def read_times(time: Any, rows: int) -> np.ndarray | None:
     return times.astype("M8[us]").astype(float) / 1e6 if is_date else times.astype(float)
 
 
-def without_fill_codes(
+def forecasts_with_gaps(
     rows: Rows, codes: np.ndarray, sums: list[ColumnSums], y: Any = 0, owns: Any = ()
 ) -> tuple[np.ndarray, list[ColumnSums]]:
     """Turn the fill codes that lie far outside their own series into gaps, and warn of them.
@@ -73,14 +72,8 @@ def without_fill_codes(
         The forecasts in float64, and the sums.
     """
     table = np.column_stack([rows.X, y + np.zeros(len(codes))])
-    cells, width = find_fill_codes(table), table.shape[1]
-    if owns:
-        others = with_gaps_for(codes_in(table, cells), table)
-        sums = [sums[at].extended(others[own]) for at, own in enumerate(owns)]
-    if cells.size:
-        joined = jax.tree.map(lambda *parts: np.vstack(parts), *sums)
-        cells = cells[:, joined.are_gaps(table[*cells], codes[cells[0]] * width + cells[1])]
-    is_outcome = cells[1] == width - 1
+    cells, sums = find_gaps(table, sums, codes, owns)
+    is_outcome = cells[1] == rows.X.shape[1]
     for row in cells[0, is_outcome & (table[*cells] < 0)].tolist():
         complaint = f"the outcome {table[row, -1]:.8g} is a fill code. Leave out such rows."
         raise RowError(f"y, row {row}: {complaint}", row, complaint)
@@ -88,7 +81,11 @@ def without_fill_codes(
 
 
 def plain_forecast(X: np.ndarray) -> np.ndarray:
-    """Return the mean of each row's forecasts, without gaps and fill codes. NaN if none is left."""
+    """Return the mean of each row's forecasts, without gaps and fill codes. NaN if none is left.
+
+    Even a code that may be a real value is left out. So a row's plain error never depends on what
+    its series has learned, and it tells a row that comes again.
+    """
     X = X.copy()
     X[*find_fill_codes(X)] = np.nan
     with np.errstate(invalid="ignore"):

@@ -10,7 +10,7 @@ import pandas as pd
 from jaxcl._host.ids import Id, listing
 from jaxcl._host.terminal import say
 from jaxcl.tables import roles
-from jaxcl.tables.batch import SUM_ROUNDING
+from jaxcl.tables.batch import signs_of_sums
 from jaxcl.tables.faults import CellError
 from jaxcl.tables.inputs import InputColumns
 from jaxcl.tables.kinds import DATE, ROWS_TO_JUDGE
@@ -97,7 +97,7 @@ class History(ForecastColumns):
             raise ValueError(SAME_DATES)
         if len(y) < ROWS_TO_JUDGE:
             return
-        if np.isclose(y[-1], y[:-1].sum(), SUM_ROUNDING) and abs(y[-1]) > 2 * abs(y[:-1]).max():
+        if signs_of_sums(y[:, None], -1, y.sum(keepdims=True)) == 2:
             raise ValueError("its last row holds the sums of the others. Delete it.")
         # An exact regression also takes inputs in other units than the outcome's.
         wild = X.columns[X.abs().median() > TOO_LARGE * (np.abs(y).max() or np.inf)].tolist()

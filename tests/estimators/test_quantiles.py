@@ -12,7 +12,7 @@ from sklearn.metrics import mean_pinball_loss
 
 from jaxcl import QuantileEnsemble
 from jaxcl._host.notices import FillCodeWarning
-from jaxcl.estimators import quantile_lanes
+from jaxcl.estimators import lanes
 from tests.answers import refused, reloaded
 from tests.estimators.samples import forecasts
 
@@ -162,16 +162,11 @@ def test_settings_reach_the_learner_and_the_file():
 
 
 def test_any_numbers_of_rows_and_series_need_two_shapes(monkeypatch):
-    shapes = set()
-
-    def program(words, rows, valid):
-        shapes.add((words.shape, rows.shape))
-        return np.zeros((*valid.shape, 5)), words
-
-    monkeypatch.setattr(quantile_lanes, "_compiled", lambda *_: program)
-    for rows in range(1, 300, 7):
+    programs, compiled = set(), lanes._compiled
+    monkeypatch.setattr(lanes, "_compiled", lambda *key: programs.add(key) or compiled(*key))
+    for rows in range(1, 300, 23):
         QuantileEnsemble().fit(X[:rows], Y[:rows], np.arange(rows) % (1 + rows % 40))
-    assert len(shapes) == 2
+    assert len(programs) == 2
 
 
 @pytest.mark.parametrize(

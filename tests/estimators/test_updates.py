@@ -73,7 +73,7 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
 def test_a_server_may_load_and_predict_before_it_forks_and_a_worker_after(tmp_path):
     program = """
 import multiprocessing, sys, jax, jaxcl, numpy as np
-from jaxcl._core.forks import check_not_forked
+from jaxcl._core.hosting import check_not_forked
 def load_and_predict():
     jaxcl.PersonalizedEnsemble(vote_classes=[0, 1], signed=True).predict([[0, 1]])
     for path in sys.argv[2:]:

@@ -1,7 +1,13 @@
-"""JAX's threads do not survive a fork, so a forked process that used it would wait for ever."""
+"""What host code sees to before it calls JAX: a fork, and the caller's mesh.
 
+JAX's threads do not survive a fork, so a forked process that used it would wait for ever.
+`import jaxcl` loads this module to watch for forks, so it must not load JAX itself.
+"""
+
+import contextlib
 import os
 import sys
+from typing import Any
 
 _jax_is_lost = False
 
@@ -20,6 +26,14 @@ def check_not_forked() -> None:
             "JAX cannot run in a process that was forked after JAX started. Start workers with "
             'multiprocessing.get_context("spawn"), or fork them before JAX is first used.'
         )
+
+
+def without_mesh() -> contextlib.AbstractContextManager[Any]:
+    """Leave the context's mesh. This is for host code, whose programs choose their own devices."""
+    import jax
+
+    empty = jax.sharding.get_abstract_mesh().empty
+    return contextlib.nullcontext() if empty else jax.set_mesh(None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # Its submodules load on first use, so a saved model answers without them.
 
-from jaxcl._core import codes, operations
+from jaxcl._core import codes, lapack, operations
 
 Tensor = Any  # a NumPy or a JAX array
 
@@ -120,12 +120,10 @@ def cholesky(covariances: Tensor) -> Tensor:
         return _retried_cholesky(add_diagonal(covariances, jitter), jitter)
     if covariances.ndim > 2:
         return np.stack([cholesky(each) for each in covariances])
-    factorise = scipy.linalg.get_lapack_funcs("potrf", [covariances])
     for power in range(JITTER_TRIES):
-        jittered = add_diagonal(covariances, jitter * 10**power)
-        factor, failed = factorise(jittered.T, lower=True, overwrite_a=True)
-        if not failed:
-            return factor
+        factor, size = add_diagonal(covariances, jitter * 10**power).T, len(covariances)
+        if lapack.call("potrf", b"L", size, factor, size):
+            return np.triu(factor.T).T
     return factor * np.nan
 
 
@@ -156,10 +154,14 @@ def _retried_cholesky_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
 def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Tensor:
     """Multiply each row (..., n) by the inverse of a lower factor (n, n), or of its transpose."""
     columns = rows.reshape(-1, rows.shape[-1]).T
-    library = jax.scipy.linalg if namespace(factor, rows) is jnp else scipy.linalg
-    solved = library.solve_triangular(
-        factor, columns, trans=int(transposed), lower=True, check_finite=False
-    )
+    if namespace(factor, rows) is jnp:
+        solved: Tensor = jax.scipy.linalg.solve_triangular(factor, columns, int(transposed), True)
+    else:
+        (size, count), dtype = columns.shape, np.result_type(factor, rows)
+        factor, solved = np.asfortranarray(factor, dtype), np.array(columns, dtype, order="F")
+        assert factor.shape == (size, size)
+        how = b"L", b"T" if transposed else b"N", b"N"
+        lapack.call("trtrs", *how, size, count, factor, size, solved, size)
     return solved.T.reshape(rows.shape)
 
 

@@ -1,14 +1,30 @@
-"""What host code sees to before it calls JAX: a fork, and the caller's mesh.
+"""What host code sees to around its calls: a fork, the caller's mesh, and BLAS's threads.
 
 JAX's threads do not survive a fork, so a forked process that used it would wait for ever.
 `import jaxcl` loads this module to watch for forks, so it must not load JAX itself.
+
+NumPy and SciPy each bring a BLAS, whose threads spin while they wait. A search alternates between
+the two, so each keeps the other off the cores, and any busy process stalls them both. So jaxcl
+holds BLAS to one thread, and gives independent pieces of work to Python threads, which sleep.
 """
 
 import contextlib
+import functools
 import os
 import sys
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar, cast
 
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+WIDE = 256  # features. With fewer, threads would mostly wait for Python's lock.
+SPARE_NUMBERS = 2**26  # Each further thread copies a covariance. Together they may be this large.
+
+# For each thread that is in a call, the user's numbers of threads in the libraries that it lowered.
+_lowered: dict[int, dict[Any, int]] = {}
 _jax_is_lost = False
 
 
@@ -17,6 +33,7 @@ def _note_fork() -> None:
     # JAX has no public way to ask this without starting.
     started = getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", None)
     _jax_is_lost = bool(started)
+    _restore(list(_lowered))  # The threads that would do so are not in the child.
 
 
 def check_not_forked() -> None:
@@ -34,6 +51,63 @@ def without_mesh() -> contextlib.AbstractContextManager[Any]:
 
     empty = jax.sharding.get_abstract_mesh().empty
     return contextlib.nullcontext() if empty else jax.set_mesh(None)
+
+
+def one_blas_thread(function: Function) -> Function:
+    """Hold every BLAS to one thread while a function runs.
+
+    The setting may be the whole process's, and calls may overlap. So each thread puts back only
+    what it has lowered itself, as its outermost call ends.
+    """
+
+    @functools.wraps(function)
+    def limited(*arguments: Any, **options: Any) -> Any:
+        thread = threading.get_ident()
+        ending = [] if thread in _lowered else [thread]
+        try:
+            lowered = _lowered.setdefault(thread, {})
+            for library in _blas("scipy.linalg.cython_lapack" in sys.modules).lib_controllers:
+                if (count := library.num_threads or 1) > 1:
+                    lowered[library] = count
+                    library.set_num_threads(1)
+            result = function(*arguments, **options)
+            _restore(ending)  # If Ctrl-C comes here, the second try finishes the job.
+            return result
+        finally:
+            _restore(ending)
+
+    return cast(Function, limited)
+
+
+def in_parallel(function: Callable[[Any], T], items: Sequence[Any], features: int) -> list[T]:
+    """Call a function on each item, in as many threads as `one_blas_thread` has taken from BLAS.
+
+    The first item goes alone, so that it can work out whatever all of them share.
+    """
+    allowed = min(_lowered.get(threading.get_ident(), {}).values(), default=1)
+    threads = min(allowed, len(items) - 1, 1 + SPARE_NUMBERS // features**2)
+    if threads < 2 or features < WIDE:
+        return list(map(function, items))
+    with ThreadPoolExecutor(threads) as pool:
+        return [function(items[0]), *pool.map(one_blas_thread(function), items[1:])]
+
+
+@functools.cache
+def _blas(has_scipy: bool) -> Any:
+    """Find the libraries. SciPy loads its own on first use, and they are then looked for again."""
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+def _restore(threads: list[int]) -> None:
+    for thread in threads:
+        if lowered := _lowered.get(thread):
+            # threadpoolctl bars other threads from the setting until this one leaves a `limit`.
+            with _blas(False).select().limit():
+                for library, count in lowered.items():
+                    library.set_num_threads(count)
+        _lowered.pop(thread, None)
 
 
 if hasattr(os, "register_at_fork"):

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcl._core.checks import whole
-from jaxcl._core.hosting import check_not_forked, without_mesh
+from jaxcl._core.hosting import check_not_forked, one_blas_thread, without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import WildRowWarning, warn
@@ -323,6 +323,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         return self._commit_merge(other, state, batches, self._retained(options))
 
     @update
+    @one_blas_thread
     def tune_task_weights(
         self,
         goal: str = "worst",
@@ -351,6 +352,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         self.task_weights, found = self._tuning(held_out, known_task, errors).tune(goal, caps or {})
         return found
 
+    @one_blas_thread
     def trade_off(
         self,
         first: Id,

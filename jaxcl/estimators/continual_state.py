@@ -14,6 +14,7 @@ import numpy as np
 
 from jaxcl._core.checks import format_bytes, require
 from jaxcl._core.containers import container
+from jaxcl._core.hosting import one_blas_thread
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import LIMITS, check_limit
@@ -111,6 +112,7 @@ class ContinualState(Summary):
 
     # Learning.
 
+    @one_blas_thread
     def with_rows(
         self, rows: Rows, given: Batch, groups: Any, options: ContinualOptions, codes: Codes
     ) -> tuple[Self, list[Id]]:
@@ -227,6 +229,7 @@ class ContinualState(Summary):
         _warn_of_ranges(self.store, rest.store)
         return replace(rest, declared=self.declared - labels)._tidied()
 
+    @one_blas_thread
     def without_rows(self, rows: Rows, given: Batch, groups: Any, keep_rows: int) -> Self | None:
         """Return the state that never saw these rows."""
         state, batch, tasks = self._listed(rows, given, groups, self.encoding.fill_codes)
@@ -268,6 +271,7 @@ class ContinualState(Summary):
         gone = [(key, -count) for key, count in _spellings_in(rows, given).items()]
         return rest._with_spellings(gone).keeping(keep_rows)._tidied()
 
+    @one_blas_thread
     def renamed(self, names: Mapping[Id, Id]) -> Self:
         """Return the state whose rows came with other labels, `{old: new}`."""
         new = [names.get(label, label) for label in self.classes]
@@ -278,6 +282,7 @@ class ContinualState(Summary):
 
     # Two models.
 
+    @one_blas_thread
     def merged(self, other: "ContinualState", options: ContinualOptions) -> Self:
         """Return the state of both models' rows."""
         ours = self._prepared(options)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxcl._core.checks import number
 from jaxcl._core.codes import positions, rows_by_code
 from jaxcl._core.containers import container, static
-from jaxcl._core.hosting import without_mesh
+from jaxcl._core.hosting import in_parallel, one_blas_thread, without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import parse_bytes
@@ -84,6 +84,7 @@ class Predictor(FittedAttributes):
         fitted: All that has been chosen and fitted so far. It is replaced, and never edited.
     """
 
+    @one_blas_thread
     def __init__(self, state: Any, options: Any, earlier: Fitted | None = None) -> None:
         """Start from what was fitted `earlier`, if that still holds."""
         state, self.are_gaps = state.resolved, state.are_gaps
@@ -140,6 +141,7 @@ class Predictor(FittedAttributes):
             raise ValueError("sets need real rows: learn with keep_rows, such as keep_rows=100")
         return self._answers(X, task, lambda x, t: calibration.sets(x, self._outcomes(t), coverage))
 
+    @one_blas_thread
     def novelty(self, X: Any) -> np.ndarray:
         """Return how strange each row is."""
         table, novelty = self.read(X), self._novelty
@@ -150,16 +152,19 @@ class Predictor(FittedAttributes):
                 scores[some] = novelty.scores(features)
         return scores
 
+    @one_blas_thread
     def usual_novelty(self, false_alarms: float) -> float:
         """Return the novelty that only this share of usual rows exceed."""
         return self._novelty.threshold(SHARE.check("false_alarms", false_alarms))
 
+    @one_blas_thread
     def forecast(self, known_task: bool = False) -> Forecast:
         """Return the error to expect. A known task gets the rule of the median row's task."""
         task = median_task(self.statistics.task, self.statistics.rows) if known_task else None
         with without_mesh():
             return forecast(self._outcomes(task), self.tasks_, len(self._labels))
 
+    @one_blas_thread
     def describe_rule(self) -> str:
         """Put the rule for an unknown task into words."""
         if self._family.votes:
@@ -167,12 +172,14 @@ class Predictor(FittedAttributes):
         settings = self._choice(None).settings
         return registry.module(settings.rule).describe(**settings.keywords)
 
+    @one_blas_thread
     def prepare(self) -> None:
         """Choose and fit all that predictions and forecasts may need, so that it can be saved."""
         tasks = range(len(self.tasks_) if self.tasks_ != [None] else 0)
         for task in [None, *tasks[: MOST_RULES_KEPT - 2 if self._family.votes else None]]:
             self._rule(task, calibrated=True)
 
+    @one_blas_thread
     def rule_for(self, task: Id) -> tuple[Rule, int | None, np.ndarray]:
         """Return the calibrated rule for a task id or None, the task's number, and its classes."""
         [(task_number, _)] = self._by_task(task, 1)
@@ -228,21 +235,28 @@ class Predictor(FittedAttributes):
             self._judged_again[key] = self.search.plain_outcomes(choice, known, passed_over)
         return self._judged_again[key]
 
+    @one_blas_thread
     def _answers(self, X: Any, task: Any, answer: Callable, calibrated: bool = True) -> np.ndarray:
         """Gather `answer(logits, task number)` for a few rows at a time, to bound the memory."""
         table, result = self.read(X), None
+
+        def fill(some: np.ndarray) -> None:
+            nonlocal result
+            with np.errstate(all="ignore"):
+                logits = evaluate(rule, self._encoded(table, some), task_number, allowed)
+            _check_scored(logits, some)
+            found = answer(logits, task_number)
+            if result is None:
+                result = np.zeros((len(table.X), *found.shape[1:]), found.dtype)
+            result[some] = found
+
+        # Votes run in JAX, which has its own threads, and settings that hold only in this one.
+        features = 1 if self._family.votes else self.state.stores[-1].features
         with without_mesh():
             for task_number, rows in self._by_task(task, len(table.X)):
                 rule = self._rule(task_number, calibrated)
                 allowed = self._allowed(rule, task_number)
-                for some in passes(rule.scorer, rows, len(allowed)):
-                    with np.errstate(all="ignore"):
-                        logits = evaluate(rule, self._encoded(table, some), task_number, allowed)
-                    _check_scored(logits, some)
-                    found = answer(logits, task_number)
-                    if result is None:
-                        result = np.zeros((len(table.X), *found.shape[1:]), found.dtype)
-                    result[some] = found
+                in_parallel(fill, passes(rule.scorer, rows, len(allowed)), features)
             return answer(np.zeros((0, len(self._labels))), None) if result is None else result
 
     def _encoded(self, table: Rows, some: np.ndarray) -> np.ndarray:

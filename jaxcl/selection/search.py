@@ -7,6 +7,7 @@ stages apply.
 """
 
 import abc
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ import numpy as np
 
 from jaxcl._core import empirical
 from jaxcl._core.arrays import divide
+from jaxcl._core.hosting import in_parallel
 from jaxcl._core.padding import bucket
 from jaxcl.rules import covariances, registry
 from jaxcl.rules.fitted import Rule, Scorer, passes
@@ -139,9 +141,11 @@ class Search(abc.ABC):
     ) -> Scores:
         """Fit each candidate to a turn's moments, and score its rows among the learned classes."""
         learned = self.present & (moments.by_class.weights > 0)
+        groups = in_groups(among, moments.features)
         found: Scores = {}
-        for joined, alike in in_groups(among, moments.features).items():
-            scorer_for = self.fit(joined, moments)
+
+        def score_group(joined: Settings) -> None:
+            scorer_for, alike = self.fit(joined, moments), groups[joined]
             if splits.known:
                 stacked = np.empty((len(alike), len(rows.X), len(learned)), np.float32)
                 for task, own, allowed in splits.by_task(rows.part):
@@ -149,7 +153,11 @@ class Search(abc.ABC):
             else:
                 stacked = scores(scorer_for(None), rows.X, None, learned)
             found.update(zip(alike, stacked.reshape(len(alike), len(rows.X), -1), strict=True))
-        return found
+
+        # Mixtures with the same components share their factors.
+        for _, some in itertools.groupby(groups, lambda each: each.keywords.get("components")):
+            in_parallel(score_group, list(some), moments.features)
+        return {each: found[each] for each in among}
 
     def _class_weights(self, totals: np.ndarray) -> np.ndarray | None:
         """Return the class weights asked for, given each class's total weight so far."""

@@ -10,7 +10,6 @@ or cells: that within a component's parts, plus that of the parts' means about i
 """
 
 import functools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +18,7 @@ import numpy as np
 
 from jaxcl._core.arrays import Tensor, diagonal, divide, eigh, matmul, namespace, segment_sum
 from jaxcl._core.containers import container, static
+from jaxcl._core.hosting import in_parallel
 from jaxcl.stats._cells import Cells, effective_rows
 from jaxcl.stats.scatter import Scatter, total
 
@@ -81,14 +81,18 @@ class Ragged:
 
     def of_components(self, moments: "Moments", pooling: Pooling) -> np.ndarray:
         """Return each component's scatter (components, features, features)."""
-        return np.stack([self._matrix(each) for each in self._components(moments, pooling)])
+        numbers = range(len(pooling.weights))
+        return np.stack([self._matrix(self._component(moments, pooling, x)) for x in numbers])
 
     def leading(self, moments: "Moments", pooling: Pooling, rank: int) -> np.ndarray:
         """Return factors (components, rank, features) of the components' leading directions."""
         factors = np.zeros((len(pooling.weights), rank, len(self.gain)), np.float32)
-        for own, scatter in zip(factors, self._components(moments, pooling), strict=True):
-            factor = scatter.truncated(rank, self.scale).factor
-            own[: len(factor)] = factor * self.gain
+
+        def fill(number: int) -> None:
+            factor = self._component(moments, pooling, number).truncated(rank, self.scale).factor
+            factors[number, : len(factor)] = factor * self.gain
+
+        in_parallel(fill, range(len(factors)), len(self.gain))
         return factors
 
     def _matrix(self, scatter: Scatter) -> np.ndarray:
@@ -101,11 +105,11 @@ class Ragged:
         some = (self.scatters[group].times(float(multipliers[group])) for group in groups)
         return total(some, len(self.gain), start)
 
-    def _components(self, moments: "Moments", pooling: Pooling) -> Iterator[Scatter]:
-        for component, mean in enumerate(pooling.means):
-            parts = np.flatnonzero((pooling.member == component) & (moments.weights > 0))
-            between = np.sqrt(moments.weights[parts, None]) * (moments.means[parts] - mean)
-            yield self._sum(parts, moments.multipliers, Scatter(between * self.scale))
+    def _component(self, moments: "Moments", pooling: Pooling, number: int) -> Scatter:
+        parts = np.flatnonzero((pooling.member == number) & (moments.weights > 0))
+        offsets = moments.means[parts] - pooling.means[number]
+        between = np.sqrt(moments.weights[parts, None]) * offsets
+        return self._sum(parts, moments.multipliers, Scatter(between * self.scale))
 
 
 @container

@@ -5,10 +5,12 @@ import tomllib
 from pathlib import Path
 
 import jaxcl
+from jaxcl._core.hosting import one_blas_thread
 from tests.conformance.configurations import EVERY_ROW, for_each_configuration
 
 MOST_FILES = 14
 PACKAGE = Path(jaxcl.__file__).parent
+DECORATOR = one_blas_thread(print).__code__
 
 
 def depths_of_layers():
@@ -32,7 +34,8 @@ def calls_during(action):
     def note(frame, event, _):
         if event == "call" and (called := file_of(frame)):
             caller = frame.f_back
-            while caller and not file_of(caller):
+            # A decorator is not the caller of what it wraps.
+            while caller and (not file_of(caller) or caller.f_code is DECORATOR):
                 caller = caller.f_back
             calls.append((caller and file_of(caller), called, frame.f_code.co_qualname))
 

@@ -119,6 +119,18 @@ def test_jaxcl_fuse_0_needs_nothing_experimental(monkeypatch):
     assert "xla_cpu_small_call" not in lowered()
 
 
+@pytest.mark.parametrize("rows", [63, 64])
+def test_a_sum_that_is_too_large_for_a_kernel_runs_outside_one(rows):
+    def sums(x):
+        return jax.lax.map(lambda matrix: (matrix * matrix).sum(1), x)
+
+    x = np.arange(2 * rows * 64, dtype=np.float32).reshape(2, rows, 64) % 5
+    program = jax.jit(lambda x: fused(sums, 64, x))
+    assert program(x).tolist() == (x * x).sum(2).tolist()
+    if jax.default_backend() == "cpu":
+        assert ("xla_cpu_small_call" in program.lower(x).as_text()) == (rows == 63)
+
+
 def test_the_lower_half_loads_nothing_of_the_upper_and_help_loads_no_jax():
     program = """
 import sys, jaxcl.cli

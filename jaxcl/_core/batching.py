@@ -8,8 +8,9 @@ whole program into one *kernel*, with real branches and with its data in cache.
 
 Code inside a kernel may use slices, gathers, matrix-vector products and reductions of vectors. It
 may not scatter, sort, or multiply two matrices, and its only reductions of a whole matrix are
-`argmin` and `argmax`. `loops` has operations that keep these rules. An XLA that ignores the
-request for a kernel is only slower, and `JAXCL_FUSE=0` in the environment withdraws the request.
+`argmin` and `argmax`. `loops` has operations that keep these rules. A program with too large a
+reduction is not made a kernel, and is only slower. So is any program if XLA ignores the request for
+a kernel, or if `JAXCL_FUSE=0` in the environment withdraws it.
 
 The choice is made by a JAX primitive. That way only the platform's own program is ever traced,
 and any number of `vmap`s around a call make one batch.
@@ -33,9 +34,10 @@ from jaxcl._core.operations import varying_like
 T = TypeVar("T")
 Program = Callable[..., Any]
 
-# XLA reduces longer vectors by library calls, which a kernel cannot hold. At such sizes it costs
+# A kernel cannot call a library, as XLA would to reduce longer vectors. At such sizes it costs
 # little to launch the operations one by one.
 LONGEST_FUSED_VECTOR = 2048
+LIBRARY_REDUCTION = 4096  # XLA gives a reduction of this many floats to a library, in any shape.
 
 # Under `with lockstep_everywhere(True)` a CPU runs the accelerators' programs, to check them.
 lockstep_everywhere = jax.make_user_context(False)
@@ -115,13 +117,30 @@ def _as_one_kernel(program: Callable[..., T], size: int) -> Callable[..., T]:
         from jax.experimental.xla_metadata import set_xla_metadata
 
         # Without the barrier XLA would move constant arguments inside, and then ignore them.
-        outputs = with_probe(*lax.optimization_barrier(jax.tree.map(_on_every_device, arguments)))
-        result, probe = jax.tree.map(_on_every_device, outputs)
+        arguments = lax.optimization_barrier(jax.tree.map(_on_every_device, arguments))
+        result, probe = jax.tree.map(_on_every_device, with_probe(*arguments))
+        if _needs_a_library(with_probe.trace(*arguments).jaxpr):
+            return result
         # The attribute goes to the operation that made the probe, which is the whole call.
         probe = set_xla_metadata(probe, xla_cpu_small_call="true", inlineable="false")
         return lax.optimization_barrier((result, probe))[0]
 
     return kernel
+
+
+def _needs_a_library(jaxpr: Any) -> bool:
+    """Tell whether a program reduces too many floats at once to be a kernel."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in ("reduce_sum", "reduce_max", "reduce_min"):
+            reduced = equation.invars[0].aval
+            if reduced.size >= LIBRARY_REDUCTION and jnp.issubdtype(reduced.dtype, jnp.floating):
+                return True
+        inner = [x for x in jax.tree.leaves(equation.params) if hasattr(x, "eqns")]
+        if platforms := equation.params.get("branches_platforms"):  # Only one branch will run.
+            inner = [inner[platforms.index(("cpu",) if ("cpu",) in platforms else None)]]
+        if any(map(_needs_a_library, inner)):
+            return True
+    return False
 
 
 def _on_every_device(array: Array) -> Array:

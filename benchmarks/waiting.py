@@ -1,9 +1,12 @@
 """How long a user waits for the default classifier, beside scikit-learn, on one core.
 
-Each timing of a first call is made in a new process, once the libraries are imported.
+Each timing of a first call is made in a new process, once the libraries are imported. The part
+`threads` uses all cores, and compares the default threads with one.
 """
 
+import functools
 import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,11 +19,13 @@ from sklearn.datasets import load_digits
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV
+from threadpoolctl import threadpool_limits
 
 from benchmarks.common import harness, tables
 from jaxcl import ContinualClassifier
 
 SHRINKAGES = (1e-4, 1e-3, 0.01, 0.03, 0.1, 0.3, 0.6, 0.9, 1.0)
+PROBLEMS = [("auto", 5000, 200), ("auto", 50_000, 20), ("auto", 3000, 1500), ("kernel", 3000, 50)]
 
 
 def rows_of(name, folder):
@@ -107,7 +112,44 @@ def one_row(arguments):
     )
 
 
-PARTS = {part.__name__: part for part in (first_predictions, command, one_more_row, one_row)}
+def with_threads(rule, rows, features, rounds):
+    """The times of `fit` and the first `predict`, with the default threads and with one."""
+    random = np.random.default_rng(0)
+    y = random.integers(10, size=rows)
+    X = random.normal(size=(rows, features)) + 0.2 * random.normal(size=(10, features))[y]
+
+    def call(limit):
+        with threadpool_limits(limit):
+            ContinualClassifier(rule).fit(X, y).predict(X[:1])
+
+    return [*harness.race({x: functools.partial(call, x) for x in (None, 1)}, rounds).values()]
+
+
+def spin():
+    while True:
+        pass
+
+
+def threads(arguments):
+    # The processes that start from here get what a user gets: all cores, and no limit on threads.
+    one_core, context = os.sched_getaffinity(0), multiprocessing.get_context("spawn")
+    os.sched_setaffinity(0, range(os.cpu_count()))
+    limits = {x: os.environ.pop(x) for x in list(os.environ) if x.endswith("_NUM_THREADS")}
+    for machine, busy in {"idle": 0, "beside a busy process": 1}.items():
+        with context.Pool(1 + busy) as pool:
+            if busy:
+                pool.apply_async(spin)
+            for rule, rows, features in PROBLEMS:
+                work = f"`fit` and the first `predict`, {rule}, {rows:,} by {features:,}, {machine}"
+                times = pool.apply(with_threads, (rule, rows, features, min(arguments.rounds, 2)))
+                yield work, "itself with one thread", *times
+    os.environ.update(limits)
+    os.sched_setaffinity(0, one_core)
+
+
+PARTS = {
+    part.__name__: part for part in (first_predictions, command, one_more_row, one_row, threads)
+}
 
 
 def main(arguments):

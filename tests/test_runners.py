@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcl import ensemble, ist, runners, sharding
 from jaxcl.evaluation import mistakes, simulations
-from jaxcl.runners._sweep import PROGRAMS_KEPT
+from jaxcl.runners._blocks import PROGRAMS_KEPT
 
 
 def costly(offset, scale, seed):
@@ -31,6 +31,53 @@ def test_a_sweep_in_chunks_over_devices_equals_a_loop():
     )
     with pytest.raises(MemoryError, match="one point needs"):
         runners.sweep(costly, axes, 4.0, memory=1000)
+
+
+def staged(rows, first, second, last):
+    """The work for `first` is large and costly, that for `second` less so, and the rest slight."""
+    return jnp.sin(rows * first).sort()[:9] @ jnp.cos(rows[:500] * second).sort()[:9] + last
+
+
+@pytest.fixture
+def reckoned(monkeypatch):
+    """The compiler's count of operations, and of bytes held, for each run of a sweep's program."""
+    runs, call = [], jax.stages.Compiled.__call__
+
+    def noted(program, *arguments):
+        usage = program.memory_analysis()
+        held = usage.temp_size_in_bytes + usage.output_size_in_bytes
+        runs.append((program.cost_analysis()["flops"], held))
+        return call(program, *arguments)
+
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", noted)
+    return runs
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
+def test_work_is_shared_within_the_budget_in_any_order(order, reckoned, compiled):
+    rows, values = (
+        np.linspace(0, 1, 20_000, dtype="f4"),
+        [np.arange(n, dtype="f4") / n for n in (7, 6, 5)],
+    )
+    axes = {("first", "second", "last")[at]: jnp.asarray(values[at]) for at in order}
+    first, second = np.sin(values[0][:, None] * rows), np.cos(values[1][:, None] * rows[:500])
+    expected = (np.sort(first)[:, :9] @ np.sort(second)[:, :9].T)[..., None] + values[2]
+    one_point = jax.jit(staged).lower(rows, 1.0, 1.0, 1.0).compile().cost_analysis()["flops"]
+    for memory, mesh, fits in [
+        (10**9, None, True),
+        (3 * 10**5, None, False),
+        (10**9, sharding.mesh(), True),
+    ]:
+        reckoned.clear()
+        compiled.clear()
+        found = runners.sweep(staged, axes, rows, memory=memory, mesh=mesh)
+        assert_allclose(found, expected.transpose(order), atol=1e-5)
+        operations, held = np.transpose(reckoned)
+        assert held.max() <= memory
+        assert (len(held) == 1) == fits
+        assert len(compiled) <= 2 - fits
+        # With nothing shared, there would be 210 points' work. A mesh's count is one device's.
+        assert operations.sum() < (5 if mesh else 10) * one_point
 
 
 @pytest.fixture
@@ -143,6 +190,40 @@ def test_a_sweep_sees_variables_that_have_changed(kind):
     for offset, entry in [(0, 1), (1, 1), (1, 2)]:
         table = kind(np.where(np.arange(10_000) == 5000, entry, 0).astype(np.int32))
         assert runners.sweep(function, {"x": [3]}).tolist() == [offset + 3 * entry]
+
+
+def test_a_second_sweep_lowers_nothing(monkeypatch):
+    def function(x):  # Each call makes these inner functions anew.
+        total = jax.lax.fori_loop(0, 3, lambda _, y: jax.nn.relu(y) + x, x)
+        return jax.jit(lambda y: y.at[0].add(1).sum())(jnp.ones(2) * total)
+
+    assert runners.sweep(function, {"x": [1.0]}) == 9
+    monkeypatch.delattr(jax.stages.Traced, "lower")
+    assert runners.sweep(function, {"x": [2.0]}) == 17
+
+
+def with_derivative(function):
+    function = jax.custom_jvp(function)
+    function.defjvps(lambda tangent, *_: tangent)
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "values"),
+    [
+        (lambda x, c: x / c, (0.0, -0.0)),
+        (lambda x, c: (x + 1) ** c, (2, 3)),
+        (lambda x, c: jax.lax.fori_loop(0, 2, lambda _, y: y + c, x), (1.0, 2.0)),
+        (lambda x, c: jax.jit(lambda y: y * np.array([1, c]))(x), (1.0, 2.0)),
+        (lambda x, c: with_derivative(lambda y: y * c)(x), (1.0, 2.0)),
+        (lambda x, c: x * jax.random.normal(jax.random.wrap_key_data(np.uint32([0, c]))), (0, 1)),
+        (lambda x, c: jax.lax.sub(*(x, 2 * x)[::c]), (1, -1)),
+    ],
+)
+def test_one_constant_tells_programs_apart(function, values):
+    for c in values:
+        found = runners.sweep(functools.partial(function, c=c), {"x": [1.0]})
+        assert_allclose(found[0], function(jnp.float32(1), c), rtol=1e-6)
 
 
 def test_programs_that_look_alike_are_told_apart():

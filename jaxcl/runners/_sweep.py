@@ -2,13 +2,11 @@
 
 A *traced* axis is an array, and one program serves all its values. A *static* axis has plain Python
 values, and each combination of those gets its own program. The points of one program are run in
-chunks that fit in memory.
+blocks that fit in memory.
 """
 
 import functools
-import hashlib
 import itertools
-import math
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Set
 from typing import Any
@@ -18,12 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxcl import sharding
-from jaxcl._core.checks import format_bytes, require
+from jaxcl._core.checks import require
 from jaxcl._core.meshes import on_host
-from jaxcl._host.limits import parse_bytes
+from jaxcl.runners._blocks import in_blocks
 
-PROGRAMS_KEPT = 64  # Each holds its machine code and its constants.
 # JAX and jaxcl refuse a traced value with many types of exception, but all use one of these words.
 ABOUT_TRACING = re.compile(r"tracer|traced|concrete|static", re.IGNORECASE)
 
@@ -43,10 +39,14 @@ def sweep(
     such as a window or a method's name, must be static: each combination of static values gets a
     program of its own.
 
+    As under nested `vmap`, work that depends on only some of the traced axes is shared among the
+    others, in whatever order they come. A grid that does not fit in `memory` is cut into blocks,
+    along the axes that repeat the least work by the compiler's reckoning.
+
     Every call traces the function, so it sees the present value of any variable that it reads.
     It compiles only if the program is not among the last 64 used. New values of the traced axes
     or of `shared` need no new program, as long as their shapes and dtypes stay the same. A function
-    that calls back to Python, as `jax.debug.print` does, is compiled every time.
+    that calls back to Python, as `jax.debug.print` does, may be compiled every time.
 
     Args:
         function: It is called as `function(*shared, name=value, ...)`, under `jit` and `vmap`.
@@ -55,9 +55,9 @@ def sweep(
             the function closes over.
         static: The names of the axes whose values are passed as plain Python values, which must be
             hashable. An axis that holds text or `None` is static without being named.
-        memory: The most that one device may use for a chunk of points, as the compiler reckons it:
+        memory: The most that one device may use for a block of points, as the compiler reckons it:
             a number of bytes, or text such as the default, `"1GiB"`.
-        mesh: Devices to share each chunk among, from `sharding.mesh`. By default one is used.
+        mesh: Devices to share the blocks among, from `sharding.mesh`. By default one is used.
 
     Returns:
         The function's results as NumPy arrays, with one leading axis for each of `axes`, in their
@@ -92,9 +92,9 @@ def sweep(
     inputs, structure = jax.tree.flatten((shared, list(traced.values())))
     shape = tuple(sizes[name] for name in traced)
 
-    def point(setting: dict[str, Any], inputs: list[Any], number: jax.Array) -> Any:
+    def point(setting: dict[str, Any], inputs: list[Any], *position: jax.Array) -> Any:
         arguments, values = jax.tree.unflatten(structure, inputs)
-        indexed = zip(traced, values, jnp.unravel_index(number, shape), strict=True)
+        indexed = zip(traced, values, position, strict=True)
         try:
             return function(*arguments, **setting, **{name: x[at] for name, x, at in indexed})
         except Exception as error:
@@ -109,8 +109,8 @@ def sweep(
     results = []
     for setting in settings:
         at_setting = functools.partial(point, setting)
-        results.append(_in_chunks(at_setting, inputs, math.prod(shape), memory, mesh))
-        first, last = (jax.tree.map(lambda leaf: leaf.shape[1:], results[at]) for at in (0, -1))
+        results.append(in_blocks(at_setting, inputs, shape, memory, mesh))
+        first, last = (jax.tree.map(lambda x: x.shape[len(shape) :], results[at]) for at in (0, -1))
         if jax.tree.flatten(first) != jax.tree.flatten(last):
             raise ValueError(
                 f"the results must have the same shapes for all static values, not {first} for "
@@ -118,7 +118,7 @@ def sweep(
             )
 
     def join(*leaves: np.ndarray) -> np.ndarray:
-        grid = np.reshape(leaves, (*sizes.values(), *leaves[0].shape[1:]))
+        grid = np.reshape(leaves, (*sizes.values(), *leaves[0].shape[len(shape) :]))
         return np.moveaxis(grid, [list(sizes).index(name) for name in axes], range(len(axes)))
 
     return jax.tree.map(join, *results)
@@ -153,68 +153,3 @@ def _static_values(name: str, axis: Any) -> list[Hashable]:
             f"tuples ({error})"
         ) from None
     return values
-
-
-def _in_chunks(
-    function: Callable, inputs: list[Any], count: int, memory: int | str, mesh: Mesh | None
-) -> Any:
-    """Evaluate `function(inputs, number)` for each number below `count`, and stack the results.
-
-    Chunks are as long as `memory` allows on each device.
-    """
-    budget, devices = parse_bytes(memory), 1 if mesh is None else mesh.size
-
-    def lower(each: int) -> jax.stages.Lowered:
-        # With unused inputs dropped, programs that read different ones could have the same text.
-        chunk = jax.jit(lambda *given: sharding.map_batch(function, mesh, *given), keep_unused=True)
-        return chunk.lower(inputs, np.zeros(each * devices, np.int32))
-
-    each = -(-count // devices)  # numbers for each device
-    whole = lower(each)
-    key = _fingerprint(whole, inputs)
-    kept = [] if key is None else _kept_program(key, mesh, budget, count)
-    while not kept:
-        program = (whole if each * devices >= count else lower(each)).compile()
-        usage: Any = program.memory_analysis()
-        if (needed := usage.temp_size_in_bytes + usage.output_size_in_bytes) <= budget:
-            kept[:] = program, each * devices
-        elif each == 1:
-            raise MemoryError(f"one point needs {format_bytes(needed)}, more than {memory=}")
-        else:
-            each = max(1, int(0.9 * each * budget / needed))
-    program, length = kept
-
-    # Every chunk has the same length, so the last is filled by repeating the last number.
-    numbers = np.pad(np.arange(count, dtype=np.int32), (0, -count % length), "edge")
-    # A kept program may have been made for another kind of container, so only its arrays are used.
-    chunks = (jax.tree.leaves(program(inputs, own)) for own in numbers.reshape(-1, length))
-    by_leaf = zip(*map(sharding.to_host, chunks), strict=True)
-    return jax.tree.unflatten(whole.out_tree, [np.concatenate(each)[:count] for each in by_leaf])
-
-
-@functools.lru_cache(PROGRAMS_KEPT)
-def _kept_program(*key: Hashable) -> list[Any]:
-    """Return the list in which this key's program and chunk length are kept. It starts empty."""
-    return []
-
-
-def _fingerprint(lowered: jax.stages.Lowered, inputs: list[Any]) -> Hashable | None:
-    """Return a key that is equal only for programs that can replace each other, or else None.
-
-    `jax.jit` keeps programs by their Python function. So it misses a change to a variable that the
-    function reads, and it compiles again for every new lambda. A key made from the program's text
-    has neither fault.
-    """
-    text = lowered.as_text()
-    # The text holds the constants. It does not hold a callback's Python function, or an array that
-    # JAX passes as a hidden argument, such as a reference that the function closes over.
-    signature = text.partition("func.func public @main(")[2].partition("\n")[0]
-    arguments = jax.tree.leaves(lowered.args_info)
-    calls_back = re.search(r"@\w*callback|is_host_transfer", text)
-    if calls_back or signature.count("%arg") != len(arguments):
-        return None
-    # Nor does it name the devices, or tell random keys from their bits.
-    types = tuple(str(leaf.dtype) for leaf in [*arguments, *jax.tree.leaves(lowered.out_info)])
-    places = tuple(leaf.sharding if getattr(leaf, "committed", False) else None for leaf in inputs)
-    defaults = jax.config.values["jax_default_device"], jax.sharding.get_mesh()
-    return hashlib.sha256(text.encode()).digest(), types, places, defaults

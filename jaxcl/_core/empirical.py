@@ -122,3 +122,8 @@ TILE_VARIANCE = 0.5  # a target's variance, as a share of that of the tiles' sco
 MOST_EVIDENCE = 2.0
 DRIFT_STANDARD_ERRORS = 2.0  # In a drift, mistakes exceed their usual number by this many.
 CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know the usual error.
+
+# --- Learning from corrections ---------------------------------------------------------------
+# `python -m benchmarks.corrections --parts settings` sweeps these, and `corrections.Settings`.
+
+SETTINGS_PULL = 0.003  # Moving a setting by a factor of e costs this much, over the number of people.

@@ -14,5 +14,6 @@ Far from every kept row this is the shipped model. A class that a person adds ha
 from jaxcl.corrections._functions import init, predict, simulate, step
 from jaxcl.corrections._settings import Settings
 from jaxcl.corrections._stream import Run, State, Status
+from jaxcl.corrections._training import learn_settings
 
-__all__ = ["Run", "Settings", "State", "Status", "init", "predict", "simulate", "step"]
+__all__ = ["Run", "Settings", "State", "Status", "init", "learn_settings", "predict", "simulate", "step"]

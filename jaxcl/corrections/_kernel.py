@@ -1,5 +1,7 @@
 """The regression's formulas: how alike two rows are, and how a score becomes probabilities."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -29,6 +31,16 @@ class Rows:
     labels: Array
     passed: Array
     ages: Array
+
+
+def scaled_to(settings: Settings, X: Array, used: Array) -> Settings:
+    """Return the settings with the centres and scales of the rows that are `used`."""
+    shares = used.astype(X.dtype) / jnp.maximum(used.sum(), 1)
+    first = matmul((jnp.arange(len(X)) == used.argmax()).astype(X.dtype), X)
+    centres = first + matmul(shares, X - first)  # This is exact for a constant column.
+    variances = matmul(shares, (X - centres) ** 2)
+    scales = jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
+    return replace(settings, centres=centres, scales=scales)
 
 
 def points(settings: Settings, X: Array, shipped: Array) -> Array:
@@ -83,11 +95,19 @@ def errors(rows: Rows, width: int) -> Array:
     return (rows.labels[:, None] == jnp.arange(width)) - widened(rows.shipped, width)
 
 
-def probabilities(settings: Settings, scores: Array, nearness: Array, known: Array) -> Array:
-    """Turn one row's corrected scores, which may be negative, into probabilities in their order.
+def probabilities(
+    settings: Settings, rows: Rows, known: Array, shipped: Array, error: Array, nearness: Array
+) -> Array:
+    """Return one row's probabilities, from the shipped ones and the `error` that is predicted.
 
-    `nearness` is its similarity to the nearest kept row. At zero, the scores are left as they are.
+    `nearness` is the row's similarity to the nearest of the `rows`. At zero, nothing changes.
     """
+    # Rows that are all mistakes say nothing of where the mistakes end, so they reach less far.
+    used = rows.labels >= 0
+    mistakes = (used & (rows.labels != rows.shipped.argmax(1))).sum() / jnp.maximum(used.sum(), 1)
+    trust = jnp.exp(settings.caution * mistakes.astype(error.dtype) ** 2 * jnp.log(nearness + TINY))
+    scores = widened(shipped, len(known)) + trust * error
+    # A score may be negative. A soft floor and a power mend that, and keep the scores' order.
     bend = (settings.softness * nearness) ** 2
     root = jnp.sqrt(scores**2 + bend + TINY**2)
     positive = jnp.where(scores > 0, root + scores, bend / (root + jnp.abs(scores))) / 2

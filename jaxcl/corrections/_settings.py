@@ -33,6 +33,7 @@ class Settings:
     noise: Number = setting(0.1, number("[0.01, 1000]"))
     pass_noise: Number = setting(1.0, number("[0.01, 1e6]"))
     pass_bias: Number = setting(0.5, number("[0, 1000]"))
+    caution: Number = setting(1.0, number("[0, 1000]"))
     memory: Number = setting(1000.0, number("[1, inf]"))
     sharpness: Number = setting(0.5, number("[0, 10]"))
     softness: Number = setting(0.1, number("[0, 10]"))

@@ -117,7 +117,7 @@ def run_person(state: State, rows: tuple[Array, Array, Array, Array]) -> Run:
 
 def predict_row(state: State, x: Array, shipped: Array) -> Array:
     """Return the probabilities of one row."""
-    return _answer(state, *_cleaned(x, shipped))[0]
+    return _answer(state, *cleaned(x, shipped))[0]
 
 
 def step_row(
@@ -125,7 +125,7 @@ def step_row(
 ) -> tuple[State, tuple[Array, Array]]:
     """Predict one row and then learn it. Return the new state, the class and the probabilities."""
     settings, rows, classes = state.settings, state.rows, jnp.arange(len(state.known))
-    x, shipped, sound = _cleaned(x, shipped)
+    x, shipped, sound = cleaned(x, shipped)
     probabilities, alike = _answer(state, x, shipped, sound)
     prediction, passed = jnp.argmax(probabilities).astype(jnp.int32), y == -1
     is_label = (y >= -1) & (y < len(classes))
@@ -150,7 +150,7 @@ def step_row(
     return state, (jnp.where(valid, prediction, -1), jnp.where(valid, probabilities, 0))
 
 
-def _cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
+def cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
     """Return a row that is safe to compute with, and whether it was sound."""
     is_sound = ((shipped >= 0) & (shipped <= LARGEST)).all() & (shipped > 0).any()
     shipped, is_finite = jnp.where(is_sound, shipped, 1), jnp.abs(x) <= LARGEST
@@ -168,18 +168,16 @@ def _answer(state: State, x: Array, shipped: Array, sound: Array) -> tuple[Array
         weights = _solved(kernel.covariance(settings, rows), column)
     else:
         weights = matmul(state.inverse, column)
-    scores = kernel.widened(shipped, width) + matmul(weights, kernel.errors(rows, width))
-    return kernel.probabilities(settings, scores, column.max(), state.known), alike
+    error = matmul(weights, kernel.errors(rows, width))
+    return kernel.probabilities(settings, rows, state.known, shipped, error, column.max()), alike
 
 
 def _own_scales(state: State) -> Settings:
     """Return the settings with the centres and scales of the rows that are kept."""
-    X, used = state.rows.X, (state.rows.labels >= 0).astype(state.rows.X.dtype)
-    count = jnp.maximum(used.sum(), 1)
-    centres = matmul(used, X) / count
-    variances = matmul(used, (X - centres) ** 2) / count + (centres / count) ** 2 / 4
-    scales = jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
-    return replace(state.settings, centres=centres, scales=scales)
+    used = state.rows.labels >= 0
+    own = kernel.scaled_to(state.settings, state.rows.X, used)
+    guess = own.centres / (2 * jnp.maximum(used.sum(), 1))
+    return replace(own, scales=jnp.sqrt(own.scales**2 + guess**2))
 
 
 def _solved(matrix: Array, target: Array) -> Array:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxcl.estimators.continual import ContinualClassifier
     from jaxcl.estimators.ensemble import PersonalizedEnsemble
     from jaxcl.estimators.online import OnlineClassifier
+    from jaxcl.estimators.personalized import PersonalizedClassifier
     from jaxcl.estimators.quantile import QuantileEnsemble
     from jaxcl.files.saving import load, save
     from jaxcl.tables.votes import votes_of
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "ContinualClassifier",
     "OnlineClassifier",
+    "PersonalizedClassifier",
     "PersonalizedEnsemble",
     "QuantileEnsemble",
     "export",

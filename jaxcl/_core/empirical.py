@@ -126,4 +126,6 @@ CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know
 # --- Learning from corrections ---------------------------------------------------------------
 # `python -m benchmarks.corrections --parts settings` sweeps these, and `corrections.Settings`.
 
-SETTINGS_PULL = 0.003  # Moving a setting by a factor of e costs this much, over the number of people.
+SETTINGS_PULL = (
+    0.003  # Moving a setting by a factor of e costs this much, over the number of people.
+)

@@ -16,4 +16,14 @@ from jaxcl.corrections._settings import Settings
 from jaxcl.corrections._stream import Run, State, Status
 from jaxcl.corrections._training import learn_settings
 
-__all__ = ["Run", "Settings", "State", "Status", "init", "learn_settings", "predict", "simulate", "step"]
+__all__ = [
+    "Run",
+    "Settings",
+    "State",
+    "Status",
+    "init",
+    "learn_settings",
+    "predict",
+    "simulate",
+    "step",
+]

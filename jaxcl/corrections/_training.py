@@ -105,7 +105,9 @@ def _learned(start: Settings, people: Any, seed: Array, steps: int, optimizer: A
 
     def cost(point: Array, number: Array) -> tuple[Array, Array]:
         keys = jax.random.split(jax.random.fold_in(jax.random.key(seed), number), len(habits) + 1)
-        chosen = jax.random.categorical(keys[0], jnp.log(sizes.clip(1e-9, EARLY)), shape=(len(habits),))
+        chosen = jax.random.categorical(
+            keys[0], jnp.log(sizes.clip(1e-9, EARLY)), shape=(len(habits),)
+        )
         episode = functools.partial(_episode, settings_at(point), (X, shipped, y, progress))
         losses = jax.vmap(episode)(chosen, habits, keys[1:])
         penalty = empirical.SETTINGS_PULL * (point**2).sum() / (sizes > 1).sum().clip(1)
@@ -137,9 +139,18 @@ def _episode(settings: Settings, people: Any, person: Array, habit: Array, key: 
         rows = jax.lax.top_k(chance + (wanted & (y >= 0)), min(most, len(y)))[1]
         return rows, (wanted & (y >= 0))[rows]
 
-    (early, used), (late, judged) = some(is_early & (labelled | (habit[3] > 0)), EARLY), some(~is_early, LATE)
+    (early, used), (late, judged) = (
+        some(is_early & (labelled | (habit[3] > 0)), EARLY),
+        some(~is_early, LATE),
+    )
     labels = jnp.where(used, labels[early], -1)
-    rows = kernel.Rows(X[person, early], shipped[person, early] * used[:, None], labels, ~labelled[early], 0 * chance[early])
+    rows = kernel.Rows(
+        X[person, early],
+        shipped[person, early] * used[:, None],
+        labels,
+        ~labelled[early],
+        0 * chance[early],
+    )
     asked = kernel.points(settings, X[person, late], shipped[person, late])
     alike = kernel.similarities(asked, kernel.points(settings, rows.X, rows.shipped)) * used
     solved = jnp.linalg.solve(kernel.covariance(settings, rows), kernel.errors(rows, width))
@@ -149,4 +160,6 @@ def _episode(settings: Settings, people: Any, person: Array, habit: Array, key: 
     truth = y[late, None] == jnp.arange(width)
     losses = ((found - truth) ** 2).sum(1) - LOGW * jnp.log((found * truth).sum(1) + 1e-4)
     return (losses * judged).sum() / judged.sum().clip(1)
+
+
 LOGW = 0.1

@@ -7,6 +7,7 @@ from typing import Any
 ESTIMATORS = {
     "ContinualClassifier": "jaxcl.estimators.continual",
     "OnlineClassifier": "jaxcl.estimators.online",
+    "PersonalizedClassifier": "jaxcl.estimators.personalized",
     "PersonalizedEnsemble": "jaxcl.estimators.ensemble",
     "QuantileEnsemble": "jaxcl.estimators.quantile",
 }

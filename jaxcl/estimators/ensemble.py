@@ -23,7 +23,7 @@ from jaxcl.tables.votes import ExpertVotes, read_votes
 
 ONE_EXPERT = (
     "With one expert, these rows cannot change any prediction: its weight is always 1. "
-    "To correct a single model, set signed=True. Or add more experts."
+    "To correct a single model, use PersonalizedClassifier. Or add more experts."
 )
 
 

@@ -10,7 +10,7 @@ from jaxcl.cli.options import Repeated, name
 def forget(
     model: options.Model,
     task_name: Annotated[Repeated, name("A classifier's task. Repeatable.")] = None,
-    user_name: Annotated[Repeated, name("An ensemble's user. Repeatable.")] = None,
+    user_name: Annotated[Repeated, name("A user. Repeatable.")] = None,
     series_name: Annotated[Repeated, name("A series of a model of quantiles. Repeatable.")] = None,
     class_name: Annotated[Repeated, name("A classifier's class. Repeatable.")] = None,
 ) -> None:

@@ -1,0 +1,178 @@
+"""All that a `PersonalizedClassifier` has learned, in memory and in a file."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcl import corrections
+from jaxcl._core.checks import require, whole
+from jaxcl._core.codes import positions, rows_by_code
+from jaxcl._core.containers import checked, container, quick_replace
+from jaxcl._core.hosting import without_mesh
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl.estimators.by_id import ById, Roster
+from jaxcl.estimators.lanes import Lanes
+from jaxcl.tables.answers import numbered
+
+
+@container
+class Person:
+    """What one person has taught.
+
+    Attributes:
+        lane: Their learner.
+        added: The classes that they added, in the order of the learner's spare columns.
+        rows: The number of their rows.
+        labelled: How many of those had a label.
+        mistakes: How many of those labels differed from the answer just before it was learned.
+        shipped_mistakes: How many differed from the shipped model's answer.
+    """
+
+    lane: bytes = b""
+    added: tuple[Id, ...] = ()
+    rows: int = checked(whole(1), default=0)
+    labelled: int = checked(whole(0), default=0)
+    mistakes: int = checked(whole(0), default=0)
+    shipped_mistakes: int = checked(whole(0), default=0)
+
+
+NEWCOMER = Person()
+
+
+@container
+class People(Roster):
+    """Each `Person`, as the roster's members. `codes` holds each row's position among `names`.
+
+    Attributes:
+        settings: The settings that every person's learner has.
+        was_fitted: Whether `fit` made them.
+        added: The classes that anybody has added, sorted.
+    """
+
+    settings: corrections.Settings
+    was_fitted: bool = False
+    added: tuple[Id, ...] = ()
+
+    @property
+    def classes(self) -> list[Id]:
+        """The shipped model's classes, and then those that were added."""
+        return [*self.options["classes"], *self.added]
+
+    def learner(self, user: Id) -> tuple[corrections.State, list[Id]]:
+        """Return a person's learner, or a newcomer's, and the classes of its first columns."""
+        [person] = self.members.get_each([user], NEWCOMER)
+        states = lanes_of(self).unpack([person.lane or self._blank()])
+        return jax.tree.map(lambda leaf: leaf[0], states), [*self.options["classes"], *person.added]
+
+    def predicted(self, names: list[Id], codes: Any, X: np.ndarray, shipped: Any) -> np.ndarray:
+        """Return the probabilities (rows, `classes`). A newcomer gets the shipped ones."""
+        some, count = self.members.get_each(names, NEWCOMER), shipped.shape[1]
+        work = {at: (some[at].lane, own) for at, own in rows_by_code(codes) if some[at].lane}
+        found = np.zeros((len(X), count + self.settings.new_classes))
+        result, position = np.pad(shipped, [(0, 0), (0, len(self.added))]), positions(self.classes)
+        if work:
+            lanes_of(self).run(_predict, work, np.hstack([X, shipped]), found)
+        for at, (_, own) in work.items():
+            columns = [*range(count), *map(position.get, some[at].added)]
+            result[own[:, None], columns] = found[own, : len(columns)]
+        return result
+
+    def taught(
+        self, names: list[Id], codes: Any, X: np.ndarray, shipped: Any, labels: ids.Encoded
+    ) -> dict[Id, Person]:
+        """Return the people after these rows."""
+        some, lanes = self.members.get_each(names, NEWCOMER), lanes_of(self)
+        lanes.check_memory(len(some), "users")
+        blank = b"" if all(person.lane for person in some) else self._blank()
+        work = {at: (some[at].lane or blank, own) for at, own in rows_by_code(codes)}
+        y, added, room = np.zeros(len(X), int), {}, self.settings.new_classes
+        for at, (_, own) in work.items():
+            y[own], added[at] = numbered(labels, own, self.options["classes"], some[at].added, room)
+        answers, taught = np.zeros((len(X), 1)), {}
+        after = lanes.run(_learn, work, np.column_stack([X, shipped, y]), answers)
+        counts = np.column_stack([y >= 0, y != answers[:, 0], y != shipped.argmax(1)])
+        for at, (_, own) in work.items():
+            old, new = some[at], (counts[own] & counts[own, :1]).sum(0)
+            totals = (new + np.array([old.labelled, old.mistakes, old.shipped_mistakes])).tolist()
+            taught[names[at]] = Person(after[at], added[at], old.rows + len(own), *totals)
+        return taught
+
+    def with_added(self, people: Any, known: tuple[Id, ...] = ()) -> "People":
+        """Return the roster whose added classes are those of some people, and the `known` ones."""
+        added = {*known, *(label for person in people for label in person.added)}
+        return quick_replace(self, added=tuple(sorted(added)))
+
+    def stored(self) -> "StoredPeople":
+        """Return the roster as it is saved."""
+        lanes = [person.lane for person in self.members.values()]
+        members = ById({name: quick_replace(x, lane=b"") for name, x in self.members.items()})
+        learners = lanes_of(self).unpack(lanes) if lanes else None
+        shared = self.options, self.columns, members, self.settings, self.was_fitted
+        return StoredPeople(*shared, learners)
+
+    def _blank(self) -> bytes:
+        sizes = self.columns.count, len(self.options["classes"])
+        with without_mesh():
+            state = corrections.init(*sizes, self.settings, dtype=np.float32)
+        return lanes_of(self).pack(jax.tree.map(lambda leaf: np.asarray(leaf)[None], state))[0]
+
+
+@container
+class StoredPeople(Roster):
+    """`People` in a file. Its members have no lanes, whose layout is not fit to be saved."""
+
+    settings: corrections.Settings
+    was_fitted: bool
+    learners: corrections.State | None
+
+    def check(self) -> None:
+        """Refuse fields that contradict each other."""
+        super().check()
+        jax.eval_shape(lambda: corrections.init(self.columns.count, 1, self.settings))
+        if self.members:
+            lanes_of(self).check(self.learners, len(self.members))
+        for added in {person.added for person in self.members.values()}:
+            ids.check_saved("classes", [*self.options["classes"], *added])
+            require(len(added) <= self.settings.new_classes, "a person has too many classes")
+
+    def restored(self) -> People:
+        """Return the roster that was stored."""
+        lanes = iter(lanes_of(self).pack(self.learners) if self.members else ())
+        members = ById({k: quick_replace(x, lane=next(lanes)) for k, x in self.members.items()})
+        people = People(self.options, self.columns, members, self.settings, self.was_fitted)
+        return people.with_added(members.values())
+
+
+def lanes_of(roster: People | StoredPeople) -> Lanes:
+    """Return what packs and runs a roster's lanes. It depends only on their shapes."""
+    own, classes = roster.settings, len(roster.options["classes"])
+    return _lanes(roster.columns.count, classes, own.budget, own.new_classes, own.scales is None)
+
+
+@functools.lru_cache(16)
+def _lanes(features: int, classes: int, budget: int, new_classes: int, own_scales: bool) -> Lanes:
+    settings = corrections.Settings(budget, new_classes, scales=None if own_scales else 1.0)
+    init = functools.partial(corrections.init, features, classes, settings, dtype=np.float32)
+    return Lanes(init, "Use a smaller budget, or fewer columns.", most=1)
+
+
+def _predict(_: Any, state: corrections.State, rows: Array, count: Array) -> tuple[None, Array]:
+    return None, corrections.predict(state, *jnp.split(rows, [state.features], 1))
+
+
+def _learn(_: Any, state: corrections.State, rows: Array, count: Array) -> tuple[Any, Array]:
+    """Learn rows of features, probabilities and a label. Answer with the class that was given."""
+
+    def turn(at: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
+        x, shipped, y = jnp.split(rows[at], [state.features, rows.shape[1] - 1])
+        taught, info = corrections.step(carry[0], x, shipped, y[0].astype(jnp.int32))
+        return taught, carry[1].at[at].set(info.predictions)
+
+    return lax.fori_loop(
+        0, count if len(rows) > 1 else 1, turn, (state, jnp.zeros(len(rows), "i4"))
+    )

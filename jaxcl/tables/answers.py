@@ -1,0 +1,115 @@
+"""Check what a `PersonalizedClassifier` is given: features, a model's answers, and labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcl._core.checks import Constraint, require
+from jaxcl._host import ids
+from jaxcl._host.ids import Id
+from jaxcl._host.limits import check_limit
+from jaxcl.tables.faults import refuse_rows
+from jaxcl.tables.forecasts import NO_CATEGORIES, NUMBERS_WITH_GAPS
+from jaxcl.tables.frames import Frame
+from jaxcl.tables.rows import Rows, read_rows
+from jaxcl.tables.schema import Schema
+
+ROUNDING = 0.05  # Probabilities may have been rounded, so their sum may be this far from 1.
+
+
+def _class_names(name: str, given: Any) -> tuple[Id, ...]:
+    labels, _ = ids.encode(given, name, len(given))
+    require(len(labels) == len(given), f"{name} has a label twice: {ids.listing(given)}")
+    check_limit("classes", len(labels), "Each kept row has a probability for every one.")
+    return tuple(labels)
+
+
+CLASS_NAMES = Constraint(
+    "a list of the labels of the columns of shipped",
+    lambda given: np.ndim(given) == 1 and len(given),
+    _class_names,
+)
+
+
+def read_features(X: Any, columns: Schema | None) -> Rows:
+    """Check some features, which must all be numbers, against the model's `columns` if any."""
+    rows = read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, "PersonalizedClassifier")
+    check_limit("features", rows.schema.count, "Give an embedding of them.")
+    if rows.has_gaps:
+        row, column = np.argwhere(np.isnan(rows.X))[0].tolist()
+        place = f"row {row}, column {rows.schema.describe(column)}"
+        raise ValueError(f"X holds NaN in {place}. Fill the gaps first, as SimpleImputer does.")
+    return rows
+
+
+def read_shipped(shipped: Any, classes: Sequence[Id], rows: int) -> np.ndarray:
+    """Return probabilities (rows, classes) that sum to 1. A data frame is matched by name."""
+    wanted = f"a probability for each of the {len(classes)} classes {ids.listing(classes)}"
+    if isinstance(shipped, list | tuple):
+        refuse_rows(
+            np.array([np.size(x) != len(classes) for x in shipped]), f"shipped needs {wanted}"
+        )
+    elif type(shipped) is not np.ndarray and (frame := Frame.of(shipped)):
+        given, names = tuple(map(str, frame.names)), tuple(map(str, classes))
+        is_unnamed = frame.names == tuple(range(len(given))) and set(given) != set(names)
+        require(
+            is_unnamed or sorted(given) == sorted(names),
+            f"the columns of shipped must be named {ids.listing(classes)}, not {ids.listing(given)}",
+        )
+        shipped = frame.labels()[:, slice(None) if is_unnamed else [*map(given.index, names)]]
+    try:
+        shares = np.asarray(shipped, float)
+    except (TypeError, ValueError):
+        shares = (
+            pd.DataFrame(np.atleast_2d(shipped))
+            .apply(pd.to_numeric, errors="coerce")
+            .to_numpy(float)
+        )
+    require(
+        shares.ndim == 2 and len(shares) == rows,
+        f"shipped must have a row for each of {rows} rows, not shape {shares.shape}",
+    )
+    if shares.shape[1] != len(classes):
+        raise ValueError(f"row 0: shipped has {shares.shape[1]} columns, but needs {wanted}")
+    refuse_rows(np.isnan(shares).any(1), "shipped holds NaN, or something that is no number")
+    sums = shares.sum(1)
+    is_sound = (shares >= 0).all(1) & (abs(sums - 1) <= ROUNDING)
+    refuse_rows(~is_sound, "shipped must be at least 0, and sum to 1. Give logits a softmax first")
+    return shares / sums[:, None]
+
+
+def read_labels(y: Any, rows: int, classes: Sequence[Id]) -> ids.Encoded:
+    """Return the distinct labels, and each row's position among them or -1 if it has none."""
+    given = np.full(rows, None) if y is None else np.asarray(y, object)
+    ids.check_one_for_each_row("y", given, rows)
+    codes, has_label = np.full(rows, -1), ~pd.isna(given)
+    labels, codes[has_label] = ids.encode_labels(given[has_label], has_label.sum(), None)
+    ids.check_kinds("y and classes", labels, classes)
+    if type(classes[0]) is int:  # A gap turns whole numbers into floats.
+        labels = list(map(int, labels))
+    for code, label in enumerate(labels):
+        if label in (-1, "") and label not in classes:
+            refuse_rows(
+                codes == code, f"y is {label!r}. For an answer that was let pass, give None"
+            )
+    return labels, codes
+
+
+def numbered(
+    labels: ids.Encoded, rows: Any, shipped: Sequence[Id], added: tuple[Id, ...], room: int
+) -> tuple[np.ndarray, tuple[Id, ...]]:
+    """Return the class numbers of one person's `rows`, and the classes that they have now added."""
+    (names, codes), known = labels, [*shipped, *added]
+    numbers = {-1: -1}
+    for row, code in zip(rows.tolist(), codes[rows].tolist(), strict=True):
+        if code not in numbers:
+            known += [] if names[code] in known else [names[code]]
+            if len(known) > len(shipped) + room:
+                raise ValueError(
+                    f"row {row}: there is no room for the class {names[code]!r}. Beside "
+                    f"{ids.listing(shipped)}, a person may add {room}: the setting new_classes."
+                )
+            numbers[code] = known.index(names[code])
+    return np.array([numbers[code] for code in codes[rows].tolist()]), tuple(known[len(shipped) :])

@@ -42,16 +42,19 @@ def plain(value):
     return value
 
 
-def answers(model, X, owner=None):
-    """Ask a model about itself, and about the rows `X` of the tasks or users `owner`."""
+def answers(model, X, owner=None, **given):
+    """Ask a model about itself, and about the rows `X` of the tasks or users `owner`.
+
+    `given` holds any other arguments that its `predict` needs.
+    """
     found = {name: getattr(model, name) for name in ATTRIBUTES if hasattr(model, name)}
     if hasattr(model, "series_"):
         return plain(found | _answers_about_the_series(model, X))
-    found["predict"] = model.predict(X)
-    found["predict_proba"] = model.predict_proba(X)
+    found["predict"] = model.predict(X, **given)
+    found["predict_proba"] = model.predict_proba(X, **given)
     if owner is not None:
-        found["predict, with ids"] = model.predict(X, owner)
-        found["predict_proba, with ids"] = model.predict_proba(X, owner)
+        found["predict, with ids"] = model.predict(X, *given.values(), owner)
+        found["predict_proba, with ids"] = model.predict_proba(X, *given.values(), owner)
     if hasattr(model, "forecast"):
         found |= _answers_about_the_rule(model, X, owner)
     if hasattr(model, "running_error"):

@@ -125,7 +125,9 @@ def folds(name, folder, hidden=None):
         shipped[np.ix_(offline, fitted.classes_)] = cross_val_predict(
             model, *rows, groups=person[offline], cv=GroupKFold(4), method="predict_proba"
         )
-        early, late = zip(*(_halves(np.flatnonzero(person == each), y) for each in new), strict=True)
+        early, late = zip(
+            *(_halves(np.flatnonzero(person == each), y) for each in new), strict=True
+        )
         yield Fold(X, y, person, fitted, shipped, offline, *map(np.concatenate, (early, late)))
 
 

@@ -16,8 +16,11 @@ def _by_column(least: float) -> Constraint:
         is_numbers = array.ndim < 2 and array.dtype.kind in "iuf"
         return is_numbers and (np.isfinite(array) & (array >= least)).all()
 
+    def clean(_: str, value: Any) -> Any:
+        return tuple(map(float, value)) if np.ndim(value) else float(value)
+
     words = f"a finite number of at least {least}, or one for each column"
-    return Constraint(words, allows, lambda _, value: np.asarray(value, float).tolist())
+    return Constraint(words, allows, clean)
 
 
 @container

@@ -134,7 +134,7 @@ class BaseClassifier(ClassifierMixin, Estimator):
         return tags
 
     def _accuracy(self, predicted: np.ndarray, y: Any, sample_weight: Any) -> float:
-        known = self.state_.classes
+        known = self.classes_.tolist()
         batch = read_batch(self, len(predicted), y, weights=sample_weight, known_classes=known)
         if len(predicted) == 0:
             raise ValueError("there are no rows to score")

@@ -34,7 +34,7 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
 
     It takes the model's probabilities beside the features, and learns where they are wrong for each
     person. It also learns from answers that were let pass, and from classes that a person adds. A
-    person's state has a fixed size, and holds some of their rows. Any threads may learn and predict.
+    person's state has a fixed size, and holds some of their rows. Any threads may use it.
 
     `summary()` has these columns for each user: their number of `rows`; how many were `labelled`;
     how many of those labels showed `mistakes` in the answer just before, and `shipped_mistakes` in
@@ -129,7 +129,7 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         Args:
             X: The features, as in `partial_fit`.
             shipped: The shipped model's probabilities, as in `partial_fit`.
-            user: One id, or one for each row. Someone who has taught nothing gets the shipped model.
+            user: One id, or one for each row. An unknown person gets the shipped model's answer.
 
         Returns:
             The labels (rows,).

@@ -1,6 +1,7 @@
 """All that a `PersonalizedClassifier` has learned, in memory and in a file."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,9 +13,9 @@ from jaxcl import corrections
 from jaxcl._core.checks import require, whole
 from jaxcl._core.codes import positions, rows_by_code
 from jaxcl._core.containers import checked, container, quick_replace
-from jaxcl._core.hosting import without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
+from jaxcl._host.limits import check_limit
 from jaxcl.estimators.by_id import ById, Roster
 from jaxcl.estimators.lanes import Lanes
 from jaxcl.tables.answers import numbered
@@ -66,7 +67,7 @@ class People(Roster):
     def learner(self, user: Id) -> tuple[corrections.State, list[Id]]:
         """Return a person's learner, or a newcomer's, and the classes of its first columns."""
         [person] = self.members.get_each([user], NEWCOMER)
-        states = lanes_of(self).unpack([person.lane or self._blank()])
+        states = lanes_of(self).unpack([person.lane or lanes_of(self).blank])
         return jax.tree.map(lambda leaf: leaf[0], states), [*self.options["classes"], *person.added]
 
     def predicted(self, names: list[Id], codes: Any, X: np.ndarray, shipped: Any) -> np.ndarray:
@@ -88,8 +89,7 @@ class People(Roster):
         """Return the people after these rows."""
         some, lanes = self.members.get_each(names, NEWCOMER), lanes_of(self)
         lanes.check_memory(len(some), "users")
-        blank = b"" if all(person.lane for person in some) else self._blank()
-        work = {at: (some[at].lane or blank, own) for at, own in rows_by_code(codes)}
+        work = {at: (some[at].lane or lanes.blank, own) for at, own in rows_by_code(codes)}
         y, added, room = np.zeros(len(X), int), {}, self.settings.new_classes
         for at, (_, own) in work.items():
             y[own], added[at] = numbered(labels, own, self.options["classes"], some[at].added, room)
@@ -105,7 +105,7 @@ class People(Roster):
     def with_added(self, people: Any, known: tuple[Id, ...] = ()) -> "People":
         """Return the roster whose added classes are those of some people, and the `known` ones."""
         added = {*known, *(label for person in people for label in person.added)}
-        return quick_replace(self, added=tuple(sorted(added)))
+        return replace(self, added=tuple(sorted(added)))
 
     def stored(self) -> "StoredPeople":
         """Return the roster as it is saved."""
@@ -114,12 +114,6 @@ class People(Roster):
         learners = lanes_of(self).unpack(lanes) if lanes else None
         shared = self.options, self.columns, members, self.settings, self.was_fitted
         return StoredPeople(*shared, learners)
-
-    def _blank(self) -> bytes:
-        sizes = self.columns.count, len(self.options["classes"])
-        with without_mesh():
-            state = corrections.init(*sizes, self.settings, dtype=np.float32)
-        return lanes_of(self).pack(jax.tree.map(lambda leaf: np.asarray(leaf)[None], state))[0]
 
 
 @container
@@ -133,9 +127,9 @@ class StoredPeople(Roster):
     def check(self) -> None:
         """Refuse fields that contradict each other."""
         super().check()
-        jax.eval_shape(lambda: corrections.init(self.columns.count, 1, self.settings))
+        lanes = lanes_of(self)  # This checks the settings.
         if self.members:
-            lanes_of(self).check(self.learners, len(self.members))
+            lanes.check(self.learners, len(self.members))
         for added in {person.added for person in self.members.values()}:
             ids.check_saved("classes", [*self.options["classes"], *added])
             require(len(added) <= self.settings.new_classes, "a person has too many classes")
@@ -149,14 +143,13 @@ class StoredPeople(Roster):
 
 
 def lanes_of(roster: People | StoredPeople) -> Lanes:
-    """Return what packs and runs a roster's lanes. It depends only on their shapes."""
-    own, classes = roster.settings, len(roster.options["classes"])
-    return _lanes(roster.columns.count, classes, own.budget, own.new_classes, own.scales is None)
+    """Return what makes, packs and runs a roster's lanes."""
+    return _lanes(roster.columns.count, len(roster.options["classes"]), roster.settings)
 
 
 @functools.lru_cache(16)
-def _lanes(features: int, classes: int, budget: int, new_classes: int, own_scales: bool) -> Lanes:
-    settings = corrections.Settings(budget, new_classes, scales=None if own_scales else 1.0)
+def _lanes(features: int, classes: int, settings: corrections.Settings) -> Lanes:
+    check_limit("features", features, "Give an embedding of them.")
     init = functools.partial(corrections.init, features, classes, settings, dtype=np.float32)
     return Lanes(init, "Use a smaller budget, or fewer columns.", most=1)
 

@@ -36,7 +36,6 @@ CLASS_NAMES = Constraint(
 def read_features(X: Any, columns: Schema | None) -> Rows:
     """Check some features, which must all be numbers, against the model's `columns` if any."""
     rows = read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, "PersonalizedClassifier")
-    check_limit("features", rows.schema.count, "Give an embedding of them.")
     if rows.has_gaps:
         row, column = np.argwhere(np.isnan(rows.X))[0].tolist()
         place = f"row {row}, column {rows.schema.describe(column)}"
@@ -46,38 +45,40 @@ def read_features(X: Any, columns: Schema | None) -> Rows:
 
 def read_shipped(shipped: Any, classes: Sequence[Id], rows: int) -> np.ndarray:
     """Return probabilities (rows, classes) that sum to 1. A data frame is matched by name."""
-    wanted = f"a probability for each of the {len(classes)} classes {ids.listing(classes)}"
-    if isinstance(shipped, list | tuple):
-        refuse_rows(
-            np.array([np.size(x) != len(classes) for x in shipped]), f"shipped needs {wanted}"
-        )
-    elif type(shipped) is not np.ndarray and (frame := Frame.of(shipped)):
-        given, names = tuple(map(str, frame.names)), tuple(map(str, classes))
-        is_unnamed = frame.names == tuple(range(len(given))) and set(given) != set(names)
-        require(
-            is_unnamed or sorted(given) == sorted(names),
-            f"the columns of shipped must be named {ids.listing(classes)}, not {ids.listing(given)}",
-        )
-        shipped = frame.labels()[:, slice(None) if is_unnamed else [*map(given.index, names)]]
-    try:
-        shares = np.asarray(shipped, float)
-    except (TypeError, ValueError):
-        shares = (
-            pd.DataFrame(np.atleast_2d(shipped))
-            .apply(pd.to_numeric, errors="coerce")
-            .to_numpy(float)
-        )
-    require(
-        shares.ndim == 2 and len(shares) == rows,
-        f"shipped must have a row for each of {rows} rows, not shape {shares.shape}",
-    )
+    shares = shipped if type(shipped) is np.ndarray else _as_matrix(shipped, classes)
+    if shares.ndim != 2 or len(shares) != rows:
+        raise ValueError(f"shipped must have one row for each of {rows}, not shape {shares.shape}")
     if shares.shape[1] != len(classes):
-        raise ValueError(f"row 0: shipped has {shares.shape[1]} columns, but needs {wanted}")
-    refuse_rows(np.isnan(shares).any(1), "shipped holds NaN, or something that is no number")
-    sums = shares.sum(1)
-    is_sound = (shares >= 0).all(1) & (abs(sums - 1) <= ROUNDING)
-    refuse_rows(~is_sound, "shipped must be at least 0, and sum to 1. Give logits a softmax first")
+        raise _wrong_width(0, shares.shape[1], classes)
+    if shares.dtype.kind not in "biuf":
+        shares = pd.to_numeric(shares.ravel(), "coerce").reshape(shares.shape)
+    sums = shares.sum(1, float)
+    if not (is_sound := (shares >= 0).all(1) & (abs(sums - 1) <= ROUNDING)).all():
+        row = int(is_sound.argmin())
+        found = ids.listing(shares[row].tolist()).replace("nan", "NaN")
+        advice = "Probabilities must be at least 0 and sum to 1, so give logits a softmax"
+        raise ValueError(f"shipped holds {found} in row {row}. {advice}.")
     return shares / sums[:, None]
+
+
+def _as_matrix(shipped: Any, classes: Sequence[Id]) -> np.ndarray:
+    if frame := Frame.of(shipped):
+        given, names = [*map(str, frame.names)], [*map(str, classes)]
+        if sorted(given) == sorted(names):
+            return frame.labels()[:, [*map(given.index, names)]]
+        complaint = f"the columns of shipped must be {ids.listing(classes)}"
+        is_unnamed = frame.names == tuple(range(len(given)))
+        require(is_unnamed, f"{complaint}, not {ids.listing(given)}")
+        return frame.labels()
+    for row, shares in enumerate(shipped if isinstance(shipped, list | tuple) else ()):
+        if np.ndim(shares) and len(shares) != len(classes):
+            raise _wrong_width(row, len(shares), classes)
+    return np.asarray(shipped)
+
+
+def _wrong_width(row: int, width: int, classes: Sequence[Id]) -> ValueError:
+    expected = f"there are {len(classes)} classes: {ids.listing(classes)}"
+    return ValueError(f"shipped has {width} columns in row {row}, but {expected}")
 
 
 def read_labels(y: Any, rows: int, classes: Sequence[Id]) -> ids.Encoded:

@@ -9,7 +9,13 @@ from typing import Any
 import numpy as np
 import pytest
 
-from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble, QuantileEnsemble
+from jaxcl import (
+    ContinualClassifier,
+    OnlineClassifier,
+    PersonalizedClassifier,
+    PersonalizedEnsemble,
+    QuantileEnsemble,
+)
 from tests.answers import ROUNDING, answers
 from tests.estimators.samples import forecasts, uneven_table
 from tests.releases.programs import GATED, KERNEL, ballots, blobs, stream, table
@@ -30,6 +36,8 @@ class Configuration:
         rows_learned: Returns the number of rows that a model says it has learned.
         role: The keyword by which `partial_fit` takes the `owners`, such as `"user"`.
         extras: More arguments of `partial_fit`, each with a value for every row.
+        given: Arguments that `predict` needs too, each with a value for every row.
+        labels_may_lack: Whether a row may come with no label.
         order_matters: Whether the order of one owner's rows changes the model.
         batching_matters: Whether the model depends on how the rows are cut into batches.
         can_forget: Whether `forget`, if the estimator has it, works with these options.
@@ -47,6 +55,8 @@ class Configuration:
     rows_learned: Callable[[Any], int] = field(kw_only=True)
     role: str | None = None
     extras: dict[str, np.ndarray] = field(default_factory=dict)
+    given: dict[str, np.ndarray] = field(default_factory=dict)
+    labels_may_lack: bool = False
     order_matters: bool = True
     batching_matters: bool = False
     can_forget: bool = True
@@ -64,7 +74,7 @@ class Configuration:
 
     def teach(self, model, rows=EVERY_ROW, **arguments):
         """Call `partial_fit` on these rows. The `arguments` add to its own, or replace them."""
-        own = {name: values[rows] for name, values in self.extras.items()}
+        own = {name: values[rows] for name, values in (self.extras | self.given).items()}
         own |= {self.role: self.owners[rows]} if self.role else {}
         own |= {"X": self.inputs(rows), "y": self.y[rows]} | arguments
         return model.partial_fit(own.pop("X"), own.pop("y"), **own)
@@ -75,7 +85,8 @@ class Configuration:
 
     def ask(self, model):
         """The model's answers about some rows of every owner, as if they were owner 0's."""
-        return answers(model, self.inputs(EVERY_ROW[::6]), 0 if self.role else None)
+        given = {name: values[::6] for name, values in self.given.items()}
+        return answers(model, self.inputs(EVERY_ROW[::6]), 0 if self.role else None, **given)
 
     @functools.cached_property
     def expected(self):
@@ -125,6 +136,21 @@ def quantile(data=None, **options):
         rows_learned=lambda model: model.summary()["rows"].sum(),
         role="series",
         fixed_options={"window": 9, "quantiles": [0.5], "settings": {"memory": 3}},
+    )
+
+
+def personalized(fitted):
+    """The shipped model knows the classes 0 and 1, and people add the class 2."""
+    X, y, user = blobs(ROWS, 0)
+    model = PersonalizedClassifier([0, 1], settings={"budget": 16})
+    return Configuration(
+        model.fit(X) if fitted else model,
+        *(X, y, user),
+        rows_learned=lambda model: model.summary()["rows"].sum(),
+        role="user",
+        given={"shipped": np.random.default_rng(0).dirichlet([1, 1], ROWS)},
+        labels_may_lack=True,
+        fixed_options={"classes": [1, 0], "settings": {"budget": 8}},
     )
 
 
@@ -221,6 +247,10 @@ CONFIGURATIONS = {
         "table": lambda: replace(
             online(table(ROWS, 0)[:2], missing="impute", categorical="zone"), batching_matters=True
         ),
+    },
+    PersonalizedClassifier: {
+        "never fitted": lambda: personalized(fitted=False),
+        "fitted": lambda: personalized(fitted=True),
     },
     PersonalizedEnsemble: {
         "default": ensemble,

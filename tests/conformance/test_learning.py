@@ -36,6 +36,12 @@ def assert_learns(case, model, batch_id, **arguments):
     assert case.rows_learned(model) == before + 3
 
 
+def assert_is_unfitted(case, model):
+    """A model that is given a shipped model's answers repeats them until it has learned."""
+    with pytest.raises(NotFittedError):
+        model.summary() if case.given else model.predict(case.X)
+
+
 def plain_options(model):
     """The options, with any arrays in them as lists, so that they can be compared."""
     return plain(jax.tree.flatten(model.get_params()))
@@ -148,8 +154,7 @@ def test_a_batch_is_known_while_any_of_its_owners_is(case):
     model = case.taught(batch_id="both").forget(1)
     assert_remembers(case, model, "both")
     model.forget(*set(case.owners.tolist()) - {1})
-    with pytest.raises(NotFittedError):
-        model.predict(case.X)
+    assert_is_unfitted(case, model)
 
 
 @for_each_configuration()
@@ -184,8 +189,7 @@ def test_a_clone_has_the_options_and_nothing_learned(case):
     blank = clone(model)
     assert blank.get_params() == model.get_params()
     assert not hasattr(blank, "n_features_in_")
-    with pytest.raises(NotFittedError):
-        blank.predict(case.X)
+    assert_is_unfitted(case, blank)
 
 
 @for_each_configuration()

@@ -36,9 +36,10 @@ def test_a_bad_batch_is_refused_and_changes_nothing(case):
         "inf|from 0 to 1|at least 0": {"X": with_infinity(case.X)},
         "expecting|has 2 ": {"X": np.asarray(case.X)[:, :2]},
         "one value for each": {"y": case.y[:-1]},
-        "y is missing": {"y": with_last(case.y, None)},
         "batch_id": {"batch_id": ["a list"]},
     }
+    if not case.labels_may_lack:
+        bad_batches["y is missing"] = {"y": with_last(case.y, None)}
     if hasattr(model, "classes_"):
         bad_batches["would mix"] = {"y": with_last(case.y, other_kind)}
     if case.role:
@@ -167,7 +168,7 @@ def test_threads_take_turns(case, threads):
 @for_each_configuration(having="predict_proba", only_the_first=True)
 def test_a_reader_sees_the_old_model_or_the_new(case, threads):
     model = case.taught(EVERY_ROW[:30])
-    question = (case.X, 0) if case.role else (case.X,)
+    question = (case.X, *case.given.values(), 0) if case.role else (case.X,)
 
     def answer():
         return model.predict_proba(*question).tobytes()

@@ -9,17 +9,19 @@ import sys
 import types
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import onnx
 import onnxruntime
 import pandas as pd
 import pytest
+from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcl
 from jaxcl import ContinualClassifier, OnlineClassifier, PersonalizedEnsemble
-from jaxcl._export import file
-from jaxcl._export.graph import Input, Network
+from jaxcl._export.builder import Graph
+from jaxcl._export.lowering import call
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.tables import sentences
 from tests.estimators.samples import EXPERTS, ballots, blobs
@@ -377,6 +379,24 @@ def test_the_javascript_example(path):
     assert_array_equal(answers.label, model.predict(rows))
 
 
+@pytest.mark.parametrize(
+    ("function", "what"),
+    [
+        (jnp.linalg.cholesky, "cholesky"),
+        (jnp.sort, "sort of several values"),
+        (lambda x: x.astype(int) & 1, "and of integers"),
+        (lambda x: jnp.take(x, x.argmax()), "indices that may be out of range"),
+        (lambda x: x.at[x.argmax(1)].add(1), "scatter to indices that repeat"),
+        (lambda x: lax.cond(x[0, 0] > 0, jnp.sin, jnp.cos, x), "cond that depends on an input"),
+        (lambda x: lax.map(jnp.sin, x), "scan of several rows"),
+    ],
+)
+def test_what_has_no_rule_is_refused_by_name(function, what):
+    graph = Graph()
+    with pytest.raises(NotImplementedError, match=f"cannot export JAX's {what} to ONNX"):
+        call(graph, function, graph.input("X", np.float32, (3, 3), ""))
+
+
 def test_only_an_onnx_file_or_an_empty_one_is_replaced(path):
     for other in (path, path.with_name("table.csv")):
         other.write_text("a,b\n1,2\n")
@@ -407,10 +427,10 @@ def test_refusals_leave_files_as_they_were(path, monkeypatch):
             jaxcl.export(*arguments)
     with pytest.raises(FileNotFoundError, match="was not written"):
         jaxcl.export(model, path.with_name("absent") / "model.onnx")
-    wide = Input("X", np.float32, 2**28, "")
-    logits = wide @ np.broadcast_to(np.float32(0), (2**28, 2))
-    with pytest.raises(ValueError, match="would take 2 GiB"):
-        file.write(Network([wide], logits, [0, 1], {}), path)
+    with pytest.raises(ValueError, match="ONNX allows 2 GiB"):
+        Graph().name(np.broadcast_to(np.float32(0), (2**28, 2)))
+    with pytest.raises(ValueError, match="learn is only for OnlineClassifier"):
+        jaxcl.export(model, path, learn=True)
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ValueError, match=r"pip install '\.\[export\]'"):
         jaxcl.export(model, path)

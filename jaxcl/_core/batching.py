@@ -40,6 +40,7 @@ LONGEST_FUSED_VECTOR = 2048
 LIBRARY_REDUCTION = 4096  # XLA gives a reduction of this many floats to a library, in any shape.
 
 # Under `with lockstep_everywhere(True)` a CPU runs the accelerators' programs, to check them.
+# Export traces them too, so `fused` then leaves no primitive of its own.
 lockstep_everywhere = jax.make_user_context(False)
 
 
@@ -70,7 +71,8 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
     Unlike `batched`, this can be differentiated. `size` is the length of the function's longest
     vector. The function may not close over a traced value.
     """
-    return _fused(function, size, *varying_like(arguments, arguments))
+    arguments = varying_like(arguments, arguments)
+    return function(*arguments) if lockstep_everywhere.value else _fused(function, size, *arguments)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

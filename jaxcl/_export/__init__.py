@@ -1,28 +1,36 @@
 """Export of a fitted model to one ONNX file.
 
-The model's prediction is run once on stand-in arrays, which record it (`graph`), and the record is
-then written (`file`). Each estimator has a module with a function `network`, listed in `EXPORTERS`.
+Each estimator has a module with a function `network`, listed in `EXPORTERS`. It has JAX trace the
+learner's own functions, and `lowering` turns what was traced into ONNX. `learning` puts a state
+into one vector, and `file` writes the result. All of those need the package `onnx`.
 """
 
 import copy
+import importlib.util
 import os
 from pathlib import Path
 from typing import Any
 
+from jaxcl._core.checks import BOOLEAN
 from jaxcl._core.hosting import without_mesh
-from jaxcl._export import continual, ensemble, file, online
-from jaxcl._export.graph import Network
 from jaxcl.estimators import kind_of
 
-EXPORTERS: dict[str, Any] = {
-    "ContinualClassifier": continual.network,
-    "OnlineClassifier": online.network,
-    "PersonalizedEnsemble": ensemble.network,
+# Each estimator's module, and the options of `export` that it takes.
+EXPORTERS = {
+    "ContinualClassifier": ("continual", {"task"}),
+    "OnlineClassifier": ("online", {"learn"}),
+    "PersonalizedEnsemble": ("ensemble", {"user"}),
 }
-ONLY_FOR = {"task": "ContinualClassifier", "user": "PersonalizedEnsemble"}  # `export`'s options
 
 
-def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any = None) -> None:
+def export(
+    model: Any,
+    path: str | os.PathLike[str],
+    task: Any = None,
+    user: Any = None,
+    *,
+    learn: bool = False,
+) -> None:
     """Write an ONNX file that predicts as the model does now. This needs the `export` extra.
 
     The file's input `"X"` is float32 (rows, n). For a classifier it holds the columns of numbers in
@@ -34,6 +42,11 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
     The outputs are `"label"` (rows,) and `"probabilities"` (rows, `classes_`). The file's metadata
     names the columns and the classes.
 
+    A file that is to `learn` takes one row at a time, and three more inputs. `"y"` (1,) is the
+    class's position, `"learn"` (1,) is false to predict only, and `"state"` is a vector of float32.
+    Give it zeros at first, and then the third output, `"next_state"`. Its `"probabilities"` have
+    four more columns, for classes that are added on the device.
+
     Args:
         model: A fitted `ContinualClassifier`, `OnlineClassifier` or `PersonalizedEnsemble`.
         path: Where to write. A file there is replaced only if it is an ONNX file, or empty.
@@ -41,6 +54,7 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
             task is unknown, as in `predict`.
         user: For an ensemble: the user whose weights the file holds. A user who was never seen
             gets the offline weights, as in `predict`.
+        learn: Whether the file goes on learning. An `OnlineClassifier` can. The default is false.
 
     Example:
         >>> import jaxcl, onnxruntime, tempfile
@@ -51,16 +65,23 @@ def export(model: Any, path: str | os.PathLike[str], task: Any = None, user: Any
         >>> session.run(["label"], {"X": [[4, 3]]})[0].tolist()
         ['b']
     """
-    file.write(network(model, task=task, user=user), Path(path))
+    write(model, Path(path), task=task, user=user, learn=learn)
 
 
-def network(model: Any, **options: Any) -> Network:
-    """Record what the file computes. The options are those of `export`."""
+def write(model: Any, path: Path, learn: bool, **whose: Any) -> tuple[Any, int]:
+    """Do as `export`, and return the file's `Network` and its size."""
     if (kind := kind_of(model)) not in EXPORTERS:
         raise ValueError(f"only jaxcl's classifiers can be exported, not {type(model).__name__}")
+    options = whose | {"learn": BOOLEAN.check("learn", learn) or None}
     given = {name: value for name, value in options.items() if value is not None}
-    for name in given:
-        if kind != ONLY_FOR[name]:
-            raise ValueError(f"{name} is only for a {ONLY_FOR[name]}")
+    for name in sorted(given.keys() - EXPORTERS[kind][1]):
+        kinds = " or ".join(each for each in EXPORTERS if name in EXPORTERS[each][1])
+        raise ValueError(f"{name} is only for {kinds}, not {kind}")
+    if not importlib.util.find_spec("onnx"):
+        raise ValueError("export needs jaxcl's export extra: pip install '.[export]' in its clone")
+    exporter, file = (
+        importlib.import_module(f"{__name__}.{x}") for x in (EXPORTERS[kind][0], "file")
+    )
     with without_mesh():  # A shallow copy stays as it is, even if another thread goes on learning.
-        return EXPORTERS[kind](copy.copy(model), **given)
+        network = exporter.network(copy.copy(model), **given)
+        return network, file.write(network, path)

@@ -2,40 +2,47 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxcl._core.arrays import Tensor
-from jaxcl._export.graph import Input, Network, Value
+from jaxcl._export.builder import ROWS, Graph, typed
+from jaxcl._export.file import Network
+from jaxcl._export.lowering import call
 from jaxcl._host.ids import listing
 from jaxcl.ensemble import contrasts
 
 
 def network(model: Any, user: Any = None) -> Network:
-    """Record what `predict_proba` gives for this user."""
-    weights, classes = model.weights(user), model.classes_.tolist()
+    """Return what `predict_proba` computes for this user."""
+    state, classes, graph = model.state_, model.classes_.tolist(), Graph()
+    weights = np.c_[model.weights(user), model.bias(user)][
+        :, : state.kind.experts + state.kind.signed
+    ]
     experts = list(getattr(model, "feature_names_in_", range(model.n_features_in_)))
     choices = f"its class's position or -1; or else for each, {len(classes)} probabilities"
-    X = Input("X", np.float32, "votes", f"for each of {listing(experts)}, {choices}")
-    logits = X.columns([-1])  # With only one class, every row gets a logit of zero.
-    if len(classes) > 1:
-        signs, kind = model.state_.contrasts.signs, model.state_.kind
-        outputs = _shares(X, len(experts), len(classes)) @ signs[:-1]  # (rows, experts, contrasts)
-        scores = (outputs * weights.T).sum(1) + model.bias(user)
-        logits = contrasts.logits(scores * kind.settings.sharpness, contrasts.membership(signs))
-    return Network([X], logits, classes, {"experts": experts})
+    X = graph.input("X", np.float32, (ROWS, "votes"), f"for each of {listing(experts)}, {choices}")
 
+    def logits(votes: Array, width: Array) -> Array:
+        if len(classes) == 1:
+            return jnp.zeros_like(votes[:, 0])
+        shares = jnp.where(jnp.isnan(votes), 0, votes)
+        shares /= jnp.maximum(shares.sum(2, keepdims=True), 1)
+        shares = shares * (width > 1) + (
+            votes == jnp.where(width > 1, np.nan, np.arange(len(classes)))
+        )
+        signs = state.contrasts.signs
+        outputs = contrasts.outputs(shares, signs, state.kind.signed)
+        return contrasts.logits(state.kind.odds(outputs, weights), contrasts.membership(signs))
 
-def _shares(X: Value, experts: int, classes: int) -> Tensor:
-    """Return each expert's share for each class: (rows, experts, classes).
-
-    The width of `X` shows whether an expert gives one class's position, or all the probabilities.
-    """
-    width = Value("Div", Value("Gather", Value("Shape", X), [1]), experts)
+    # The width of X shows whether an expert gives one class's position, or all the probabilities.
+    width = graph.op(
+        "Div", graph.op("Gather", graph.op("Shape", X), [1]), [len(experts)], shape=[1]
+    )
     # This is the shape (rows, experts, width). Were it made by Concat, onnxruntime would rewrite it
     # into a form that fails when there are no rows.
-    shape = Value("Add", Value("Mul", width, [0, 0, 1]), [0, experts, 0])
-    votes: Tensor = Value("Reshape", X, shape)
-    shares = np.where(np.isnan(votes), 0, votes)
-    shares = shares / np.maximum(shares.sum(2, keepdims=True), 1)
-    chosen = (votes == np.arange(classes)).astype(np.float32)
-    return np.where(width.astype(np.float32) == 1, chosen, shares)
+    shape = graph.op("Add", graph.op("Mul", width, [0, 0, 1]), [0, len(experts), 0])
+    # JAX is told that it is the wider form. ONNX broadcasts the other to that.
+    votes = graph.op("Reshape", X, shape, shape=(ROWS, len(experts), len(classes)))
+    width = graph.cast(typed(width, None, np.int64), np.int32)
+    return Network(graph, call(graph, logits, votes, width), classes, {"experts": experts})

@@ -1,4 +1,4 @@
-"""A recorded network as an ONNX file. Only this module needs the package `onnx`."""
+"""Give a network its outputs and its metadata, and write it as an ONNX file."""
 
 import json
 import re
@@ -6,19 +6,29 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from onnx import helper
 
-from jaxcl._core.checks import format_bytes
-from jaxcl._export.graph import Network, Value
+from jaxcl._core.containers import container
+from jaxcl._export.builder import Graph, Value, typed
+from jaxcl._export.lowering import call
 from jaxcl._host import ids
 from jaxcl._host.disk import write_whole
 from jaxcl.files.disk_format import is_model
 
-# These versions of the format and the operators are ONNX 1.8's, so old runtimes load the file too.
-IR, OPSETS = 7, {"": 13, "ai.onnx.ml": 2}
-MOST_BYTES = 2**31 - 2**26  # protobuf's limit, less some room for names and categories
 TIE = 1e-6  # Probabilities this close differ only by rounding, and then the first class wins.
 # An ONNX file begins with the tag of its version, that version, and the tag of a later field.
 ONNX_START = re.compile(rb"\x08[\x01-\x7f][\x12\x1a\x22\x28\x32\x3a]")
+
+
+@container
+class Network:
+    """All that an exported file holds."""
+
+    graph: Graph
+    logits: Value  # (rows, classes), and then any spare classes
+    classes: list[ids.Id]
+    metadata: dict[str, Any]
+    state: Value | None = None  # the next state, if the file learns
 
 
 def write(network: Network, path: Path) -> int:
@@ -34,48 +44,16 @@ def write(network: Network, path: Path) -> int:
 
 def _model(network: Network) -> Any:
     """Return the network as an `onnx.ModelProto`, with the outputs `label` and `probabilities`."""
-    try:
-        from onnx import helper, numpy_helper
-    except ImportError:
-        advice = "pip install '.[export]' in its clone"
-        raise ValueError(f"export needs jaxcl's export extra: {advice}") from None
 
-    labels, probabilities = _labels(network.classes), Value("Softmax", network.logits, axis=1)
-    is_best = probabilities >= probabilities.max(1, keepdims=True) - TIE
-    label = Value("Gather", labels, Value("ArgMax", is_best.astype(np.float32), axis=1, keepdims=0))
+    def first_of_the_best(shares: Any) -> Any:
+        return (shares >= shares.max(1, keepdims=True) - TIE).argmax(1)
 
-    names, nodes, constants = {id(each): each.name for each in network.inputs}, [], {}
-
-    def add(value: Any, name: str = "") -> str:
-        """Add a constant, or an operator after its operands. Return the name of its result."""
-        if id(value) not in names:
-            operands = [add(each) for each in getattr(value, "operands", ())]
-            name = names[id(value)] = name or f"value{len(names)}"
-            if isinstance(value, Value):
-                nodes.append(helper.make_node(value.operator, operands, [name], **value.attributes))
-            else:
-                constants[name] = value
-        return names[id(value)]
-
-    add(probabilities, "probabilities")
-    add(label, "label")
-    if (size := sum(each.nbytes for each in constants.values())) > MOST_BYTES:
-        advice = "Use fewer features, or a smaller rule such as rule='discriminant'"
-        raise ValueError(f"the file would take {format_bytes(size)}; ONNX allows 2 GiB. {advice}.")
-
-    def described(name: str, kind: Any, shape: list[Any], meaning: str = "") -> Any:
-        element = helper.np_dtype_to_tensor_dtype(np.dtype(kind))
-        return helper.make_tensor_value_info(name, element, ["rows", *shape], meaning)
-
-    graph = helper.make_graph(
-        nodes,
-        "jaxcl",
-        [described(each.name, each.kind, [each.width], each.meaning) for each in network.inputs],
-        [described("label", labels.dtype, []), described("probabilities", "f4", [len(labels)])],
-        [numpy_helper.from_array(each, name) for name, each in constants.items()],
-    )
-    opsets = [helper.make_opsetid(x, OPSETS[x]) for x in sorted({x.domain for x in nodes})]
-    model = helper.make_model(graph, ir_version=IR, opset_imports=opsets, producer_name="jaxcl")
+    graph, shape = network.graph, network.logits.shape
+    labels = _labels(network.classes + network.metadata.get("spare_classes", []))
+    probabilities = graph.op("Softmax", network.logits, axis=1, shape=shape)
+    label = graph.op("Gather", labels, call(graph, first_of_the_best, probabilities))
+    outputs = {"label": typed(label, shape[:1], labels.dtype), "probabilities": probabilities}
+    model = graph.model(outputs | ({"next_state": network.state} if network.state else {}))
     metadata = {"classes": network.classes, **network.metadata}
     helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
     return model

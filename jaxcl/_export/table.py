@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Callable, Collection
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxcl._core.arrays import Tensor
 from jaxcl._core.codes import positions
-from jaxcl._export.graph import Input, Network, Value
+from jaxcl._export.builder import ROWS, Graph, Value, typed
+from jaxcl._export.lowering import call
 from jaxcl._host.ids import listing
-from jaxcl.features.fill_codes import is_code
+from jaxcl.features.fill_codes import is_code, is_netcdf
 from jaxcl.tables.categories import category_name, usual_spellings
+from jaxcl.tables.numbers import LARGEST_VALUE
 
 # A column needs float64 if a step of float32 is over this share of its spread. One that seems to
 # hold whole numbers, such as years, is most likely not rounded at all, so its share is larger.
@@ -23,14 +26,16 @@ class FileInputs:
     """The input "X", of numbers and then embeddings, and the input "categories", of strings.
 
     Args:
-        learned: The classifier's state, which has `columns`, an `encoding` and `classes`.
+        learned: The classifier's state, which has `columns` and an `encoding`.
         usual: The value that fills a gap in each column.
         centre: Where each column's values lie.
         spread: How far they lie from there.
         examples: (rows, columns) some values that the columns have held.
         spellings: The unusual spellings of categories that were learned.
+        rows: The number of rows that the file takes. By default it takes any.
 
     Attributes:
+        graph: A new graph, which has these inputs.
         width: The number of features.
         in_gaps: The features of a row that is all gaps.
         numbers: The positions of the table's columns of numbers.
@@ -49,10 +54,11 @@ class FileInputs:
         spread: np.ndarray,
         examples: np.ndarray,
         spellings: Collection[str],
+        rows: Any = ROWS,
     ) -> None:
-        self.spellings = spellings
+        self.spellings, self.rows, self.graph = spellings, rows, Graph()
         columns, text = learned.columns, learned.columns.text
-        self.columns, self.encoding, self.classes = columns, learned.encoding, learned.classes
+        self.columns, self.encoding = columns, learned.encoding
         all_gaps = np.where(np.arange(columns.width) < columns.count, np.nan, 0)
         self.in_gaps = self.encoding.features(all_gaps[None], usual)[0]
         self.width, self.categories = len(self.in_gaps), sorted(self.encoding.categories)
@@ -72,44 +78,69 @@ class FileInputs:
         far = [at for at in self.numbers if steps[at] > shares[at] * spread[at] > 0]
         self.origin = np.zeros(self.width)
         self.origin[far] = centre[far]
-        kind = np.float64 if far else np.float32
-        self.X = Input("X", kind, len(self.floats), ", then ".join(meaning))
-        self.words = Input("categories", object, len(self.categories), self._list(self.categories))
+        self.kind = np.float64 if far else np.float32
+        if self.floats:
+            self.X = self.graph.input(
+                "X", self.kind, (rows, len(self.floats)), ", then ".join(meaning)
+            )
+        if self.categories:
+            shape = rows, len(self.categories)
+            self.words = self.graph.input("categories", object, shape, self._list(self.categories))
 
-    def features(self, centre: np.ndarray, are_gaps: Callable | None = None) -> Tensor:
-        """Record `Encoding.features`, less a centre.
+    def cells(self, are_gaps: Callable | None) -> Value:
+        """Return the floats less their `origin`, and then each category's code. A gap is NaN.
 
         `are_gaps(codes, columns)` tells whether fill codes in some columns stand for gaps.
         """
-        codes = map(self._codes, range(len(self.categories)))
-        numbers: Tensor = self.X
-        if self.origin.any():
-            numbers = Value("Sub", self.X, self.origin[self.floats]).astype(np.float32)
-        if are_gaps and self.numbers:
-            given = self.X.astype(np.float32)
-            numbers = np.where(is_code(given) & are_gaps(given, self.floats), np.nan, numbers)
-        cells = Value("Concat", *[numbers] * bool(self.floats), *codes, axis=1)
+
+        def joined(*parts: Array) -> Array:
+            return jnp.hstack(parts)
+
+        def without_codes(given: Array, numbers: Array) -> Array:
+            if not (are_gaps and self.numbers):
+                return numbers
+            return jnp.where(is_code(given) & are_gaps(given, self.floats), np.nan, numbers)
+
+        graph, parts = self.graph, [*map(self._codes, range(len(self.categories)))]
+        if self.floats:
+            given = numbers = graph.cast(self.X, np.float32)
+            if self.origin.any():
+                centred = graph.op("Sub", self.X, self.origin[self.floats], shape=given.shape)
+                numbers = graph.cast(typed(centred, None, self.kind), np.float32)
+            parts.insert(0, call(graph, without_codes, given, numbers))
+        return call(graph, joined, *parts)
+
+    def are_readable(self, gaps_allowed: bool) -> Value:
+        """Return whether an estimator would accept all the numbers."""
+
+        def readable(X: Array) -> Array:
+            return ((abs(X) <= LARGEST_VALUE) | is_netcdf(X) | (jnp.isnan(X) & gaps_allowed)).all()
+
+        X = self.graph.cast(self.X, np.float32) if self.floats else np.zeros(1, np.float32)
+        return call(self.graph, readable, X)
+
+    def features(self, cells: Array, centre: np.ndarray) -> Array:
+        """Return what `Encoding.features` gives for the rows of these `cells`, less a centre."""
         place = positions([*self.floats, *self.categories])
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
         indicators = self.encoding.indicators
         # Each feature first takes the cell that it is made from.
         sources = [*range(self.columns.width), *(column for column, _ in indicators)]
-        cell: Tensor = cells[:, [place[each] for each in sources]]
-        values = cell
+        values = cell = cells[:, np.array([place[each] for each in sources])]
         if len(self.floats) < len(sources):
             # A number stays as it is. A category's indicator is one where the cell holds that
             # indicator's position. All other features are zero, since NaN matches nothing.
             wanted = [np.nan if x is None else at for at, (_, x) in enumerate(indicators)]
             matches = cell == np.r_[np.full(self.columns.width, np.nan), wanted]
             is_number = np.isin(range(len(sources)), self.floats)
-            values = np.where(is_number, cell, matches.astype(np.float32))
+            values = jnp.where(is_number, cell, matches.astype(np.float32))
         # Subtracted in two parts, the centre keeps the digits that it has in float64.
         rest = centre - self.origin
         coarse = rest.astype(np.float32)
-        return np.where(np.isnan(cell), self.in_gaps - centre, values - coarse - (rest - coarse))
+        return jnp.where(jnp.isnan(cell), self.in_gaps - centre, values - coarse - (rest - coarse))
 
-    def network(self, logits: Value) -> Network:
-        """Return the network of these logits, with metadata that names the columns."""
+    def metadata(self) -> dict[str, Any]:
+        """Name the columns."""
         metadata: dict[str, Any] = {
             "numeric_columns": self._names(self.numbers),
             "text_columns": self._names(self.embeddings),
@@ -117,7 +148,7 @@ class FileInputs:
         }
         if self.columns.text:
             metadata["text_model"] = self.columns.text.model
-        return Network([x for x in (self.X, self.words) if x.width], logits, self.classes, metadata)
+        return metadata
 
     def _codes(self, place: int) -> Value:
         """Return (rows, 1): each category's position among the indicators, or NaN for a gap."""
@@ -127,9 +158,10 @@ class FileInputs:
         spellings = sorted({*self.spellings}.union(own, *map(usual_spellings, own)))
         names = {each: category_name(each, own) for each in spellings}
         codes = {each: float(own[name]) for each, name in names.items() if name in own}
-        return Value(
+        return self.graph.op(
             "LabelEncoder",
-            self.words[:, [place]],
+            self.graph.op("Gather", self.words, [place], axis=1),
+            shape=(self.rows, 1),
             keys_strings=[each.encode(errors="surrogatepass") for each in codes],
             values_floats=list(codes.values()),
             default_float=np.nan,

@@ -80,7 +80,7 @@ class LaneKind:
 
     def odds(self, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Return the log-odds of each contrast's first side. The last axis is the experts'."""
-        return self.settings.sharpness * np.add.reduce(outputs * weights, -1, float)
+        return self.settings.sharpness * (outputs * weights).sum(-1, float)
 
     def status(self, lanes: Iterable[Lane]) -> int:
         """Return the `ist.Status` flags that any of these lanes has."""

@@ -49,7 +49,8 @@ def is_netcdf(values: Tensor) -> Tensor:
 
 def is_code(values: Tensor) -> Tensor:
     """Mark the values that are fill codes, whether or not they stand for gaps."""
-    return namespace(values).isin(abs(values), SIZES) | is_netcdf(values)
+    sizes = SIZES.reshape(-1, *[1] * values.ndim)  # With `isin`, an exported file is slower.
+    return (abs(values)[None] == sizes).any(0) | is_netcdf(values)
 
 
 def is_far(values: Tensor, mean: Tensor, span: Tensor) -> Tensor:
@@ -68,8 +69,9 @@ def is_far(values: Tensor, mean: Tensor, span: Tensor) -> Tensor:
 def are_gaps(codes: Tensor, mean: np.ndarray, span: np.ndarray, count: np.ndarray) -> Tensor:
     """Mark the codes that stand for gaps: do as `is_far`, given the `count` of other values."""
     # A few values cannot show that a positive code is no price.
-    if_positive = np.where(count > FEWEST_VALUES - 0.5, span, LARGEST**0.5)
-    return is_far(codes, mean, np.where(codes > 0, if_positive, span))
+    xp = namespace(codes)
+    if_positive = xp.where(count > FEWEST_VALUES - 0.5, span, LARGEST**0.5)
+    return is_far(codes, mean, xp.where(codes > 0, if_positive, span))
 
 
 def find_fill_codes(X: np.ndarray) -> np.ndarray:

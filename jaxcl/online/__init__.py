@@ -12,6 +12,7 @@ from jaxcl.online._design import Settings
 from jaxcl.online._functions import features, init, logits, scores, simulate, step
 from jaxcl.online._functions import grow as grow
 from jaxcl.online._stream import Run, State, Status
+from jaxcl.online._stream import learn_block as learn_block
 
 __all__ = [
     "Run",

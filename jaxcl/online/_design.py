@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
+from jaxcl._core.batching import by_platform
 from jaxcl._core.checks import BOOLEAN, Constraint, check_count, number, several, whole
 from jaxcl._core.containers import container, setting
 from jaxcl._core.operations import matmul
@@ -123,10 +124,10 @@ class Design:
     def features(self, weighted: Array) -> Array:
         """Return the features (filters, rows, width) of rows whose variances sum to about one."""
         bandwidths = self.settings.bandwidths[None, :, None]
-        shape = len(weighted), bandwidths.size, len(self.amplitudes)
+        shape = weighted.shape[0], bandwidths.size, len(self.amplitudes)
         phases = (matmul(weighted, self.frequencies).reshape(shape) * bandwidths).swapaxes(0, 1)
-        waves = [_cosine(phases - turn) * self.amplitudes[None, None] for turn in (0, math.pi / 2)]
-        return jnp.concatenate(waves, -1)
+        waves = [by_platform(_cosine, jnp.cos, each) for each in (phases, phases - math.pi / 2)]
+        return jnp.concatenate([each * self.amplitudes[None, None] for each in waves], -1)
 
 
 def _cosine(phases: Array) -> Array:

@@ -216,7 +216,7 @@ def grow(state: State, columns: int, classes: int, used: int = 0) -> State:
     """Return one stream's state with room for this many columns and classes, as NumPy arrays.
 
     Args:
-        state: A state that is no larger than that.
+        state: A state that uses no more than that.
         columns: The new number of columns. The old ones come first.
         classes: The new number of classes.
         used: How many of the columns hold data, if that number has risen.
@@ -234,5 +234,6 @@ def grow(state: State, columns: int, classes: int, used: int = 0) -> State:
 
 def _in_corner(old: np.ndarray, new: np.ndarray) -> np.ndarray:
     new = np.array(new)
-    new[tuple(map(slice, np.shape(old)))] = old
+    corner = tuple(map(slice, np.minimum(np.shape(old), new.shape)))
+    new[corner] = np.asarray(old)[corner]
     return new

@@ -72,7 +72,7 @@ class Scales:
         """Learn one row after so many earlier `rows`. A NaN leaves its column as it was."""
         given = ~jnp.isnan(x)
         learned = select(given, self._updated(jnp.where(given, x, self.mean), rows), self)
-        doubled = (rows >= SHORTEST_WINDOW) & (rows & (rows - 1) == 0)
+        doubled = (rows >= SHORTEST_WINDOW) & (LONGEST_WINDOW % jnp.maximum(rows, 1) == 0)
         window_ends = doubled | ((rows > 0) & (rows % LONGEST_WINDOW == 0))
         return select(window_ends, learned._with_new_range(x), learned)
 

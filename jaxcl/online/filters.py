@@ -155,7 +155,7 @@ class Tiles:
 
 
 def _scatter_add(table: Array, slots: Array, change: Array) -> Array:
-    return table.at[slots].add(change, unique_indices=True)
+    return table.at[slots].add(change, unique_indices=True, mode="promise_in_bounds")
 
 
 def _add_for_one_row(table: Array, slots: Array, change: Array) -> Array:

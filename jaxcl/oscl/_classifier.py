@@ -179,7 +179,7 @@ def tally(classifier: Classifier, X: ArrayLike, task: ArrayLike | None, allowed:
     if not classifier.layout.one_vs_all:
         first, second = pairs(allowed.shape[1]).T
         contested = allowed[:, first] & allowed[:, second]
-        wins = jnp.zeros((len(points), allowed.shape[1]), points.dtype)
+        wins = jnp.zeros((points.shape[0], allowed.shape[1]), points.dtype)
         wins = wins.at[:, first].add((contested & (points >= 0)).astype(points.dtype))
         points = wins.at[:, second].add((contested & (points < 0)).astype(points.dtype))
     return jnp.where(allowed, points, -jnp.inf)

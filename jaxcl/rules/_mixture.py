@@ -42,7 +42,8 @@ class Mixture:
     def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
         """Score rows (..., rows, classes). A known task uses its own cell of each class it has."""
         (count, rank, features), classes = self.directions.shape, allowed.shape[-1]
-        along = matmul(self.directions.reshape(-1, features), X.T).reshape(count, rank, len(X))
+        rows = X.shape[0]  # Under export this is a symbol, which `len` refuses.
+        along = matmul(self.directions.reshape(-1, features), X.T).reshape(count, rank, rows)
         along -= self.centres[..., None]
         along *= along
         logs = matmul(self.gains.reshape(count, -1, rank), along)  # (components, blends, rows)
@@ -56,7 +57,7 @@ class Mixture:
                 taught = arrays.segment_sum(own.astype(X.dtype), self.labels, classes)[self.labels]
                 logs = xp.where((own | (taught == 0))[:, None], logs, ABSENT)
             logs = arrays.segment_logsumexp(logs, self.labels, classes)
-        return xp.moveaxis(logs, 0, -1).reshape(*self.slope.shape, len(X), classes)
+        return xp.moveaxis(logs, 0, -1).reshape(*self.slope.shape, rows, classes)
 
 
 def mixture(

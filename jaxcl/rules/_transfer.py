@@ -32,7 +32,7 @@ class Transfer:
 
     def scores(self, X: Tensor, task: Tensor | None, allowed: Tensor) -> Tensor:
         """Score rows (rows, classes). An unknown task is treated as a new one with no rows yet."""
-        xp, classes = namespace(X), len(self.class_shares)
+        xp, classes = namespace(task, self.codes), len(self.class_shares)
         # With a task for each row, all that follows has a leading axis of rows.
         wanted = xp.asarray(-1 if task is None else task)[..., None] * classes + xp.arange(classes)
         cell = xp.minimum(xp.searchsorted(self.codes, wanted), len(self.codes) - 1)
@@ -51,7 +51,7 @@ class Transfer:
         Z = Z[:, None] if wanted.ndim == 2 else Z
         varying = matmul(Z, (precisions * means).mT) - matmul(Z**2, precisions.mT) / 2
         constant = priors - (precisions * means**2 + xp.log1p(uncertainty)).sum(-1) / 2
-        return varying.reshape(len(X), classes) + constant
+        return varying.reshape(X.shape[0], classes) + constant
 
     def _posterior(self, offsets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and variance of a task's class means, given its cells' offsets."""

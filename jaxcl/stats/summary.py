@@ -18,7 +18,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxcl._core.arrays import Tensor, rounded
+from jaxcl._core.arrays import Tensor, namespace, rounded
 from jaxcl._core.checks import require, whole
 from jaxcl._core.containers import checked, container
 from jaxcl.features import FourierMap, relu_weights
@@ -199,7 +199,7 @@ class Summary:
     def are_gaps(self, codes: Tensor, columns: Any) -> Tensor:
         """Tell whether fill codes stand for gaps, if they are in these columns."""
         mean, span, with_tiers, count = (each[columns] for each in self._given_values)
-        return are_gaps(codes, mean, np.where(codes > 0, with_tiers, span), count)
+        return are_gaps(codes, mean, namespace(codes).where(codes > 0, with_tiers, span), count)
 
     @property
     def resolved(self) -> Self:

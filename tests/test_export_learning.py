@@ -66,6 +66,15 @@ def test_an_online_file_follows_a_drift_and_a_new_class():
     assert "new class 1" in labels
 
 
+@pytest.mark.parametrize("rows", [0, 2])
+def test_an_online_file_may_start_with_next_to_nothing(rows):
+    model = OnlineClassifier().partial_fit(X[:rows] + 9, Y[:rows], classes=range(4))
+    device = Device(model)
+    device.run(Y[rows:40], X=X[rows:] + 9)
+    expected = model.partial_fit(X[rows:40] + 9, Y[rows:40]).predict_proba(X[-1:] + 9)
+    assert_allclose(device.step(0, X=X[-1] + 9)[1][:4], expected[0], 0, 1e-3)
+
+
 def test_an_online_file_learns_a_table_with_late_labels():
     frame = pd.DataFrame({"at": X[:, 0] * 30.0 + np.float64(1.7e9), "word": NAMES[Y % 2]})
     frame.loc[::7, "at"], frame.loc[3::7, "word"] = np.nan, ""

@@ -9,11 +9,14 @@ from jax import Array
 
 from jaxcl import online
 from jaxcl._core.codes import positions
+from jaxcl._core.operations import select
+from jaxcl._core.padding import padded
 from jaxcl._export.builder import ROWS
 from jaxcl._export.file import Network
 from jaxcl._export.learning import spare_classes, with_learning
 from jaxcl._export.lowering import call
 from jaxcl._export.table import FileInputs
+from jaxcl.online.columns import HELD_BACK, Scales
 from jaxcl.rules.fitted import ABSENT
 
 
@@ -33,6 +36,7 @@ def network(model: Any, learn: bool = False) -> Network:
 
     def step(changing: Any, y: Array, X: Array, is_readable: Array) -> tuple[Any, Array, Array]:
         before = replace(changing, design=state.design, status=state.status)
+        before = before if learned.opening is None else _opened(before, X[0], learned)
         after, _ = online.learn_block(before, X, jnp.asarray(numbers)[y], y >= 0, gaps=True)
         is_used = before.members.columns.seen | (np.arange(room) < count)
         logits = jnp.where(is_used, online.logits(before, X), ABSENT)
@@ -46,6 +50,20 @@ def network(model: Any, learn: bool = False) -> Network:
 
 def _changing(state: Any) -> Any:
     return replace(state, design=None, status=None)
+
+
+def _opened(state: online.State, x: Array, learned: Any) -> online.State:
+    """For a model with no origin yet: at the third row, put the first two on the median of all three.
+
+    The estimator does that by moving its origin, which a file cannot do.
+    """
+    columns, earlier = state.members.columns, np.nan_to_num(learned.opening - learned.origin)
+    scales, reach = columns.scales, padded(abs(earlier).max(0, initial=0), len(x))
+    median = jnp.clip(
+        jnp.where(jnp.isnan(x), scales.mean, x), scales.low - reach, scales.high + reach
+    )
+    scales = select(columns.rows == HELD_BACK, Scales(median, 0 * median, median, median), scales)
+    return replace(state, members=replace(state.members, columns=replace(columns, scales=scales)))
 
 
 def _centred(learned: Any, state: Any, rows: Any) -> tuple[FileInputs, Any]:

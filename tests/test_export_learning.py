@@ -13,7 +13,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcl
-from jaxcl import OnlineClassifier
+from jaxcl import OnlineClassifier, PersonalizedClassifier
 from jaxcl._export import learning
 from tests.estimators.samples import blobs
 
@@ -90,15 +90,19 @@ BAD_ROWS = [{"learn": False}, *({"y": y} for y in (-2, 7, 2**32, -(2**63)))]
 BAD_ROWS += [{"X": np.r_[x, X[0, 1:]].astype("f4")} for x in (np.nan, np.inf, -1e16)]
 
 
-@pytest.mark.parametrize("change", [*BAD_ROWS, {"y": -1}])
-def test_an_online_state_stays_bit_for_bit(change):
-    _, device = fresh(online())
+def assert_unchanged(pair, change, **row):
+    _, device = fresh(pair)
     for _ in range(2):  # from zeros, and from a state that has learned
         before = device.state.tobytes()
-        device.step(**{"y": 1, "X": X[0], **change})
+        device.step(**{"y": 1, "X": X[0], **row, **change})
         assert device.state.tobytes() == before
-        device.step(1, X=X[0])
+        device.step(1, X=X[0], **row)
         assert device.state.tobytes() != before
+
+
+@pytest.mark.parametrize("change", [*BAD_ROWS, {"y": -1}])
+def test_an_online_state_stays_bit_for_bit(change):
+    assert_unchanged(online(), change)
 
 
 def test_an_online_state_outlives_a_new_file_only_if_it_means_the_same():
@@ -113,6 +117,64 @@ def test_an_online_state_outlives_a_new_file_only_if_it_means_the_same():
     assert_array_equal(other.step(0, X=X[0])[1], as_exported)
 
 
+SHIPPED = np.float32(np.random.default_rng(0).dirichlet(np.ones(3), len(X)))
+SAID = np.where(np.arange(len(X)) % 3, Y, -1)  # Every third answer is let pass.
+LABELS = np.where(SAID < 0, None, NAMES[SAID])
+
+
+@functools.cache
+def people(is_fitted):
+    """Ann, who has not yet added a class, and Bo, who has."""
+    model = PersonalizedClassifier(NAMES[:3], settings={"budget": 16})
+    model = model.fit(X) if is_fitted else model
+    model.partial_fit(X[:8], ["bo's own"] * 8, SHIPPED[:8], "bo")
+    return model.partial_fit(X[EARLY[:8]], LABELS[EARLY[:8]], SHIPPED[:8], "ann")
+
+
+@functools.cache
+def person(is_fitted=True, user="ann"):
+    return people(is_fitted), Device(people(is_fitted), user=user)
+
+
+@pytest.mark.parametrize(("is_fitted", "user"), [(True, "ann"), (False, None)])
+def test_a_personal_file_learns_as_the_estimator_does(is_fitted, user):
+    (model, device), user = fresh(person(is_fitted, user)), user or "cy"
+    assert device.metadata["classes"] + device.metadata["spare_classes"][:1] == NAMES.tolist()
+    labels, found = device.run(SAID[:100], X=X, shipped=SHIPPED)
+    for at, row in enumerate(np.arange(100)[:, None]):
+        expected = pd.Series(model.predict_proba(X[row], SHIPPED[row], user)[0], model.classes_)
+        assert_allclose(found[at, :4], expected.reindex(NAMES, fill_value=0), 0, 1e-3)
+        assert labels[at] == expected.idxmax()
+        model.partial_fit(X[row], LABELS[row], SHIPPED[row], user)
+    assert "new class 1" in labels
+    assert not found[:, 4:].any()
+
+
+BAD_SHARES = [np.nan, 0.5, 0.5], [np.inf, 0, 0], [-0.5, 1, 0.5], [0, 0, 0], [2, 3, 1]
+
+
+@pytest.mark.parametrize("change", [*BAD_ROWS, *({"shipped": np.float32(x)} for x in BAD_SHARES)])
+def test_a_personal_state_stays_bit_for_bit(change):
+    assert_unchanged(person(), change, shipped=SHIPPED[0])
+
+
+@pytest.mark.parametrize(("user", "classes"), [("bo", [0, 1, 2, 3]), (None, [0, 1, 2])])
+def test_a_personal_file_that_only_predicts(tmp_path, user, classes):
+    jaxcl.export(model := people(True), path := tmp_path / "model.onnx", user=user)
+    session = onnxruntime.InferenceSession(path)
+    labels, found = session.run(None, {"X": X[:8], "shipped": SHIPPED[:8]})
+    assert_allclose(found, model.predict_proba(X[:8], SHIPPED[:8], user)[:, classes], 0, 1e-4)
+    assert_array_equal(labels, model.predict(X[:8], SHIPPED[:8], user))
+    assert session.run(None, {"X": X[:0], "shipped": SHIPPED[:0]})[1].shape == (0, len(classes))
+
+
+@pytest.mark.parametrize("learn", [False, True])
+def test_a_personal_file_is_the_same_without_other_people(tmp_path, learn):
+    jaxcl.export(people(True), tmp_path / "with", user="ann", learn=learn)
+    jaxcl.export(copy.copy(people(True)).forget("bo"), tmp_path / "alone", user="ann", learn=learn)
+    assert (tmp_path / "with").read_bytes() == (tmp_path / "alone").read_bytes()
+
+
 def test_integers_are_exact_in_the_state():
     tree = {"counts": np.int32([-1, 2**24 + 1, 2**31 - 1, -(2**31)]), "seen": np.array([True])}
     vector = learning._as_vector(np.ones(3), tree)
@@ -124,4 +186,4 @@ def test_integers_are_exact_in_the_state():
     ("classes", "first"), [([3, 7], [8]), (["a", "new class 1"], ["new class 2"]), ([True], [])]
 )
 def test_spare_classes_have_unused_labels(classes, first):
-    assert learning.spare_classes(classes)[:1] == first
+    assert learning.spare_classes(classes, 1) == first

@@ -19,6 +19,7 @@ from jaxcl.estimators import kind_of
 EXPORTERS = {
     "ContinualClassifier": ("continual", {"task"}),
     "OnlineClassifier": ("online", {"learn"}),
+    "PersonalizedClassifier": ("personalized", {"user", "learn"}),
     "PersonalizedEnsemble": ("ensemble", {"user"}),
 }
 
@@ -38,6 +39,7 @@ def export(
     in a second input, `"categories"`, as strings. For an ensemble, `"X"` holds each expert's vote
     as a position in `classes_`, with -1 for none, or else each expert's probabilities in turn.
     If float32 would lose a column's digits, as it may a timestamp's, `"X"` is float64.
+    A `PersonalizedClassifier` has a second input, `"shipped"`.
 
     The outputs are `"label"` (rows,) and `"probabilities"` (rows, `classes_`). The file's metadata
     names the columns and the classes.
@@ -45,16 +47,18 @@ def export(
     A file that is to `learn` takes one row at a time, and three more inputs. `"y"` (1,) is the
     class's position, `"learn"` (1,) is false to predict only, and `"state"` is a vector of float32.
     Give it zeros at first, and then the third output, `"next_state"`. Its `"probabilities"` have
-    four more columns, for classes that are added on the device.
+    a few more columns, for classes that are added on the device.
 
     Args:
-        model: A fitted `ContinualClassifier`, `OnlineClassifier` or `PersonalizedEnsemble`.
+        model: A `ContinualClassifier`, `OnlineClassifier`, `PersonalizedClassifier` or
+            `PersonalizedEnsemble` that has learned.
         path: Where to write. A file there is replaced only if it is an ONNX file, or empty.
         task: For a `ContinualClassifier`: the one task that all rows belong to. By default the
             task is unknown, as in `predict`.
-        user: For an ensemble: the user whose weights the file holds. A user who was never seen
-            gets the offline weights, as in `predict`.
-        learn: Whether the file goes on learning. An `OnlineClassifier` can. The default is false.
+        user: For a personalised model: the user whose weights or corrections the file holds. A user
+            who was never seen gets what a newcomer gets from `predict`.
+        learn: Whether the file goes on learning, which that of an `OnlineClassifier` or a
+            `PersonalizedClassifier` can. The default is false.
 
     Example:
         >>> import jaxcl, onnxruntime, tempfile
@@ -79,9 +83,9 @@ def write(model: Any, path: Path, learn: bool, **whose: Any) -> tuple[Any, int]:
         raise ValueError(f"{name} is only for {kinds}, not {kind}")
     if not importlib.util.find_spec("onnx"):
         raise ValueError("export needs jaxcl's export extra: pip install '.[export]' in its clone")
-    exporter, file = (
-        importlib.import_module(f"{__name__}.{x}") for x in (EXPORTERS[kind][0], "file")
-    )
+    from jaxcl._export import file
+
+    exporter = importlib.import_module(f"jaxcl._export.{EXPORTERS[kind][0]}")
     with without_mesh():  # A shallow copy stays as it is, even if another thread goes on learning.
         network = exporter.network(copy.copy(model), **given)
         return network, file.write(network, path)

@@ -16,7 +16,6 @@ from jaxcl import oscl
 from jaxcl._core.arrays import divide
 from jaxcl._core.containers import container, container_name
 from jaxcl._export.file import Network
-from jaxcl._export.lowering import call
 from jaxcl._export.table import FileInputs
 from jaxcl._host import ids
 from jaxcl.features.encoding import with_random_features
@@ -59,8 +58,8 @@ def network(model: Any, task: Any = None) -> Network:
         rest = replace(rule, scorer=TrimmedScorer(rule.scorer), projection=None, centre=0)
         return evaluate(rest, X, number, allowed)
 
-    found = call(inputs.graph, logits, inputs.cells(predictor.are_gaps))
-    return Network(inputs.graph, found, learned.classes, inputs.metadata())
+    network = Network(inputs.graph, learned.classes, inputs.metadata())
+    return network.predicting(logits, inputs.cells(predictor.are_gaps))
 
 
 def _linear(scorer: Any, X: Array, task: int | None, allowed: np.ndarray) -> Array:

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxcl._export.builder import ROWS, Graph, typed
 from jaxcl._export.file import Network
-from jaxcl._export.lowering import call
 from jaxcl._host.ids import listing
 from jaxcl.ensemble import contrasts
 
@@ -45,4 +44,4 @@ def network(model: Any, user: Any = None) -> Network:
     # JAX is told that it is the wider form. ONNX broadcasts the other to that.
     votes = graph.op("Reshape", X, shape, shape=(ROWS, len(experts), len(classes)))
     width = graph.cast(typed(width, None, np.int64), np.int32)
-    return Network(graph, call(graph, logits, votes, width), classes, {"experts": experts})
+    return Network(graph, classes, {"experts": experts}).predicting(logits, votes, width)

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from onnx import helper
@@ -25,10 +27,14 @@ class Network:
     """All that an exported file holds."""
 
     graph: Graph
-    logits: Value  # (rows, classes), and then any spare classes
     classes: list[ids.Id]
     metadata: dict[str, Any]
+    logits: Any = None  # (rows, classes), and then any spare classes
     state: Value | None = None  # the next state, if the file learns
+
+    def predicting(self, function: Callable[..., Any], *arguments: Value) -> Self:
+        """Return the network whose logits are those of a JAX function."""
+        return replace(self, logits=call(self.graph, function, *arguments))
 
 
 def write(network: Network, path: Path) -> int:

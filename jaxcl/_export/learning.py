@@ -22,33 +22,34 @@ from jaxcl._export.file import Network
 from jaxcl._export.lowering import call
 from jaxcl._host.ids import Id
 
-SPARE_CLASSES = 4
 BASE = 2**12  # An int32 is kept as two digits to this base, each of which is exact in float32.
 
 
-def spare_classes(classes: list[Id]) -> list[Id]:
+def spare_classes(classes: list[Id], count: int) -> list[Id]:
     """Return unused labels for the classes that a person may add. Booleans leave none."""
     if any(isinstance(label, str) for label in classes):
         names = map("new class {}".format, itertools.count(1))
-        return [*itertools.islice((x for x in names if x not in classes), SPARE_CLASSES)]
+        return [*itertools.islice((x for x in names if x not in classes), count)]
     last: Any = max(classes)
-    return [] if isinstance(last, bool) else [last + 1 + at for at in range(SPARE_CLASSES)]
+    return [] if isinstance(last, bool) else [last + 1 + at for at in range(count)]
 
 
-def with_learning(network: Network, start: Any, fixed: Any, step: Callable, *row: Value) -> Network:
+def with_learning(
+    network: Network, spare: list[Id], start: Any, fixed: Any, step: Callable, *row: Value
+) -> Network:
     """Complete a network that has only the inputs of a row.
 
     Args:
         network: Its graph, classes and metadata are used.
+        spare: The labels of the spare classes.
         start: The arrays that learning changes, as they are now.
         fixed: The other arrays on which their meaning depends.
         step: Takes such arrays, a class's position (1,) and the row. Returns the arrays after the
             row, the logits (1, classes) before it, and whether the row may be learned.
         *row: The row's arrays.
     """
-    graph, metadata = network.graph, {**network.metadata}
-    metadata["spare_classes"] = spare_classes(network.classes)
-    classes = len(network.classes) + len(metadata["spare_classes"])
+    graph, metadata = network.graph, network.metadata | {"spare_classes": spare}
+    classes = len(network.classes + spare)
     stamp = _stamp((network.classes, metadata, jax.tree.map(np.shape, start)), fixed)
     first = _as_vector(stamp, start)
 
@@ -59,9 +60,7 @@ def with_learning(network: Network, start: Any, fixed: Any, step: Callable, *row
         is_sound &= ((y == label) & is_wanted).all() & ~jnp.isnan(logits).any()
         return logits, _either(is_sound, _as_vector(stamp, after), vector)
 
-    y = graph.input(
-        "y", np.int64, [1], "the class's position, or -1 for an answer that was let pass"
-    )
+    y = graph.input("y", np.int64, [1], "the class's position, or -1 if the answer was let pass")
     is_wanted = graph.input("learn", np.bool_, [1], "false only predicts")
     vector = graph.input("state", np.float32, first.shape, "zeros at first, and then next_state")
     # As an int32, a number far out of range could come round to a class.
@@ -86,18 +85,16 @@ def _stamp(description: Any, arrays: Any) -> np.ndarray:
 def _as_vector(stamp: np.ndarray, tree: Any) -> Tensor:
     parts = [stamp]
     for leaf in jax.tree.leaves(tree):
-        parts += divmod(leaf, BASE) if leaf.dtype.kind == "i" else [leaf]
+        parts += divmod(leaf, BASE) if leaf.dtype == "i4" else [leaf]
     return namespace(*parts).concatenate([part.ravel().astype(np.float32) for part in parts])
 
 
 def _as_tree(vector: Array, end: int, like: Any) -> Any:
     """Undo `_as_vector`, whose stamp has the length `end`."""
 
-    def read(leaf: np.ndarray) -> Array:
+    def part(leaf: np.ndarray) -> Array:
         nonlocal end
         start, end = end, end + leaf.size
         return vector[start:end].reshape(leaf.shape).astype(leaf.dtype)
 
-    return jax.tree.map(
-        lambda x: read(x) * BASE + read(x) if x.dtype.kind == "i" else read(x), like
-    )
+    return jax.tree.map(lambda x: part(x) * BASE + part(x) if x.dtype == "i4" else part(x), like)

@@ -19,20 +19,19 @@ from jaxcl._export.table import FileInputs
 from jaxcl.online.columns import HELD_BACK, Scales
 from jaxcl.rules.fitted import ABSENT
 
+SPARE_CLASSES = 4  # Each adds 35 kB to the state.
+
 
 def network(model: Any, learn: bool = False) -> Network:
     """Return what `predict_proba` computes and, if the file is to `learn`, `partial_fit` too."""
     learned = model.state_
-    count, stream = len(learned.classes), learned.stream.state
-    room = count + learn * len(spare_classes(learned.classes))
-    state = online.grow(stream, stream.columns, room)
+    count, spare = len(learned.classes), spare_classes(learned.classes, learn * SPARE_CLASSES)
+    state = online.grow(learned.stream.state, learned.stream.columns, room := count + len(spare))
     numbers = np.array([*map(learned.numbers.get, learned.classes), *range(count, room)])
     inputs, X = _centred(learned, state, 1 if learn else ROWS)
-    graph, network = inputs.graph, Network(inputs.graph, X, learned.classes, inputs.metadata())
+    network = Network(inputs.graph, learned.classes, inputs.metadata())
     if not learn:
-        return replace(
-            network, logits=call(graph, lambda X: online.logits(state, X)[:, numbers], X)
-        )
+        return network.predicting(lambda X: online.logits(state, X)[:, numbers], X)
 
     def step(changing: Any, y: Array, X: Array, is_readable: Array) -> tuple[Any, Array, Array]:
         before = replace(changing, design=state.design, status=state.status)
@@ -45,7 +44,7 @@ def network(model: Any, learn: bool = False) -> Network:
     words = ascii((learned.settings, learned.encoding.indicators))
     fixed = state.design, learned.origin, learned.places, numbers, words
     is_readable = inputs.are_readable(model.missing == "impute")
-    return with_learning(network, _changing(state), fixed, step, X, is_readable)
+    return with_learning(network, spare, _changing(state), fixed, step, X, is_readable)
 
 
 def _changing(state: Any) -> Any:
@@ -53,15 +52,14 @@ def _changing(state: Any) -> Any:
 
 
 def _opened(state: online.State, x: Array, learned: Any) -> online.State:
-    """For a model with no origin yet: at the third row, put the first two on the median of all three.
+    """At the third row, take the first two to have lain on the median of all three.
 
-    The estimator does that by moving its origin, which a file cannot do.
+    The estimator does that by moving its origin, which in a file is fixed.
     """
     columns, earlier = state.members.columns, np.nan_to_num(learned.opening - learned.origin)
     scales, reach = columns.scales, padded(abs(earlier).max(0, initial=0), len(x))
-    median = jnp.clip(
-        jnp.where(jnp.isnan(x), scales.mean, x), scales.low - reach, scales.high + reach
-    )
+    x = jnp.where(jnp.isnan(x), scales.mean, x)
+    median = jnp.clip(x, scales.low - reach, scales.high + reach)
     scales = select(columns.rows == HELD_BACK, Scales(median, 0 * median, median, median), scales)
     return replace(state, members=replace(state.members, columns=replace(columns, scales=scales)))
 

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from jaxcl import PersonalizedClassifier, save
 from tests.estimators.samples import ballots, blobs
 
 pytest.importorskip("onnx")
@@ -36,7 +37,8 @@ def test_a_classifier_for_one_task(jaxcl):
     for command, message in [
         ("m m", "is a jaxcl model"),
         ("m m.onnx --task-name 5", "unknown task '5'"),
-        ("m m.onnx --user-name 1", "needs a PersonalizedEnsemble"),
+        ("m m.onnx --user-name 1", "but --user-name needs a Personalized"),
+        ("m m.onnx --learn", "but --learn needs an OnlineClassifier or a PersonalizedClassifier"),
         ("m m.onnx --user-name 1 --task-name 1", "cannot be used together"),
         ("m absent/m.onnx", "absent/m.onnx was not written"),
     ]:
@@ -52,3 +54,15 @@ def test_an_ensemble_for_one_user(jaxcl):
     assert "has no user '9'" in jaxcl("export m m.onnx --user-name 9").err
     assert "warning" not in jaxcl("export m m.onnx --user-name 1").err
     assert_same(jaxcl("predict m new.csv --user who --probabilities"), {"X": np.float32(votes)})
+
+
+def test_a_personal_file_that_learns(jaxcl):
+    model = PersonalizedClassifier(["run", "walk"], settings={"budget": 4})
+    save(model.partial_fit([[7.0]], ["walk"], [[0.8, 0.2]], "ann"), "m")
+    said = jaxcl("export m m.onnx --learn --user-name ann").err
+    assert "Input shipped, float32 (1, 2): the shipped model's probabilities of 'run'" in said
+    assert "After those come 'new class 1'" in said
+    session = onnxruntime.InferenceSession("m.onnx")
+    inputs = {"X": [[7.0]], "shipped": [[0.8, 0.2]], "y": [-1], "learn": np.array([False])}
+    state = np.zeros(session.get_inputs()[-1].shape, np.float32)
+    assert session.run(["label"], {**inputs, "state": state})[0].tolist() == ["walk"]

@@ -13,7 +13,7 @@ def export(
     model: options.Model,
     out: Annotated[Path, Argument(help="The ONNX file to write.")],
     task_name: options.TaskName = None,
-    user_name: Annotated[str | None, options.name("The user whose weights to export.")] = None,
+    user_name: Annotated[str | None, options.name("The user whose model to export.")] = None,
     learn: Annotated[bool, Option("--learn", help="Write a file that goes on learning.")] = False,
 ) -> None:
     """Write an ONNX file, which predicts or learns without Python.
@@ -27,12 +27,12 @@ def export(
     from jaxcl.tables.roles import like
 
     uses = options.at_most_one(task_name=task_name, user_name=user_name)
-    adapter = models.open_model(model, "export", *uses)
+    adapter = models.open_model(model, "export", *uses, *["--learn"] * learn)
     task, user = like(task_name, adapter.owners), like(user_name, adapter.owners)
     network, size = write(adapter.model, out, learn, task=task, user=user)
 
     if user is not None and user not in adapter.owners:
-        say(f"warning: {model} has no user {user!r}, so {out} holds the weights of a new user.")
+        say(f"warning: {model} has no user {user!r}, so {out} holds the model of a new user.")
     say(f"Wrote {out} ({format_bytes(size)}).")
     for each, meaning in network.graph.inputs.items():
         kind = "strings" if each.dtype is object else each.dtype.__name__

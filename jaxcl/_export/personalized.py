@@ -1,0 +1,51 @@
+"""Export of one person's learner from a `PersonalizedClassifier`. No other person's is read."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcl import corrections
+from jaxcl._export.builder import ROWS, Graph
+from jaxcl._export.file import Network
+from jaxcl._export.learning import spare_classes, with_learning
+from jaxcl._host import ids
+from jaxcl.tables.answers import ROUNDING
+from jaxcl.tables.numbers import LARGEST_VALUE
+
+
+def network(model: Any, user: Any = None, learn: bool = False) -> Network:
+    """Return what `predict_proba` computes and, if the file is to `learn`, `partial_fit` too."""
+    people, graph, rows = model.state_, Graph(), 1 if learn else ROWS
+    [name], _ = ids.encode_owners(ids.plain(user, "user"), "user", 1, people.members.examples())
+    state, classes = people.learner(name)
+    spare = spare_classes(
+        classes, learn * (state.classes + state.settings.new_classes - len(classes))
+    )
+    columns, used = (
+        list(people.columns.names or range(state.features)),
+        np.arange(len(classes + spare)),
+    )
+    X = graph.input("X", np.float32, (rows, state.features), ids.listing(columns))
+    meaning = f"the shipped model's probabilities of {ids.listing(classes[: state.classes])}"
+    row = X, graph.input("shipped", np.float32, (rows, state.classes), meaning)
+    network = Network(graph, classes, {"numeric_columns": columns})
+    if not learn:
+        return network.predicting(
+            lambda *row: jnp.log(corrections.predict(state, *row))[:, used], *row
+        )
+
+    def step(changing: Any, y: Array, X: Array, shipped: Array) -> tuple[Any, Array, Array]:
+        before = replace(changing, settings=state.settings, status=state.status)
+        after, info = corrections.step(before, X[0], shipped[0], y[0])
+        is_sound = (shipped >= 0).all() & (abs(shipped.sum() - 1) <= ROUNDING)
+        is_sound &= (abs(X) <= LARGEST_VALUE).all()
+        return _changing(after), jnp.log(info.probabilities[None, used]), is_sound
+
+    return with_learning(network, spare, _changing(state), state.settings, step, *row)
+
+
+def _changing(state: Any) -> Any:
+    return replace(state, settings=None, status=None)

@@ -10,14 +10,21 @@ unexport PYTHONDONTWRITEBYTECODE
 export UV := $(abspath $(BIN))/uv
 INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 
-.PHONY: demo test lint pytest wheel oldest docs benchmarks
+.PHONY: demo test chromium lint pytest wheel oldest docs benchmarks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxcl demo
 
-# The linters use one core, so they run beside the tests.
-test: $(VENV)/installed-test
+# The two installers work side by side. The linters use one core, so they run beside the tests.
+test:
+	$(MAKE) --jobs 2 $(VENV)/installed-test chromium
 	$(MAKE) --jobs 2 --keep-going lint pytest
+
+# Only root can install the browser, and only with apt. Elsewhere its test may be skipped.
+chromium:
+	@command -v chromium || { [ "$$(id -u)" = 0 ] && command -v apt-get && apt-get -qq update \
+		&& DEBIAN_FRONTEND=noninteractive apt-get -qq install --no-install-recommends chromium; \
+	} > /dev/null || echo "Chromium is missing. Install it to test the JavaScript page."
 
 lint: $(VENV)/installed-test
 	$(BIN)/ruff check .

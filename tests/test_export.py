@@ -3,11 +3,9 @@
 import copy
 import functools
 import json
-import shutil
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,7 +25,6 @@ from jaxcl.tables import sentences
 from tests.estimators.samples import EXPERTS, ballots, blobs
 
 TOLERANCE = 1e-4
-EXAMPLE = Path(__file__).parents[1] / "examples/javascript"
 X, Y, TASK = blobs(classes=4, tasks=3, shift=1.5)
 X = X * (1 + Y[:, None] / 2)  # Unlike spreads give a mixture something to find.
 Y = np.where((TASK == 2) & (Y == 3), 0, Y)  # The last task lacks the last class.
@@ -360,23 +357,6 @@ print(session.run(["probabilities"], {{"X": {ASKED.tolist()}}})[0].tolist())
 """
     printed = subprocess.check_output([sys.executable, "-c", program, path])
     assert_allclose(json.loads(printed), fitted("auto").predict_proba(ASKED), 0, TOLERANCE)
-
-
-@pytest.mark.skipif(not (shutil.which("node") and shutil.which("npm")), reason="it needs Node")
-def test_the_javascript_example(path):
-    unwanted = shutil.ignore_patterns("node_modules", "package-lock.json")
-    folder = shutil.copytree(EXAMPLE, path.with_name("example"), ignore=unwanted)
-    install = ["install", "--ignore-scripts", "--no-audit", "--no-fund", "--prefer-offline"]
-    subprocess.run([shutil.which("npm"), *install], cwd=folder, check=True)
-    (frame, y), (rows, inputs) = table(), odd_rows()
-    frame["size"], rows["size"] = frame["size"] + 1.7e9, rows["size"] + 1.7e9
-    inputs["X"] = rows[["age", "size", "blank"]].to_numpy(float)
-    jaxcl.export(model := ContinualClassifier(missing="impute").fit(frame, y), path)
-    given = json.dumps({name: own.tolist() for name, own in inputs.items()}).replace("NaN", "null")
-    printed = subprocess.check_output(["node", folder / "predict.mjs", path, given])
-    answers = pd.DataFrame(map(json.loads, printed.splitlines()))
-    assert_allclose(answers.probabilities.tolist(), model.predict_proba(rows), 0, TOLERANCE)
-    assert_array_equal(answers.label, model.predict(rows))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 //   npm install
 //   node predict.mjs penguins.onnx '{"X": [[39.1, 18.7, null, 3750]], "categories": [["Dream", "MALE"]]}'
 //
-// A gap is null. In a browser, give the model's URL to `InferenceSession.create`.
+// A gap is null. For a browser, and for a file that learns, see page.mjs.
 
 import { readFile } from "node:fs/promises";
 import * as ort from "onnxruntime-web";

@@ -97,7 +97,7 @@ def predict(state: State, X: ArrayLike, shipped: ArrayLike) -> Array:
     streams.check_state(state, State)
     X, shipped = (jnp.asarray(each, state.rows.X.dtype) for each in (X, shipped))
     check_shape("X", X, rows=None, features=state.features)
-    check_shape("shipped", shipped, rows=len(X), classes=state.classes)
+    check_shape("shipped", shipped, rows=X.shape[0], classes=state.classes)
     return _predict(state, X, shipped)
 
 

@@ -86,7 +86,8 @@ def in_parallel(function: Callable[[Any], T], items: Sequence[Any], features: in
     """
     allowed = min(_lowered.get(threading.get_ident(), {}).values(), default=1)
     threads = min(allowed, len(items) - 1, 1 + SPARE_NUMBERS // features**2)
-    if threads < 2 or features < WIDE:
+    # Python starts no pool once the main thread has ended.
+    if threads < 2 or features < WIDE or not threading.main_thread().is_alive():
         return list(map(function, items))
     with ThreadPoolExecutor(threads) as pool:
         return [function(items[0]), *pool.map(one_blas_thread(function), items[1:])]

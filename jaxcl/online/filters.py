@@ -93,7 +93,10 @@ def _whitened(covariance: Array, gains: Array, errors: Array) -> tuple[Array, Ar
     mirrored = jnp.tril(covariance) + jnp.tril(covariance, -1).T  # The derivative reads it all.
     factor = lax.linalg.cholesky(mirrored, symmetrize_input=False)
     identity = jnp.eye(len(factor), dtype=factor.dtype)
-    inverse = lax.linalg.triangular_solve(factor, identity, left_side=True, lower=True)
+    # The last column needs no solve. With it, a block's would be just large enough for OpenBLAS to
+    # wake its threads, which makes a stream twenty times as slow on a busy machine.
+    inverse = lax.linalg.triangular_solve(factor, identity[:, :-1], left_side=True, lower=True)
+    inverse = jnp.hstack([inverse, identity[:, -1:] / factor[-1, -1]])
     return matmul(inverse, gains), matmul(inverse, errors)
 
 

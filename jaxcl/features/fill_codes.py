@@ -81,7 +81,7 @@ def find_fill_codes(X: np.ndarray) -> np.ndarray:
         return NO_CELLS
     for start in range(0, len(flat), NUMBERS_AT_ONCE):
         some = flat[start : start + NUMBERS_AT_ONCE]
-        if not np.vdot(some, some) < SMALLEST**2:  # This one pass clears small values.
+        if not np.einsum("i,i", some, some) < SMALLEST**2:  # This one pass clears small values.
             sizes = np.abs(some, dtype=np.float32)
             large = (sizes >= SMALLEST).nonzero()[0]
             first_bits = sizes.take(large).view(np.uint32) >> 16

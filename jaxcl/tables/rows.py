@@ -266,7 +266,8 @@ def _checked(rows: Rows, options: Any) -> Rows:
     """Refuse values that are too large, and gaps unless they are allowed. Set `has_gaps`."""
     X, flat = rows.X, rows.X.ravel("K")
     with np.errstate(all="ignore"):
-        if flat @ flat <= LARGEST_VALUE**2:  # This one pass clears nearly every input.
+        # This one pass clears nearly every input. Unlike `@`, it wakes none of BLAS's threads.
+        if np.einsum("i,i", flat, flat) <= LARGEST_VALUE**2:
             return rows
     codes = is_netcdf(X)
     if faults := bad_values(np.where(codes, 0, X), options.missing == "impute"):

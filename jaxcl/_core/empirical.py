@@ -126,6 +126,6 @@ CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know
 # --- Learning from corrections ---------------------------------------------------------------
 # `python -m benchmarks.corrections --parts settings` sweeps these, and `corrections.Settings`.
 
-SETTINGS_PULL = (
-    0.003  # Moving a setting by a factor of e costs this much, over the number of people.
-)
+SETTINGS_PULL = 0.003  # the cost of moving a setting by a factor of e, times the number of people
+SAME_PLACE = 0.1  # A row repeats another if its columns typically differ by this many scales.
+SCALE_OF_ONE_ROW = 0.5  # With no `fit`, the first row has scales of this share of its values.

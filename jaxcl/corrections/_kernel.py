@@ -1,7 +1,8 @@
-"""The regression's formulas: how alike two rows are, and how a score becomes probabilities."""
+"""The regression's formulas: how alike two rows are, and how their weights give probabilities."""
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,17 +11,19 @@ from jaxcl._core.operations import matmul
 from jaxcl.corrections._settings import Settings
 
 TINY = 1e-12  # Keeps roots and logarithms of zero, and their gradients, finite.
+TIP = 0.01  # The kernel's point is rounded within this distance, which hides float32's errors.
+LARGEST = 1e15  # The square of a feature must be finite in float32.
 FURTHEST = 1e4  # in scales. A value beyond this is cut, so that no square overflows.
-KNEE = 2.0  # Beyond this many scales, a value grows only as its square root.
+KNEE = 2.0  # Beyond this many scales a value grows as its square root, so one column cannot rule.
 
 
 @container
 class Rows:
-    """Rows that have been learned.
+    """The rows that a person's learner keeps.
 
     Attributes:
-        X: Their features (rows, features).
-        shipped: The shipped model's probabilities (rows, classes).
+        X: Their features (budget, features).
+        shipped: The shipped model's probabilities (budget, classes).
         labels: The class that each was learned as, or -1 for an empty place.
         passed: Whether each was an answer that was let pass.
         ages: The number of labelled rows that have come since each.
@@ -33,35 +36,52 @@ class Rows:
     ages: Array
 
 
-def scaled_to(settings: Settings, X: Array, used: Array) -> Settings:
-    """Return the settings with the centres and scales of the rows that are `used`."""
+def cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
+    """Return a row that is safe to compute with, and whether it was sound."""
+    is_sound = ((shipped >= 0) & (shipped <= LARGEST)).all() & (shipped > TINY).any()
+    shipped, is_finite = jnp.where(is_sound, shipped, 1), jnp.abs(x) <= LARGEST
+    return jnp.where(is_finite, x, 0), shipped / shipped.sum(), is_sound & is_finite.all()
+
+
+def scaled_to(settings: Settings, X: Array, used: Array, guess: float = 0) -> Settings:
+    """Return the settings with the centres and scales of the rows that are `used`.
+
+    A few rows show little of a scale, so it is at least `guess * centre / rows`.
+    """
     shares = used.astype(X.dtype) / jnp.maximum(used.sum(), 1)
     first = matmul((jnp.arange(len(X)) == used.argmax()).astype(X.dtype), X)
-    centres = first + matmul(shares, X - first)  # This is exact for a constant column.
-    variances = matmul(shares, (X - centres) ** 2)
+    centres = first + matmul(shares, X - first[None])  # This is exact for a constant column.
+    variances = matmul(shares, (X - centres[None]) ** 2)
+    variances += (guess * centres * shares.max()) ** 2
     scales = jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
     return replace(settings, centres=centres, scales=scales)
 
 
-def points(settings: Settings, X: Array, shipped: Array) -> Array:
-    """Place rows in the space in which their distances are measured."""
+def point(settings: Settings, x: Array, shipped: Array) -> Array:
+    """Place a row in the space in which distances are measured.
+
+    The columns' squared differences are averaged, so that their number does not matter.
+    """
     varies = settings.scales > 0
-    Z = (X - settings.centres) * (varies / jnp.where(varies, settings.scales, 1))
-    Z = jnp.clip(Z, -FURTHEST, FURTHEST)
-    Z = Z / jnp.sqrt(jnp.sqrt(1 + (Z / KNEE) ** 2))
-    columns = jnp.maximum(varies.sum(), 1).astype(Z.dtype)
+    z = (x - settings.centres) * (varies / jnp.where(varies, settings.scales, 1))
+    z = jnp.clip(z, -FURTHEST, FURTHEST)
+    z = z / jnp.sqrt(jnp.sqrt(1 + (z / KNEE) ** 2))
+    columns = jnp.maximum(varies.sum(), 1).astype(z.dtype)
     answers = settings.shipped_relevance * jnp.sqrt(shipped + TINY)
-    return jnp.concatenate([Z * (settings.relevance / jnp.sqrt(columns)), answers], -1)
+    return jnp.concatenate([z * (settings.relevance / jnp.sqrt(columns)), answers])
+
+
+points = jax.vmap(point, (None, 0, 0))
 
 
 def similarity(squared_distances: Array) -> Array:
-    """Return the kernel, which is 1 at a distance of zero."""
-    return jnp.exp(-squared_distances)
+    """Return the kernel, `exp(-distance)`. Its point lets a correction stand among other rows."""
+    return jnp.exp(TIP - jnp.sqrt(squared_distances + TIP**2))
 
 
 def similarities(a: Array, b: Array) -> Array:
     """Return the kernel between each of some points and each of some others."""
-    squares = (a**2).sum(1)[:, None] + (b**2).sum(1) - 2 * matmul(a, b.T)
+    squares = (a**2).sum(1)[:, None] + (b**2).sum(1)[None] - 2 * matmul(a, b.T)
     return similarity(jnp.maximum(squares, 0))
 
 
@@ -76,40 +96,48 @@ def noise_of(settings: Settings, passed: Array) -> Array:
 
 
 def covariance(settings: Settings, rows: Rows) -> Array:
-    """Return `K + noise`. An empty place has a 1 on the diagonal, and is otherwise zero."""
+    """Return `K + noise`. An empty place has a 1 on the diagonal, and is otherwise zero.
+
+    A person who overlooks a mistake overlooks its neighbours too. So the answers that were let pass
+    share some of their noise, and no number of them can outweigh a correction.
+    """
     places, used = points(settings, rows.X, rows.shipped), rows.labels >= 0
-    kernel = similarities(places, places) * fading(settings, rows.ages[:, None] - rows.ages)
-    kernel *= 1 + settings.pass_bias * (rows.passed[:, None] & rows.passed)
+    kernel = similarities(places, places) * fading(settings, rows.ages[:, None] - rows.ages[None])
+    kernel *= 1 + settings.pass_bias * (rows.passed[:, None] & rows.passed[None])
     eye = jnp.eye(len(used), dtype=kernel.dtype)
-    return jnp.where(used[:, None] & used, kernel + eye * noise_of(settings, rows.passed), eye)
+    noise = eye * noise_of(settings, rows.passed)[None]
+    return jnp.where(used[:, None] & used[None], kernel + noise, eye)
 
 
-def widened(shipped: Array, width: int) -> Array:
-    """Give the shipped probabilities a column of zeros for each new class."""
-    zeros = jnp.zeros((*shipped.shape[:-1], width - shipped.shape[-1]), shipped.dtype)
-    return jnp.concatenate([shipped, zeros], -1)
-
-
-def errors(rows: Rows, width: int) -> Array:
-    """Return `Y - P` (rows, width), which is zero for an empty place."""
-    return (rows.labels[:, None] == jnp.arange(width)) - widened(rows.shipped, width)
+def one_hot(rows: Rows, width: int) -> Array:
+    """Return the rows' labels as a matrix (budget, width), with zeros for an empty place."""
+    return (rows.labels[:, None] == jnp.arange(width)[None]).astype(rows.X.dtype)
 
 
 def probabilities(
-    settings: Settings, rows: Rows, known: Array, shipped: Array, error: Array, nearness: Array
+    settings: Settings, rows: Rows, known: Array, shipped: Array, weights: Array, nearness: Array
 ) -> Array:
-    """Return one row's probabilities, from the shipped ones and the `error` that is predicted.
+    """Return one row's probabilities of the `known` classes, and zeros for the others.
 
-    `nearness` is the row's similarity to the nearest of the `rows`. At zero, nothing changes.
+    Args:
+        settings: The learner's settings.
+        rows: The rows that are kept.
+        known: Which classes are shipped, or have been used.
+        shipped: The shipped model's probabilities for this row.
+        weights: The regression's weight for each kept row, `(K + noise)^-1 k`.
+        nearness: The row's similarity to the nearest of them. At zero, nothing changes.
     """
-    # Rows that are all mistakes say nothing of where the mistakes end, so they reach less far.
-    used = rows.labels >= 0
-    mistakes = (used & (rows.labels != rows.shipped.argmax(1))).sum() / jnp.maximum(used.sum(), 1)
-    trust = jnp.exp(settings.caution * mistakes.astype(error.dtype) ** 2 * jnp.log(nearness + TINY))
-    scores = widened(shipped, len(known)) + trust * error
+    # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
+    used = (rows.labels >= 0).astype(weights.dtype)
+    mistakes = (used * (rows.labels != rows.shipped.argmax(1))).sum() / jnp.maximum(used.sum(), 1)
+    weights *= jnp.exp(settings.caution * mistakes**2 * jnp.log(nearness + TINY))
+    theirs = matmul(weights, rows.shipped)
+    left = shipped - theirs + settings.takeover * (theirs - weights.sum() * shipped)
+    scores = jnp.concatenate([left, jnp.zeros(len(known) - len(left), left.dtype)])
+    scores += matmul(weights, one_hot(rows, len(known)))
     # A score may be negative. A soft floor and a power mend that, and keep the scores' order.
     bend = (settings.softness * nearness) ** 2
-    root = jnp.sqrt(scores**2 + bend + TINY**2)
+    root = jnp.sqrt(scores**2 + bend + TINY)
     positive = jnp.where(scores > 0, root + scores, bend / (root + jnp.abs(scores))) / 2
     powers = jnp.exp((1 + settings.sharpness * nearness) * jnp.log(positive + TINY)) * known
     return powers / powers.sum()

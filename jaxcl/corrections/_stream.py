@@ -10,15 +10,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import Flags, container
-from jaxcl._core.operations import matmul, varying_like
+from jaxcl._core.operations import matmul, select, varying_like
 from jaxcl._core.streams import flags_of
 from jaxcl.corrections import _kernel as kernel
 from jaxcl.corrections._kernel import Rows
 from jaxcl.corrections._settings import Settings
 
-LARGEST = 1e15  # The square of a feature must be finite in float32.
-SAME_PLACE = 0.95  # A row takes the place of one that is at least this similar.
 PASS_AGE = 2.0**-10  # An answer that was let pass ages the others only enough to keep their order.
 ITERATIONS = 24  # of conjugate gradients
 
@@ -28,15 +27,12 @@ class Status(Flags):
 
     Example:
         >>> print(Status(2).message)
-        A row was not learned: its label is no class. Raise `new_classes`, or use -1 for none.
+        A row was not learned: its label is no class. Raise `new_classes`.
     """
 
     OK = 0
     BAD_ROW = 1, "A row was not learned: it holds NaN, a number beyond 1e15, or no probabilities."
-    BAD_LABEL = (
-        2,
-        "A row was not learned: its label is no class. Raise `new_classes`, or use -1 for none.",
-    )
+    BAD_LABEL = 2, "A row was not learned: its label is no class. Raise `new_classes`."
 
 
 @container
@@ -117,7 +113,7 @@ def run_person(state: State, rows: tuple[Array, Array, Array, Array]) -> Run:
 
 def predict_row(state: State, x: Array, shipped: Array) -> Array:
     """Return the probabilities of one row."""
-    return _answer(state, *cleaned(x, shipped))[0]
+    return _answer(state, *kernel.cleaned(x, shipped))[0]
 
 
 def step_row(
@@ -125,96 +121,87 @@ def step_row(
 ) -> tuple[State, tuple[Array, Array]]:
     """Predict one row and then learn it. Return the new state, the class and the probabilities."""
     settings, rows, classes = state.settings, state.rows, jnp.arange(len(state.known))
-    x, shipped, sound = cleaned(x, shipped)
+    x, shipped, sound = kernel.cleaned(x, shipped)
     probabilities, alike = _answer(state, x, shipped, sound)
-    prediction, passed = jnp.argmax(probabilities).astype(jnp.int32), y == -1
-    is_label = (y >= -1) & (y < len(classes))
-    label = jnp.where(passed, prediction, y)
-    place = _place(rows, alike, passed, len(classes)) & valid & sound & is_label
+    prediction, passed = probabilities.argmax().astype(jnp.int32), y == -1
+    label, is_label = jnp.where(passed, prediction, y), (y >= -1) & (y < len(classes))
+    # An answer that only earlier rows brought about is no news. Learned, it would feed on itself.
+    is_echo = passed & (prediction != shipped.argmax())
+    place = _place(state, alike, passed) & (valid & sound & is_label & ~is_echo)
     learned = place.any()
 
-    ages = rows.ages + learned * jnp.where(passed, PASS_AGE, 1).astype(x.dtype)
-    inverse = state.inverse
+    ages, inverse = rows.ages + learned * jnp.where(passed, PASS_AGE, 1), state.inverse
     if inverse is not None:
         column = alike * kernel.fading(settings, ages)
         column *= 1 + settings.pass_bias * (passed & rows.passed)
         inverse = _exchanged(inverse, place, column, settings, passed)
-    rows = jax.tree.map(
-        lambda old, new: jnp.where(place.reshape(-1, *[1] * jnp.ndim(new)), new, old),
-        replace(rows, ages=ages),
-        Rows(x, shipped, label, passed, jnp.zeros((), x.dtype)),
-    )
+    new = Rows(x, shipped, label, passed, jnp.zeros((), x.dtype))
+    rows = jax.vmap(select, (0, None, 0))(place, new, replace(rows, ages=ages))
     faults = {Status.BAD_ROW: valid & ~sound, Status.BAD_LABEL: valid & ~is_label}
     known = state.known | (learned & (classes == label))
     state = State(settings, rows, inverse, known, state.status | flags_of(faults))
     return state, (jnp.where(valid, prediction, -1), jnp.where(valid, probabilities, 0))
 
 
-def cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
-    """Return a row that is safe to compute with, and whether it was sound."""
-    is_sound = ((shipped >= 0) & (shipped <= LARGEST)).all() & (shipped > 0).any()
-    shipped, is_finite = jnp.where(is_sound, shipped, 1), jnp.abs(x) <= LARGEST
-    return jnp.where(is_finite, x, 0), shipped / shipped.sum(), is_sound & is_finite.all()
-
-
 def _answer(state: State, x: Array, shipped: Array, sound: Array) -> tuple[Array, Array]:
     """Return a row's probabilities, and its similarity to each kept row."""
-    rows, width = state.rows, len(state.known)
-    settings = state.settings if state.inverse is not None else _own_scales(state)
-    offsets = kernel.points(settings, rows.X, rows.shipped) - kernel.points(settings, x, shipped)
-    alike = kernel.similarity((offsets**2).sum(1)) * (sound & (rows.labels >= 0))
+    settings, rows, used = state.settings, state.rows, state.rows.labels >= 0
+    if state.inverse is None:
+        settings = kernel.scaled_to(settings, rows.X, used, empirical.SCALE_OF_ONE_ROW)
+    kept, here = kernel.points(settings, rows.X, rows.shipped), kernel.point(settings, x, shipped)
+    alike = kernel.similarity(((kept - here[None]) ** 2).sum(1)) * (sound & used)
     column = alike * kernel.fading(settings, rows.ages)
     if state.inverse is None:
         weights = _solved(kernel.covariance(settings, rows), column)
     else:
         weights = matmul(state.inverse, column)
-    error = matmul(weights, kernel.errors(rows, width))
-    return kernel.probabilities(settings, rows, state.known, shipped, error, column.max()), alike
-
-
-def _own_scales(state: State) -> Settings:
-    """Return the settings with the centres and scales of the rows that are kept."""
-    used = state.rows.labels >= 0
-    own = kernel.scaled_to(state.settings, state.rows.X, used)
-    guess = own.centres / (2 * jnp.maximum(used.sum(), 1))
-    return replace(own, scales=jnp.sqrt(own.scales**2 + guess**2))
+    return kernel.probabilities(settings, rows, state.known, shipped, weights, column.max()), alike
 
 
 def _solved(matrix: Array, target: Array) -> Array:
-    """Solve a positive definite system by conjugate gradients."""
+    """Solve by conjugate gradients. Scales that move with each row leave no inverse to update."""
 
     def improve(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
         solution, residual, direction = carry
-        image, size = matmul(matrix, direction), (residual**2).sum() + kernel.TINY
+        image, size = matmul(matrix, direction), (residual**2).sum()
         stride = size / ((direction * image).sum() + kernel.TINY)
         residual -= stride * image
-        turn = (residual**2).sum() / size
+        turn = (residual**2).sum() / (size + kernel.TINY)
         return (solution + stride * direction, residual, residual + turn * direction), None
 
     return lax.scan(improve, (0 * target, target, target), length=ITERATIONS)[0][0]
 
 
-def _place(rows: Rows, alike: Array, passed: Array, width: int) -> Array:
-    """Mark the place that a new row takes, if any."""
-    places, empty = jnp.arange(len(alike)), rows.labels < 0
-    same_kind = rows.passed == (4 * rows.passed.sum() + passed > len(places))
-    members = ((rows.labels[:, None] == jnp.arange(width)) & same_kind[:, None]).astype(alike.dtype)
-    crowding = matmul(members, members.sum(0))
-    oldest = jnp.argmax(jnp.where(empty, jnp.inf, crowding * (rows.ages + PASS_AGE)))
-    nearest = places == jnp.argmax(alike)
-    same = nearest & (rows.passed | ~passed)
-    return jnp.where(alike.max() >= SAME_PLACE, same, places == oldest)
+def _place(state: State, alike: Array, passed: Array) -> Array:
+    """Mark the place that a new row takes, if any.
+
+    A row replaces one that it repeats, so a right correction undoes a wrong one. But an answer that
+    was let pass never replaces a label in this way. Any other row takes an empty place, or else
+    that of an old row of a common class. Answers that were let pass can claim a quarter of the
+    places, and labelled rows all the others.
+    """
+    rows, places = state.rows, jnp.arange(len(alike))
+    may_go = rows.passed == (4 * rows.passed.sum() + passed > len(places))
+    members = kernel.one_hot(rows, len(state.known)) * may_go[:, None]
+    staleness = matmul(members, members.sum(0)) * (rows.ages + PASS_AGE)
+    stalest = places == jnp.where(rows.labels < 0, kernel.LARGEST, staleness).argmax()
+    repeated = (places == alike.argmax()) & (rows.passed | ~passed)
+    nearby = kernel.similarity(empirical.SAME_PLACE**2 * (state.settings.relevance**2).mean())
+    return jnp.where(alike.max() >= nearby, repeated, stalest)
 
 
 def _exchanged(
     inverse: Array, place: Array, column: Array, settings: Settings, passed: Array
 ) -> Array:
-    """Take the row at a place out of the inverse and put another in, by two rank-one updates."""
+    """Take the row at a place out of the inverse and put another in, by two rank-one updates.
+
+    `column` is the new row's covariance with the others. If no place is marked, nothing changes.
+    """
     unit, column = place.astype(column.dtype), jnp.where(place, 0, column)
     old, weights = matmul(inverse, unit), matmul(inverse, column)
-    pivot = jnp.where(place.any(), (old * unit).sum(), 1)
-    weights = jnp.where(place, 0, weights - old * ((old * column).sum() / pivot))
+    old /= jnp.sqrt(jnp.where(place.any(), (old * unit).sum(), 1))
+    weights = jnp.where(place, 0, weights - old * (old * column).sum())
     unexplained = jnp.maximum(1 + settings.pass_bias * passed - (column * weights).sum(), 0)
     new = place.any() * (weights - unit) / jnp.sqrt(unexplained + kernel.noise_of(settings, passed))
-    old /= jnp.sqrt(pivot)
-    return jnp.where(place[:, None] | place, 0, inverse - old[:, None] * old) + new[:, None] * new
+    without = jnp.where(place[:, None] | place[None], 0, inverse - jnp.outer(old, old))
+    return without + jnp.outer(new, new)

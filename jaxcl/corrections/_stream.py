@@ -127,7 +127,8 @@ def step_row(
     label, is_label = jnp.where(passed, prediction, y), (y >= -1) & (y < len(classes))
     # An answer that only earlier rows brought about is no news. Learned, it would feed on itself.
     is_echo = passed & (prediction != shipped.argmax())
-    place = _place(state, alike, passed) & (valid & sound & is_label & ~is_echo)
+    place = _place(state, alike, passed, jnp.where(label == prediction, -1, prediction))
+    place &= valid & sound & is_label & ~is_echo
     learned = place.any()
 
     ages, inverse = rows.ages + learned * jnp.where(passed, PASS_AGE, 1), state.inverse
@@ -172,22 +173,24 @@ def _solved(matrix: Array, target: Array) -> Array:
     return lax.scan(improve, (0 * target, target, target), length=ITERATIONS)[0][0]
 
 
-def _place(state: State, alike: Array, passed: Array) -> Array:
-    """Mark the place that a new row takes, if any.
+def _place(state: State, alike: Array, passed: Array, refuted: Array) -> Array:
+    """Mark the place that a new row takes, if any. `refuted` is the answer that it corrects.
 
-    A row replaces one that it repeats, so a right correction undoes a wrong one. But an answer that
-    was let pass never replaces a label in this way. Any other row takes an empty place, or else
-    that of an old row of a common class. Answers that were let pass can claim a quarter of the
-    places, and labelled rows all the others.
+    A row replaces one that it repeats, but an answer that was let pass never replaces a label. A
+    correction also replaces a nearby correction that caused the mistake, and so undoes it. Any
+    other row takes an empty place, or else that of an old row of a common class. Answers that were
+    let pass can claim a quarter of the places, and labelled rows all the others.
     """
     rows, places = state.rows, jnp.arange(len(alike))
     may_go = rows.passed == (4 * rows.passed.sum() + passed > len(places))
     members = kernel.one_hot(rows, len(state.known)) * may_go[:, None]
     staleness = matmul(members, members.sum(0)) * (rows.ages + PASS_AGE)
     stalest = places == jnp.where(rows.labels < 0, kernel.LARGEST, staleness).argmax()
-    repeated = (places == alike.argmax()) & (rows.passed | ~passed)
-    nearby = kernel.similarity(empirical.SAME_PLACE**2 * (state.settings.relevance**2).mean())
-    return jnp.where(alike.max() >= nearby, repeated, stalest)
+    nearest = places == alike.argmax()
+    is_cause = (nearest & (rows.labels == refuted) & (rows.labels != rows.shipped.argmax(1))).any()
+    reach = jnp.where(is_cause, empirical.UNDOING_REACH, empirical.SAME_PLACE)
+    is_near = alike.max() >= kernel.similarity(reach**2 * (state.settings.relevance**2).mean())
+    return jnp.where(is_near, nearest & (rows.passed | ~passed), stalest)
 
 
 def _exchanged(

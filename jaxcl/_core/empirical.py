@@ -57,10 +57,6 @@ ROWS_TO_CALIBRATE, LOGIT_OF_A_DEVIATION = 3.5, 1.3
 # `held_out.fine_turns`: forecast off by 1.33 -> 1.46 points.
 # `novelty._excess_by_parts`, against the estimate by traces: the same mean rate of false alarms,
 #   but asked for 1%, the worst is 2.6 -> 4.0%.
-#
-# In tuning, on four problems each:
-# `proxies.least_squares`, on digits with three bad tasks: mean error 5.3 -> 5.9%.
-# `weighting._nearer_the_caps`, on Gaussians: no change in three, and 7.6 -> 8.2% in the fourth.
 
 # --- The transfer rule -----------------------------------------------------------------------
 # `python -m benchmarks.new_subject` measures it. B is the covariance of tasks' offsets.
@@ -75,18 +71,17 @@ TASKS_DIFFER = 1.5  # Tasks differ if they scatter this many times as much as sa
 # A few values of each were tried with `python -m benchmarks.task_weights --validation 1`.
 
 # More than `rules.error` uses, so that rows which are only just right also move the weights.
-PROXY_SMOOTHING = 0.3
+PROXY_SMOOTHING = 0.2
 PROXY_PENALTY = 0.01  # of the least-squares proxy, as a share of a column's scatter
 WORST_SHARPNESS = 30  # The smooth maximum heeds errors within about 3% of the worst.
-CAP_PENALTY = 10  # Exceeding a cap by 1% costs as much as 10% more of the goal.
+CAP_PENALTY = 10  # Exceeding a cap by 10% costs as much as the whole goal.
 CAP_MARGIN = 0.96  # Aim at this share of a cap, so that the measured error lands below it.
-# Weights below these shares of a typical weight are also tried at zero. A tie goes to the first.
-NEGLIGIBLE_WEIGHTS = (0.5, 0.75, 0.2)
+# Weights below these shares of a typical weight are also tried at zero.
+NEGLIGIBLE_WEIGHTS = (0.2, 0.5, 0.75)
 # Free weights would overfit few rows, so every error counts this many extra mistakes,
 EXTRA_MISTAKES = 2.0
-# and moving a weight from one to zero must cut the goal by a share of `WEIGHT_PULL / rows`.
+# and a weight w must cut the goal by a share of `(w - 1) log(w) * WEIGHT_PULL / rows`.
 WEIGHT_PULL = 3.0
-WORTH_A_ROUND = 0.98  # Go on while a round brings the goal below this share of what it was.
 
 # --- The ensemble ----------------------------------------------------------------------------
 # `python -m benchmarks.ensemble` measures it, in the column `signed=True`. The committee's other

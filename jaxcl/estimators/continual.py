@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcl._core.checks import whole
-from jaxcl._core.hosting import check_not_forked, one_blas_thread, without_mesh
+from jaxcl._core.hosting import one_blas_thread, without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import WildRowWarning, warn
@@ -333,7 +333,13 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         known_task: bool = False,
         errors: str = "auto",
     ) -> dict[Id, float]:
-        """Set the option `task_weights` by gradient descent.
+        """Find `task_weights` by gradient descent, and take them if they are surely better.
+
+        They are judged on folds that the descent did not see. The present weights stay, unless the
+        gain is beyond the noise or they miss a cap. The attribute `tuning_` then tells what
+        happened, until the model next learns or forgets; `jaxcl.save` leaves it out. It is a data
+        frame with a row for each judged task: the error `before` and `after`, the `_low` and
+        `_high` ends of their 90% intervals, and whether the new weights were `taken`.
 
         Args:
             goal: Minimise the `"worst"` task's error, or the `"mean"` over tasks.
@@ -343,13 +349,14 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
                 measured on this model's own folds.
             known_task: Whether `predict` will be told the task.
             errors: `"classes"` counts errors as `score` does. For OSCL, `"pairs"` is the much
-                smaller mean over pairs of classes that `oscl.task_errors` gives. `"auto"` is pairs
-                for OSCL, unless `held_out` has cells that the model lacks.
+                smaller mean over pairs of classes. `"auto"` is pairs for OSCL, unless `held_out`
+                has cells that the model lacks.
 
         Returns:
-            Each measured task's error with the new weights, by id.
+            Each judged task's error with the weights that the model now has, by id.
         """
-        self.task_weights, found = self._tuning(held_out, known_task, errors).tune(goal, caps or {})
+        weights, found, report = self._tuning(held_out, known_task, errors).tune(goal, caps or {})
+        self.__dict__.update(task_weights=weights, tuning_=report)
         return found
 
     @one_blas_thread
@@ -469,13 +476,17 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         batches = batches.forgetting(gone)
         return self._commit(state, batches, task_weights=tasks, class_weight=classes)
 
+    def _commit(self, state: Any, batches: BatchLog, fitted: Any = None, **options: Any) -> Self:
+        super()._commit(state, batches, fitted, **options)
+        self.__dict__.pop("tuning_", None)  # It was about other rows.
+        return self
+
     def _tuning(self, held_out: Any, known_task: bool, errors: str) -> Any:
-        from jaxcl.estimators.tuning import Tuning  # It loads optax.
+        from jaxcl.estimators.tuning import Tuning  # It loads pandas.
 
         if not isinstance(held_out, ContinualClassifier | None):
             kind = type(held_out).__name__
             raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
-        check_not_forked()
         return Tuning(self.predictor(), held_out and held_out.state_, known_task, errors)
 
 

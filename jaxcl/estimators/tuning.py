@@ -1,19 +1,19 @@
-"""`tune_task_weights` and `trade_off`: checks their arguments, and turns task ids into numbers.
-
-This module loads optax, so the classifier imports it only when one of them is called.
-"""
+"""`tune_task_weights` and `trade_off`: checks their arguments, and turns task ids into numbers."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from jaxcl._core.checks import check_choice, mapping_of, number
 from jaxcl._core.codes import positions
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl.estimators.predictor import Predictor
-from jaxcl.selection.weighting import GOALS, Judge, PairJudge
+from jaxcl.selection.weighting import GOALS, Judge
+
+COLUMNS = ["before", "before_low", "before_high", "after", "after_low", "after_high"]
 
 
 class Tuning:
@@ -31,28 +31,42 @@ class Tuning:
         ids.check_known("(task, class) in held_out:", cells if by_pairs else (), own)
         ids.check_known("class in held_out:", {label for _, label in cells}, set(state.classes))
         self._trained = positions(state.tasks)
-        self._judged = self._trained if by_pairs else positions(other.tasks)
+        self._judged = positions(other.tasks)
         if known_task and options.unknown_task == "error":
             ids.check_known("task in held_out:", self._judged, self._trained)
         told = np.array([self._trained.get(task, -1) for task in other.tasks])
         rows = held_out and state.beside(held_out).statistics(options)
         model = predictor.statistics, predictor.request, predictor.fitted.selection
-        self._judge = (PairJudge if by_pairs else Judge)(*model, rows, told, bool(known_task))
+        pairs = options.priors if by_pairs else None
+        self._judge = Judge(*model, rows, told, bool(known_task), pairs)
+        # Equal weights are as none, except to OSCL: with none, each task has its own labels.
+        given = dict(options.task_weights or {})
+        self._present = dict.fromkeys(state.tasks if given or not has_pairs else (), 1.0) | given
 
-    def tune(self, goal: str, caps: Mapping[Id, float]) -> tuple[dict[Id, float], dict[Id, float]]:
-        """Return the weights for a goal, scaled to average 1, and the judged tasks' errors."""
-        check_choice("goal", goal, GOALS)
+    def tune(self, goal: str, caps: Mapping[Id, float]) -> tuple[dict, dict, pd.DataFrame]:
+        """Return the weights to use from now on, the judged tasks' errors with them, and why."""
+        check_choice("goal", goal, tuple(GOALS))
         mapping_of(number("[0, inf)")).check("caps", caps)
         ids.check_known("task in caps:", caps, self._judged)
         limits = np.array([caps.get(task, np.inf) for task in self._judged], float)
-        weights, errors, met = self._judge.tune(goal, limits)
-        self._check_judged(errors, caps)
-        found = dict(zip(self._judged, errors.tolist(), strict=True))
-        if not met:
-            over = [task for task in caps if found[task] > caps[task]]
-            missed = (f"task {x!r} reaches {found[x]:.4g} against {caps[x]:g}" for x in over)
+        verdict = self._judge.tune(goal, limits)
+        self._check_judged(verdict[1].errors() if verdict else limits * np.nan, caps)
+        assert verdict is not None
+        weights, before, after = verdict
+        errors = (before if weights is None else after).errors()
+        if (errors > limits).any():
+            best = zip(self._judged, after.errors(), limits, strict=True)
+            missed = (
+                f"task {x!r} reaches {e:.4g} against {cap:g}" for x, e, cap in best if e > cap
+            )
             raise ValueError(f"the caps cannot be met: at best {', '.join(missed)}")
-        return dict(zip(self._trained, (weights / weights.mean()).tolist(), strict=True)), found
+
+        tasks = pd.Index(list(self._judged), name="task", dtype=object)
+        report = pd.DataFrame(np.c_[before.intervals(), after.intervals()], tasks, COLUMNS)
+        report["taken"], chosen = weights is not None, self._present
+        if weights is not None:
+            chosen = dict(zip(self._trained, (weights / weights.mean()).tolist(), strict=True))
+        return chosen, dict(zip(self._judged, errors.tolist(), strict=True)), report
 
     def trade_off(self, first: Id, second: Id, shares: Any) -> np.ndarray:
         """Return two tasks' errors (shares, 2) as the first takes each share of the weight."""
@@ -76,7 +90,7 @@ class Tuning:
         if lacking:
             raise ValueError(
                 f"too few rows or folds to measure the error of task {ids.listing(lacking)}. "
-                "Learn more rows, or pass held_out."
+                "Learn more rows, or pass a held_out with rows in several folds."
             )
 
 

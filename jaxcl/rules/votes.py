@@ -8,7 +8,6 @@ Its baseline, plain supervised PCA, labels the two sides +1 and -1.
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -17,7 +16,6 @@ from jax import Array
 from jaxcl import oscl
 from jaxcl._core.arrays import Tensor
 from jaxcl._core.containers import container
-from jaxcl.rules.fitted import ABSENT
 
 FEW_ROWS, MANY_ROWS = 16, 256  # Rows are scored in chunks of these two lengths, to compile little.
 # What runs before L-BFGS finishes the work, for each value of the estimator's `optimizer`.
@@ -79,25 +77,6 @@ def _reweighted(problem: oscl.Problem, labels: Array, task_weights: Array) -> Ar
         factors = jnp.where(after > 0, weights * before / jnp.where(after > 0, after, 1), 1)
         result += side * factors * labels
     return result
-
-
-def margins(classifier: oscl.Classifier, X: Array, layer: Array, allowed: Array) -> Array:
-    """Return each class's lead in its worst contest (rows, classes), in standard deviations.
-
-    A class that wins all its pairs has the largest margin, and unlike votes, margins have a
-    gradient. Each row has its own `layer` of the grid, or -1, and its own `allowed` classes.
-    """
-    points, classes = oscl.scores(classifier, X, layer), allowed.shape[1]
-    if not classifier.layout.one_vs_all:
-        slots = classifier.present.shape[1]
-        first, second = oscl.pairs(slots).T
-        present = jnp.pad(allowed, ((0, 0), (0, slots - classes)))
-        contested = (present[:, first] & present[:, second]).T
-        points = points.T / classifier.deviations[:, -1:]
-        leads = jnp.where(contested, jnp.stack([points, -points]), -ABSENT)
-        whose = np.concatenate([first, second])
-        points = jax.ops.segment_min(leads.reshape(len(whose), -1), whose, slots).T
-    return jnp.where(allowed, points[:, :classes], ABSENT)
 
 
 def describe(rule: str, span: str, contrasts: str, **_: Any) -> str:

@@ -2,7 +2,7 @@
 
 A candidate is fitted without one fold, and scored on that fold's kept rows. If no rows were kept
 it is scored on *surrogates*: made-up rows that have the fold's means and covariances. Tasks and
-classes are integers here, and arrays are NumPy's, except in OSCL and in the tuning of weights.
+classes are integers here, and arrays are NumPy's, except in OSCL.
 
     search = search_for(statistics, request)
     selection = search.select(None, known=False)
@@ -15,7 +15,7 @@ classes are integers here, and arrays are NumPy's, except in OSCL and in the tun
 | `held_out` | which rows to learn, and which to judge by |
 | `trial` | the best candidate and its outcomes, on real rows and on surrogates |
 | `calibration`, `forecast`, `novelty` | what users are told |
-| `weighting`, `proxies` | task weights |
+| `weighting`, `proxies`, `comparison` | task weights |
 """
 
 from jaxcl.rules.registry import FAMILIES

@@ -95,6 +95,7 @@ class Splits:
     told: np.ndarray | None = None  # each judged task's number among the trained tasks, or -1
     apart: bool = static(default=False)
     thorough: bool = static(default=False)  # whether to judge every fold and task, however many
+    rows: "HeldOut | None" = None  # the only rows to judge by, if they have been made already
 
     def by_task(self, part: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Group judged rows by their part's task.
@@ -146,7 +147,9 @@ def turns(splits: Splits, *, exact: bool = False) -> Iterator[tuple[Moments, Hel
     Those are the fold's kept rows, or else surrogates, which are `exact` if asked and possible.
     """
     trained, judged, held_out = splits.trained, splits.judged, splits.held_out_parts(exact)
-    kept = judged.kept and kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))[0]
+    kept = splits.rows or (
+        judged.kept and kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))[0]
+    )
     draws = _affordable(judged, DRAWS if judged.rows[judged.parts].sum() > FEW_ROWS else FEW_DRAWS)
     weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for parts in held_out.values())
     make = _matched if exact and can_be_exact(judged) else _sampled
@@ -165,7 +168,7 @@ def fine_turns(splits: Splits) -> Iterator[tuple[Moments, HeldOut]]:
     Where single rows cannot be taken out of the statistics, hold out whole folds.
     """
     judged, trained, kept = splits.judged, splits.trained, splits.judged.kept
-    if splits.apart or kept is None or kept.without is None or not splits.held_out_parts():
+    if splits.apart or splits.rows or not (kept and kept.without and splits.held_out_parts()):
         yield from turns(splits)
         return
     rows, index = kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))

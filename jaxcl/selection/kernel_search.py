@@ -98,6 +98,12 @@ class KernelSearch(search.MomentSearch):
         settings, judged = choice.settings, splits.judged
         if settings.rule != self.request.rule or splits.apart:
             return super().trial_of(choice, splits)
+        if (
+            splits.rows
+            and not judged.kept
+            and judged.fold.min() < judged.fold[splits.rows.part].min()
+        ):
+            return None  # The features have no folds, so all their rows go with the first.
         ridge = LeaveOut(self._feature_folds.whole, self._penalty(settings))
         if on_rows := judged.kept is not None:
             splits = replace(splits, apart=not self.statistics.grouped)
@@ -106,17 +112,13 @@ class KernelSearch(search.MomentSearch):
             judged = self._feature_folds if judged is self.folds else Folds.of(self._features)
             splits = replace(splits, judged=judged, apart=True)
             scored = ridge.of_surrogates(judged, self.view.copies)
+        if splits.rows and on_rows:
+            scored = scored.take(np.isin(scored.part, splits.rows.part))
         allowed = np.broadcast_to(self.present, scored.X.shape).copy()
         for _, rows, own_classes in splits.by_task(scored.part) if splits.known else ():
             allowed[rows] &= own_classes
         scores = {settings: np.where(allowed, scored.X, -np.inf)}
         return (Measured if on_rows else Modelled)(splits, scored.part, scored.weight, scores)
-
-    def proxy(self, settings: Settings, splits: Splits) -> Callable:
-        """Let a linear rule on the columns show which way the weights should move."""
-        if settings.rule == self.request.rule:
-            settings = Settings.of(self.family.linear, shrinkage=0.1, target="identity")
-        return super().proxy(settings, splits)
 
     def _penalty(self, settings: Settings) -> np.ndarray:
         by_block = np.array(settings.keywords["penalties"], np.float32)

@@ -19,7 +19,7 @@ from jaxcl._core.hosting import in_parallel
 from jaxcl._core.padding import bucket
 from jaxcl.rules import covariances, registry
 from jaxcl.rules.fitted import Rule, Scorer, passes
-from jaxcl.selection import calibration, held_out, proxies
+from jaxcl.selection import calibration, held_out
 from jaxcl.selection.choice import Choice, Extent, KnownTask, Outcomes, Request, Selection, Settings
 from jaxcl.selection.held_out import Folds, HeldOut, Splits
 from jaxcl.selection.trial import Margins, Measured, Modelled, Scores, Trial, final_spread
@@ -71,8 +71,8 @@ class Search(abc.ABC):
         """Fit to some folds, and return a function that gives the scorer for a task, or None."""
 
     @abc.abstractmethod
-    def proxy(self, settings: Settings, splits: Splits) -> Callable:
-        """Make a smooth function from task weights to the judged tasks' errors under this rule."""
+    def proxy_emphasis(self) -> np.ndarray | None:
+        """Return each part's factor in a discriminant that stands in for the rule in tuning."""
 
     def choose_known(self, choice: Choice) -> KnownTask:
         """Calibrate the chosen rule again, for rows whose task is known."""
@@ -291,11 +291,9 @@ class MomentSearch(Search):
             return self.trial(splits, _with_baselines([choice]))
         return self.trial(splits, [choice.settings], fine=True)
 
-    def proxy(self, settings: Settings, splits: Splits) -> Callable:
-        """Model the rule in a few directions, keeping the class weights."""
-        by_class, label = self.class_weights, self.folds.natural.label
-        trained = replace(self.folds, emphasis=None if by_class is None else by_class[label])
-        return proxies.of_rule(settings, replace(splits, trained=trained))
+    def proxy_emphasis(self) -> np.ndarray | None:
+        """Keep the class weights."""
+        return None if self.class_weights is None else self.class_weights[self.folds.natural.label]
 
     def _can_judge_mixtures(self) -> bool:
         """A 0-or-1 feature's variance only repeats its mean, but on surrogates it seems useful."""

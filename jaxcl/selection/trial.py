@@ -54,7 +54,7 @@ class Trial(abc.ABC):
 
     def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
         self.splits, self.folds, self.scores = splits, splits.judged, scores
-        self.part, self.weight = part, weight.astype(float)
+        self.part, self.weight, self._given = part, weight.astype(float), (part, weight)
         self.label = self.folds.natural.label[part]
 
     @abc.abstractmethod
@@ -66,31 +66,39 @@ class Trial(abc.ABC):
         """Return the choice with its outcomes and, if asked to `calibrate`, a new temperature."""
 
     def task_errors(self, choice: Choice) -> np.ndarray:
-        """Return each judged task's error, or NaN if it cannot be judged.
+        """Return each judged task's error and allowance (2, tasks), or NaN if it cannot be judged.
 
         Each task gets a trial of its own, since surrogates flatter a task of many rows the most.
         """
         moments = self.folds.natural
-        errors = np.full(moments.tasks, np.nan)
-        task = np.where(self._can_judge(self.part), moments.task[self.part], -1)
+        errors = np.full((2, moments.tasks), np.nan)
+        task = np.where(self.can_judge(self.part), moments.task[self.part], -1)
         for number in np.unique(task[task >= 0]):
             alone, own = replace(self.folds, emphasis=moments.task == number), task == number
             rows = self.part[own], self.weight[own], {x: self.scores[x][own] for x in self.scores}
             trial = type(self)(replace(self.splits, judged=alone), *rows)
             found = trial.assess(choice, calibrate=False).outcomes
             assert found is not None
-            errors[number] = np.average(found.label != found.predicted, weights=found.weight)
+            error = np.average(found.label != found.predicted, weights=found.weight)
+            errors[:, number] = error, found.allowance
         return errors
 
-    def _can_judge(self, part: np.ndarray) -> np.ndarray:
-        """A class whose rows are all in one fold is never both learned and held out."""
+    def joined(self, others: Sequence["Trial"]) -> "Trial":
+        """Return the trial of this one's rows and of others' rows, which stand for other parts."""
+        trials = self, *others
+        part, weight = map(np.concatenate, zip(*(each._given for each in trials), strict=True))
+        scores = {name: np.concatenate([x.scores[name] for x in trials]) for name in self.scores}
+        return type(self)(self.splits, part, weight, scores)
+
+    def can_judge(self, part: np.ndarray) -> np.ndarray:
+        """Mark the parts that count. A class in only one fold is never learned and held out."""
         label, fold = self.folds.natural.label, self.folds.fold
         folds_of_class = np.bincount(np.unique(label * (fold.max() + 1) + fold) // (fold.max() + 1))
         return self.splits.apart | (folds_of_class[label[part]] > 1)
 
     def _outcomes(self, part: np.ndarray, scores: np.ndarray, rows: int) -> Outcomes:
         label, task = self.folds.natural.label[part], self.folds.natural.task[part]
-        fold = np.where(self._can_judge(part), self.folds.fold[part], -1)
+        fold = np.where(self.can_judge(part), self.folds.fold[part], -1)
         columns = label, answers(scores, label), task, fold
         narrow = np.min_scalar_type(-1 - int(np.max(columns)))  # They are saved with the model.
         label, predicted, task, fold = np.array(columns, narrow)
@@ -101,7 +109,8 @@ class Measured(Trial):
     """A trial on real rows, whose scores need no correction."""
 
     def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
-        super().__init__(splits, part, weight / weight.sum(dtype=float), scores)
+        super().__init__(splits, part, weight, scores)
+        self.weight = (weight / weight.sum(dtype=float)).astype(float)
         self._rows = round(1 / float(self.weight @ self.weight))  # equal rows that say as much
         for each in scores.values():
             each[~(np.abs(each) < -ABSENT / 2)] = -np.inf  # A wild row may overflow.

@@ -8,13 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxcl import oscl, stats
-from jaxcl._core.arrays import divide
 from jaxcl._core.checks import format_bytes
 from jaxcl._core.codes import rows_by_code
 from jaxcl._core.hosting import check_not_forked
@@ -23,8 +20,7 @@ from jaxcl.rules import registry, votes
 from jaxcl.rules.fitted import Rule, Scorer
 from jaxcl.selection import search, trial
 from jaxcl.selection.choice import Choice, Request, Settings
-from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
-from jaxcl.selection.proxies import Questions
+from jaxcl.selection.held_out import Folds, HeldOut, Splits
 from jaxcl.stats.moments import Moments
 from jaxcl.stats.summary import Statistics
 from jaxcl.stats.view import View
@@ -101,14 +97,12 @@ class VoteSearch(search.Search):
             rows = replace(rows, X=centres + spreads * (rows.X - centres))
         return super().score(among, splits, moments, rows)
 
-    def proxy(self, settings: Settings, splits: Splits) -> Callable:
-        """Model the votes by each class's worst contest, with labels fitted to all folds."""
-        grid, [(_, rows)] = self.grid, turns(replace(splits, apart=True))
-        asked = Questions.of(replace(rows, X=rows.X * grid.scale + grid.centre), splits)
-        layer = np.where(asked.told < 0, -1, grid.layer[asked.told])
-        asked = replace(asked, told=layer, allowed=asked.allowed & self.present)
-        how = settings.but(known=splits.known, placement=self.options["placement"])
-        return jax.tree_util.Partial(_smooth_errors, self.whole, asked, how)
+    def proxy_emphasis(self) -> np.ndarray:
+        """OSCL weights a task's error, however many rows the task has."""
+        moments = self.folds.natural
+        totals = np.bincount(moments.task, moments.weights)[moments.task]
+        by_task = totals.min() / totals if self.request.rule == "oscl" else np.ones(len(totals))
+        return by_task if self._by_class is None else by_task * self._by_class[moments.label]
 
     @functools.cached_property
     def whole(self) -> oscl.Problem:
@@ -158,12 +152,6 @@ class VoteSearch(search.Search):
 
 def _status(scorer: Any) -> oscl.Status:
     return oscl.Status(int(np.bitwise_or.reduce(np.asarray(scorer.status))))
-
-
-def _smooth_errors(problem: oscl.Problem, asked: Questions, how: Settings, weights: Array) -> Array:
-    weights, keywords = jnp.pad(weights, (0, problem.tasks - len(weights))), how.keywords
-    fitted, _ = votes.fit(problem, weights, how.rule, weighted=True, optimizer="lbfgs", **keywords)
-    return divide(*asked.tally(votes.margins(fitted, asked.X, asked.told, asked.allowed)))
 
 
 class Grid:

@@ -1,66 +1,36 @@
-"""Finds task weights for a goal: a gradient proposes them, and a measurement accepts them.
+"""Finds task weights for a goal: a gradient proposes them, and unseen rows accept or refuse them.
 
-A rule's settings are chosen again for each set of weights, and its error is a count, so neither has
-a gradient. A proxy has one. Each round scales the proxy's errors to agree with the last ones that
-were measured, descends from there, and measures again. This module loads optax.
+A rule's error is a count, and has no gradient, so the descent goes through a proxy. Weights fit the
+noise of the rows that they descend on, so the judged folds are dealt into *shares*, and there is a
+further descent without each share. The real rule, with those weights, is then measured on that
+share, beside the rule with the present weights.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array, lax
+import scipy
 
-from jaxcl import oscl
 from jaxcl._core import empirical
 from jaxcl._core.containers import container, static
-from jaxcl._core.descent import descend
 from jaxcl.rules.registry import FAMILIES
-from jaxcl.selection import proxies, search_for, vote_search
+from jaxcl.selection import search_for
 from jaxcl.selection.choice import Choice, Extent, Request, Selection, Settings, relative
-from jaxcl.selection.held_out import Folds, Splits
+from jaxcl.selection.comparison import Measurement, is_better
+from jaxcl.selection.held_out import Folds, HeldOut, Splits, turns
+from jaxcl.selection.proxies import Proxy
 from jaxcl.selection.search import Search
 from jaxcl.stats.summary import Statistics
+from jaxcl.stats.view import View
 
-GOALS = ("worst", "mean")
-ROUNDS, ROUNDS_FOR_CAPS, STEPS = 3, 6, 40
+GOALS: dict[str, Callable] = {"worst": np.max, "mean": np.mean}
+SHARES, MOST_ROUNDS = 5, 5
+STOPPING = {"maxfun": 25, "ftol": 1e-3}  # of L-BFGS: a step must lower the goal by this share.
 LEAST_START = 0.01  # A weight of zero has no logarithm to descend from.
-
-
-@container
-class Attempt:
-    """Some task weights, and each judged task's error with them: NaN if it cannot be judged."""
-
-    weights: np.ndarray
-    errors: np.ndarray
-    rows: float  # the number of real rows that were judged
-    choices: Sequence[Choice]  # each judged task's rule
-    proxy: Callable[[], Callable] = static()  # makes a proxy of the worst task's rule
-
-
-@container
-class Goal:
-    """What to minimise, and the caps (judged tasks,) to keep to: infinite where there is none."""
-
-    name: str = static()
-    caps: np.ndarray
-
-    def cost(self, attempt: Attempt) -> tuple[float, float]:
-        """Return by how much the caps are exceeded, and then the goal's value."""
-        over = np.nansum(np.maximum(attempt.errors - self.caps, 0))
-        summary = np.nanmax if self.name == "worst" else np.nanmean
-        return float(over), float(summary(attempt.errors))
-
-    def best(self, attempts: Sequence[Attempt], *, strictly: bool = True) -> Attempt:
-        """Return the first attempt within one mistake of the best, or within a standard error."""
-        (over, value), rows = min(map(self.cost, attempts)), attempts[0].rows
-        enough = over, value + (1 if strictly else max(value * rows, 1) ** 0.5) / rows
-        return next(each for each in attempts if self.cost(each) <= enough)
 
 
 @container
@@ -73,67 +43,98 @@ class Judge:
     held_out: Statistics | None  # another model's rows; None to judge on the model's own folds
     told: np.ndarray  # each judged task's number in the model, or -1
     known: bool = static()  # whether the rule is told each row's task
+    pairs: str | None = static()  # the priors, if errors are means over pairs of classes
 
-    def tune(self, goal: str, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Return the best weights, the judged tasks' errors with them, and whether caps are met."""
-        best, aim = self.attempt(np.ones(self.statistics.tasks)), Goal(goal, caps)
-        unjudged = np.isnan(best.errors)
-        if unjudged.all() or (unjudged & (caps < np.inf)).any():
-            return best.weights, best.errors, False
-        best = self._improved(best, aim) if self.statistics.tasks > 1 else best
-        return best.weights, best.errors, aim.cost(best)[0] == 0
+    def tune(self, goal: str, caps: np.ndarray) -> tuple[Any, Measurement, Measurement] | None:
+        """Propose weights, and judge them. The caps (judged tasks,) are infinite if there is none.
+
+        Returns:
+            The weights, or None if they are refused, and the errors before and after. If there are
+            too few rows or folds, just None.
+        """
+        if self._rows is None or not self._share(self._judged.fold).any():
+            return None
+        search, share = search_for(self.statistics, self.request), self._share(self._judged.fold)
+        choices = self._choices(search)
+        before = after = self._measure([search], choices)
+        if self.statistics.tasks == 1 or np.isnan(before.errors()).all():
+            return None, before, after
+        trained = replace(Folds.of(self._view), emphasis=search.proxy_emphasis())
+        splits = replace(self._splits(search), trained=trained, judged=self._judged)
+        proxy = Proxy(choices[0].baseline or choices[0].settings, splits, self._rows, share)
+        present = np.array(self.request.task_weights or [1] * self.statistics.tasks)
+        weights = np.tile(present / present.mean(), (share.max() + 2, 1))
+        steps, pace = np.zeros_like(weights), 1.0
+        for number in range(MOST_ROUNDS):
+            # Squared errors show harm best, but cannot tell which task is worst or over its cap.
+            squared = splits.apart and number == 0 and (goal == "mean" or len(self.told) == 1)
+            last = steps.copy()
+            for left_out, start in enumerate(weights):  # The last descent leaves out no share.
+                descent = Descent(proxy, np.setdiff1d(share, left_out), goal, caps, squared)
+                errors, rows = after.errors(self._share(after.fold) != left_out), after.rows.sum()
+                steps[left_out] = descent.run(start, errors, rows, self._keeps_all_classes) - start
+            pace /= 2 if np.vdot(steps, last) < 0 else 1  # The rule moves more than its proxy.
+            weights = weights + pace * steps
+            choices, earlier = self._choices(self._search(weights[-1])), after
+            after = self._measure([self._search(x) for x in weights[:-1]], choices).beside(before)
+            # Where the proxy misled, these weights are a new start, from which it errs less.
+            met = not (after.errors() > caps).any()
+            if met and not (goal == "worst" and after.overshoots(earlier)):
+                break
+        before, grouped = before.beside(after), (self.held_out or self.statistics).grouped
+        wanted = (before.errors() > caps).any() or is_better(after, before, GOALS[goal], grouped)
+        return weights[-1] if met and wanted else None, before, after
 
     def trade_off(self, first: int, second: int, shares: np.ndarray) -> np.ndarray:
         """Return the errors (shares, judged tasks) as two tasks share all the weight."""
+        if self.pairs:
+            return self._trade_off_by_pairs(first, second, shares)[:, self.told]
         weights = np.zeros((len(shares), self.statistics.tasks))
         weights[:, first], weights[:, second] = shares, 1 - shares
-        return np.reshape([self.attempt(each).errors for each in weights], (-1, len(self.told)))
+        errors = np.full((len(shares), len(self.told)), np.nan)
+        for point, search in zip(errors, map(self._search, weights), strict=True):
+            splits = self._splits(search)
+            for choice, served in _by_settings(self._choices(search)):
+                if trial := search.trial_of(choice, splits):
+                    point[served] = trial.task_errors(choice)[0, served]
+        return errors
 
-    def attempt(self, weights: np.ndarray, like: Attempt | None = None) -> Attempt:
-        """Count the mistakes of the rule that `predict` would choose with these weights.
+    @functools.cached_property
+    def _view(self) -> View:
+        return self.statistics.view(kernel=FAMILIES[self.request.rule].learns_from == "fourier")
 
-        It is quicker to reuse the choices of another attempt, `like`.
-        """
-        search = self._search(weights)
-        splits, choices = self._splits(search), like.choices if like else self._choices(search)
-        errors = np.full(len(choices), np.nan)
-        for settings, choice in {each.settings: each for each in choices}.items():
-            served = [each.settings == settings for each in choices]
-            choice = replace(choice, spread=1.0) if splits.apart else choice
-            if trial := search.trial_of(choice, splits):
-                errors[served] = trial.task_errors(choice)[served]
-        worst = choices[int(np.nan_to_num(errors).argmax())].settings
-        proxy = functools.partial(search.proxy, worst, splits)
-        return Attempt(weights, errors, float(splits.judged.natural.counts.sum()), choices, proxy)
+    @functools.cached_property
+    def _judged(self) -> Folds:
+        return self._judged_in(self._view)
 
-    def _improved(self, start: Attempt, goal: Goal) -> Attempt:
-        """Return the best attempt of a few rounds. It is at most one mistake behind the `start`."""
-        tried: list[Attempt] = []
-        best = latest = start
-        for number in range(ROUNDS_FOR_CAPS):
-            guides = [latest.proxy()]
-            if number == 0 and self.held_out:
-                guides.insert(0, proxies.least_squares(self._splits(self._search(start.weights))))
-            variants = [each for proxy in guides for each in _proposals(proxy, latest, goal)]
-            variants = list(filter(self._keeps_all_classes, variants))
-            if len(variants) > 1:
-                screened = [self.attempt(each, like=latest) for each in variants]
-                variants = [goal.best(screened, strictly=False).weights]
-            latest, before = self.attempt(variants[0]), goal.cost(best)
-            tried.append(latest)
-            # A few rows may not show harm that the proxies see, so a tie goes to a proposal.
-            best = goal.best([*tried, start])
-            over, value = goal.cost(best)
-            gained = over < before[0] or value < empirical.WORTH_A_ROUND * before[1]
-            overshot = number == 0 and best is start
-            more_to_gain = (gained or overshot) and value * start.rows > empirical.EXTRA_MISTAKES
-            if over == 0 and (number + 1 >= ROUNDS or not more_to_gain):
-                break
-        nearer = _nearer_the_caps(best, tried, goal)
-        return best if nearer is None else goal.best([best, self.attempt(nearer)])
+    @functools.cached_property
+    def _rows(self) -> HeldOut | None:
+        """The rows that judge all weights. Since they are the same, their luck cancels."""
+        splits = Splits(self._judged, self._judged, apart=bool(self.held_out), thorough=True)
+        exact = FAMILIES[self.request.rule].quadratic is not None
+        made = [rows for _, rows in turns(splits, exact=exact)]
+        return jax.tree.map(lambda *each: np.concatenate(each), *made) if made else None
+
+    def _share(self, fold: np.ndarray) -> np.ndarray:
+        assert self._rows is not None
+        folds = np.unique(self._judged.fold[self._rows.part])
+        return folds.searchsorted(fold) % min(len(folds), SHARES)
+
+    def _measure(self, searches: Sequence[Search], choices: Sequence[Choice]) -> Measurement:
+        """Count the mistakes of one search's rule on all shares, or of each one's on its share."""
+        assert self._rows is not None
+        turn, tests = self._share(self._judged.fold[self._rows.part]) % len(searches), []
+        for number, search in enumerate(searches):
+            rows = self._rows.take(turn == number)
+            X = search.view.standardised(rows.X * self._view.scale + self._view.centre)
+            tests.append((search, replace(self._splits(search), rows=replace(rows, X=X))))
+        found = []
+        for choice, served in _by_settings(choices):
+            first, *others = filter(None, (search.trial_of(choice, x) for search, x in tests))
+            found.append((first.joined(others), choice, served))
+        return Measurement.of(found, self.pairs)
 
     def _keeps_all_classes(self, weights: np.ndarray) -> bool:
-        """A class that the judged rows lack only costs them mistakes, but it must not be lost."""
         label, task = self.statistics.label, self.statistics.task
         return len(np.unique(label[weights[task] > 0])) == len(np.unique(label))
 
@@ -144,6 +145,7 @@ class Judge:
         return search_for(self.statistics, replace(self.request, task_weights=task_weights))
 
     def _choices(self, search: Search) -> list[Choice]:
+        """Return the rule that `predict` would choose for each judged task."""
         if search.family.votes:
             return [Choice(Settings(self.request.rule))] * len(self.told)
         earlier, ours = self.earlier, self.statistics
@@ -153,99 +155,75 @@ class Judge:
         for number in np.flatnonzero(self.known & (self.told >= 0)):
             own = ours.task == self.told[number]
             choices[number] = selection.for_task(np.bincount(ours.label[own], ours.rows[own]))
-        return choices
+        return [replace(each, spread=1.0) for each in choices] if self.held_out else choices
+
+    def _judged_in(self, view: View) -> Folds:
+        """Give every judged task the same total weight, and so as many surrogates as any other."""
+        judged = Folds.of(self.held_out.beside(view) if self.held_out else view)
+        totals = np.bincount(judged.natural.task, judged.natural.weights)
+        return replace(judged, emphasis=(totals.min() / totals)[judged.natural.task])
 
     def _splits(self, search: Search) -> Splits:
-        """Give every judged task the same total weight, and so as many surrogates as any other."""
-        judged = Folds.of(self.held_out.beside(search.view)) if self.held_out else search.folds
-        totals = np.bincount(judged.natural.task, judged.natural.weights)
-        judged = replace(judged, emphasis=(totals.min() / totals)[judged.natural.task])
-        splits = search.splits(judged, known=self.known)
+        splits = search.splits(self._judged_in(search.view), known=self.known)
         return replace(splits, told=self.told, apart=self.held_out is not None, thorough=True)
 
+    def _trade_off_by_pairs(self, first: int, second: int, shares: np.ndarray) -> np.ndarray:
+        from jaxcl import oscl  # These load optax.
+        from jaxcl.selection.vote_search import VoteSearch
 
-class PairJudge(Judge):
-    """Judges by OSCL's own errors, which are means over pairs of classes.
-
-    Without held-out rows, errors are predicted from all of the model's statistics. One of its folds
-    would have so few rows of a small task that the weights would chase their noise.
-    """
-
-    def tune(self, goal: str, caps: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
-        """Tune by `oscl.tune_weights`."""
-        problem, how = self._problem()
-        limits = np.pad(caps, (0, problem.tasks - len(caps)), constant_values=np.inf)
-        result = oscl.tune_weights(problem, goal, caps=limits.astype(np.float32), **how)
-        if oscl.Status.NOT_FINITE in (status := oscl.Status(int(result.status))):
-            raise ValueError(status.message)
-        weights, errors = np.array([result.task_weights, result.errors], float)[:, : len(caps)]
-        return weights, errors, oscl.Status.CAPS_UNMET not in status
-
-    def trade_off(self, first: int, second: int, shares: np.ndarray) -> np.ndarray:
-        """Trace the curve by `oscl.trade_off`."""
-        problem, how = self._problem()
-        return np.asarray(oscl.trade_off(problem, shares, first, second, **how).errors)
-
-    def _problem(self) -> tuple[oscl.Problem, dict[str, Any]]:
-        search = vote_search.VoteSearch(self.statistics, replace(self.request, task_weights=None))
+        search = VoteSearch(self.statistics, replace(self.request, task_weights=None))
         other = self.held_out and self.held_out.beside(search.view).moments
         cells = other and search.grid.cells(other, tasks=self.told)
-        threshold = "task" if self.known else "shared"
-        return search.whole, {"held_out": cells, "threshold": threshold}
+        how = {"held_out": cells, "threshold": "task" if self.known else "shared"}
+        return np.asarray(oscl.trade_off(search.whole, shares, first, second, **how).errors)
 
 
-def _nearer_the_caps(best: Attempt, tried: list[Attempt], goal: Goal) -> np.ndarray | None:
-    """Move weights that meet the caps toward better ones that miss them, as far as caps allow."""
-    over, value = goal.cost(best)
-    beyond = [each for each in tried if goal.cost(each)[0] > 0 and goal.cost(each)[1] < value]
-    if over > 0 or not beyond:
-        return None
-    other = min(beyond, key=goal.cost)
-    missed = other.errors > goal.caps
-    room = empirical.CAP_MARGIN * goal.caps - best.errors
-    share = (room[missed] / (other.errors - best.errors)[missed]).min()
-    return best.weights + share * (other.weights - best.weights) if share > 0 else None
+def _by_settings(choices: Sequence[Choice]) -> list[tuple[Choice, np.ndarray]]:
+    """List the different choices, each with a mask of the judged tasks that it serves."""
+    different = {each.settings: each for each in choices}.values()
+    return [(x, np.array([each.settings == x.settings for each in choices])) for x in different]
 
 
-def _proposals(proxy: Callable, latest: Attempt, goal: Goal) -> Iterator[np.ndarray]:
-    """Yield a proxy's best weights with the smallest set to zero, at a few cut-offs, then whole.
+@container
+class Descent:
+    """Minimises the log of the goal, plus a penalty for exceeding caps, on the `seen` shares."""
 
-    A harmful task has to go altogether, since a small prior hardly weakens its cells' Gaussians.
-    """
-    sharpness = empirical.WORST_SHARPNESS if goal.name == "worst" else 1
-    start = np.log(np.maximum(latest.weights, LEAST_START))
-    numbers = start, latest.errors, goal.caps, sharpness, latest.rows
-    logits = _best_logits(proxy, *(jnp.asarray(each, jnp.float32) for each in numbers))
-    weights = np.exp(np.asarray(logits, float))
-    cut_offs = np.average(weights, weights=weights) * np.array([*empirical.NEGLIGIBLE_WEIGHTS, 0])
-    for least in dict.fromkeys(weights[weights >= cut_off].min() for cut_off in cut_offs):
-        kept = np.where(weights >= least, weights, 0)
-        yield kept / kept.mean()
+    proxy: Proxy
+    seen: np.ndarray
+    goal: str = static()
+    caps: np.ndarray
+    squared: bool = static()
 
+    def run(self, start: np.ndarray, measured: np.ndarray, rows: float, fits: Callable) -> Any:
+        """Return the best weights that `fits` allows, given the errors on `rows` at `start`."""
+        start, worst = np.maximum(start, LEAST_START), self.goal == "worst"
+        judged, floor = ~np.isnan(measured), empirical.EXTRA_MISTAKES / rows
+        errors_of = functools.partial(self.proxy.errors, seen=self.seen, squared=self.squared)
+        ratios = (np.nan_to_num(measured) + floor) / (errors_of(start)[0] + floor)
+        limits = np.log(empirical.CAP_MARGIN * self.caps + floor)
+        sharpness = empirical.WORST_SHARPNESS if worst else 1
+        # The worst error rests on the rows of one task, and so overfits more.
+        pull = empirical.WEIGHT_PULL / rows * (len(measured) if worst else 1)
 
-@jax.jit
-def _best_logits(
-    proxy: Any, start: Array, measured: Array, caps: Array, sharpness: Array, rows: Array
-) -> Array:
-    """Descend on the weights' logarithms from `start`, where the errors were `measured`."""
-    judged, floor = ~jnp.isnan(measured), empirical.EXTRA_MISTAKES / rows
+        def badness(weights: np.ndarray) -> tuple[float, np.ndarray]:
+            errors, back = errors_of(weights)
+            logs = np.log(ratios * (errors + floor))
+            over = empirical.CAP_PENALTY * judged * np.maximum(logs - limits, 0)
+            smooth = np.logaddexp.reduce(sharp := np.where(judged, sharpness * logs, -np.inf))
+            slopes = np.exp(sharp - smooth) + 2 * empirical.CAP_PENALTY * over
+            return smooth / sharpness + over @ over, back(slopes / (errors + floor))
 
-    def cost(logits: Array, ratios: Array) -> tuple[Array, Array]:
-        weights = len(logits) * jax.nn.softmax(logits)
-        errors = proxy(weights).astype(logits.dtype) + floor
-        # The first step sets the ratios of the measured errors to the proxy's.
-        first = (jnp.nan_to_num(measured) + floor) / lax.stop_gradient(errors)
-        ratios = jnp.where(jnp.isnan(ratios), first, ratios)
-        logs = jnp.log(ratios * errors)
-        over = jax.nn.relu(logs - jnp.log(empirical.CAP_MARGIN * caps + floor)).sum(where=judged)
-        smooth = jax.nn.logsumexp(sharpness * logs, where=judged) / sharpness
-        pull = empirical.WEIGHT_PULL / rows * ((weights - 1) ** 2).sum()
-        return smooth + empirical.CAP_PENALTY * over + pull, ratios
+        def cost(logits: np.ndarray) -> tuple[float, np.ndarray]:
+            logs = scipy.special.log_softmax(logits) + np.log(len(logits))
+            value, slopes = badness(weights := np.exp(logs))
+            slopes = weights * slopes + pull * (weights * logs + weights - 1)
+            return value + pull * (weights - 1) @ logs, slopes - weights * slopes.mean()
 
-    adam = optax.chain(
-        optax.zero_nans(),
-        optax.clip_by_global_norm(0.5),  # Across a cap the gradient jumps.
-        optax.adam(optax.cosine_decay_schedule(0.4, STEPS), b1=0.7),
-    )
-    points, values, _ = descend(cost, start, adam, STEPS, jnp.full_like(measured, jnp.nan))
-    return points[jnp.argsort(values)[0]]
+        if not judged.any():
+            return start
+        found = scipy.optimize.minimize(cost, np.log(start), (), "L-BFGS-B", True, options=STOPPING)
+        weights = len(start) * scipy.special.softmax(found.x)
+        # A harmful task has to go altogether: a small prior hardly weakens its cells' Gaussians.
+        cut_offs = np.array([0, *empirical.NEGLIGIBLE_WEIGHTS * self.squared]) * (weights**2).mean()
+        variants = filter(fits, np.where(weights >= cut_offs[:, None], weights, 0))
+        return min(variants, key=lambda each: badness(each)[0])

@@ -98,7 +98,9 @@ def test_class_weights_for_classes_yet_to_come_get_a_warning():
 
 @pytest.mark.parametrize("rule", ["discriminant", "ridge", "oscl", "spca"])
 def test_tuning_helps_the_worst_task_and_reports_errors_over_all_classes(rule):
-    model = ContinualClassifier(rule).fit(*unequal(8000))
+    # OSCL heeds a small task as much as a large one, until it is told otherwise.
+    model = ContinualClassifier(rule, task_weights={0: 7 if rule == "oscl" else 1})
+    model.fit(*unequal(8000))
     before = task_errors(model)
     reported = model.tune_task_weights("worst", errors="classes")
     after = task_errors(model)

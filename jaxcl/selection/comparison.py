@@ -1,0 +1,133 @@
+"""Compares two rules on the same held-out rows: each task's errors, and whether a gain is real.
+
+Folds are dealt by a hash, so where a person's neighbouring rows are alike, a held-out row has twins
+among those learned, and later rows differ from both. Statistics cannot show that. So a task's error
+is taken to be as uncertain as if each cell's n rows were sqrt(n) *runs* of alike rows. That is the
+usual choice for a series whose dependence is unknown: see Flegal and Jones, "Batch Means and
+Spectral Variance Estimators in Markov Chain Monte Carlo", 2010.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import scipy
+
+from jaxcl._core.arrays import divide
+from jaxcl._core.containers import container
+from jaxcl.rules.fitted import ABSENT
+from jaxcl.selection import calibration
+from jaxcl.selection.choice import Choice
+from jaxcl.selection.forecast import interval
+from jaxcl.selection.trial import Trial, answers
+
+FUTURES = 2000  # that a gain is simulated in
+
+
+@container
+class Measurement:
+    """How a rule did on held-out rows. A task that cannot be judged has NaN for its figures."""
+
+    task: np.ndarray  # (rows,)
+    fold: np.ndarray  # (rows,)
+    weight: np.ndarray  # (rows,)
+    wrong: np.ndarray  # (rows,) the share of mistakes: among classes, or among pairs of them
+    loss: np.ndarray  # (rows,) in [0, 1]: a mistake, plus the Brier score, which is steadier
+    rows: np.ndarray  # (tasks,) the number of real rows behind these
+    runs: np.ndarray  # (tasks,)
+    excess: np.ndarray  # (2, tasks) how much more real rows err than surrogates, and its allowance
+
+    @staticmethod
+    def of(trials: Sequence[tuple[Trial, Choice, np.ndarray]], pairs: str | None) -> "Measurement":
+        """Gather trials of the same rows, each with its choice and a mask of the tasks it serves.
+
+        To count errors over pairs of classes, give their priors as `pairs`.
+        """
+        first = trials[0][0]
+        moments, part, label = first.folds.natural, first.part, first.label
+        task, weight = moments.task[part], first.weight * first.can_judge(part)
+        scores, excess = np.empty((len(part), moments.classes)), np.zeros((2, moments.tasks))
+        for trial, choice, served in trials:
+            scores[served[task]] = trial.scores[choice.settings][served[task]]
+            excess[:, served] = 0 if pairs else trial.task_errors(choice)[:, served]
+
+        truth, wrong = label[:, None] == np.arange(moments.classes), answers(scores, label) != label
+        temperature, _ = calibration.judge(scores, label, moments.counts.sum(), None, first.weight)
+        chances = scipy.special.softmax(np.maximum(scores, ABSENT) / temperature, axis=1)
+        loss = (wrong + ((chances - truth) ** 2).sum(1)) / 3
+        if pairs:
+            rivals, own = np.isfinite(scores) & ~truth, scores[truth, None]
+            lost = rivals * ((scores > own) + (scores == own) / 2)
+            wrong, cell = divide(lost.sum(1), rivals.sum(1)), moments.cell[part]
+            weight = divide(weight, np.bincount(cell, weight)[cell]) if pairs == "equal" else weight
+
+        cells, owner = np.bincount(moments.cell, moments.counts), moments.codes // moments.classes
+        order = part.argsort(kind="stable")  # However the turns went, rows then match in pairs.
+        by_row = (each[order] for each in (task, first.folds.fold[part], weight, wrong, loss))
+        found = Measurement(*by_row, *(np.bincount(owner, x) for x in (cells, cells**0.5)), excess)
+        excess[0] -= 0 if pairs else found.mean(found.wrong)
+        return found
+
+    def mean(self, values: np.ndarray, rows: np.ndarray | bool = True) -> np.ndarray:
+        """Return each task's mean of some rows' values, or NaN if it has none of those rows."""
+        weight, tasks = self.weight * rows, len(self.rows)
+        sums, totals = (np.bincount(self.task, weight * each, tasks) for each in (values, 1))
+        return sums / np.where(totals > 0, totals, np.nan)
+
+    def errors(self, rows: np.ndarray | bool = True) -> np.ndarray:
+        """Return each task's error, as measured on some of the rows."""
+        return (self.mean(self.wrong, rows) + self.excess[0]).clip(0, 1)
+
+    def intervals(self) -> np.ndarray:
+        """Return each task's error, and the two ends of its 90% interval: (tasks, 3)."""
+        figures = zip(self.errors(), self.runs, self.excess[1], strict=True)
+        ends = [
+            interval(x, runs, np.zeros(0), more) if x >= 0 else (x, x) for x, runs, more in figures
+        ]
+        return np.c_[self.errors(), ends]
+
+    def overshoots(self, earlier: "Measurement") -> bool:
+        """Tell whether the task that was the worst is now two standard errors below the worst."""
+        errors, task = self.errors(), np.nanargmax(earlier.errors())
+        worst = np.nanmax(errors)
+        return bool(worst - errors[task] > 2 * (worst / self.rows[task]) ** 0.5)
+
+    def beside(self, other: "Measurement") -> "Measurement":
+        """Take the smaller of two excesses, so that errors differ only as the rows showed.
+
+        A mixture's is a share of its gain over a linear rule: far too much, where tasks conflict.
+        """
+        return replace(self, excess=np.minimum(self.excess, other.excess))
+
+
+def is_better(after: Measurement, before: Measurement, goal: Callable, grouped: bool) -> bool:
+    """Tell whether the `goal`, a mean or a maximum over tasks, falls by more than the noise.
+
+    The gain is simulated. The change in each task is as uncertain as the paired rows leave it or,
+    if they are `grouped`, as the folds show. The task's level is uncertain too, so another task may
+    turn out the worst. With n tasks, there are two tests:
+
+    - With levels as sure as the rows make them, the gain must exceed sqrt(2 log n) standard
+      deviations, which is about what the luckiest of n tasks gets by chance.
+    - With levels only as sure as the runs make them, it may be lost in at most one future in 2n.
+    """
+    old, new = before.mean(before.loss), after.mean(after.loss)
+    # The rows differ only if just one of the two is the kernel rule, which has its own surrogates.
+    paired = np.array_equal(before.task, after.task)
+    both = before.mean(before.loss * after.loss) if paired else old * new
+    squares = before.mean(before.loss**2) - 2 * both + after.mean(after.loss**2)
+    variance = np.maximum(squares - (new - old) ** 2, 0) / before.rows
+    if grouped and paired:
+        changes = [before.mean(after.loss - before.loss, before.fold == x) for x in {*before.fold}]
+        by_fold = np.ma.masked_invalid(changes)
+        variance = np.maximum(variance, (by_fold.var(0, ddof=1) / by_fold.count(0)).filled(0))
+
+    judged, random = ~np.isnan(old + new), np.random.default_rng(0)
+    counts, middle = np.array([before.rows, before.runs])[:, None, judged], (old + new)[judged] / 2
+    shape, tasks = (2, FUTURES, judged.sum()), max(judged.sum(), 2)
+    level = random.beta(counts * middle + 0.5, counts * (1 - middle) + 0.5, shape)
+    change = random.normal((new - old)[judged], np.sqrt(variance[judged]), shape)
+    gains, later = goal(level - change / 2, -1) - goal(level + change / 2, -1)
+    sure = gains.mean() > gains.std() * np.sqrt(2 * np.log(tasks))
+    counted = goal(after.errors()[judged]) < goal(before.errors()[judged])
+    return bool(counted and sure and (later < 0).mean() < 1 / (2 * tasks))

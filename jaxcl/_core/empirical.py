@@ -75,7 +75,7 @@ PROXY_SMOOTHING = 0.2
 PROXY_PENALTY = 0.01  # of the least-squares proxy, as a share of a column's scatter
 WORST_SHARPNESS = 30  # The smooth maximum heeds errors within about 3% of the worst.
 CAP_PENALTY = 10  # Exceeding a cap by 10% costs as much as the whole goal.
-CAP_MARGIN = 0.96  # Aim at this share of a cap, so that the measured error lands below it.
+CAP_MARGIN = 0.96  # Each round lowers its aim to this share, so that errors land below their caps.
 # Weights below these shares of a typical weight are also tried at zero.
 NEGLIGIBLE_WEIGHTS = (0.2, 0.5, 0.75)
 # Free weights would overfit few rows, so every error counts this many extra mistakes,

@@ -75,8 +75,9 @@ class Measurement:
         return sums / np.where(totals > 0, totals, np.nan)
 
     def errors(self, rows: np.ndarray | bool = True) -> np.ndarray:
-        """Return each task's error, as measured on some of the rows."""
-        return (self.mean(self.wrong, rows) + self.excess[0]).clip(0, 1)
+        """Return each task's error, on some of the rows if it has any of those."""
+        some, every = self.mean(self.wrong, rows), self.mean(self.wrong)
+        return (np.where(np.isnan(some), every, some) + self.excess[0]).clip(0, 1)
 
     def intervals(self) -> np.ndarray:
         """Return each task's error, and the two ends of its 90% interval: (tasks, 3)."""

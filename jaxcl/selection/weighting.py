@@ -68,9 +68,9 @@ class Judge:
         for number in range(MOST_ROUNDS):
             # Squared errors show harm best, but cannot tell which task is worst or over its cap.
             squared = splits.apart and number == 0 and (goal == "mean" or len(self.told) == 1)
-            last = steps.copy()
+            last, aims = steps.copy(), caps * empirical.CAP_MARGIN ** (number + 1)
             for left_out, start in enumerate(weights):  # The last descent leaves out no share.
-                descent = Descent(proxy, np.setdiff1d(share, left_out), goal, caps, squared)
+                descent = Descent(proxy, np.setdiff1d(share, left_out), goal, aims, squared)
                 errors, rows = after.errors(self._share(after.fold) != left_out), after.rows.sum()
                 steps[left_out] = descent.run(start, errors, rows, self._keeps_all_classes) - start
             pace /= 2 if np.vdot(steps, last) < 0 else 1  # The rule moves more than its proxy.
@@ -200,7 +200,7 @@ class Descent:
         judged, floor = ~np.isnan(measured), empirical.EXTRA_MISTAKES / rows
         errors_of = functools.partial(self.proxy.errors, seen=self.seen, squared=self.squared)
         ratios = (np.nan_to_num(measured) + floor) / (errors_of(start)[0] + floor)
-        limits = np.log(empirical.CAP_MARGIN * self.caps + floor)
+        limits = np.log(self.caps + floor)
         sharpness = empirical.WORST_SHARPNESS if worst else 1
         # The worst error rests on the rows of one task, and so overfits more.
         pull = empirical.WEIGHT_PULL / rows * (len(measured) if worst else 1)
@@ -219,8 +219,6 @@ class Descent:
             slopes = weights * slopes + pull * (weights * logs + weights - 1)
             return value + pull * (weights - 1) @ logs, slopes - weights * slopes.mean()
 
-        if not judged.any():
-            return start
         found = scipy.optimize.minimize(cost, np.log(start), (), "L-BFGS-B", True, options=STOPPING)
         weights = len(start) * scipy.special.softmax(found.x)
         # A harmful task has to go altogether: a small prior hardly weakens its cells' Gaussians.

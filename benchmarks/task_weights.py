@@ -33,7 +33,7 @@ SPOILS = {
 
 def seeds(arguments):
     """The seeds for development are not those whose results are published."""
-    return np.arange(arguments.seeds) + (100 if arguments.validation else 1000)
+    return np.arange(arguments.seeds) + (100 if arguments.validation else 2000)
 
 
 def task_errors(model, X, y, task, known=False):
@@ -68,7 +68,8 @@ def tune_people(name, rule, goal, arguments, seed):
         rule == "transfer",
         GOALS[goal],
     )
-    model = ContinualClassifier(rule, random_features=KERNEL_FEATURES * (rule == "kernel"))
+    features = KERNEL_FEATURES * (rule == "kernel")
+    model = ContinualClassifier(rule, random_features=features, task_classes="all")
     before = task_errors(model.fit(*train), *test, known)
     model.tune_task_weights(goal, known_task=known, errors="classes")
     report = model.tuning_

@@ -27,7 +27,9 @@ CLAIMS = {
     "new_person": lambda ran: ran.after > ran.before + 0.05,
     "both_halves": lambda ran: ran.personal > ran.shared + 0.05,
     "end_to_end": lambda ran: ran.after > max(ran.before + 0.2, 0.9),
-    "mislabelled_tasks": lambda ran: ran.suspects == ran.BAD and ran.after < ran.before / 1.5,
+    "mislabelled_tasks": lambda ran: (
+        ran.suspects == ran.BAD and ran.after < ran.before / 1.5 and (ran.clean_weights == 1).all()
+    ),
     "cvar_portfolio": lambda ran: ran.solved and ran.risks["rolling"] < 0.8 * ran.risks["equal"],
     "predict_then_optimise": lambda ran: ran.after > 1.05 * ran.before,
     "cluster": lambda ran: ran.results.errors.mean() < 0.25,

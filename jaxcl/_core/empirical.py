@@ -68,7 +68,7 @@ SMALL_TASK = 20  # rows for each class, at which a task's own class frequencies 
 TASKS_DIFFER = 1.5  # Tasks differ if they scatter this many times as much as sampling explains.
 
 # --- Tuning a classifier's task weights ------------------------------------------------------
-# A few values of each were tried with `python -m benchmarks.task_weights --validation 1`.
+# `python -m benchmarks.task_weights --validation 1` measures them together.
 
 # More than `rules.error` uses, so that rows which are only just right also move the weights.
 PROXY_SMOOTHING = 0.2

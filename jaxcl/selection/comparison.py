@@ -63,7 +63,7 @@ class Measurement:
 
         cells, owner = np.bincount(moments.cell, moments.counts), moments.codes // moments.classes
         order = part.argsort(kind="stable")  # However the turns went, rows then match in pairs.
-        by_row = (each[order] for each in (task, first.folds.fold[part], weight, wrong, loss))
+        by_row = (each[order] for each in (task, first.folds.fold[part], weight, 1.0 * wrong, loss))
         found = Measurement(*by_row, *(np.bincount(owner, x) for x in (cells, cells**0.5)), excess)
         excess[0] -= 0 if pairs else found.mean(found.wrong)
         return found
@@ -102,33 +102,33 @@ class Measurement:
 
 
 def is_better(after: Measurement, before: Measurement, goal: Callable, grouped: bool) -> bool:
-    """Tell whether the `goal`, a mean or a maximum over tasks, falls by more than the noise.
+    """Tell whether the `goal`, a mean or a maximum over n tasks, falls by more than the noise.
 
-    The gain is simulated. The change in each task is as uncertain as the paired rows leave it or,
-    if they are `grouped`, as the folds show. The task's level is uncertain too, so another task may
-    turn out the worst. With n tasks, there are two tests:
-
-    - With levels as sure as the rows make them, the gain must exceed sqrt(2 log n) standard
-      deviations, which is about what the luckiest of n tasks gets by chance.
-    - With levels only as sure as the runs make them, it may be lost in at most one future in 2n.
+    The loss must fall by sqrt(2 log n) standard deviations, which is about what the luckiest of n
+    tasks gets by chance. And if tasks' levels are only as sure as their runs make them, the error
+    itself must still fall, in all but one case in 2(n - 1).
     """
-    old, new = before.mean(before.loss), after.mean(after.loss)
+    judged, random = ~np.isnan(before.errors() + after.errors()), np.random.default_rng(0)
     # The rows differ only if just one of the two is the kernel rule, which has its own surrogates.
-    paired = np.array_equal(before.task, after.task)
-    both = before.mean(before.loss * after.loss) if paired else old * new
-    squares = before.mean(before.loss**2) - 2 * both + after.mean(after.loss**2)
-    variance = np.maximum(squares - (new - old) ** 2, 0) / before.rows
-    if grouped and paired:
-        changes = [before.mean(after.loss - before.loss, before.fold == x) for x in {*before.fold}]
-        by_fold = np.ma.masked_invalid(changes)
-        variance = np.maximum(variance, (by_fold.var(0, ddof=1) / by_fold.count(0)).filled(0))
+    paired, tasks = np.array_equal(before.task, after.task), max(judged.sum(), 2)
 
-    judged, random = ~np.isnan(old + new), np.random.default_rng(0)
-    counts, middle = np.array([before.rows, before.runs])[:, None, judged], (old + new)[judged] / 2
-    shape, tasks = (2, FUTURES, judged.sum()), max(judged.sum(), 2)
-    level = random.beta(counts * middle + 0.5, counts * (1 - middle) + 0.5, shape)
-    change = random.normal((new - old)[judged], np.sqrt(variance[judged]), shape)
-    gains, later = goal(level - change / 2, -1) - goal(level + change / 2, -1)
-    sure = gains.mean() > gains.std() * np.sqrt(2 * np.log(tasks))
+    def gains(old: np.ndarray, new: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Simulate each task's change, and its level, since another task may be the worst."""
+        was, now = before.mean(old), after.mean(new)
+        both = before.mean(old * new) if paired else was * now
+        squares = before.mean(old**2) - 2 * both + after.mean(new**2)
+        variance = np.maximum(squares - (now - was) ** 2, 0) / before.rows
+        if grouped and paired:  # Groups vary more than rows do, and the folds show it.
+            folds = [before.mean(new - old, before.fold == each) for each in np.unique(before.fold)]
+            by_fold = np.ma.masked_invalid(folds)
+            variance = np.maximum(variance, (by_fold.var(0, ddof=1) / by_fold.count(0)).filled(0))
+        mistakes, shape = (counts * (was + now) / 2)[judged], (FUTURES, judged.sum())
+        level = random.beta(mistakes + 0.5, counts[judged] - mistakes + 0.5, shape)
+        change = random.normal((now - was)[judged], np.sqrt(variance[judged]), shape)
+        return goal(level - change / 2, 1) - goal(level + change / 2, 1)
+
+    in_loss = gains(before.loss, after.loss, before.rows)
+    lost = (gains(before.wrong, after.wrong, before.runs) <= 0).mean()
     counted = goal(after.errors()[judged]) < goal(before.errors()[judged])
-    return bool(counted and sure and (later < 0).mean() < 1 / (2 * tasks))
+    sure = in_loss.mean() > in_loss.std() * np.sqrt(2 * np.log(tasks))
+    return bool(counted and sure and lost < 0.5 / (tasks - 1))

@@ -5,10 +5,14 @@ import copy
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import approx_fprime
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
+import jaxcl
 from jaxcl import ContinualClassifier
+from jaxcl._core import empirical
 from jaxcl.rules.registry import FAMILIES
+from jaxcl.selection.weighting import Descent
 from tests.estimators.samples import blobs
 
 every_rule = pytest.mark.parametrize("rule", FAMILIES)
@@ -109,6 +113,66 @@ def test_tuning_helps_the_worst_task_and_reports_errors_over_all_classes(rule):
     assert_allclose(list(reported.values()), after, atol=0.04)
 
 
+def test_the_report_holds_the_test_errors_and_lasts_until_the_model_learns(tmp_path):
+    model = ContinualClassifier("discriminant").fit(*unequal(8000))
+    before, returned = task_errors(model), model.tune_task_weights("worst")
+    report = model.tuning_
+    assert report["taken"].all()
+    assert report["after"].to_dict() == returned
+    for name, errors in {"before": before, "after": task_errors(model)}.items():
+        assert (report[f"{name}_low"] < errors).all()
+        assert (errors < report[f"{name}_high"]).all()
+    assert report["after_high"][1] < before[1]
+    jaxcl.save(model, tmp_path / "model")
+    assert not hasattr(jaxcl.load(tmp_path / "model"), "tuning_")
+    assert not hasattr(model.partial_fit(X, Y, task=TASK), "tuning_")
+
+
+def test_weights_that_are_good_already_stay():
+    model = ContinualClassifier("discriminant", task_weights={1: 8}).fit(*unequal(8000))
+    returned = model.tune_task_weights("worst")
+    assert model.task_weights == {0: 1, 1: 8}
+    assert not model.tuning_["taken"].any()
+    assert model.tuning_["before"].to_dict() == returned
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_weights_that_only_fit_the_noise_are_refused(held_out, monkeypatch):
+    monkeypatch.setattr(empirical, "WEIGHT_PULL", 0)  # Let them overfit all they can.
+    changes = []
+    for seed, goal in enumerate(["mean", "worst"] * 2):
+        model = ContinualClassifier("discriminant").fit(*blobs(240, seed, tasks=12, shift=0))
+        other = ContinualClassifier().fit(*blobs(90, 9 + seed, shift=0)) if held_out else None
+        model.tune_task_weights(goal, held_out=other)
+        assert set(model.task_weights.values()) == {1}
+        changes.append((model.tuning_["after"] - model.tuning_["before"]).mean())
+    assert np.mean(changes) > 0  # On the rows that they descended on, they would seem to help.
+
+
+def test_the_default_rule_gains_where_a_small_tasks_columns_are_shuffled():
+    def shuffled(X, y, task):
+        return np.where(task[:, None], X[:, ::-1], X), y, task
+
+    X, y, _ = blobs(2200, classes=5, shift=0)
+    model = ContinualClassifier().fit(*shuffled(X, y, 1 * (np.arange(len(y)) < 200)))
+    X, y, task = shuffled(*blobs(10_000, 1, classes=5, shift=0))
+    before = max(1 - model.score(X[task == each], y[task == each]) for each in (0, 1))
+    model.tune_task_weights("worst")
+    assert max(1 - model.score(X[task == x], y[task == x]) for x in (0, 1)) < 0.9 * before
+
+
+@pytest.mark.parametrize("held_out", [False, True])
+def test_the_proxys_slopes_are_those_of_its_errors(held_out, monkeypatch):
+    descents = []
+    monkeypatch.setattr(Descent, "run", lambda self, start, *_: descents.append(self) or start)
+    model = ContinualClassifier("discriminant").fit(*blobs(tasks=4))
+    model.tune_task_weights("mean", held_out=fitted() if held_out else None)
+    proxy, seen, weights = descents[0].proxy, descents[0].seen, np.array([0.3, 1, 2, 0.7])
+    errors, back = proxy.errors(weights, seen, held_out)
+    expected = approx_fprime(weights, lambda x: proxy.errors(x, seen, held_out)[0], 1e-7)
+    assert_allclose([back(each) for each in np.eye(len(errors))], expected, atol=1e-6)
+
+
 def test_caps_are_met_or_refused():
     model = ContinualClassifier("discriminant").fit(*unequal(8000))
     free = model.tune_task_weights("mean")
@@ -151,6 +215,8 @@ def test_oscl_keeps_its_errors_over_pairs():
     pairs, classes = (model.trade_off(0, 1, [0.5], errors=x)[0] for x in ("pairs", "classes"))
     assert_array_equal(model.trade_off(0, 1, [0.5])[0], pairs)
     assert (pairs < 0.75 * classes).all()
+    model.set_params(task_weights={0: 1}).tune_task_weights()
+    assert_allclose(model.tuning_["before"], pairs, atol=0.015)
 
 
 def test_a_few_trusted_rows_find_the_tasks_that_do_harm():
@@ -200,6 +266,7 @@ REFUSALS = {
     "task in caps: 5": lambda: fitted().tune_task_weights(caps={5: 0.1}),
     "class in held_out: 3": lambda: fitted().tune_task_weights(held_out=fitted().fit(X, Y + 1)),
     "too few rows": lambda: fitted().fit(X[:8], Y[:8], TASK[:8]).tune_task_weights(),
+    "in several folds": lambda: fitted().tune_task_weights(held_out=fitted(folds=1)),
     "two tasks": lambda: fitted().trade_off(0, 0, [0.5]),
     "shares must": lambda: fitted().trade_off(0, 1, [1.5]),
 }

@@ -64,9 +64,9 @@ class Measurement:
         cells, owner = np.bincount(moments.cell, moments.counts), moments.codes // moments.classes
         order = part.argsort(kind="stable")  # However the turns went, rows then match in pairs.
         by_row = (each[order] for each in (task, first.folds.fold[part], weight, 1.0 * wrong, loss))
-        found = Measurement(*by_row, *(np.bincount(owner, x) for x in (cells, cells**0.5)), excess)
-        excess[0] -= 0 if pairs else found.mean(found.wrong)
-        return found
+        found = Measurement(*(*by_row, *(np.bincount(owner, cells**x) for x in (1, 0.5)), excess))
+        counted = 0 if pairs else found.mean(found.wrong)
+        return replace(found, excess=np.array([excess[0] - counted, excess[1]]))
 
     def mean(self, values: np.ndarray, rows: np.ndarray | bool = True) -> np.ndarray:
         """Return each task's mean of some rows' values, or NaN if it has none of those rows."""
@@ -82,9 +82,7 @@ class Measurement:
     def intervals(self) -> np.ndarray:
         """Return each task's error, and the two ends of its 90% interval: (tasks, 3)."""
         figures = zip(self.errors(), self.runs, self.excess[1], strict=True)
-        ends = [
-            interval(x, runs, np.zeros(0), more) if x >= 0 else (x, x) for x, runs, more in figures
-        ]
+        ends = [interval(x, n, np.zeros(0), more) if x >= 0 else (x, x) for x, n, more in figures]
         return np.c_[self.errors(), ends]
 
     def overshoots(self, earlier: "Measurement") -> bool:

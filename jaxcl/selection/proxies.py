@@ -53,8 +53,9 @@ class Proxy:
 
         count, share = max(ROWS_A_TASK * judged.tasks, LEAST_ROWS), share[rows.part]
         drawn = np.array([evenly(rows.weight * (share == x), count) for x in np.unique(share)])
-        self.X, self.task = _with_ones(rows.X @ basis)[drawn], judged.task[rows.part[drawn]]
-        self.truth = judged.label[rows.part[drawn], None] == np.arange(self.classes)
+        part = rows.part[drawn]
+        self.X, self.task = np.c_[rows.X @ basis, np.ones(len(share))][drawn], judged.task[part]
+        self.truth = judged.label[part, None] == np.arange(self.classes)
         allowed = np.tile(moments.by_class.weights > 0, (len(share), 1))
         for _, own, own_classes in splits.by_task(rows.part) if splits.known else ():
             allowed[own] &= own_classes
@@ -121,10 +122,10 @@ def _squared(scores: np.ndarray, truth: np.ndarray) -> Traced:
 def _mistakes(scores: np.ndarray, truth: np.ndarray, rivals: np.ndarray) -> Traced:
     """Say how nearly wrong each row is, as `rules.errors.smooth_mistakes` does in JAX."""
     best = np.where(rivals, scores, -np.inf).argmax(-1)[..., None] == np.arange(truth.shape[-1])
-    signs = (1.0 * truth - best) * (contested := rivals.any(-1))[..., None]
+    signs = (1.0 * truth - best) * rivals.any(-1, keepdims=True)
     margins = np.einsum("...c,...c->...", signs, scores)
     spread, smoothing = margins.std() + TINY, empirical.PROXY_SMOOTHING
-    wrong = contested * scipy.special.expit(-margins / spread / smoothing)
+    wrong = rivals.any(-1) * scipy.special.expit(-margins / spread / smoothing)
 
     def back(slopes: np.ndarray) -> np.ndarray:
         slopes = -slopes * wrong * (1 - wrong) / spread / smoothing
@@ -134,15 +135,11 @@ def _mistakes(scores: np.ndarray, truth: np.ndarray, rivals: np.ndarray) -> Trac
     return wrong, back
 
 
-def _with_ones(rows: np.ndarray) -> np.ndarray:
-    return np.c_[rows, np.ones(len(rows))]
-
-
 def _sums(moments: Moments, basis: np.ndarray, share: np.ndarray) -> np.ndarray:
     """Return a proxy's `sums` of `rows @ basis`, given each part's share."""
     assert isinstance(moments.scatters, Ragged)
-    own_units, means = moments.scatters.gain[:, None] * basis, _with_ones(moments.means @ basis)
-    scatters = [each.projected(own_units) for each in moments.scatters.scatters]
+    means, gain = np.c_[moments.means @ basis, np.ones(len(share))], moments.scatters.gain[:, None]
+    scatters = [each.projected(gain * basis) for each in moments.scatters.scatters]
     # Parts that share a scatter each get their portion of it.
     spare = segment_sum(moments.spare, moments.group, len(scatters))
     portions = divide(moments.multipliers, spare)[moments.group] * moments.spare

@@ -50,11 +50,13 @@ class Search(abc.ABC):
         view: The statistics, with their columns centred and scaled.
         folds: The view's folds, weighted as the rule learns them.
         present: Whether each class can be predicted.
+        class_weights: What the rule multiplies each class's prior by, if anything.
     """
 
     view: View
     folds: Folds
     present: np.ndarray
+    class_weights: np.ndarray | None
     modelled: type[Trial] = Modelled  # the kind of trial that judges this rule on surrogates
 
     def __init__(self, statistics: Statistics, request: Request) -> None:
@@ -69,10 +71,6 @@ class Search(abc.ABC):
     @abc.abstractmethod
     def fit(self, settings: Settings, moments: Moments) -> Callable[[int | None], Scorer]:
         """Fit to some folds, and return a function that gives the scorer for a task, or None."""
-
-    @abc.abstractmethod
-    def proxy_emphasis(self) -> np.ndarray | None:
-        """Return each part's factor in a discriminant that stands in for the rule in tuning."""
 
     def choose_known(self, choice: Choice) -> KnownTask:
         """Calibrate the chosen rule again, for rows whose task is known."""
@@ -290,10 +288,6 @@ class MomentSearch(Search):
         if splits.judged.kept is None:
             return self.trial(splits, _with_baselines([choice]))
         return self.trial(splits, [choice.settings], fine=True)
-
-    def proxy_emphasis(self) -> np.ndarray | None:
-        """Keep the class weights."""
-        return None if self.class_weights is None else self.class_weights[self.folds.natural.label]
 
     def _can_judge_mixtures(self) -> bool:
         """A 0-or-1 feature's variance only repeats its mean, but on surrogates it seems useful."""

@@ -57,11 +57,11 @@ class VoteSearch(search.Search):
         self.grid = Grid(self.view, request.memory, self.options["contrasts"] == "one-vs-one")
         self._check_size()
         self._slots = bucket(statistics.tasks, 16)  # Weights are padded, to compile less often.
-        self._by_class = weights = self._class_weights(totals)
+        self.class_weights = weights = self._class_weights(totals)
         self.present = totals > 0 if weights is None else totals * weights > 0
         if request.balanced and self.options["priors"] == "equal":
-            self._by_class = None  # Equal priors are balanced already.
-        if self._by_class is not None:
+            self.class_weights = None  # Equal priors are balanced already.
+        if self.class_weights is not None:
             self.options["placement"] = "optimal"  # No other threshold heeds the priors.
 
     def choose(self) -> Choice:
@@ -97,13 +97,6 @@ class VoteSearch(search.Search):
             rows = replace(rows, X=centres + spreads * (rows.X - centres))
         return super().score(among, splits, moments, rows)
 
-    def proxy_emphasis(self) -> np.ndarray:
-        """OSCL weights a task's error, however many rows the task has."""
-        moments = self.folds.natural
-        totals = np.bincount(moments.task, moments.weights)[moments.task]
-        by_task = totals.min() / totals if self.request.rule == "oscl" else np.ones(len(totals))
-        return by_task if self._by_class is None else by_task * self._by_class[moments.label]
-
     @functools.cached_property
     def whole(self) -> oscl.Problem:
         """The problem that all folds pose."""
@@ -118,8 +111,8 @@ class VoteSearch(search.Search):
             options["correction"] = "halves" if half else "trace"
         problem = oscl.problem(grid.cells(moments), half=half, **options)
         emphasis, (layers, slots) = problem.emphasis, grid.owner.shape
-        if self._by_class is not None:
-            by_class = np.pad(self._by_class, (0, slots - moments.classes))
+        if self.class_weights is not None:
+            by_class = np.pad(self.class_weights, (0, slots - moments.classes))
             by_cell = jnp.asarray(np.tile(by_class, (layers, 1)), jnp.float32)
             emphasis = by_cell if emphasis is None else emphasis * by_cell
         return replace(problem, owner=jnp.asarray(grid.owner), tasks=self._slots, emphasis=emphasis)

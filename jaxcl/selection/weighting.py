@@ -59,8 +59,7 @@ class Judge:
         before = after = self._measure([search], choices)
         if self.statistics.tasks == 1 or np.isnan(before.errors()).all():
             return None, before, after
-        trained = replace(Folds.of(self._view), emphasis=search.proxy_emphasis())
-        splits = replace(self._splits(search), trained=trained, judged=self._judged)
+        splits = replace(self._splits(search), trained=self._learned(search), judged=self._judged)
         proxy = Proxy(choices[0].baseline or choices[0].settings, splits, self._rows, share)
         present = np.array(self.request.task_weights or [1] * self.statistics.tasks)
         weights = np.tile(present / present.mean(), (share.max() + 2, 1))
@@ -134,6 +133,13 @@ class Judge:
             found.append((first.joined(others), choice, served))
         return Measurement.of(found, self.pairs)
 
+    def _learned(self, search: Search) -> Folds:
+        """Weight the model's rows as the rule does, but for the task weights."""
+        # OSCL weights a task's error, however many rows the task has.
+        folds = _evened(self._view) if self.request.rule == "oscl" else Folds.of(self._view)
+        by_class = 1 if search.class_weights is None else search.class_weights[folds.natural.label]
+        return replace(folds, natural=folds.whole, emphasis=by_class * np.ones(len(folds.fold)))
+
     def _keeps_all_classes(self, weights: np.ndarray) -> bool:
         label, task = self.statistics.label, self.statistics.task
         return len(np.unique(label[weights[task] > 0])) == len(np.unique(label))
@@ -158,10 +164,7 @@ class Judge:
         return [replace(each, spread=1.0) for each in choices] if self.held_out else choices
 
     def _judged_in(self, view: View) -> Folds:
-        """Give every judged task the same total weight, and so as many surrogates as any other."""
-        judged = Folds.of(self.held_out.beside(view) if self.held_out else view)
-        totals = np.bincount(judged.natural.task, judged.natural.weights)
-        return replace(judged, emphasis=(totals.min() / totals)[judged.natural.task])
+        return _evened(self.held_out.beside(view) if self.held_out else view)
 
     def _splits(self, search: Search) -> Splits:
         splits = search.splits(self._judged_in(search.view), known=self.known)
@@ -176,6 +179,12 @@ class Judge:
         cells = other and search.grid.cells(other, tasks=self.told)
         how = {"held_out": cells, "threshold": "task" if self.known else "shared"}
         return np.asarray(oscl.trade_off(search.whole, shares, first, second, **how).errors)
+
+
+def _evened(view: View) -> Folds:
+    """Give every task the same total weight, and so as many surrogates as any other."""
+    totals = np.bincount(view.moments.task, view.moments.weights)
+    return replace(Folds.of(view), emphasis=(totals.min() / totals)[view.moments.task])
 
 
 def _by_settings(choices: Sequence[Choice]) -> list[tuple[Choice, np.ndarray]]:

@@ -139,14 +139,15 @@ def test_weights_that_are_good_already_stay():
 @pytest.mark.parametrize("held_out", [False, True])
 def test_weights_that_only_fit_the_noise_are_refused(held_out, monkeypatch):
     monkeypatch.setattr(empirical, "WEIGHT_PULL", 0)  # Let them overfit all they can.
-    changes = []
+    reports = []
     for seed, goal in enumerate(["mean", "worst"] * 2):
         model = ContinualClassifier("discriminant").fit(*blobs(240, seed, tasks=12, shift=0))
         other = ContinualClassifier().fit(*blobs(90, 9 + seed, shift=0)) if held_out else None
         model.tune_task_weights(goal, held_out=other)
-        assert set(model.task_weights.values()) == {1}
-        changes.append((model.tuning_["after"] - model.tuning_["before"]).mean())
-    assert np.mean(changes) > 0  # On the rows that they descended on, they would seem to help.
+        reports.append(model.tuning_.mean())
+    found = sum(reports) / len(reports)
+    assert found["taken"] <= 0.25  # With two judged tasks, about one in eight passes by chance.
+    assert found["after"] > found["before"]  # On their own rows, they would seem to help.
 
 
 def test_the_default_rule_gains_where_a_small_tasks_columns_are_shuffled():

@@ -136,18 +136,15 @@ def test_weights_that_are_good_already_stay():
     assert model.tuning_["before"].to_dict() == returned
 
 
-@pytest.mark.parametrize("held_out", [False, True])
-def test_weights_that_only_fit_the_noise_are_refused(held_out, monkeypatch):
+def test_weights_that_only_fit_the_noise_are_refused(monkeypatch):
     monkeypatch.setattr(empirical, "WEIGHT_PULL", 0)  # Let them overfit all they can.
-    reports = []
+    changes = []
     for seed, goal in enumerate(["mean", "worst"] * 2):
         model = ContinualClassifier("discriminant").fit(*blobs(240, seed, tasks=12, shift=0))
-        other = ContinualClassifier().fit(*blobs(90, 9 + seed, shift=0)) if held_out else None
-        model.tune_task_weights(goal, held_out=other)
-        reports.append(model.tuning_.mean())
-    found = sum(reports) / len(reports)
-    assert found["taken"] <= 0.25  # With two judged tasks, about one in eight passes by chance.
-    assert found["after"] > found["before"]  # On their own rows, they would seem to help.
+        model.tune_task_weights(goal)
+        assert set(model.task_weights.values()) == {1}
+        changes.append(model.tuning_["after"] - model.tuning_["before"])
+    assert np.mean(changes) > 0  # On the rows that they descended on, they would seem to help.
 
 
 def test_the_default_rule_gains_where_a_small_tasks_columns_are_shuffled():
@@ -163,7 +160,7 @@ def test_the_default_rule_gains_where_a_small_tasks_columns_are_shuffled():
 
 
 @pytest.mark.parametrize("held_out", [False, True])
-def test_the_proxys_slopes_are_those_of_its_errors(held_out, monkeypatch):
+def test_a_descent_has_true_slopes_and_does_not_see_the_share_that_judges_it(held_out, monkeypatch):
     descents = []
     monkeypatch.setattr(Descent, "run", lambda self, start, *_: descents.append(self) or start)
     model = ContinualClassifier("discriminant").fit(*blobs(tasks=4))
@@ -172,6 +169,10 @@ def test_the_proxys_slopes_are_those_of_its_errors(held_out, monkeypatch):
     errors, back = proxy.errors(weights, seen, held_out)
     expected = approx_fprime(weights, lambda x: proxy.errors(x, seen, held_out)[0], 1e-7)
     assert_allclose([back(each) for each in np.eye(len(errors))], expected, atol=1e-6)
+    assert [each.seen.sum() for each in descents] == [10, 9, 8, 7, 6, 10]
+    proxy.X[0] += 1
+    proxy.sums[:, 0] *= 1 if held_out else 2
+    assert_allclose(proxy.errors(weights, seen, held_out)[0], errors)
 
 
 def test_caps_are_met_or_refused():

@@ -32,9 +32,8 @@ colours = np.random.default_rng(0).normal([TYPICAL[name] for name in names], 35)
 shipped = jaxcl.ContinualClassifier("discriminant").fit(colours, names)
 jaxcl.export(shipped, here / "shipped.onnx")
 
-# With no people to learn the settings from, `fit` only sets the scales. A larger `relevance` keeps
-# a correction to nearer colours.
-users = jaxcl.PersonalizedClassifier(shipped.classes_, settings={"relevance": 2.5}).fit(colours)
+# With no people to learn the settings from, `fit` only sets the scales.
+users = jaxcl.PersonalizedClassifier(shipped.classes_).fit(colours)
 jaxcl.export(users, here / "step.onnx", learn=True)
 
 # onnxruntime-web cannot read a file's metadata.

@@ -71,7 +71,8 @@ class Graph:
         names = [self.name(each) for each in operands]
         if (key := (operator, *names, repr(attributes))) not in self._names:
             name = self._names[key] = f"v{len(self._names)}"
-            self.nodes.append(helper.make_node(operator, names, [name], **attributes))
+            # onnxruntime 1.20 refuses some graphs whose nodes have no names.
+            self.nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return Value(self._names[key], None if shape is None else tuple(shape))
 
     def name(self, x: Any) -> str:

@@ -46,12 +46,10 @@ def network(model: Any, task: Any = None) -> Network:
     inputs = FileInputs(learned, learned.usual, rule.centre, spread, extremes, spellings)
 
     def logits(cells: Array) -> Array:
-        X = inputs.features(cells, centre := rule.centre[: inputs.width])
+        X = inputs.features(cells, rule.centre[: inputs.width])
         if rule.projection is not None:  # Random features are made from rows that are not centred.
-            raw, random = (
-                inputs.features(cells, 0 * centre),
-                np.arange(len(centre), len(rule.centre)),
-            )
+            raw = inputs.features(cells, np.zeros(inputs.width))
+            random = np.arange(inputs.width, len(rule.centre))
             features = with_random_features(raw, rule.projection)
             X = jnp.hstack([X, features[:, random] - rule.centre[random]])
         # The centre and the random features are done, so the rest of the rule must skip them.

@@ -15,9 +15,8 @@ from jaxcl.ensemble import contrasts
 def network(model: Any, user: Any = None) -> Network:
     """Return what `predict_proba` computes for this user."""
     state, classes, graph = model.state_, model.classes_.tolist(), Graph()
-    weights = np.c_[model.weights(user), model.bias(user)][
-        :, : state.kind.experts + state.kind.signed
-    ]
+    weights, kind = model.weights(user), state.kind
+    weights = np.c_[weights, model.bias(user)] if kind.signed else weights
     experts = list(getattr(model, "feature_names_in_", range(model.n_features_in_)))
     choices = f"its class's position or -1; or else for each, {len(classes)} probabilities"
     X = graph.input("X", np.float32, (ROWS, "votes"), f"for each of {listing(experts)}, {choices}")
@@ -27,17 +26,14 @@ def network(model: Any, user: Any = None) -> Network:
             return jnp.zeros_like(votes[:, 0])
         shares = jnp.where(jnp.isnan(votes), 0, votes)
         shares /= jnp.maximum(shares.sum(2, keepdims=True), 1)
-        shares = shares * (width > 1) + (
-            votes == jnp.where(width > 1, np.nan, np.arange(len(classes)))
-        )
+        chosen = votes == jnp.where(width == 1, np.arange(len(classes)), np.nan)
         signs = state.contrasts.signs
-        outputs = contrasts.outputs(shares, signs, state.kind.signed)
-        return contrasts.logits(state.kind.odds(outputs, weights), contrasts.membership(signs))
+        outputs = contrasts.outputs(shares * (width > 1) + chosen, signs, kind.signed)
+        return contrasts.logits(kind.odds(outputs, weights), contrasts.membership(signs))
 
     # The width of X shows whether an expert gives one class's position, or all the probabilities.
-    width = graph.op(
-        "Div", graph.op("Gather", graph.op("Shape", X), [1]), [len(experts)], shape=[1]
-    )
+    columns = graph.op("Gather", graph.op("Shape", X), [1])
+    width = graph.op("Div", columns, [len(experts)], shape=[1])
     # This is the shape (rows, experts, width). Were it made by Concat, onnxruntime would rewrite it
     # into a form that fails when there are no rows.
     shape = graph.op("Add", graph.op("Mul", width, [0, 0, 1]), [0, len(experts), 0])

@@ -21,29 +21,26 @@ def network(model: Any, user: Any = None, learn: bool = False) -> Network:
     people, graph, rows = model.state_, Graph(), 1 if learn else ROWS
     [name], _ = ids.encode_owners(ids.plain(user, "user"), "user", 1, people.members.examples())
     state, classes = people.learner(name)
-    spare = spare_classes(
-        classes, learn * (state.classes + state.settings.new_classes - len(classes))
-    )
-    columns, used = (
-        list(people.columns.names or range(state.features)),
-        np.arange(len(classes + spare)),
-    )
+    room = state.classes + state.settings.new_classes - len(classes)
+    spare = spare_classes(classes, room if learn else 0)
+    columns = list(people.columns.names or range(state.features))
     X = graph.input("X", np.float32, (rows, state.features), ids.listing(columns))
     meaning = f"the shipped model's probabilities of {ids.listing(classes[: state.classes])}"
     row = X, graph.input("shipped", np.float32, (rows, state.classes), meaning)
-    network = Network(graph, classes, {"numeric_columns": columns})
-    if not learn:
-        return network.predicting(
-            lambda *row: jnp.log(corrections.predict(state, *row))[:, used], *row
-        )
+    network, used = Network(graph, classes, {"numeric_columns": columns}), len(classes + spare)
+
+    def logits(X: Array, shipped: Array) -> Array:
+        return jnp.log(corrections.predict(state, X, shipped))[:, np.arange(used)]
 
     def step(changing: Any, y: Array, X: Array, shipped: Array) -> tuple[Any, Array, Array]:
         before = replace(changing, settings=state.settings, status=state.status)
         after, info = corrections.step(before, X[0], shipped[0], y[0])
         is_sound = (shipped >= 0).all() & (abs(shipped.sum() - 1) <= ROUNDING)
         is_sound &= (abs(X) <= LARGEST_VALUE).all()
-        return _changing(after), jnp.log(info.probabilities[None, used]), is_sound
+        return _changing(after), jnp.log(info.probabilities[None, :used]), is_sound
 
+    if not learn:
+        return network.predicting(logits, *row)
     return with_learning(network, spare, _changing(state), state.settings, step, *row)
 
 

@@ -70,8 +70,9 @@ def broadcast(x: Any, equation: Equation, axes: Sequence[int]) -> Any:
     return reshape(x, [lengths.get(axis, 1) for axis in range(len(shape_of(equation)))])
 
 
-def _resized(x: Any, axis: int, length: Any) -> tuple[Any, ...]:
-    return *x.shape[:axis], length, *x.shape[axis + 1 :]
+def _reshape(graph: Graph, equation: Equation, x: Any) -> Any:
+    require(equation.params["dimensions"] is None, "reshape that also transposes")
+    return reshape(x, shape_of(equation))
 
 
 def _iota(graph: Graph, equation: Equation) -> Any:
@@ -105,7 +106,8 @@ def _dynamic_slice(graph: Graph, lengths: Any, x: Any, starts: Any) -> Any:
         if length != x.shape[axis]:
             start = graph.op("Clip", start, np.int32(0), np.int32(x.shape[axis] - length))
             taken = graph.op("Add", start, np.arange(length, dtype=np.int32))
-            x = graph.op("Gather", x, taken, axis=axis, shape=_resized(x, axis, length))
+            shape = *lengths[: axis + 1], *x.shape[axis + 1 :]
+            x = graph.op("Gather", x, taken, axis=axis, shape=shape)
     return x
 
 
@@ -155,10 +157,8 @@ def _scatter(graph: Graph, equation: Equation, x: Any, indices: Any, values: Any
     [own], [places] = {*range(len(values.shape))} - {*window}, indices.T
     members = np.full((x.shape[axis], ranks(places).max() + 1), len(places), np.int32)
     members[places, ranks(places)] = np.arange(len(places))
-    values, pads = (
-        graph.transpose(values, [own, *window]),
-        [0] * len(x.shape) + [1] + [0] * len(window),
-    )
+    values = graph.transpose(values, [own, *window])
+    pads = [0] * len(x.shape) + [1] + [0] * len(window)
     padded = graph.op("Pad", values, pads, np.float32(0 if is_added else -np.inf))
     side_by_side = graph.op("Gather", padded, members, shape=[*members.shape, *values.shape[1:]])
     reduced = _reduced(graph, "Sum" if is_added else "Max", side_by_side, [1])
@@ -208,12 +208,13 @@ def _of_one(graph: Graph, equation: Equation, *operands: Any) -> Any:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(["reshape", "squeeze"], lambda graph, eq, x: reshape(x, shape_of(eq))),
     **dict.fromkeys(["concatenate", "stack"], _concatenate),
     **dict.fromkeys(["scatter-add", "scatter-max"], _scatter),
     **dict.fromkeys(["argmax", "argmin"], _position),
     **dict.fromkeys(["sort", "cumsum"], _of_one),
     **{f"reduce_{kind}": _reduce for kind in REDUCTIONS},
+    "reshape": _reshape,
+    "squeeze": lambda graph, eq, x: reshape(x, shape_of(eq)),
     "transpose": lambda graph, eq, x: graph.transpose(x, eq.params["permutation"]),
     "platform_index": lambda graph, eq: eq.params["platforms"].index(None),  # the default's
     "dynamic_slice": lambda graph, eq, x, *starts: _dynamic_slice(graph, shape_of(eq), x, starts),

@@ -80,9 +80,8 @@ class FileInputs:
         self.origin[far] = centre[far]
         self.kind = np.float64 if far else np.float32
         if self.floats:
-            self.X = self.graph.input(
-                "X", self.kind, (rows, len(self.floats)), ", then ".join(meaning)
-            )
+            shape = rows, len(self.floats)
+            self.X = self.graph.input("X", self.kind, shape, ", then ".join(meaning))
         if self.categories:
             shape = rows, len(self.categories)
             self.words = self.graph.input("categories", object, shape, self._list(self.categories))

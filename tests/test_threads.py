@@ -67,7 +67,7 @@ def test_threads_give_the_same_answers(monkeypatch):
     pools = []
     monkeypatch.setattr(hosting, "WIDE", 1)
     monkeypatch.setattr(
-        hosting, "ThreadPoolExecutor", lambda size: pools.append(size) or ThreadPoolExecutor(size)
+        hosting, "ThreadPoolExecutor", lambda *x: pools.append(x[0]) or ThreadPoolExecutor(*x)
     )
 
     def answers():
@@ -88,6 +88,16 @@ def test_narrow_or_huge_work_stays_in_the_callers_thread():
     for features, stays in [(10, True), (1000, False), (10**5, True)]:
         threads = run(lambda _: threading.get_ident(), range(4), features)
         assert (set(threads) == {threading.get_ident()}) == stays
+
+
+def test_many_cores_do_not_multiply_the_working_arrays(monkeypatch):
+    pools = []
+    monkeypatch.setattr(
+        hosting, "ThreadPoolExecutor", lambda *x: pools.append(x[0]) or ThreadPoolExecutor(*x)
+    )
+    allow(12)
+    one_blas_thread(in_parallel)(abs, range(99))
+    assert pools == [8]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -127,14 +137,31 @@ def test_ctrl_c_leaves_the_users_setting():
     assert line > 10
 
 
-@pytest.mark.parametrize(("dtype", "order"), list(itertools.product("fd", "CF")))
-def test_lapack_without_the_lock_equals_scipys(dtype, order):
-    covariance = np.array(np.cov(X.T), dtype, order=order)
-    factor, rows = arrays.cholesky(covariance), X[:9:2].astype(np.float32)
-    assert_allclose(factor, scipy.linalg.cholesky(np.cov(X.T), lower=True), atol=1e-5)
+def test_no_threads_are_added_to_those_that_blas_keeps():
+    """While one thread holds a limit, threadpoolctl may not let another lower it."""
+
+    def work():
+        threads = in_parallel(lambda _: threading.get_ident(), range(4))
+        return counts() == {1} or set(threads) == {threading.get_ident()}
+
+    with BLAS.limit(limits=2), ThreadPoolExecutor(1) as pool:
+        assert pool.submit(one_blas_thread(work)).result()
+        assert counts() == {2}
+
+
+@pytest.mark.parametrize(("dtype", "size"), list(itertools.product("fd", [1, 6, 128, 129, 300])))
+def test_factors_and_solves_by_blocks_equal_scipys(dtype, size, monkeypatch):
+    monkeypatch.setattr(arrays, "LARGE_PRODUCT", 1)
+    rows = np.random.default_rng(1).normal(size=(3 * size, size))
+    covariance = (rows.T @ rows / len(rows)).astype(dtype)
+    factor, rows = one_blas_thread(arrays.cholesky)(covariance), rows[:9:2].astype(np.float32)
+    assert_allclose(factor, scipy.linalg.cholesky(covariance, lower=True), atol=2e-5, strict=True)
     for transposed in (False, True):
         expected = scipy.linalg.solve_triangular(factor, rows.T, int(transposed), lower=True).T
-        found = arrays.solve_lower(np.array(factor, order=order), rows, transposed=transposed)
+        found = arrays.solve_lower(factor, rows, transposed=transposed)
         assert_allclose(found, expected, atol=1e-5, strict=True)
-    assert arrays.solve_lower(factor, rows[:0]).shape == (0, 6)
-    assert np.isnan(arrays.cholesky(np.array([[1, 9], [9, 1]], dtype))).all()
+    [inverse] = one_blas_thread(arrays.invert_lower)(factor[None])
+    assert_allclose(inverse @ factor, np.eye(size, dtype=dtype), atol=1e-5, strict=True)
+    assert arrays.solve_lower(factor, rows[:0]).shape == (0, size)
+    covariance[-1, 0] = covariance[0, -1] = 99
+    assert np.isnan(arrays.cholesky(covariance)).all() == (size > 1)

@@ -13,11 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 import scipy  # Its submodules load on first use, so a saved model answers without them.
 
-from jaxcl._core import codes, lapack, operations
+from jaxcl._core import codes, operations
+from jaxcl._core.hosting import in_parallel, one_blas_thread
 
 Tensor = Any  # a NumPy or a JAX array
 
 JITTER_TRIES = 6  # A Cholesky factor that fails is tried again with ten times the jitter.
+# SciPy's factors and solves keep other threads waiting for Python's lock, and `@` does not. So
+# SciPy gets only blocks of this size on the diagonal, and the rest is done by products.
+BLOCK = 128
+LARGE_PRODUCT = 2**27  # multiplications. Fewer would not repay starting threads.
 
 
 def namespace(*arrays: Any) -> Any:
@@ -32,6 +37,14 @@ def namespace(*arrays: Any) -> Any:
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Return the matrix product, in full precision on every device."""
     return a @ b if namespace(a, b) is np else operations.matmul(a, b)
+
+
+def large_matmul(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Multiply two NumPy matrices. If they are large, threads share the rows of `a`."""
+    if a.size * b.shape[1] < LARGE_PRODUCT:
+        return a @ b
+    pieces = np.array_split(a, -(-len(a) // (2 * BLOCK)))
+    return np.vstack(in_parallel(lambda rows: rows @ b, pieces, alone=0))
 
 
 def divide(a: Tensor, b: Tensor) -> Tensor:
@@ -121,10 +134,26 @@ def cholesky(covariances: Tensor) -> Tensor:
     if covariances.ndim > 2:
         return np.stack([cholesky(each) for each in covariances])
     for power in range(JITTER_TRIES):
-        factor, size = add_diagonal(covariances, jitter * 10**power).T, len(covariances)
-        if lapack.call("potrf", b"L", size, factor, size):
-            return np.triu(factor.T).T
+        factor = add_diagonal(covariances, jitter * 10**power)
+        if _factorise_in_place(factor):
+            return factor
     return factor * np.nan
+
+
+@one_blas_thread  # This may be what loads SciPy's BLAS, after an outer call set the limit.
+def _factorise_in_place(matrix: np.ndarray) -> bool:
+    """Turn a symmetric matrix into its lower Cholesky factor. Return whether it has one."""
+    factorise = scipy.linalg.get_lapack_funcs("potrf", [matrix])
+    solve = scipy.linalg.get_blas_funcs("trsm", [matrix])
+    for start in range(0, len(matrix), BLOCK):
+        block, below = slice(start, start + BLOCK), slice(start + BLOCK, None)
+        left = matrix[start:, block] - large_matmul(matrix[start:, :start], matrix[block, :start].T)
+        corner, failed = factorise(left[:BLOCK].T, lower=True)
+        if failed:
+            return False
+        matrix[block, block], matrix[block, below] = corner, 0
+        matrix[below, block] = solve(1, corner, left[BLOCK:].T, lower=True, overwrite_b=True).T
+    return True
 
 
 @jax.custom_jvp
@@ -153,25 +182,36 @@ def _retried_cholesky_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
 
 def solve_lower(factor: Tensor, rows: Tensor, *, transposed: bool = False) -> Tensor:
     """Multiply each row (..., n) by the inverse of a lower factor (n, n), or of its transpose."""
-    columns = rows.reshape(-1, rows.shape[-1]).T
+    flat = rows.reshape(-1, rows.shape[-1])
     if namespace(factor, rows) is jnp:
-        solved: Tensor = jax.scipy.linalg.solve_triangular(factor, columns, int(transposed), True)
-    else:
-        (size, count), dtype = columns.shape, np.result_type(factor, rows)
-        factor, solved = np.asfortranarray(factor, dtype), np.array(columns, dtype, order="F")
-        assert factor.shape == (size, size)
-        how = b"L", b"T" if transposed else b"N", b"N"
-        lapack.call("trtrs", *how, size, count, factor, size, solved, size)
-    return solved.T.reshape(rows.shape)
+        columns = jax.scipy.linalg.solve_triangular(factor, flat.T, int(transposed), lower=True)
+        return columns.T.reshape(rows.shape)
+    solved = flat.astype(np.result_type(factor, rows))
+    solve, starts = scipy.linalg.get_blas_funcs("trsm", [solved]), range(0, len(factor), BLOCK)
+    for start in reversed(starts) if transposed else starts:
+        block = slice(start, start + BLOCK)
+        done, left = slice(start + BLOCK, None) if transposed else slice(start), solved[:, block]
+        if solved[:, done].size:
+            left = left - solved[:, done] @ (factor if transposed else factor.T)[done, block]
+        corner = factor[block, block]
+        solved[:, block] = solve(1, corner, left.T, lower=1, trans_a=transposed, overwrite_b=1).T
+    return solved.reshape(rows.shape)
 
 
 def invert_lower(factors: Tensor) -> Tensor:
     """Return the inverses of lower triangular factors (count, n, n)."""
+    size, dtype = factors.shape[-1], factors.dtype
     if namespace(factors) is jnp:
-        identity = jnp.eye(factors.shape[-1], dtype=factors.dtype)
-        return jax.vmap(lambda factor: solve_lower(factor, identity).T)(factors)
-    invert = scipy.linalg.get_lapack_funcs("trtri", [factors])
-    return np.stack([invert(factor, lower=True)[0] for factor in factors])
+        return jax.vmap(lambda factor: solve_lower(factor, jnp.eye(size, dtype=dtype)).T)(factors)
+    inverses = np.zeros(factors.shape, dtype)
+
+    def fill(start: int) -> None:
+        identity = np.eye(min(BLOCK, size - start), size - start, dtype=dtype)
+        for inverse, factor in zip(inverses, factors[:, start:, start:], strict=True):
+            inverse[start:, start : start + BLOCK] = solve_lower(factor, identity).T
+
+    in_parallel(fill, range(0, size, BLOCK), size, alone=0)
+    return inverses
 
 
 def eigh(matrices: Tensor) -> tuple[Tensor, Tensor]:

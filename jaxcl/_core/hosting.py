@@ -21,6 +21,7 @@ T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 WIDE = 256  # features. With fewer, threads would mostly wait for Python's lock.
+MOST_THREADS = 8  # Each holds its own working arrays, and all take turns at that lock.
 SPARE_NUMBERS = 2**26  # Each further thread copies a covariance. Together they may be this large.
 
 # For each thread that is in a call, the user's numbers of threads in the libraries that it lowered.
@@ -79,18 +80,23 @@ def one_blas_thread(function: Function) -> Function:
     return cast(Function, limited)
 
 
-def in_parallel(function: Callable[[Any], T], items: Sequence[Any], features: int) -> list[T]:
+def in_parallel(
+    function: Callable[[Any], T], items: Sequence[Any], features: int = WIDE, alone: int = 1
+) -> list[T]:
     """Call a function on each item, in as many threads as `one_blas_thread` has taken from BLAS.
 
-    The first item goes alone, so that it can work out whatever all of them share.
+    The first `alone` items go before the others, and so can work out whatever all of them share.
     """
-    allowed = min(_lowered.get(threading.get_ident(), {}).values(), default=1)
-    threads = min(allowed, len(items) - 1, 1 + SPARE_NUMBERS // features**2)
+    # threadpoolctl ignores a new setting while another thread's limit holds.
+    lowered = _lowered.get(threading.get_ident(), {}) if features >= WIDE else {}
+    allowed = min((n if blas.num_threads == 1 else 1 for blas, n in lowered.items()), default=1)
+    threads = min(allowed, MOST_THREADS, len(items) - alone, 1 + SPARE_NUMBERS // features**2)
+    is_worker = threading.current_thread().name.startswith(__name__)
     # Python starts no pool once the main thread has ended.
-    if threads < 2 or features < WIDE or not threading.main_thread().is_alive():
+    if threads < 2 or is_worker or not threading.main_thread().is_alive():
         return list(map(function, items))
-    with ThreadPoolExecutor(threads) as pool:
-        return [function(items[0]), *pool.map(one_blas_thread(function), items[1:])]
+    with ThreadPoolExecutor(threads, __name__) as pool:
+        return [*map(function, items[:alone]), *pool.map(one_blas_thread(function), items[alone:])]
 
 
 @functools.cache

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core.checks import require
-from jaxcl._core.hosting import without_mesh
+from jaxcl._core.hosting import one_blas_thread, without_mesh
 from jaxcl._core.lanes import Lane, LaneProgram, Shared
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._host.limits import FEW_BYTES, check_limit, check_memory
@@ -61,6 +61,7 @@ class Lanes:
         fits = structure == self._packer.structure and [x.shape for x in leaves] == shapes
         require(fits and not any(np.isnan(x).any() for x in leaves), "its learners are unsound")
 
+    @one_blas_thread  # On a CPU, XLA calls SciPy's LAPACK.
     def run(
         self,
         step: Step,

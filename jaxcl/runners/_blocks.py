@@ -97,21 +97,26 @@ def _cut(
 
     Each cut is along the axis that repeats the least work.
     """
-    lengths, shares = np.array(block), np.ones(len(block))  # of the cost that grows with each axis
-    if (lengths > 1).sum() > 1 and (devices > 1 or lengths.prod() > most_points):
-        for axis in np.flatnonzero(lengths > 1):
-            thin = cost((*block[:axis], 1, *block[axis + 1 :])) / cost(block)
-            shares[axis] = np.clip((1 - thin) / (1 - 1 / block[axis]), 0, 1)
-    while lengths.prod() > 1 and (devices > 1 or lengths.prod() > most_points):
+
+    def with_length(shape: Shape, axis: int, length: int) -> Shape:
+        return *shape[:axis], length, *shape[axis + 1 :]
+
+    def estimate(smaller: Shape) -> float:
+        """Guess a smaller block's share of the cost, since each call of `cost` lowers a program."""
+        share = 1.0
+        for axis in np.flatnonzero(np.less(smaller, block)):
+            of_one = np.clip(cost(with_length(block, axis, 1)) / cost(block), 1 / block[axis], 1)
+            share *= np.interp(smaller[axis], [1, block[axis]], [of_one, 1])
+        # Devices work side by side, so then one block's cost counts. Otherwise a point's does.
+        return share if devices > 1 else share / math.prod(smaller)
+
+    cut = block
+    while math.prod(cut) > 1 and (devices > 1 or math.prod(cut) > most_points):
         parts = next((x for x in range(2, devices + 1) if devices % x == 0), 2)
-        shorter = -(-lengths // parts)
-        per_block = 1 - shares * (1 - shorter / lengths)
-        per_point = per_block * lengths / shorter
-        # Devices work side by side, so then it is one block's cost that counts.
-        axis = np.where(lengths > 1, per_block if devices > 1 else per_point, np.inf).argmin()
-        shares[axis] /= per_point[axis]
-        lengths[axis], devices = shorter[axis], max(devices // parts, 1)
-    return tuple(lengths.tolist())
+        options = [with_length(cut, axis, -(-n // parts)) for axis, n in enumerate(cut) if n > 1]
+        cut = min(options, key=estimate) if len(options) > 1 else options[0]
+        devices = max(devices // parts, 1)
+    return cut
 
 
 @functools.lru_cache(PROGRAMS_KEPT)

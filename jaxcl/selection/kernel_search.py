@@ -17,7 +17,7 @@ from dataclasses import replace
 import numpy as np
 
 from jaxcl._core import empirical
-from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower
+from jaxcl._core.arrays import add_diagonal, cholesky, invert_lower, large_matmul
 from jaxcl._core.codes import rows_by_code
 from jaxcl.rules import covariances, fitted, registry
 from jaxcl.selection import search
@@ -191,7 +191,7 @@ class LeaveOut:
         moments, target = self._moments, self._targets[label]
         residuals = self._linear.scores(X, None, None) - target
         intercept = np.full((len(X), 1), moments.weights.sum() ** -0.5)
-        whitened = np.hstack([(X - moments.mean) @ self._whitener.T, intercept])
+        whitened = np.hstack([large_matmul(X - moments.mean, self._whitener.T), intercept])
         if together:
             leverages = MOST_LEVERAGE * (whitened @ whitened.T) * weight
             residuals = np.linalg.solve(np.eye(len(X)) - leverages, residuals)

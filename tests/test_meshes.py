@@ -13,6 +13,7 @@ from jaxcl import (
     ContinualClassifier,
     OnlineClassifier,
     PersonalizedEnsemble,
+    corrections,
     ensemble,
     ist,
     online,
@@ -25,6 +26,7 @@ from jaxcl import (
 random = np.random.default_rng(0)
 STREAMS, X = random.uniform(-1, 1, (4, 6, 3)).astype("f4"), random.normal(size=(24, 3)).astype("f4")
 Y, SPLIT = np.arange(24) % 2, PartitionSpec("u")
+FEW_ROWS = corrections.Settings(budget=4, scales=1.0)
 
 
 def scanned(rows):
@@ -40,6 +42,11 @@ CALLS = {
     ),
     "online": lambda put, mesh: (
         online.simulate(put(STREAMS), put(Y.reshape(4, 6)), 2, mesh=mesh).logits
+    ),
+    "corrections": lambda put, mesh: (
+        corrections.simulate(
+            put(STREAMS), put(abs(STREAMS)), put(Y.reshape(4, 6)), FEW_ROWS, mesh=mesh
+        ).probabilities
     ),
     "rules": lambda put, mesh: rules.logits(
         rules.discriminant(stats.update(stats.init(1, 2, 3), put(X), put(Y), 0, mesh=mesh)), put(X)

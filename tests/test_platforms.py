@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcl import ensemble, features, ist, lp, online, oscl, quantiles, rules, stats
+from jaxcl import corrections, ensemble, features, ist, lp, online, oscl, quantiles, rules, stats
 from jaxcl._core.batching import fused
 from jaxcl.rules.registry import FAMILIES
 
@@ -82,6 +82,13 @@ HOT_PATHS = {
         lambda X: quantiles.simulate(X, X[..., 0], [0.1, 0.9], delay=1).quantiles,
         STREAMS,
     ),
+    "corrections and learning their settings": (
+        lambda X, y=NUMBERS[:3, None] * NUMBERS[:5]: (
+            corrections.simulate(X, X, y, corrections.learn_settings(X, X, y)).probabilities,
+            corrections.simulate(X, X, y).probabilities,
+        ),
+        STREAMS,
+    ),
     "rules and their gradients": (
         jax.value_and_grad(gaussian, (0, 1)),
         ROWS,
@@ -98,7 +105,7 @@ HOT_PATHS = {
 def test_hot_paths_lower_in_full_precision(name):
     function, *arguments = HOT_PATHS[name]
     # The learners must also work for people who have forbidden implicit broadcasting.
-    is_learner = re.search("lp|ist|ensemble|online|quantiles", name)
+    is_learner = re.search("lp|ist|ensemble|online|quantiles|corrections", name)
     with jax.numpy_rank_promotion("raise" if is_learner else "allow"):
         exported = jax.export.export(jax.jit(function), platforms=["cuda", "tpu"])(*arguments)
     text = exported.mlir_module()
@@ -137,7 +144,8 @@ import sys, jaxcl.cli
 assert not {"jax", "numpy"} & set(sys.modules)
 import jax
 settings = dict(jax.config.values)
-import jaxcl.ensemble, jaxcl.ist, jaxcl.online, jaxcl.oscl, jaxcl.features, jaxcl.rules
+import jaxcl.corrections, jaxcl.ensemble, jaxcl.ist, jaxcl.online, jaxcl.oscl
+import jaxcl.features, jaxcl.rules
 upper = {"sklearn", "pandas", "matplotlib", "jaxcl.estimators", "jaxcl.runners"}
 assert not upper & set(sys.modules)
 import jaxcl.plots

@@ -35,6 +35,7 @@ OWN_WEIGHT = 10  # of a person's rows in retraining
 SWEPT = {"relevance": 2, "shipped_relevance": 2, "noise": 2, "pass_noise": 3, "pass_bias": 3}
 SWEPT |= {"takeover": 2, "caution": 2, "memory": 10}
 SWEPT |= {"SETTINGS_PULL": 10, "SAME_PLACE": 3, "UNDOING_REACH": 2, "SCALE_OF_ONE_ROW": 3}
+SWEPT |= {"COST_OF_HARM": 4, "COST_OF_SURPRISE": 4}
 
 
 def labels_of(fold, rows, answers, lesson):
@@ -155,11 +156,11 @@ def transfer(fold):
 OURS = {
     "shipped": shipped,
     "jaxcl": personalized,
-    "jaxcl, judged on its own answers": functools.partial(personalized, own_answers=True),
-    "jaxcl, scales only": functools.partial(personalized, fit="scales"),
     "jaxcl, no fit": functools.partial(personalized, fit=None),
 }
-PEERS = {
+REAL_PEOPLE = {
+    "jaxcl, scales only": functools.partial(personalized, fit="scales"),
+    "jaxcl, judged on its own answers": functools.partial(personalized, own_answers=True),
     "3 nearest own rows": functools.partial(neighbours, share=1.0),
     "the same, averaged with shipped": functools.partial(neighbours, share=0.5),
     "signed ensemble of one": functools.partial(ensemble, signed=True),
@@ -189,7 +190,7 @@ def accuracy(name, arguments):
         return [*itertools.islice(people.folds(name, arguments.data, hidden), arguments.folds)]
 
     plain, added = folds(), folds(JOGGING) if name == "WISDM" else []
-    methods = OURS | (PEERS if name in ("WISDM", "HAR") else {})
+    methods = OURS | (REAL_PEOPLE if name in ("WISDM", "HAR") else {})
     if name == "WISDM" and not arguments.quick:
         methods["LightGBM, retrained"] = retrained
     title = f"{name}: accuracy in % (people made over two points worse) and log loss"
@@ -203,7 +204,8 @@ def sweep(arguments):
     """Divide and multiply each default by a factor, on WISDM and the made-up writers."""
     folds = [next(people.folds(name, arguments.data)) for name in ("WISDM", "writers")]
     row = harness.table("Other defaults", "setting", "value", *LESSONS)
-    fits = {"SETTINGS_PULL": "people", "SCALE_OF_ONE_ROW": None}
+    fits = dict.fromkeys(["SETTINGS_PULL", "COST_OF_HARM", "COST_OF_SURPRISE"], "people")
+    fits["SCALE_OF_ONE_ROW"] = None
     for name, factor in SWEPT.items():
         usual = getattr(empirical if name.isupper() else corrections.Settings(), name)
         for value in usual / factor, usual * factor, usual:

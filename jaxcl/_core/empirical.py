@@ -122,6 +122,9 @@ CALM_ROWS = 100.0  # After the start or a drift, it takes this many rows to know
 # `python -m benchmarks.corrections --parts settings` sweeps these, and `corrections.Settings`.
 
 SETTINGS_PULL = 0.003  # the cost of moving a setting by a factor of e, times the number of people
+# Settings are learned by squared error, and by these multiples:
+COST_OF_HARM = 0.5  # of any excess over the shipped model's squared error
+COST_OF_SURPRISE = 0.1  # of log loss, which keeps rare outcomes from being ruled out
 SAME_PLACE = 0.1  # A row repeats another if its columns typically differ by this many scales.
 UNDOING_REACH = 0.7  # Within this many, a correction replaces an earlier one that it refutes.
 SCALE_OF_ONE_ROW = 0.5  # With no `fit`, the first row has scales of this share of its values.

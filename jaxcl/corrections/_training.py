@@ -27,7 +27,7 @@ EARLY, LATE = 64, 32  # the most rows of each kind in an episode
 QUANTILE_ROWS = 512  # These are enough to tell a column's usual range.
 # The ways of teaching: the chance that a right answer is labelled, that a mistake is corrected,
 # that a label is wrong, and that any other row is let pass and not left out.
-HABITS = ((1, 1, 0, 0), (0, 1, 0, 0), (0, 0.3, 0, 1), (0, 1, 0.1, 1)) * 3
+HABITS = ((1, 1, 0, 0),) * 4 + ((0, 1, 0, 0), (0, 0.15, 0, 0), (0, 0.3, 0, 1), (0, 1, 0.1, 1)) * 2
 # Each setting that is learned, and its range. Noise stays low, so that a correction takes effect.
 RANGES = {
     "relevance": (0.01, 20),
@@ -168,6 +168,8 @@ def _episode(settings: Settings, people: Any, person: Array, habit: Array, key: 
     answer = functools.partial(kernel.probabilities, settings, rows, known)
     found = jax.vmap(answer)(shipped[person, late], weights.T, alike.max(0))
     truth = y[late, None] == columns[None]
-    # Squared error suits accuracy. A little log loss keeps rare outcomes from being ruled out.
-    losses = ((found - truth) ** 2).sum(1) - 0.1 * jnp.log((found * truth).sum(1) + 1e-4)
+    errors = ((found - truth) ** 2).sum(1)
+    harm = (errors - ((shipped[person, late] - truth[:, :classes]) ** 2).sum(1)).clip(0)
+    surprise = -jnp.log((found * truth).sum(1) + 1e-4)
+    losses = errors + empirical.COST_OF_HARM * harm + empirical.COST_OF_SURPRISE * surprise
     return (losses * judged).sum() / judged.sum().clip(1)

@@ -106,9 +106,14 @@ def replicate(tree: T, axes: tuple[int, ...]) -> T:
     return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, axes + leaf.shape), tree)
 
 
-@functools.partial(jax.jit, static_argnames=("follow", "mesh", "options"))
+@functools.partial(jax.jit, static_argnames=("follow", "mesh", "options", "group"))
 def run_users(
-    follow: Callable[..., T], state: Any, rows: Any, mesh: Mesh | None, options: tuple = ()
+    follow: Callable[..., T],
+    state: Any,
+    rows: Any,
+    mesh: Mesh | None,
+    options: tuple = (),
+    group: int = 0,
 ) -> T:
     """Call `follow(state, rows, *options)` for every user, in one compiled program.
 
@@ -119,6 +124,7 @@ def run_users(
         rows: A tree of arrays whose first axis is the users.
         mesh: Devices to share the users among, or None.
         options: Hashable arguments, which are fixed in the program.
+        group: If not 0, a CPU runs this many users at a time, so that large states stay in cache.
 
     Returns:
         The results of `follow`, with a first axis of users.
@@ -128,10 +134,16 @@ def run_users(
     batched = jax.vmap(lambda user: follow(*user, *options))
 
     def on_one_device(_: None, users: Any) -> T:
+        if group and jax.default_backend() == "cpu":
+            return _in_groups(batched, users, group)
         few = len(jax.tree.leaves(users)[0]) <= GROUP or jax.default_backend() != "cpu"
         return batched(users) if few else _with_grouped_gradient(batched, users)
 
     return spread(on_one_device, mesh, None, (state, rows))
+
+
+def _in_groups(batched: Callable[[Any], T], users: Any, size: int) -> T:
+    return scan_in_pieces(lambda _, some: (None, batched(some)), None, users, size, "edge")[1]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -149,7 +161,7 @@ def _grouped_jvp(batched: Callable[[Any], T], primals: Any, tangents: Any) -> tu
 
     def in_groups(moved: dict[int, Array]) -> T:
         users = jax.tree.unflatten(structure, [moved.get(at, x) for at, x in enumerate(leaves)])
-        return scan_in_pieces(lambda _, some: (None, batched(some)), None, users, GROUP, "edge")[1]
+        return _in_groups(batched, users, GROUP)
 
     _, change = jax.jvp(in_groups, [{at: leaves[at] for at in moving}], [moving])
     return _with_grouped_gradient(batched, *primals), change

@@ -1,13 +1,16 @@
 """Personalise any shipped model from a person's corrections, as pure JAX functions.
 
 For each person, a kernel regression learns the shipped model's errors. With P its probabilities and
-Y the one-hot labels of the rows that are kept,
+Y the one-hot labels of the rows i that are kept,
 
-    corrected(x) = P(x) + k(x)' (K + noise)^-1 (Y - P).
+    corrected(x) = P(x) + sum of w_i (Y_i - P_i),    w = (K + noise)^-1 k(x),
+
+where the setting `takeover` moves each P_i some of the way to P(x).
 
 Far from every kept row this is the shipped model. A class that a person adds has P = 0.
 
 `simulate` runs many people from start to end. `init`, `step` and `predict` run one person.
+`learn_settings` finds the kernel's settings by gradient, from offline people.
 `jaxcl.PersonalizedClassifier` is the same learner for tables and named people.
 """
 

@@ -140,7 +140,7 @@ def simulate(
         state = state if settings is None else _continued(state, settings)
     dtype = state.rows.X.dtype
     rows = X.astype(dtype), shipped.astype(dtype), y, valid
-    return streams.run_users(_stream.run_person, state, rows, mesh)
+    return streams.run_users(_stream.run_person, state, rows, mesh, group=4)
 
 
 def checked_people(

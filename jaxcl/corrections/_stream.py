@@ -206,5 +206,5 @@ def _exchanged(
     weights = jnp.where(place, 0, weights - old * (old * column).sum())
     unexplained = jnp.maximum(1 + settings.pass_bias * passed - (column * weights).sum(), 0)
     new = place.any() * (weights - unit) / jnp.sqrt(unexplained + kernel.noise_of(settings, passed))
-    without = jnp.where(place[:, None] | place[None], 0, inverse - jnp.outer(old, old))
-    return without + jnp.outer(new, new)
+    # As one product. Written as two outer ones, XLA works both vectors out again for each entry.
+    return inverse + matmul(jnp.stack([-old, new], 1), jnp.stack([old, new]))

@@ -58,8 +58,7 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
         vote_classes: For votes that are probabilities, the labels of their last axis. With these,
             a model can predict by equal weights before it has learned anything.
         signed: If true, weights may be negative and have any sum, and each contrast has a `bias`.
-            That helps where some experts are reliably wrong, where labels come in runs, and
-            with a single expert.
+            That helps where some experts are reliably wrong, and where labels come in runs.
         settings: The committee's numbers: an `ensemble.Settings`, or a dict of some of its fields.
             With None, a model keeps the numbers that it began with, even if the defaults change.
 

@@ -139,7 +139,7 @@ def test_a_bad_row_is_flagged_and_changes_nothing(x, shipped, y, flag):
 
 
 def test_simulate_is_each_persons_steps_in_any_pieces():
-    X, P, y = (np.stack(each) for each in zip(stream(STEPS), stream(STEPS, 1), strict=True))
+    X, P, y = (np.stack(each) for each in zip(*map(stream, [STEPS] * 5, range(5)), strict=True))
     first = np.arange(STEPS) < 25
     early = corrections.simulate(X, P, y, SETTINGS, first)
     late = corrections.simulate(X, P, y, SETTINGS, ~first, early.state)

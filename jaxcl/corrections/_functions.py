@@ -1,6 +1,7 @@
 """Start and run a person. The public functions check their arguments and call `_stream`."""
 
 from dataclasses import fields, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -158,7 +159,7 @@ def checked_people(
 
 def checked_settings(settings: Settings | None, features: int, dtype: DTypeLike) -> Settings:
     """Return the settings as arrays, with an entry for each column where there can be one."""
-    settings, arrays = Settings() if settings is None else settings, {}
+    settings, arrays = Settings() if settings is None else settings, dict[str, Any]()
     require(isinstance(settings, Settings), "settings must be a corrections.Settings")
     for field in fields(Settings):
         name, value = field.name, getattr(settings, field.name)

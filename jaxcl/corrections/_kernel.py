@@ -46,14 +46,15 @@ def cleaned(x: Array, shipped: Array) -> tuple[Array, Array, Array]:
 def scaled_to(settings: Settings, X: Array, used: Array, guess: float = 0) -> Settings:
     """Return the settings with the centres and scales of the rows that are `used`.
 
-    A few rows show little of a scale, so it is at least `guess * centre / rows`.
+    A few rows show little of a scale. So with a `guess` it is at least `guess * centre / rows`, or
+    1 if a column has held only zeros. With none, a constant column has scale 0 and is ignored.
     """
     shares = used.astype(X.dtype) / jnp.maximum(used.sum(), 1)
     first = matmul((jnp.arange(len(X)) == used.argmax()).astype(X.dtype), X)
     centres = first + matmul(shares, X - first[None])  # This is exact for a constant column.
     variances = matmul(shares, (X - centres[None]) ** 2)
     variances += (guess * centres * shares.max()) ** 2
-    scales = jnp.where(variances > 0, jnp.sqrt(jnp.where(variances > 0, variances, 1)), 0)
+    scales = jnp.sqrt(jnp.where(variances > 0, variances, 1)) * ((variances > 0) | (guess > 0))
     return replace(settings, centres=centres, scales=scales)
 
 

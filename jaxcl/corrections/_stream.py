@@ -5,6 +5,7 @@ here checks its arguments: `_functions` does that.
 """
 
 from dataclasses import replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -162,7 +163,7 @@ def _answer(state: State, x: Array, shipped: Array, sound: Array) -> tuple[Array
 def _solved(matrix: Array, target: Array) -> Array:
     """Solve by conjugate gradients. Scales that move with each row leave no inverse to update."""
 
-    def improve(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+    def improve(carry: Any, _: None) -> tuple[Any, None]:
         solution, residual, direction = carry
         image, size = matmul(matrix, direction), (residual**2).sum()
         stride = size / ((direction * image).sum() + kernel.TINY)

@@ -79,7 +79,7 @@ class People(Roster):
         if work:
             lanes_of(self).run(_predict, work, np.hstack([X, shipped]), found)
         for at, (_, own) in work.items():
-            columns = [*range(count), *map(position.get, some[at].added)]
+            columns = [*range(count), *(position[label] for label in some[at].added)]
             result[own[:, None], columns] = found[own, : len(columns)]
         return result
 

@@ -53,6 +53,11 @@ def test_an_added_class_is_one_persons_alone():
     assert model.predict(X[2:3], SHIPPED[2:3], "cy").tolist() == ["dive"]
 
 
+def test_with_no_fit_a_correction_of_a_row_of_zeros_stays_local():
+    model = new_model().partial_fit(0 * X[:1], ["run"], SHIPPED[:1])
+    assert model.predict([0 * X[0], 0 * X[0] + 9], SHIPPED[[0, 0]]).tolist() == ["run", "walk"]
+
+
 def test_a_frame_of_probabilities_is_matched_by_name():
     model, frame = with_ann(), pd.DataFrame(SHIPPED, columns=CLASSES)
     for given in frame.iloc[:, ::-1], pd.DataFrame(SHIPPED), SHIPPED.tolist():

@@ -98,22 +98,19 @@ def _cut(
     Each cut is along the axis that repeats the least work.
     """
 
-    def with_length(shape: Shape, axis: int, length: int) -> Shape:
-        return *shape[:axis], length, *shape[axis + 1 :]
-
     def estimate(smaller: Shape) -> float:
         """Guess a smaller block's share of the cost, since each call of `cost` lowers a program."""
         share = 1.0
         for axis in np.flatnonzero(np.less(smaller, block)):
-            of_one = np.clip(cost(with_length(block, axis, 1)) / cost(block), 1 / block[axis], 1)
-            share *= np.interp(smaller[axis], [1, block[axis]], [of_one, 1])
+            thin = cost((*block[:axis], 1, *block[axis + 1 :])) / cost(block)
+            share *= np.interp(smaller[axis], [1, block[axis]], [min(thin, 1), 1])
         # Devices work side by side, so then one block's cost counts. Otherwise a point's does.
         return share if devices > 1 else share / math.prod(smaller)
 
     cut = block
     while math.prod(cut) > 1 and (devices > 1 or math.prod(cut) > most_points):
         parts = next((x for x in range(2, devices + 1) if devices % x == 0), 2)
-        options = [with_length(cut, axis, -(-n // parts)) for axis, n in enumerate(cut) if n > 1]
+        options = [(*cut[:at], -(-n // parts), *cut[at + 1 :]) for at, n in enumerate(cut) if n > 1]
         cut = min(options, key=estimate) if len(options) > 1 else options[0]
         devices = max(devices // parts, 1)
     return cut

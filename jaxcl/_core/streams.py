@@ -96,8 +96,7 @@ def is_readable(tree: Any) -> bool:
 
 def flags_of(faults: Mapping[Any, Array]) -> Array:
     """Return a status that has each flag whose mask of rows is true anywhere."""
-    raised = (jnp.int32(flag) * rows.any() for flag, rows in faults.items())
-    return functools.reduce(jnp.bitwise_or, raised)
+    return sum((jnp.int32(flag) * rows.any() for flag, rows in faults.items()), jnp.int32(0))
 
 
 @functools.partial(jax.jit, static_argnames="axes", inline=True)

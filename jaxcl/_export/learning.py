@@ -6,7 +6,6 @@ meaning. A vector with any other stamp, such as all zeros, stands for the model 
 
 import hashlib
 import itertools
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -35,38 +34,44 @@ def spare_classes(classes: list[Id], count: int) -> list[Id]:
 
 
 def with_learning(
-    network: Network, spare: list[Id], start: Any, fixed: Any, step: Callable, *row: Value
+    network: Network, spare: list[Id], state: Any, fixed: dict, layout: Any, step: Any, *row: Value
 ) -> Network:
     """Complete a network that has only the inputs of a row.
 
     Args:
         network: Its graph, classes and metadata are used.
         spare: The labels of the spare classes.
-        start: The arrays that learning changes, as they are now.
-        fixed: The other arrays on which their meaning depends.
-        step: Takes such arrays, a class's position (1,) and the row. Returns the arrays after the
-            row, the logits (1, classes) before it, and whether the row may be learned.
+        state: The learner's state. A row that sets its `status` is not learned.
+        fixed: Its fields that learning never changes. They stay out of the vector.
+        layout: Any other arrays on which the state's meaning depends.
+        step: Takes a state, a class's position (1,) and the row. Returns the state after the row,
+            the logits (1, classes) before it, and whether an estimator would accept the row.
         *row: The row's arrays.
     """
+
+    def changing(state: Any) -> Any:
+        return replace(state, status=None, **dict.fromkeys(fixed))
+
     graph, metadata = network.graph, network.metadata | {"spare_classes": spare}
-    classes = len(network.classes + spare)
-    stamp = _stamp((network.classes, metadata, jax.tree.map(np.shape, start)), fixed)
+    classes, start = len(network.classes + spare), changing(state)
+    stamp = _stamp((network.classes, metadata, jax.tree.map(np.shape, start)), (fixed, layout))
     first = _as_vector(stamp, start)
 
     def on_vector(y: Array, is_wanted: Array, vector: Array, *row: Array) -> tuple[Array, Array]:
         own = _either((vector[: len(stamp)] == stamp).all(), vector, first)
         label = jnp.clip(y, -1, classes - 1).astype(np.int32)
-        after, logits, is_sound = step(_as_tree(own, len(stamp), start), label, *row)
-        is_sound &= ((y == label) & is_wanted).all() & ~jnp.isnan(logits).any()
-        return logits, _either(is_sound, _as_vector(stamp, after), vector)
+        before = replace(_as_tree(own, len(stamp), start), status=np.int32(0), **fixed)
+        after, logits, is_sound = step(before, label, *row)
+        is_sound &= ((y == label) & is_wanted).all() & (after.status == 0)
+        return logits, _either(is_sound, _as_vector(stamp, changing(after)), vector)
 
     y = graph.input("y", np.int64, [1], "the class's position, or -1 if the answer was let pass")
     is_wanted = graph.input("learn", np.bool_, [1], "false only predicts")
     vector = graph.input("state", np.float32, first.shape, "zeros at first, and then next_state")
     # As an int32, a number far out of range could come round to a class.
-    logits, state = call(graph, on_vector, graph.cast(y, np.float32), is_wanted, vector, *row)
+    logits, last = call(graph, on_vector, graph.cast(y, np.float32), is_wanted, vector, *row)
     metadata |= {"state_length": len(first), "state_stamp": stamp.astype(int).tolist()}
-    return replace(network, logits=logits, metadata=metadata, state=state)
+    return replace(network, logits=logits, metadata=metadata, state=last)
 
 
 def _either(condition: Array, yes: Tensor, no: Tensor) -> Array:

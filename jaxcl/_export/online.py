@@ -1,6 +1,5 @@
 """Export of an `OnlineClassifier`, as it stands or to go on learning."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,14 +8,11 @@ from jax import Array
 
 from jaxcl import online
 from jaxcl._core.codes import positions
-from jaxcl._core.operations import select
-from jaxcl._core.padding import padded
 from jaxcl._export.builder import ROWS
 from jaxcl._export.file import Network
 from jaxcl._export.learning import spare_classes, with_learning
 from jaxcl._export.lowering import call
 from jaxcl._export.table import FileInputs
-from jaxcl.online.columns import HELD_BACK, Scales
 from jaxcl.rules.fitted import ABSENT
 
 SPARE_CLASSES = 4  # Each adds 35 kB to the state.
@@ -33,35 +29,22 @@ def network(model: Any, learn: bool = False) -> Network:
     if not learn:
         return network.predicting(lambda X: online.logits(state, X)[:, numbers], X)
 
-    def step(changing: Any, y: Array, X: Array, is_readable: Array) -> tuple[Any, Array, Array]:
-        before = replace(changing, design=state.design, status=state.status)
-        before = before if learned.opening is None else _opened(before, X[0], learned)
+    if learned.opening is not None:  # The estimator has kept its first rows' range from the stream.
+        scales = state.members.columns.scales
+        first = np.nan_to_num(learned.opening - learned.origin)
+        scales.low[: first.shape[1]] = first.min(0, initial=0)
+        scales.high[: first.shape[1]] = first.max(0, initial=0)
+
+    def step(before: online.State, y: Array, X: Array, is_readable: Array) -> tuple[Any, ...]:
         after, _ = online.learn_block(before, X, jnp.asarray(numbers)[y], y >= 0, gaps=True)
         is_used = before.members.columns.seen | (np.arange(room) < count)
         logits = jnp.where(is_used, online.logits(before, X), ABSENT)
-        return _changing(after), logits[:, numbers], is_readable & (y[0] >= 0)
+        return after, logits[:, numbers], is_readable & (y[0] >= 0)
 
     words = ascii((learned.settings, learned.encoding.indicators))
-    fixed = state.design, learned.origin, learned.places, numbers, words
-    is_readable = inputs.are_readable(model.missing == "impute")
-    return with_learning(network, spare, _changing(state), fixed, step, X, is_readable)
-
-
-def _changing(state: Any) -> Any:
-    return replace(state, design=None, status=None)
-
-
-def _opened(state: online.State, x: Array, learned: Any) -> online.State:
-    """At the third row, take the first two to have lain on the median of all three.
-
-    The estimator does that by moving its origin, which in a file is fixed.
-    """
-    columns, earlier = state.members.columns, np.nan_to_num(learned.opening - learned.origin)
-    scales, reach = columns.scales, padded(abs(earlier).max(0, initial=0), len(x))
-    x = jnp.where(jnp.isnan(x), scales.mean, x)
-    median = jnp.clip(x, scales.low - reach, scales.high + reach)
-    scales = select(columns.rows == HELD_BACK, Scales(median, 0 * median, median, median), scales)
-    return replace(state, members=replace(state.members, columns=replace(columns, scales=scales)))
+    layout = learned.origin, learned.places, numbers, words
+    row = X, inputs.are_readable(model.missing == "impute")
+    return with_learning(network, spare, state, {"design": state.design}, layout, step, *row)
 
 
 def _centred(learned: Any, state: Any, rows: Any) -> tuple[FileInputs, Any]:

@@ -1,6 +1,5 @@
 """Export of one person's learner from a `PersonalizedClassifier`. No other person's is read."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +11,7 @@ from jaxcl._export.builder import ROWS, Graph
 from jaxcl._export.file import Network
 from jaxcl._export.learning import spare_classes, with_learning
 from jaxcl._host import ids
-from jaxcl.tables.answers import ROUNDING
-from jaxcl.tables.numbers import LARGEST_VALUE
+from jaxcl.tables.answers import are_probabilities
 
 
 def network(model: Any, user: Any = None, learn: bool = False) -> Network:
@@ -32,17 +30,11 @@ def network(model: Any, user: Any = None, learn: bool = False) -> Network:
     def logits(X: Array, shipped: Array) -> Array:
         return jnp.log(corrections.predict(state, X, shipped))[:, np.arange(used)]
 
-    def step(changing: Any, y: Array, X: Array, shipped: Array) -> tuple[Any, Array, Array]:
-        before = replace(changing, settings=state.settings, status=state.status)
+    def step(before: Any, y: Array, X: Array, shipped: Array) -> tuple[Any, Array, Array]:
         after, info = corrections.step(before, X[0], shipped[0], y[0])
-        is_sound = (shipped >= 0).all() & (abs(shipped.sum() - 1) <= ROUNDING)
-        is_sound &= (abs(X) <= LARGEST_VALUE).all()
-        return _changing(after), jnp.log(info.probabilities[None, :used]), is_sound
+        is_readable = are_probabilities(shipped, shipped.sum(1))[0]
+        return after, jnp.log(info.probabilities[None, :used]), is_readable
 
     if not learn:
         return network.predicting(logits, *row)
-    return with_learning(network, spare, _changing(state), state.settings, step, *row)
-
-
-def _changing(state: Any) -> Any:
-    return replace(state, settings=None, status=None)
+    return with_learning(network, spare, state, {"settings": state.settings}, (), step, *row)

@@ -53,6 +53,8 @@ def elementwise(graph: Graph, equation: Equation, *operands: Any) -> Any:
     lean = [reshape(x, [*itertools.dropwhile(lambda n: n == 1, x.shape)]) for x in operands]
     name, x, shape = equation.primitive.name, lean[-1], [x.shape for x in lean]
     how, op = ELEMENTWISE[name], functools.partial(graph.op, shape=jax.lax.broadcast_shapes(*shape))
+    if name == "or" and not isinstance(lean[0], Value) and not lean[0].any():
+        return x  # This is how flags join a status of zero. Opset 13 has no operators on bits.
     require(how not in ("And", "Or", "Not") or x.dtype == bool, f"{name} of integers")
     if name == "integer_pow":
         power = equation.params["y"]

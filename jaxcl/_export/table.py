@@ -14,7 +14,7 @@ from jaxcl._export.lowering import call
 from jaxcl._host.ids import listing
 from jaxcl.features.fill_codes import is_code, is_netcdf
 from jaxcl.tables.categories import category_name, usual_spellings
-from jaxcl.tables.numbers import LARGEST_VALUE
+from jaxcl.tables.numbers import is_bad_value
 
 # A column needs float64 if a step of float32 is over this share of its spread. One that seems to
 # hold whole numbers, such as years, is most likely not rounded at all, so its share is larger.
@@ -59,8 +59,8 @@ class FileInputs:
         self.spellings, self.rows, self.graph = spellings, rows, Graph()
         columns, text = learned.columns, learned.columns.text
         self.columns, self.encoding = columns, learned.encoding
-        all_gaps = np.where(np.arange(columns.width) < columns.count, np.nan, 0)
-        self.in_gaps = self.encoding.features(all_gaps[None], usual)[0]
+        self.in_gaps = self.encoding.in_gaps(columns.width, usual)
+        self.in_gaps[columns.count : columns.width] = 0  # An empty text's embedding is zeros.
         self.width, self.categories = len(self.in_gaps), sorted(self.encoding.categories)
         self.embeddings: dict[int, range] = {}
         if text:
@@ -92,9 +92,6 @@ class FileInputs:
         `are_gaps(codes, columns)` tells whether fill codes in some columns stand for gaps.
         """
 
-        def joined(*parts: Array) -> Array:
-            return jnp.hstack(parts)
-
         def without_codes(given: Array, numbers: Array) -> Array:
             if not (are_gaps and self.numbers):
                 return numbers
@@ -107,13 +104,13 @@ class FileInputs:
                 centred = graph.op("Sub", self.X, self.origin[self.floats], shape=given.shape)
                 numbers = graph.cast(typed(centred, None, self.kind), np.float32)
             parts.insert(0, call(graph, without_codes, given, numbers))
-        return call(graph, joined, *parts)
+        return call(graph, lambda *parts: jnp.hstack(parts), *parts)
 
     def are_readable(self, gaps_allowed: bool) -> Value:
         """Return whether an estimator would accept all the numbers."""
 
         def readable(X: Array) -> Array:
-            return ((abs(X) <= LARGEST_VALUE) | is_netcdf(X) | (jnp.isnan(X) & gaps_allowed)).all()
+            return (~is_bad_value(X, gaps_allowed) | is_netcdf(X)).all()
 
         X = self.graph.cast(self.X, np.float32) if self.floats else np.zeros(1, np.float32)
         return call(self.graph, readable, X)
@@ -122,21 +119,16 @@ class FileInputs:
         """Return what `Encoding.features` gives for the rows of these `cells`, less a centre."""
         place = positions([*self.floats, *self.categories])
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
-        indicators = self.encoding.indicators
-        # Each feature first takes the cell that it is made from.
-        sources = [*range(self.columns.width), *(column for column, _ in indicators)]
-        values = cell = cells[:, np.array([place[each] for each in sources])]
-        if len(self.floats) < len(sources):
-            # A number stays as it is. A category's indicator is one where the cell holds that
-            # indicator's position. All other features are zero, since NaN matches nothing.
-            wanted = [np.nan if x is None else at for at, (_, x) in enumerate(indicators)]
-            matches = cell == np.r_[np.full(self.columns.width, np.nan), wanted]
-            is_number = np.isin(range(len(sources)), self.floats)
-            values = jnp.where(is_number, cell, matches.astype(np.float32))
+        X = cells[:, np.array([place[column] for column in range(self.columns.width)])]
+        if self.embeddings:  # A text's own column is zero, or a gap if its embedding is.
+            X *= np.float32([column not in self.embeddings for column in range(X.shape[1])])
+        names = [name for _, name in self.encoding.indicators]
+        codes = np.array([at if isinstance(x, str) else np.nan for at, x in enumerate(names)])
         # Subtracted in two parts, the centre keeps the digits that it has in float64.
-        rest = centre - self.origin
-        coarse = rest.astype(np.float32)
-        return jnp.where(jnp.isnan(cell), self.in_gaps - centre, values - coarse - (rest - coarse))
+        coarse = (rest := centre - self.origin).astype(np.float32)
+        return (
+            self.encoding.encoded(X, codes, self.in_gaps - self.origin) - coarse - (rest - coarse)
+        )
 
     def metadata(self) -> dict[str, Any]:
         """Name the columns."""

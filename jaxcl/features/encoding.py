@@ -136,26 +136,43 @@ class Encoding:
         """
         if not self.indicators and usual is None:
             return X
-        width = X.shape[1]
-        usual = np.zeros(width + len(self.indicators)) if usual is None else usual.copy()
-        usual[list(self.fill)] = list(self.fill.values())
-        result, gaps = np.zeros((len(X), width + len(self.indicators))), np.isnan(X)
-        result[:, :width] = np.where(gaps, usual[:width], X)
-        for column, (codes, places) in self._codes.items():
-            matches = X[:, column, None] == codes
-            gaps[:, column], result[:, column] = ~matches.any(1), 0
-            unflagged = gaps[:, column, None] & (column not in self.flags)
-            result[:, width + places] = np.where(unflagged, usual[width + places], matches)
-        for (column, code), at in self.fill_codes.items():
-            matches = result[:, width + at] = holds(X[:, column], code)
-            gaps[matches, column], result[matches, column] = True, usual[column]
-        for column, at in self.flags.items():
-            result[:, width + at] = gaps[:, column]
+        width, X = X.shape[1], X.astype(float)
+        for column in self.categories:
+            is_known = (X[:, column, None] == self._codes[self._sources == column]).any(1)
+            X[~is_known, column] = np.nan
+        marks = {at: holds(X[:, column], code) for (column, code), at in self.fill_codes.items()}
+        for (column, _), at in self.fill_codes.items():
+            X[marks[at], column] = np.nan
+        result = self.encoded(X, self._codes, self.in_gaps(width, usual))
+        for at, is_marked in marks.items():
+            result[:, width + at] = is_marked
         return result
 
+    def encoded(self, X: Tensor, codes: np.ndarray, in_gaps: np.ndarray) -> Tensor:
+        """Do as `features`, in NumPy or JAX, for rows in which every kind of gap is already NaN.
+
+        `codes` has the number in X that sets each indicator, or NaN if no number does.
+        """
+        xp, width, cells = namespace(X), X.shape[1], X[:, self._sources]
+        if self.categories:
+            X = X * (np.bincount([*self.categories], minlength=width) == 0)
+        columns = xp.where(xp.isnan(X), in_gaps[:width], X)
+        return xp.hstack([columns, xp.where(xp.isnan(cells), in_gaps[width:], cells == codes)])
+
+    def in_gaps(self, width: int, usual: np.ndarray | None) -> np.ndarray:
+        """Return each feature's value where its column has a gap."""
+        values = np.zeros(width + len(self.indicators)) if usual is None else usual.astype(float)
+        values[list(self.fill)], values[list(self.categories)] = list(self.fill.values()), 0
+        for column, at in self.flags.items():  # Of such a column's indicators, only the flag is 1.
+            values[width:][self._sources == column] = 0
+            values[width + at] = 1
+        return values
+
     @functools.cached_property
-    def _codes(self) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-        return {
-            column: (np.array([*map(category_code, own)]), np.array([*own.values()]))
-            for column, own in self.categories.items()
-        }
+    def _sources(self) -> np.ndarray:
+        return np.array([column for column, _ in self.indicators], int)
+
+    @functools.cached_property
+    def _codes(self) -> np.ndarray:
+        names = [name for _, name in self.indicators]
+        return np.array([category_code(x) if isinstance(x, str) else np.nan for x in names])

@@ -90,7 +90,7 @@ def find_fill_codes(X: np.ndarray) -> np.ndarray:
         return NO_CELLS
     cells = np.concatenate(found)
     cells = cells[is_code(flat[cells])]
-    return np.array(np.unravel_index(cells, X.shape, "F" if np.isfortran(X) else "C"))
+    return np.array(np.unravel_index(cells, X.shape, "F" if X.flags.f_contiguous else "C"))
 
 
 def codes_in(X: np.ndarray, cells: np.ndarray) -> set[Code]:

@@ -26,7 +26,7 @@ SIZE_MEAN, SIZE_DEVIATION = 0.8, 0.6  # the mean and deviation of |z|, for a sta
 MEMORY = 10_000  # The scales span this many rows. More would need steps too small for float32.
 FARTHEST = 32  # No value is taken to lie more standard deviations from the mean than this.
 MOST_PULL = 8
-HELD_BACK = 2  # This many first rows only set the range.
+HELD_BACK = 2  # This many first rows count as lying on the median of themselves and the next one.
 # The range starts afresh whenever the number of rows has doubled, but no sooner than the shortest
 # window and no later than the longest.
 SHORTEST_WINDOW, LONGEST_WINDOW = 8, 2048
@@ -84,6 +84,7 @@ class Scales:
         deviation = jnp.sqrt(1 - rate) * _hypot(self.deviation, jnp.sqrt(rate) * offset)
         mean = jnp.where(rows > HELD_BACK, self.mean + rate * offset, inside)
         low, high = select(rows > 0, (self.low, self.high), (x, x))
+        low, high = select(rows == HELD_BACK, (inside, inside), (low, high))
         return Scales(mean, deviation, jnp.minimum(low, x), jnp.maximum(high, x))
 
     def _with_new_range(self, x: Array) -> "Scales":

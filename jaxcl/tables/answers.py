@@ -53,12 +53,17 @@ def read_shipped(shipped: Any, classes: Sequence[Id], rows: int) -> np.ndarray:
     if shares.dtype.kind not in "biuf":
         shares = pd.to_numeric(shares.ravel(), "coerce").reshape(shares.shape)
     sums = shares.sum(1, float)
-    if not (is_sound := (shares >= 0).all(1) & (abs(sums - 1) <= ROUNDING)).all():
+    if not (is_sound := are_probabilities(shares, sums)).all():
         row = int(is_sound.argmin())
         found = ids.listing(shares[row].tolist()).replace("nan", "NaN")
         advice = "Probabilities must be at least 0 and sum to 1, so give logits a softmax"
         raise ValueError(f"shipped holds {found} in row {row}. {advice}.")
     return shares / sums[:, None]
+
+
+def are_probabilities(shares: Any, sums: Any) -> Any:
+    """Mark the rows that are probabilities, given their sums. They may be JAX arrays."""
+    return (shares >= 0).all(1) & (abs(sums - 1) <= ROUNDING)
 
 
 def _as_matrix(shipped: Any, classes: Sequence[Id]) -> np.ndarray:

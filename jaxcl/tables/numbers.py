@@ -97,10 +97,14 @@ def parse_numbers(cells: np.ndarray, decimal: str | None = None) -> np.ndarray:
     return np.array([*numbers, np.nan])[codes]
 
 
+def is_bad_value(X: Any, gaps_allowed: bool) -> Any:
+    """Mark each value that is too large, or is a gap that may not be. X may be a JAX array."""
+    return abs(X) > LARGEST_VALUE if gaps_allowed else ~(abs(X) <= LARGEST_VALUE)
+
+
 def bad_values(X: np.ndarray, gaps_allowed: bool) -> list[CellError]:
-    """Find in each column of X the first value that is too large, or is a gap that may not be."""
-    bad = (np.abs(X) > LARGEST_VALUE) | (np.isnan(X) & (not gaps_allowed))
-    faults = []
+    """Find in each column of X the first value that `is_bad_value`."""
+    bad, faults = is_bad_value(X, gaps_allowed), []
     for column in np.flatnonzero(bad.any(0)).tolist():
         row = int(bad[:, column].argmax())
         value = X[row, column]

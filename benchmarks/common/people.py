@@ -4,20 +4,23 @@ Each data set gives `X`, `y` from 0 and `person`, with each person's rows in tim
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from lightgbm import LGBMClassifier
 from scipy import ndimage
 from sklearn.base import clone
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
 from sklearn.naive_bayes import GaussianNB
 
-from benchmarks.common import tables
+from benchmarks.common import image_streams, tables
 from jaxcl import datasets
 
 FOLDS, MOST_EARLY = 3, 120
 TREES = LGBMClassifier(verbose=-1, n_jobs=1)
+FOREST = RandomForestClassifier(30, random_state=0)
 
 
 def wisdm(folder):
@@ -68,9 +71,19 @@ def alike(folder, count=18):
     return X[: 200 * count], y[: 200 * count], np.arange(200 * count) % count
 
 
-def typists(folder, count=8):
-    """Four typists' keystrokes, cut into eight spells that stand for people."""
-    with np.load(datasets.locate(folder, "streams") / "keystroke.npz") as data:
+def wardrobes(folder, count=18):
+    """Fashion-MNIST at half size. Each made-up person has a lighting, and renames one class."""
+    images, y = (each[: 200 * count] for each in image_streams.images("fashion_mnist", folder)[:2])
+    random, person = np.random.default_rng(0), np.arange(len(y)) % count
+    X = images.reshape(-1, 14, 2, 14, 2).mean((2, 4)).reshape(len(y), -1)
+    powers, glare = random.lognormal(0, 0.5, (count, 1)), random.uniform(0, 0.3, (count, 1))
+    old, new = random.integers(0, 10, (2, count))[:, person]
+    return X ** powers[person] + glare[person], np.where(y == old, new, y), person
+
+
+def spells(name, count, folder):
+    """A recorded stream, cut into spells of time that stand for people."""
+    with np.load(datasets.locate(folder, "streams") / f"{name}.npz") as data:
         return data["X"], data["y"], np.arange(len(data["y"])) * count // len(data["y"])
 
 
@@ -81,7 +94,11 @@ DATA = {
     "writers": (writers, LogisticRegression(C=0.1, max_iter=300)),
     "messages": (messages, LogisticRegression(C=10, max_iter=300)),
     "alike": (alike, LogisticRegression(C=0.1, max_iter=300)),
-    "typists": (typists, GaussianNB()),
+    "typists": (partial(spells, "keystroke", 8), GaussianNB()),
+    # Nothing was chosen on these three. Keep it so.
+    "wardrobes": (wardrobes, LogisticRegression(C=0.1, max_iter=300)),
+    "gas": (partial(spells, "gas_partial", 12), FOREST),
+    "outdoor": (partial(spells, "outdoor", 12), FOREST),
 }
 
 

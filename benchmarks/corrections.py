@@ -156,10 +156,10 @@ def transfer(fold):
 OURS = {
     "shipped": shipped,
     "jaxcl": personalized,
+    "jaxcl, scales only": functools.partial(personalized, fit="scales"),
     "jaxcl, no fit": functools.partial(personalized, fit=None),
 }
 REAL_PEOPLE = {
-    "jaxcl, scales only": functools.partial(personalized, fit="scales"),
     "jaxcl, judged on its own answers": functools.partial(personalized, own_answers=True),
     "3 nearest own rows": functools.partial(neighbours, share=1.0),
     "the same, averaged with shipped": functools.partial(neighbours, share=0.5),
@@ -212,53 +212,37 @@ def sweep(arguments):
             if name.isupper():
                 setattr(empirical, name, value)
                 jax.clear_caches()
-            options = {
-                "fit": fits.get(name, "scales"),
-                "settings": {} if name.isupper() else {name: value},
-            }
-            row(
-                name,
-                f"{value:g}",
-                *judged(folds, functools.partial(personalized, **options), LESSONS.values()),
+            settings = {} if name.isupper() else {name: value}
+            method = functools.partial(
+                personalized, fit=fits.get(name, "scales"), settings=settings
             )
+            row(name, f"{value:g}", *judged(folds, method, LESSONS.values()))
 
 
 def speed(arguments):
     random, size = np.random.default_rng(0), (arguments.people, arguments.rows)
     X = random.standard_normal((*size, 64), np.float32)
     P, y = random.dirichlet(np.ones(10), size).astype(np.float32), random.integers(-1, 10, size)
-    row = harness.table(
-        f"{size[0]:,} people, {size[1]} rows each, 64 features and 10 classes", "", ""
-    )
+    ids, title = np.indices(size)[0], f"{size[0]:,} people, {size[1]} rows each"
+    row = harness.table(f"{title}, 64 features and 10 classes", "", "")
 
     start, model = time.perf_counter(), PersonalizedClassifier(list(range(10)))
-    model.fit(
-        *(np.concatenate(x[:100]) for x in (X, y.clip(0), P)), np.indices(size)[0, :100].ravel()
-    )
+    model.fit(*(np.concatenate(each[:100]) for each in (X, y.clip(0), P, ids)))
     row("seconds to fit 100 people, with compiling", f"{time.perf_counter() - start:.1f}")
     settings = model.settings_
     simulate = functools.partial(corrections.simulate, settings=settings, mesh=sharding.mesh())
     call, compiling = harness.compiled(simulate, X, P, y)
     took, run = harness.seconds(call)
     row("simulate: rows a second", f"{y.size / took:,.0f}, after {compiling:.1f} s of compiling")
-    row(
-        "KiB of a person's state",
-        f"{sum(x.nbytes for x in jax.tree.leaves(run.state)) / len(y) / 1024:.0f}",
-    )
+    held = sum(leaf.nbytes for leaf in jax.tree.leaves(run.state))
+    row("KiB of a person's state", f"{held / len(y) / 1024:.0f}")
     row("simulate: peak GiB", f"{harness.peak_gib():.1f}")
     del run
 
-    rows = (
-        X.reshape(-1, 64),
-        np.where(y < 0, None, y).ravel(),
-        P.reshape(-1, 10),
-        np.indices(size)[0].ravel(),
-    )
+    rows = [np.concatenate(each) for each in (X, np.where(y < 0, None, y), P, ids)]
     model.partial_fit(*(each[: size[1]] for each in rows))
-    row(
-        "partial_fit: rows a second",
-        f"{y.size / harness.seconds(model.partial_fit, *rows)[0]:,.0f}",
-    )
+    took, _ = harness.seconds(model.partial_fit, *rows)
+    row("partial_fit: rows a second", f"{y.size / took:,.0f}")
     x, label, shares, user = (each[:1] for each in rows)
     calls = {
         "predict": lambda: model.predict(x, shares, user),

@@ -108,7 +108,8 @@ def _learned(start: Settings, people: Any, seed: Array, steps: int, optimizer: A
         moves["relevance"] += moves["width"]
         for name, (low, high) in RANGES.items():
             old = getattr(start, name)
-            moved[name] = (old * jnp.exp(moves[name])).clip(old.clip(max=low), old.clip(high))
+            low, high = jnp.minimum(old, low), jnp.maximum(old, high)
+            moved[name] = (old * jnp.exp(moves[name])).clip(low, high)
         return replace(start, **moved)
 
     def cost(point: Array, number: Array) -> tuple[Array, Array]:
@@ -144,15 +145,16 @@ def _episode(settings: Settings, people: Any, person: Array, habit: Array, key: 
     y, answers, classes = y[person], shipped[person].argmax(1), shipped.shape[2]
     order, notice, slip, other = jax.random.uniform(key, (4, len(y)), X.dtype)
     is_early = is_early[person] ^ (other[0] < 0.5)  # Half of the episodes run backwards in time.
-    labelled = notice < jnp.where(answers == y, habit[0], habit[1])
+    confirms, corrects, slips, lets_pass = habit
+    labelled = notice < jnp.where(answers == y, confirms, corrects)
     wrong = (y + 1 + (other * (classes - 1)).astype(y.dtype)) % classes
-    labels = jnp.where(labelled, jnp.where(slip < habit[2], wrong, y), answers)
+    labels = jnp.where(labelled, jnp.where(slip < slips, wrong, y), answers)
 
     def some(wanted: Array, most: int) -> tuple[Array, Array]:
         rows = lax.top_k(order + (wanted & (y >= 0)), min(most, len(y)))[1]
         return rows, (wanted & (y >= 0))[rows]
 
-    early, used = some(is_early & (labelled | (habit[3] > 0)), EARLY)
+    early, used = some(is_early & (labelled | (lets_pass > 0)), EARLY)
     late, judged = some(~is_early, LATE)
     labels, ages = jnp.where(used, labels[early], -1), 0 * order[early]
     rows = kernel.Rows(X[person, early], shipped[person, early], labels, ~labelled[early], ages)
@@ -160,10 +162,8 @@ def _episode(settings: Settings, people: Any, person: Array, habit: Array, key: 
     alike = kernel.similarities(kernel.points(settings, rows.X, rows.shipped), asked)
     alike *= used[:, None]
     factor = jax.scipy.linalg.cho_factor(kernel.covariance(settings, rows))
-    weights, columns = (
-        jax.scipy.linalg.cho_solve(factor, alike),
-        jnp.arange(classes + settings.new_classes),
-    )
+    weights = jax.scipy.linalg.cho_solve(factor, alike)
+    columns = jnp.arange(classes + settings.new_classes)
     known = (columns < classes) | jnp.isin(columns, labels)
     answer = functools.partial(kernel.probabilities, settings, rows, known)
     found = jax.vmap(answer)(shipped[person, late], weights.T, alike.max(0))

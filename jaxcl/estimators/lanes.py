@@ -15,15 +15,17 @@ import numpy as np
 from jax import Array
 
 from jaxcl._core.checks import require
+from jaxcl._core.containers import quick_replace
 from jaxcl._core.hosting import one_blas_thread, without_mesh
 from jaxcl._core.lanes import Lane, LaneProgram, Shared
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._host.limits import FEW_BYTES, check_limit, check_memory
+from jaxcl.estimators.by_id import ById
 
 BLOCK, FEW_ROWS = 128, 4  # rows of each lane in one call. A few rows go one at a time instead.
-NOTHING = Shared.of(())
+NOTHING = Shared.of(())  # Each lane holds its own settings.
 
-Step = Callable[[Any, Any, Array, Array], tuple[Any, Array]]
+Step = Callable[[Any, Array, Array], tuple[Any, Array]]
 
 
 class Lanes:
@@ -63,31 +65,25 @@ class Lanes:
 
     @one_blas_thread  # On a CPU, XLA calls SciPy's LAPACK.
     def run(
-        self,
-        step: Step,
-        work: dict[int, tuple[Lane, np.ndarray]],
-        rows: np.ndarray,
-        answers: np.ndarray,
-        shared: Shared = NOTHING,
+        self, step: Step, work: dict[int, tuple[Lane, np.ndarray]], rows: Any, answers: np.ndarray
     ) -> dict[int, Lane]:
         """Run each of some lanes through its own rows, and return the lanes as those leave them.
 
         Args:
-            step: A function `(shared, state, rows, count)`, for a block of rows of which the first
+            step: A function `(state, rows, count)`, for a block of rows of which the first
                 `count` are real. It returns the new state, or None if it only predicts, and a row
                 of answers for each row. It is compiled once, so it must not be made for the call.
             work: For each owner, its lane and the positions of its rows.
             rows: A matrix of numbers, which the step gets as float32.
             answers: A matrix with as many rows, into which the answers are written.
-            shared: What all the lanes need.
         """
         lanes = {at: lane for at, (lane, _) in work.items()}
         for length, blocks in _rounds({at: own for at, (_, own) in work.items()}):
             shape, size = (length, rows.shape[1]), length * answers.shape[1]
-            program = _compiled(step, shared.packer, self._packer, shape, self._most)
+            program = _compiled(step, self._packer, shape, self._most)
             for group in program.groups(blocks):
                 given = [(lanes[at], *_block(rows[own], length)) for at, own in group]
-                results = itertools.chain.from_iterable(program.start(shared, given))
+                results = itertools.chain.from_iterable(program.start(NOTHING, given))
                 for (at, own), words in zip(group, results, strict=True):
                     answers[own] = words[:size].view(np.float32).reshape(length, -1)[: len(own)]
                     lanes[at] = words[size:].tobytes() or lanes[at]
@@ -97,6 +93,11 @@ class Lanes:
         """Refuse to teach this many `owners` if their new lanes would not fit beside the old."""
         if (needed := count * self._bytes) > FEW_BYTES:
             check_memory(f"these {count:,} {owners}", needed, self._advice)
+
+
+def with_lanes(members: ById, lane_of: Callable[[Any], Lane] = lambda _: b"") -> ById:
+    """Return the members with other lanes, or with none: a lane's layout is not fit to be saved."""
+    return ById({name: quick_replace(each, lane=lane_of(each)) for name, each in members.items()})
 
 
 def _rounds(owns: dict[int, np.ndarray]) -> Iterator[tuple[int, list[tuple[int, np.ndarray]]]]:
@@ -115,11 +116,11 @@ def _block(rows: np.ndarray, length: int) -> tuple[np.ndarray, bytes]:
 
 
 @functools.lru_cache(64)
-def _compiled(step: Step, shared: Packer, packer: Packer, shape: tuple, most: int) -> LaneProgram:
-    def one_lane(common: Any, own: tuple[Array, Array, Array]) -> Array:
-        state, answers = step(common, packer.unpack(own[:1]), *own[1:])
+def _compiled(step: Step, packer: Packer, shape: tuple, most: int) -> LaneProgram:
+    def one_lane(_: Any, own: tuple[Array, Array, Array]) -> Array:
+        state, answers = step(packer.unpack(own[:1]), *own[1:])
         lane = () if state is None else packer.pack(state)
         return jnp.concatenate([answers.astype(np.float32).ravel().view(WORD), *lane])
 
     own = np.empty(packer.words, WORD), np.empty(shape, np.float32), np.int32(0)
-    return LaneProgram(one_lane, shared, Packer.of(own), most)
+    return LaneProgram(one_lane, NOTHING.packer, Packer.of(own), most)

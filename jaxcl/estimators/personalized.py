@@ -86,7 +86,8 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         learns = np.count_nonzero((y >= 0) & (y != shipped.argmax(1))) >= FEWEST_MISTAKES
         if user is not None and not learns:
             warn(TOO_GOOD)
-        at = _sample(self._read_ids(state, user, count)[1] * learns)
+        _, people = self._read_ids(state, user, count)
+        at = _sample(people if learns else np.zeros_like(people))
         arrays = rows.X[at].astype(np.float32), shipped[at].astype(np.float32), y[at]
         steps = {} if learns else {"steps": 0}
         settings = corrections.learn_settings(*arrays, state.settings, at >= 0, **steps)
@@ -155,10 +156,8 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
     @property
     def classes_(self) -> np.ndarray:
         """The columns of `predict_proba`: `classes`, and then those that people added, sorted."""
-        learned = self._learned
-        return ids.as_array(
-            learned.state.classes if learned else checked_options(self, None).classes
-        )
+        state = self._learned and self._learned.state
+        return ids.as_array(state.classes if state else checked_options(self, None).classes)
 
     @property
     def settings_(self) -> corrections.Settings:
@@ -171,17 +170,14 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         return list(self.state_.members)
 
     def _empty(self, columns: Any) -> People:
-        return People(
-            self._fixed_options(), columns, ById(), self.settings or corrections.Settings()
-        )
+        settings = self.settings or corrections.Settings()
+        return People(self._fixed_options(), columns, ById(), settings)
 
     def _read(self, state: Any, X: Any, shipped: Any, user: Any) -> tuple[Any, ...]:
         """Return a state that suits some rows, their people and codes, and the two matrices."""
         rows = read_features(X, state and state.columns)
-        state, shipped = (
-            state or self._empty(rows.schema),
-            read_shipped(shipped, self.classes, len(rows.X)),
-        )
+        state = state or self._empty(rows.schema)
+        shipped = read_shipped(shipped, self.classes, len(rows.X))
         return state, *self._read_ids(state, user, len(rows.X)), rows.X, shipped
 
     def _predicted(self, X: Any, shipped: Any, user: Any) -> tuple[list[Id], np.ndarray]:
@@ -191,8 +187,9 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         return state.classes, state.predicted(*rows)
 
     def _after_forgetting(self, state: People) -> People | None:
-        is_left = state.members or state.was_fitted
-        return state.with_added(state.members.values() if state.added else ()) if is_left else None
+        if not state.members and not state.was_fitted:
+            return None
+        return state.with_added(state.members.values()) if state.added else state
 
     def _aligned(self, ours: People, theirs: People) -> tuple[People, People]:
         super()._aligned(ours, theirs)
@@ -207,10 +204,8 @@ def _sample(codes: np.ndarray) -> np.ndarray:
     """
 
     def evenly(values: Any, most: int) -> list[Any]:
-        return [
-            values[at * len(values) // min(len(values), most)]
-            for at in range(min(len(values), most))
-        ]
+        count = min(len(values), most)
+        return [values[at * len(values) // count] for at in range(count)]
 
     people = evenly([own for _, own in rows_by_code(codes)], MOST_PEOPLE)
     people = [evenly(own, MOST_ROWS * MOST_PEOPLE // len(people)) for own in people]

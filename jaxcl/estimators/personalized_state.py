@@ -12,12 +12,12 @@ from jax import Array, lax
 from jaxcl import corrections
 from jaxcl._core.checks import require, whole
 from jaxcl._core.codes import positions, rows_by_code
-from jaxcl._core.containers import checked, container, quick_replace
+from jaxcl._core.containers import checked, container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
-from jaxcl.estimators.by_id import ById, Roster
-from jaxcl.estimators.lanes import Lanes
+from jaxcl.estimators.by_id import Roster
+from jaxcl.estimators.lanes import Lanes, with_lanes
 from jaxcl.tables.answers import numbered
 
 
@@ -96,10 +96,11 @@ class People(Roster):
         answers, taught = np.zeros((len(X), 1)), {}
         after = lanes.run(_learn, work, np.column_stack([X, shipped, y]), answers)
         counts = np.column_stack([y >= 0, y != answers[:, 0], y != shipped.argmax(1)])
+        counts[y < 0] = False
         for at, (_, own) in work.items():
-            old, new = some[at], (counts[own] & counts[own, :1]).sum(0)
-            totals = (new + np.array([old.labelled, old.mistakes, old.shipped_mistakes])).tolist()
-            taught[names[at]] = Person(after[at], added[at], old.rows + len(own), *totals)
+            old = some[at]
+            totals = np.add(counts[own].sum(0), [old.labelled, old.mistakes, old.shipped_mistakes])
+            taught[names[at]] = Person(after[at], added[at], old.rows + len(own), *totals.tolist())
         return taught
 
     def with_added(self, people: Any, known: tuple[Id, ...] = ()) -> "People":
@@ -110,15 +111,14 @@ class People(Roster):
     def stored(self) -> "StoredPeople":
         """Return the roster as it is saved."""
         lanes = [person.lane for person in self.members.values()]
-        members = ById({name: quick_replace(x, lane=b"") for name, x in self.members.items()})
         learners = lanes_of(self).unpack(lanes) if lanes else None
-        shared = self.options, self.columns, members, self.settings, self.was_fitted
-        return StoredPeople(*shared, learners)
+        roster = self.options, self.columns, with_lanes(self.members)
+        return StoredPeople(*roster, self.settings, self.was_fitted, learners)
 
 
 @container
 class StoredPeople(Roster):
-    """`People` in a file. Its members have no lanes, whose layout is not fit to be saved."""
+    """`People` in a file. Its members have no lanes."""
 
     settings: corrections.Settings
     was_fitted: bool
@@ -137,7 +137,7 @@ class StoredPeople(Roster):
     def restored(self) -> People:
         """Return the roster that was stored."""
         lanes = iter(lanes_of(self).pack(self.learners) if self.members else ())
-        members = ById({k: quick_replace(x, lane=next(lanes)) for k, x in self.members.items()})
+        members = with_lanes(self.members, lambda _: next(lanes))
         people = People(self.options, self.columns, members, self.settings, self.was_fitted)
         return people.with_added(members.values())
 
@@ -154,11 +154,11 @@ def _lanes(features: int, classes: int, settings: corrections.Settings) -> Lanes
     return Lanes(init, "Use a smaller budget, or fewer columns.", most=1)
 
 
-def _predict(_: Any, state: corrections.State, rows: Array, count: Array) -> tuple[None, Array]:
+def _predict(state: corrections.State, rows: Array, count: Array) -> tuple[None, Array]:
     return None, corrections.predict(state, *jnp.split(rows, [state.features], 1))
 
 
-def _learn(_: Any, state: corrections.State, rows: Array, count: Array) -> tuple[Any, Array]:
+def _learn(state: corrections.State, rows: Array, count: Array) -> tuple[Any, Array]:
     """Learn rows of features, probabilities and a label. Answer with the class that was given."""
 
     def turn(at: Array, carry: tuple[Any, Array]) -> tuple[Any, Array]:
@@ -166,6 +166,5 @@ def _learn(_: Any, state: corrections.State, rows: Array, count: Array) -> tuple
         taught, info = corrections.step(carry[0], x, shipped, y[0].astype(jnp.int32))
         return taught, carry[1].at[at].set(info.predictions)
 
-    return lax.fori_loop(
-        0, count if len(rows) > 1 else 1, turn, (state, jnp.zeros(len(rows), "i4"))
-    )
+    turns = count if len(rows) > 1 else 1  # A single row then compiles to no loop.
+    return lax.fori_loop(0, turns, turn, (state, jnp.zeros(len(rows), jnp.int32)))

@@ -13,12 +13,12 @@ from jax import Array
 from jaxcl import quantiles
 from jaxcl._core.checks import number, whole
 from jaxcl._core.codes import ranks, rows_by_code
-from jaxcl._core.containers import LARGEST, array, checked, container, quick_replace
+from jaxcl._core.containers import LARGEST, array, checked, container
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl._host.notices import warn
-from jaxcl.estimators.by_id import ById, Roster
-from jaxcl.estimators.lanes import Lanes
+from jaxcl.estimators.by_id import Roster
+from jaxcl.estimators.lanes import Lanes, with_lanes
 from jaxcl.features.fill_codes import NO_SUMS, ColumnSums
 from jaxcl.quantiles.scores import covered
 from jaxcl.tables.faults import refuse_rows
@@ -147,8 +147,7 @@ class SeriesRoster(Roster):
             delay: lanes_of(self, delay).unpack([every[at].lane for at in group])
             for delay, group in _by_delay(every)
         }
-        members = ById({name: quick_replace(x, lane=b"") for name, x in self.members.items()})
-        return StoredSeries(self.options, self.columns, members, learners)
+        return StoredSeries(self.options, self.columns, with_lanes(self.members), learners)
 
     def _start(self, series: Series, row: np.ndarray, delay: int) -> tuple[bytes, float]:
         """Return the lane and the origin with which a series learns its next row."""
@@ -162,7 +161,7 @@ class SeriesRoster(Roster):
 
 @container
 class StoredSeries(Roster):
-    """A `SeriesRoster` in a file. Its members have no lanes, whose layout is not fit to be saved.
+    """A `SeriesRoster` in a file. Its members have no lanes.
 
     Attributes:
         learners: For each delay, the states of the series that have it.
@@ -179,8 +178,8 @@ class StoredSeries(Roster):
     def restored(self) -> SeriesRoster:
         """Return the roster that was stored."""
         lanes = {delay: iter(lanes_of(self, delay).pack(x)) for delay, x in self.learners.items()}
-        members = {k: quick_replace(x, lane=next(lanes[x.delay])) for k, x in self.members.items()}
-        return SeriesRoster(self.options, self.columns, ById(members))
+        members = with_lanes(self.members, lambda series: next(lanes[series.delay]))
+        return SeriesRoster(self.options, self.columns, members)
 
 
 def lanes_of(roster: Roster, delay: int) -> Lanes:
@@ -200,11 +199,11 @@ def _lanes(width: int, delay: int, **options: Any) -> Lanes:
     return Lanes(lambda: quantiles.init(*given, delay=delay, dtype=np.float32), advice, most=8)
 
 
-def _predict(_: Any, state: quantiles.State, X: Array, count: Array) -> tuple[None, Array]:
+def _predict(state: quantiles.State, X: Array, count: Array) -> tuple[None, Array]:
     return None, quantiles.predict(state, X)
 
 
-def _learn(_: Any, state: quantiles.State, rows: Array, count: Array) -> tuple[Any, Array]:
+def _learn(state: quantiles.State, rows: Array, count: Array) -> tuple[Any, Array]:
     """Learn rows that end with their outcome. Answer with quantiles, a loss and a coverage."""
     X, y = rows[:, :-1], rows[:, -1]
     state, info = quantiles.step(state, X, y, jnp.arange(len(y)) < count)

@@ -11,9 +11,8 @@ from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.tables.faults import refuse_rows
-from jaxcl.tables.forecasts import NO_CATEGORIES, NUMBERS_WITH_GAPS
 from jaxcl.tables.frames import Frame
-from jaxcl.tables.rows import Rows, read_rows
+from jaxcl.tables.rows import Rows, read_numbers
 from jaxcl.tables.schema import Schema
 
 ROUNDING = 0.05  # Probabilities may have been rounded, so their sum may be this far from 1.
@@ -35,7 +34,7 @@ CLASS_NAMES = Constraint(
 
 def read_features(X: Any, columns: Schema | None) -> Rows:
     """Check some features, which must all be numbers, against the model's `columns` if any."""
-    rows = read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, "PersonalizedClassifier")
+    rows = read_numbers(X, columns, "PersonalizedClassifier")
     if rows.has_gaps:
         row, column = np.argwhere(np.isnan(rows.X))[0].tolist()
         place = f"row {row}, column {rows.schema.describe(column)}"
@@ -97,9 +96,7 @@ def read_labels(y: Any, rows: int, classes: Sequence[Id]) -> ids.Encoded:
         labels = list(map(int, labels))
     for code, label in enumerate(labels):
         if label in (-1, "") and label not in classes:
-            refuse_rows(
-                codes == code, f"y is {label!r}. For an answer that was let pass, give None"
-            )
+            refuse_rows(codes == code, f"y is {label!r}. If the answer was let pass, give None")
     return labels, codes
 
 
@@ -111,7 +108,8 @@ def numbered(
     numbers = {-1: -1}
     for row, code in zip(rows.tolist(), codes[rows].tolist(), strict=True):
         if code not in numbers:
-            known += [] if names[code] in known else [names[code]]
+            if names[code] not in known:
+                known.append(names[code])
             if len(known) > len(shipped) + room:
                 raise ValueError(
                     f"row {row}: there is no room for the class {names[code]!r}. Beside "

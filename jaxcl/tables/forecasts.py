@@ -1,29 +1,24 @@
 """Check what a `QuantileEnsemble` is given in Python: forecasts, outcomes and times."""
 
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcl._host.ids import check_one_for_each_row
-from jaxcl.features.encoding import Encoding
 from jaxcl.features.fill_codes import ColumnSums, find_fill_codes, find_gaps
 from jaxcl.tables.faults import CellError, RowError
 from jaxcl.tables.numbers import LARGEST_VALUE
-from jaxcl.tables.rows import Rows, read_rows, with_codes_as_gaps
+from jaxcl.tables.rows import Rows, read_numbers, with_codes_as_gaps
 from jaxcl.tables.schema import Schema
 from jaxcl.tables.times import parse_times
-
-NUMBERS_WITH_GAPS = SimpleNamespace(missing="impute", categorical=None, text=None)
-NO_CATEGORIES = Encoding()  # With this, text among the forecasts is an error.
 
 
 def read_forecasts(X: Any, columns: Schema | None) -> Rows:
     """Check some forecasts against the model's `columns`, if it has any. X may be flat."""
     if len(X.shape if hasattr(X, "shape") else np.shape(X)) == 1:
         X = np.asanyarray(X)[:, None]
-    return read_rows(X, columns, NO_CATEGORIES, NUMBERS_WITH_GAPS, "QuantileEnsemble")
+    return read_numbers(X, columns, "QuantileEnsemble")
 
 
 def read_outcomes(y: Any, rows: int) -> np.ndarray:

@@ -7,6 +7,7 @@ a stream pays for every further step on every row.
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,11 @@ from jaxcl.tables.frames import FLOATS, Frame, array_columns, array_numbers, tex
 from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, infer_kind
 from jaxcl.tables.numbers import GAPS, LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
+
+NO_CATEGORIES, ONLY_GAPS = (
+    Encoding(),
+    SimpleNamespace(missing="impute", categorical=None, text=None),
+)
 
 
 @container
@@ -127,6 +133,11 @@ def read_rows(
     schema = schema or Schema.of(frame, len(cells))
     check_count(len(cells), schema, estimator)
     return read_columns([cells[at] for at in np.r_[: len(cells)][order]], schema, encoding, options)
+
+
+def read_numbers(X: Any, schema: Schema | None, estimator: str) -> Rows:
+    """Do as `read_rows`, but allow only numbers and gaps."""
+    return read_rows(X, schema, NO_CATEGORIES, ONLY_GAPS, estimator)
 
 
 def check_count(count: int, schema: Schema, estimator: str) -> None:

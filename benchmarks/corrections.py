@@ -30,7 +30,8 @@ LESSONS = {
     "3 in 10 corrected": (0, 0.3, 0, True),
     "10% wrong": (0, 1, 0.1, True),
 }
-JOGGING = 1  # WISDM's class that people add
+# WISDM is also run in these ways, with all labels. The class that people add is jogging.
+VARIANTS = {"an added class": {"hidden": 1}, "one cut": {"by_class": False}}
 OWN_WEIGHT = 10  # of a person's rows in retraining
 SWEPT = {"relevance": 2, "shipped_relevance": 2, "noise": 2, "pass_noise": 3, "pass_bias": 3}
 SWEPT |= {"takeover": 2, "caution": 2, "memory": 10}
@@ -186,17 +187,18 @@ def judged(folds, method, lessons):
 
 
 def accuracy(name, arguments):
-    def folds(hidden=None):
-        return [*itertools.islice(people.folds(name, arguments.data, hidden), arguments.folds)]
+    def folds(**options):
+        return [*itertools.islice(people.folds(name, arguments.data, **options), arguments.folds)]
 
-    plain, added = folds(), folds(JOGGING) if name == "WISDM" else []
+    plain, variants = folds(), VARIANTS if name == "WISDM" else {}
+    others = [folds(**options) for options in variants.values()]
     methods = OURS | (REAL_PEOPLE if name in ("WISDM", "HAR") else {})
     if name == "WISDM" and not arguments.quick:
         methods["LightGBM, retrained"] = retrained
     title = f"{name}: accuracy in % (people made over two points worse) and log loss"
-    row = harness.table(title, "method", *LESSONS, *["an added class"][: len(added)])
+    row = harness.table(title, "method", *LESSONS, *variants)
     for label, method in methods.items():
-        more = judged(added, method, [LESSONS["all labels"]]) if added else []
+        more = [judged(each, method, [LESSONS["all labels"]])[0] for each in others]
         row(label, *judged(plain, method, LESSONS.values()), *more)
 
 

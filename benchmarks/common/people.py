@@ -124,8 +124,11 @@ class Fold:
     late: np.ndarray
 
 
-def folds(name, folder, hidden=None):
-    """The data set's folds. No model is taught the class `hidden`, which is then numbered last."""
+def folds(name, folder, hidden=None, by_class=True):
+    """The data set's folds. No model is taught the class `hidden`, which is then numbered last.
+
+    Unless it is `by_class`, a person's rows are cut just once, in the middle.
+    """
     load, model = DATA[name]
     X, y, person = load(folder)
     X, y = X.astype(np.float32), y.astype(int)
@@ -142,10 +145,9 @@ def folds(name, folder, hidden=None):
         shipped[np.ix_(offline, fitted.classes_)] = cross_val_predict(
             model, *rows, groups=person[offline], cv=GroupKFold(4), method="predict_proba"
         )
-        early, late = zip(
-            *(_halves(np.flatnonzero(person == each), y) for each in new), strict=True
-        )
-        yield Fold(X, y, person, fitted, shipped, offline, *map(np.concatenate, (early, late)))
+        halves = [_halves(np.flatnonzero(person == each), y * by_class) for each in new]
+        early, late = map(np.concatenate, zip(*halves, strict=True))
+        yield Fold(X, y, person, fitted, shipped, offline, early, late)
 
 
 def _halves(rows, y):

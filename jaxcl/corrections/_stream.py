@@ -128,7 +128,7 @@ def step_row(
     label, is_label = jnp.where(passed, prediction, y), (y >= -1) & (y < len(classes))
     # An answer that only earlier rows brought about is no news. Learned, it would feed on itself.
     is_echo = passed & (prediction != shipped.argmax())
-    place = _place(state, alike, passed, jnp.where(label == prediction, -1, prediction))
+    place = _place(state, alike, passed, label, prediction)
     place &= valid & sound & is_label & ~is_echo
     learned = place.any()
 
@@ -174,24 +174,25 @@ def _solved(matrix: Array, target: Array) -> Array:
     return lax.scan(improve, (0 * target, target, target), length=ITERATIONS)[0][0]
 
 
-def _place(state: State, alike: Array, passed: Array, refuted: Array) -> Array:
-    """Mark the place that a new row takes, if any. `refuted` is the answer that it corrects.
+def _place(state: State, alike: Array, passed: Array, label: Array, prediction: Array) -> Array:
+    """Mark the place that a new row takes, if any.
 
-    A row replaces one that it repeats, but an answer that was let pass never replaces a label. A
-    correction also replaces a nearby correction that caused the mistake, and so undoes it. Any
-    other row takes an empty place, or else that of an old row of a common class. Answers that were
-    let pass can claim a quarter of the places, and labelled rows all the others.
+    A row that repeats another replaces it, but only with a label that is news. Otherwise a slowly
+    moving stream would keep only its last row. A correction also replaces a nearby correction that
+    caused the mistake, and so undoes it. Any other row takes an empty place, or else that of an old
+    row of a common class. Answers that were let pass can claim a quarter of the places.
     """
     rows, places = state.rows, jnp.arange(len(alike))
     may_go = rows.passed == (4 * rows.passed.sum() + passed > len(places))
     members = kernel.one_hot(rows, len(state.known)) * may_go[:, None]
     staleness = matmul(members, members.sum(0)) * (rows.ages + PASS_AGE)
     stalest = places == jnp.where(rows.labels < 0, kernel.LARGEST, staleness).argmax()
-    nearest = places == alike.argmax()
-    is_cause = (nearest & (rows.labels == refuted) & (rows.labels != rows.shipped.argmax(1))).any()
-    reach = jnp.where(is_cause, empirical.UNDOING_REACH, empirical.SAME_PLACE)
+    nearest, is_correction = places == alike.argmax(), label != prediction
+    causes = is_correction & (rows.labels == prediction) & (rows.labels != rows.shipped.argmax(1))
+    reach = jnp.where((nearest & causes).any(), empirical.UNDOING_REACH, empirical.SAME_PLACE)
     is_near = alike.max() >= kernel.similarity(reach**2 * (state.settings.relevance**2).mean())
-    return jnp.where(is_near, nearest & (rows.passed | ~passed), stalest)
+    is_news = ~passed & (is_correction | rows.passed | (rows.labels != label))
+    return jnp.where(is_near, nearest & is_news, stalest)
 
 
 def _exchanged(

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxcl import corrections
-from jaxcl._core.checks import NONE, require, settings_of
+from jaxcl._core.checks import NONE, one_of, require, settings_of
 from jaxcl._core.codes import rows_by_code
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
@@ -17,7 +17,8 @@ from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.options import checked_options, option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
 from jaxcl.estimators.personalized_state import People
-from jaxcl.tables.answers import CLASS_NAMES, numbered, read_features, read_labels, read_shipped
+from jaxcl.tables.answers import CLASS_NAMES, filled, numbered, read_labels, read_shipped
+from jaxcl.tables.rows import read_numbers
 
 SETTINGS = settings_of(corrections.Settings)
 MOST_PEOPLE, MOST_ROWS = 128, 256  # `fit` takes an even sample of the people, and of their rows.
@@ -44,6 +45,8 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         classes: The labels of the columns of `shipped`, such as the shipped model's `classes_`.
         settings: A `corrections.Settings`, or a dict of some of its fields, such as `budget` and
             `new_classes`. `fit` starts from these.
+        missing: By default a gap in X is an `"error"`. With `"impute"`, it is filled with the mean
+            that its column had in `fit`.
 
     Example:
         The shipped model takes Ann's brisk walk for a run, until she corrects it.
@@ -56,7 +59,9 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
 
     classes: Any = option(None, CLASS_NAMES, kw_only=False)
     settings: Any = option(None, SETTINGS | NONE)
+    missing: str = option("error", one_of("error", "impute"))
 
+    _free_options = ("missing",)
     _summary = ("rows", "labelled", "mistakes", "shipped_mistakes", "added")
 
     @update
@@ -74,9 +79,11 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
             This model, with no users.
         """
         options, _, batches = self._to_learn(afresh=True)
-        rows, classes = read_features(X, None), options.classes
+        rows, classes = read_numbers(X, None, type(self).__name__), options.classes
         state, count = options._empty(rows.schema), len(rows.X)
         require(count, "X has 0 rows, and fit needs at least one")
+        means = rows.sums() / np.isfinite(rows.X).sum(0).clip(1)
+        X = filled(rows, means if options.missing == "impute" else None)
         is_given = shipped is not None or user is not None
         shipped = read_shipped(shipped, classes, count) if is_given else np.ones((count, 1))
         labels, y = read_labels(y, count, classes), np.full(count, -1)
@@ -88,7 +95,7 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
             warn(TOO_GOOD)
         _, people = self._read_ids(state, user, count)
         at = _sample(people if learns else np.zeros_like(people))
-        arrays = rows.X[at].astype(np.float32), shipped[at].astype(np.float32), y[at]
+        arrays = X[at].astype(np.float32), shipped[at].astype(np.float32), y[at]
         steps = {} if learns else {"steps": 0}
         settings = corrections.learn_settings(*arrays, state.settings, at >= 0, **steps)
         settings = SETTINGS.check("settings", jax.device_get(settings))
@@ -175,10 +182,11 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
 
     def _read(self, state: Any, X: Any, shipped: Any, user: Any) -> tuple[Any, ...]:
         """Return a state that suits some rows, their people and codes, and the two matrices."""
-        rows = read_features(X, state and state.columns)
+        rows = read_numbers(X, state and state.columns, type(self).__name__)
         state = state or self._empty(rows.schema)
-        shipped = read_shipped(shipped, self.classes, len(rows.X))
-        return state, *self._read_ids(state, user, len(rows.X)), rows.X, shipped
+        X = filled(rows, state.fillers(self.missing))
+        shipped = read_shipped(shipped, self.classes, len(X))
+        return state, *self._read_ids(state, user, len(X)), X, shipped
 
     def _predicted(self, X: Any, shipped: Any, user: Any) -> tuple[list[Id], np.ndarray]:
         now = vars(self).copy()

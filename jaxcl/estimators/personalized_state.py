@@ -64,6 +64,11 @@ class People(Roster):
         """The shipped model's classes, and then those that were added."""
         return [*self.options["classes"], *self.added]
 
+    def fillers(self, missing: str) -> Any:
+        """Return what fills each column's gaps under this option, or None if they are refused."""
+        has_means = self.settings.scales is not None
+        return self.settings.centres if missing == "impute" and has_means else None
+
     def learner(self, user: Id) -> tuple[corrections.State, list[Id]]:
         """Return a person's learner, or a newcomer's, and the classes of its first columns."""
         [person] = self.members.get_each([user], NEWCOMER)

@@ -12,8 +12,7 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.tables.faults import refuse_rows
 from jaxcl.tables.frames import Frame
-from jaxcl.tables.rows import Rows, read_numbers
-from jaxcl.tables.schema import Schema
+from jaxcl.tables.rows import Rows
 
 ROUNDING = 0.05  # Probabilities may have been rounded, so their sum may be this far from 1.
 
@@ -32,14 +31,15 @@ CLASS_NAMES = Constraint(
 )
 
 
-def read_features(X: Any, columns: Schema | None) -> Rows:
-    """Check some features, which must all be numbers, against the model's `columns` if any."""
-    rows = read_numbers(X, columns, "PersonalizedClassifier")
-    if rows.has_gaps:
+def filled(rows: Rows, means: Any) -> np.ndarray:
+    """Return the features with their columns' `means` in any gaps. With None, a gap is an error."""
+    if not rows.has_gaps:
+        return rows.X
+    if means is None:
         row, column = np.argwhere(np.isnan(rows.X))[0].tolist()
         place = f"row {row}, column {rows.schema.describe(column)}"
-        raise ValueError(f"X holds NaN in {place}. Fill the gaps first, as SimpleImputer does.")
-    return rows
+        raise ValueError(f'X holds NaN in {place}. To allow gaps, set missing="impute" and fit.')
+    return np.where(np.isnan(rows.X), means, rows.X)
 
 
 def read_shipped(shipped: Any, classes: Sequence[Id], rows: int) -> np.ndarray:

@@ -108,9 +108,13 @@ def test_answers_that_were_let_pass_neither_entrench_a_mistake_nor_drop_a_correc
 def test_answers_that_were_let_pass_keep_a_correction_from_spreading():
     there = HERE + 0.3
     assert asked(taught([HERE], [1]), there).argmax() == 1
-    assert (
-        asked(taught([*around(there + 0.1, 15, 0.15), HERE], [*[-1] * 15, 1]), there).argmax() == 0
-    )
+    passes = around(there + 0.1, 15, 0.15)
+    assert asked(taught([*passes, HERE], [*[-1] * 15, 1]), there).argmax() == 0
+
+
+def test_a_slowly_moving_stream_is_remembered_from_its_start():
+    path = HERE + np.linspace(0, [0, 2], STEPS)
+    assert asked(taught(path, np.repeat([1, 2], STEPS // 2)), HERE).argmax() == 1
 
 
 def test_a_rare_class_outlasts_a_long_run_of_another():

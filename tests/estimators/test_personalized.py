@@ -39,13 +39,10 @@ def test_someone_who_has_taught_nothing_gets_the_shipped_model():
 def test_an_added_class_is_one_persons_alone():
     model = with_ann()
     before = model.predict_proba(X, SHIPPED, "ann")
-    model.partial_fit(X[:3], ["swim", "cycle", "dive"], SHIPPED[:3], ["bo", "bo", "cy"])
+    added, people = ["swim", "cycle", "dive"], ["bo", "bo", "cy"]
+    model.partial_fit(X[:3], added, SHIPPED[:3], people)
     assert model.classes_.tolist() == [*CLASSES, "cycle", "dive", "swim"]
-    assert model.predict(X[:3], SHIPPED[:3], ["bo", "bo", "cy"]).tolist() == [
-        "swim",
-        "cycle",
-        "dive",
-    ]
+    assert_array_equal(model.predict(X[:3], SHIPPED[:3], people), added)
     assert_array_equal(model.predict_proba(X, SHIPPED, "ann"), np.pad(before, [(0, 0), (0, 3)]))
     with refused(model, "row 2: there is no room for the class 'c'.*new_classes"):
         model.partial_fit(X, list("abcd"), SHIPPED, "bo")
@@ -58,20 +55,26 @@ def test_with_no_fit_a_correction_of_a_row_of_zeros_stays_local():
     assert model.predict([0 * X[0], 0 * X[0] + 9], SHIPPED[[0, 0]]).tolist() == ["run", "walk"]
 
 
+def test_a_gap_is_its_columns_mean_in_fit():
+    rows, model = blobs(240, 0)[0], new_model().set_params(missing="impute")
+    rows[0, 0] = np.nan
+    with refused(model, "NaN in row 0.*and fit"):
+        model.partial_fit(rows[:4], None, SHIPPED)
+    model.fit(rows).partial_fit(rows[:4], ["run"] * 4, SHIPPED)
+    whole = np.nan_to_num(rows[:4], nan=rows[1:, 0].mean())
+    assert_allclose(*(model.predict_proba(x, SHIPPED) for x in (rows[:4], whole)), atol=1e-4)
+
+
 def test_a_frame_of_probabilities_is_matched_by_name():
     model, frame = with_ann(), pd.DataFrame(SHIPPED, columns=CLASSES)
     for given in frame.iloc[:, ::-1], pd.DataFrame(SHIPPED), SHIPPED.tolist():
-        assert_array_equal(
-            model.predict_proba(X, given, "ann"), model.predict_proba(X, SHIPPED, "ann")
-        )
+        assert_array_equal(*(model.predict_proba(X, P, "ann") for P in (given, SHIPPED)))
 
 
 def test_whole_numbers_with_gaps_stay_whole_numbers():
     model = PersonalizedClassifier([0, 1], settings={"budget": 16})
-    assert (
-        repr(model.partial_fit(X, pd.Series([7, None, 1, 0]), SHIPPED).classes_.tolist())
-        == "[0, 1, 7]"
-    )
+    model.partial_fit(X, pd.Series([7, None, 1, 0]), SHIPPED)
+    assert repr(model.classes_.tolist()) == "[0, 1, 7]"
     with refused(model, "row 1: y is -1.*give None"):
         model.partial_fit(X, [0, -1, 0, 0], SHIPPED)
 

@@ -92,11 +92,11 @@ BAD_ROWS += [{"X": np.r_[x, X[0, 1:]].astype("f4")} for x in (np.nan, np.inf, -1
 
 def assert_unchanged(pair, change, **row):
     _, device = fresh(pair)
-    for _ in range(2):  # from zeros, and from a state that has learned
+    for label in 1, 2:  # from zeros, and from a state that has learned
         before = device.state.tobytes()
         device.step(**{"y": 1, "X": X[0], **row, **change})
         assert device.state.tobytes() == before
-        device.step(1, X=X[0], **row)
+        device.step(label, X=X[0], **row)
         assert device.state.tobytes() != before
 
 
@@ -160,11 +160,13 @@ def test_a_personal_state_stays_bit_for_bit(change):
 
 @pytest.mark.parametrize(("user", "classes"), [("bo", [0, 1, 2, 3]), (None, [0, 1, 2])])
 def test_a_personal_file_that_only_predicts(tmp_path, user, classes):
-    jaxcl.export(model := people(True), path := tmp_path / "model.onnx", user=user)
+    model, gappy = copy.copy(people(True)).set_params(missing="impute"), X[:8].copy()
+    gappy[::2, 0] = np.nan
+    jaxcl.export(model, path := tmp_path / "model.onnx", user=user)
     session = onnxruntime.InferenceSession(path)
-    labels, found = session.run(None, {"X": X[:8], "shipped": SHIPPED[:8]})
-    assert_allclose(found, model.predict_proba(X[:8], SHIPPED[:8], user)[:, classes], 0, 1e-4)
-    assert_array_equal(labels, model.predict(X[:8], SHIPPED[:8], user))
+    labels, found = session.run(None, {"X": gappy, "shipped": SHIPPED[:8]})
+    assert_allclose(found, model.predict_proba(gappy, SHIPPED[:8], user)[:, classes], 0, 1e-4)
+    assert_array_equal(labels, model.predict(gappy, SHIPPED[:8], user))
     assert session.run(None, {"X": X[:0], "shipped": SHIPPED[:0]})[1].shape == (0, len(classes))
 
 

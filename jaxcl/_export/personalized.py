@@ -27,11 +27,15 @@ def network(model: Any, user: Any = None, learn: bool = False) -> Network:
     row = X, graph.input("shipped", np.float32, (rows, state.classes), meaning)
     network, used = Network(graph, classes, {"numeric_columns": columns}), len(classes + spare)
 
+    def filled(X: Array) -> Array:
+        means = people.fillers(model.missing)
+        return X if means is None else jnp.where(jnp.isnan(X), np.array([means], "f4"), X)
+
     def logits(X: Array, shipped: Array) -> Array:
-        return jnp.log(corrections.predict(state, X, shipped))[:, np.arange(used)]
+        return jnp.log(corrections.predict(state, filled(X), shipped))[:, np.arange(used)]
 
     def step(before: Any, y: Array, X: Array, shipped: Array) -> tuple[Any, Array, Array]:
-        after, info = corrections.step(before, X[0], shipped[0], y[0])
+        after, info = corrections.step(before, filled(X)[0], shipped[0], y[0])
         is_readable = are_probabilities(shipped, shipped.sum(1))[0]
         return after, jnp.log(info.probabilities[None, :used]), is_readable
 

@@ -108,8 +108,8 @@ def _learned(start: Settings, people: Any, seed: Array, steps: int, optimizer: A
         moves["relevance"] += moves["width"]
         for name, (low, high) in RANGES.items():
             old = getattr(start, name)
-            low, high = jnp.minimum(old, low), jnp.maximum(old, high)
-            moved[name] = (old * jnp.exp(moves[name])).clip(low, high)
+            bounds = jnp.minimum(old, low), jnp.maximum(old, high)
+            moved[name] = (old * jnp.exp(moves[name])).clip(*bounds)
         return replace(start, **moved)
 
     def cost(point: Array, number: Array) -> tuple[Array, Array]:

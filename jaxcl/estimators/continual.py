@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcl._core.checks import whole
-from jaxcl._core.hosting import one_blas_thread, without_mesh
+from jaxcl._core.hosting import check_not_forked, one_blas_thread, without_mesh
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import WildRowWarning, warn
@@ -487,6 +487,7 @@ class ContinualClassifier(ContinualOptions, BaseClassifier):
         if not isinstance(held_out, ContinualClassifier | None):
             kind = type(held_out).__name__
             raise TypeError(f"held_out must be a ContinualClassifier of other rows, not {kind}")
+        check_not_forked()
         return Tuning(self.predictor(), held_out and held_out.state_, known_task, errors)
 
 

@@ -90,7 +90,7 @@ class Tuning:
         if lacking:
             raise ValueError(
                 f"too few rows or folds to measure the error of task {ids.listing(lacking)}. "
-                "Learn more rows, or pass a held_out with rows in several folds."
+                "Learn more rows, or pass held_out."
             )
 
 

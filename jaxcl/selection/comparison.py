@@ -34,8 +34,9 @@ class Measurement:
     wrong: np.ndarray  # (rows,) the share of mistakes: among classes, or among pairs of them
     loss: np.ndarray  # (rows,) in [0, 1]: a mistake, plus the Brier score, which is steadier
     rows: np.ndarray  # (tasks,) the number of real rows behind these
-    runs: np.ndarray  # (tasks,)
-    excess: np.ndarray  # (2, tasks) how much more real rows err than surrogates, and its allowance
+    runs: np.ndarray  # (tasks,) how many independent rows they are taken to be worth
+    excess: np.ndarray  # (tasks,) how much more real rows are forecast to err than surrogates do
+    allowance: np.ndarray  # (tasks,) how far off that forecast may be
 
     @staticmethod
     def of(trials: Sequence[tuple[Trial, Choice, np.ndarray]], pairs: str | None) -> "Measurement":
@@ -46,27 +47,27 @@ class Measurement:
         first = trials[0][0]
         moments, part, label = first.folds.natural, first.part, first.label
         task, weight = moments.task[part], first.weight * first.can_judge(part)
-        scores, excess = np.empty((len(part), moments.classes)), np.zeros((2, moments.tasks))
+        scores, forecasts = np.empty((len(part), moments.classes)), np.zeros((2, moments.tasks))
         for trial, choice, served in trials:
             scores[served[task]] = trial.scores[choice.settings][served[task]]
-            excess[:, served] = 0 if pairs else trial.task_errors(choice)[:, served]
+            forecasts[:, served] = 0 if pairs else trial.task_errors(choice)[:, served]
 
         truth, wrong = label[:, None] == np.arange(moments.classes), answers(scores, label) != label
         temperature, _ = calibration.judge(scores, label, moments.counts.sum(), None, first.weight)
         chances = scipy.special.softmax(np.maximum(scores, ABSENT) / temperature, axis=1)
         loss = (wrong + ((chances - truth) ** 2).sum(1)) / 3
-        if pairs:
+        if pairs:  # A row is then as wrong as the share of other classes that outscore its own.
             rivals, own = np.isfinite(scores) & ~truth, scores[truth, None]
             lost = rivals * ((scores > own) + (scores == own) / 2)
             wrong, cell = divide(lost.sum(1), rivals.sum(1)), moments.cell[part]
             weight = divide(weight, np.bincount(cell, weight)[cell]) if pairs == "equal" else weight
 
-        cells, owner = np.bincount(moments.cell, moments.counts), moments.codes // moments.classes
+        counts, owner = np.bincount(moments.cell, moments.counts), moments.codes // moments.classes
+        rows, runs = np.bincount(owner, counts), np.bincount(owner, np.sqrt(counts))
         order = part.argsort(kind="stable")  # However the turns went, rows then match in pairs.
         by_row = (each[order] for each in (task, first.folds.fold[part], weight, 1.0 * wrong, loss))
-        found = Measurement(*(*by_row, *(np.bincount(owner, cells**x) for x in (1, 0.5)), excess))
-        counted = 0 if pairs else found.mean(found.wrong)
-        return replace(found, excess=np.array([excess[0] - counted, excess[1]]))
+        found = Measurement(*(*by_row, rows, runs, *forecasts))
+        return found if pairs else replace(found, excess=forecasts[0] - found.mean(found.wrong))
 
     def mean(self, values: np.ndarray, rows: np.ndarray | bool = True) -> np.ndarray:
         """Return each task's mean of some rows' values, or NaN if it has none of those rows."""
@@ -77,11 +78,11 @@ class Measurement:
     def errors(self, rows: np.ndarray | bool = True) -> np.ndarray:
         """Return each task's error, on some of the rows if it has any of those."""
         some, every = self.mean(self.wrong, rows), self.mean(self.wrong)
-        return (np.where(np.isnan(some), every, some) + self.excess[0]).clip(0, 1)
+        return (np.where(np.isnan(some), every, some) + self.excess).clip(0, 1)
 
     def intervals(self) -> np.ndarray:
         """Return each task's error, and the two ends of its 90% interval: (tasks, 3)."""
-        figures = zip(self.errors(), self.runs, self.excess[1], strict=True)
+        figures = zip(self.errors(), self.runs, self.allowance, strict=True)
         ends = [interval(x, n, np.zeros(0), more) if x >= 0 else (x, x) for x, n, more in figures]
         return np.c_[self.errors(), ends]
 
@@ -94,9 +95,10 @@ class Measurement:
     def beside(self, other: "Measurement") -> "Measurement":
         """Take the smaller of two excesses, so that errors differ only as the rows showed.
 
-        A mixture's is a share of its gain over a linear rule: far too much, where tasks conflict.
+        A mixture's excess grows with its gain over a linear rule: too much, if tasks conflict.
         """
-        return replace(self, excess=np.minimum(self.excess, other.excess))
+        allowance = np.minimum(self.allowance, other.allowance)
+        return replace(self, excess=np.minimum(self.excess, other.excess), allowance=allowance)
 
 
 def is_better(after: Measurement, before: Measurement, goal: Callable, grouped: bool) -> bool:
@@ -111,7 +113,7 @@ def is_better(after: Measurement, before: Measurement, goal: Callable, grouped: 
     paired, tasks = np.array_equal(before.task, after.task), max(judged.sum(), 2)
 
     def gains(old: np.ndarray, new: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Simulate each task's change, and its level, since another task may be the worst."""
+        """Draw the goal's fall. Tasks' levels are drawn too, since another may be the worst."""
         was, now = before.mean(old), after.mean(new)
         both = before.mean(old * new) if paired else was * now
         squares = before.mean(old**2) - 2 * both + after.mean(new**2)
@@ -126,7 +128,7 @@ def is_better(after: Measurement, before: Measurement, goal: Callable, grouped: 
         return goal(level - change / 2, 1) - goal(level + change / 2, 1)
 
     in_loss = gains(before.loss, after.loss, before.rows)
-    lost = (gains(before.wrong, after.wrong, before.runs) <= 0).mean()
-    counted = goal(after.errors()[judged]) < goal(before.errors()[judged])
-    sure = in_loss.mean() > in_loss.std() * np.sqrt(2 * np.log(tasks))
-    return bool(counted and sure and lost < 0.5 / (tasks - 1))
+    loss_falls = in_loss.mean() > in_loss.std() * np.sqrt(2 * np.log(tasks))
+    error_falls = goal(after.errors()[judged]) < goal(before.errors()[judged])
+    chance_of_no_gain = (gains(before.wrong, after.wrong, before.runs) <= 0).mean()
+    return bool(loss_falls and error_falls and chance_of_no_gain < 0.5 / (tasks - 1))

@@ -1,138 +1,108 @@
 """The proxy: a smooth, cheap function from task weights to each judged task's error.
 
-Whatever the rule, its proxy is a discriminant in a few directions, which needs only sums over each
-task's rows. Compiling its gradient would take ten times as long as all the rest of tuning, so the
-gradient is written out. As from `jax.vjp`, a function returns its result and a function `back`,
-which takes a cost's slopes in that result, and returns the slopes in the arguments.
+Whatever the rule, its proxy is a discriminant in a few directions. That needs only sums over each
+task's rows, so the program that JAX differentiates is small, and is soon compiled.
 """
 
-from collections.abc import Callable
-
+import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax import Array
 
 from jaxcl._core import empirical
-from jaxcl._core.arrays import add_diagonal, cholesky, divide, segment_sum, solve_lower
-from jaxcl.rules import covariances
+from jaxcl._core.arrays import Tensor, cholesky, divide, matmul, segment_sum, solve_lower
+from jaxcl._core.containers import container
+from jaxcl.rules import covariances, registry
+from jaxcl.rules.errors import smooth_mistakes
+from jaxcl.rules.fitted import ABSENT
 from jaxcl.selection.choice import Settings
 from jaxcl.selection.held_out import HeldOut, Splits, evenly
-from jaxcl.stats.moments import Moments, Ragged
+from jaxcl.stats.moments import Dense, Moments, Ragged
 
 MOST_DIRECTIONS, LEAST_DIRECTIONS = 64, 8
 MOST_NUMBERS = 2**23  # in all the reduced scatters
 SHRINKAGE = 0.1  # for a rule that has none, and of the covariance that directions are ranked by
 LEAST_ROWS, ROWS_A_TASK = 400, 32  # drawn from each share
-TINY = 1e-9
-
-Traced = tuple[np.ndarray, Callable]  # a result, and its `back`
 
 
+@container
 class Proxy:
     """Sums over the learned rows, and the rows to judge by. Both are dealt into *shares* by fold.
 
-    If the judged rows are another model's, all learned rows are in one share. Every row ends in a
-    one, so a class's last sum is its weight.
-
-    Attributes:
-        sums: (tasks, shares, classes + directions, directions). First comes the sum of each class's
-            rows, and then the sum of all rows' outer products.
-        sizes: Each task's part of all the weight (tasks,).
+    Each share's rows are scored in a *turn* that learns the other shares. If the judged rows are
+    another model's, all learned rows are in one share, and there is one turn.
     """
 
-    def __init__(self, rule: Settings, splits: Splits, rows: HeldOut, share: np.ndarray) -> None:
+    # (tasks, shares, classes + directions + 1, directions + 1): each class's sum of rows, and then
+    # the sum of all outer products. A one is appended to each row, so last sums are weights.
+    sums: Tensor
+    X: Tensor  # (turns, rows, directions). The next four list the rows of all turns.
+    label: Tensor
+    task: Tensor
+    share: Tensor
+    allowed: Tensor  # (rows, classes)
+    shrinkage: Tensor  # the discriminant's
+    penalty: Tensor  # ridge's, for each unit of weight
+
+    @staticmethod
+    def of(rule: Settings, splits: Splits, rows: HeldOut, share: np.ndarray) -> "Proxy":
         """Take the `share` of each judged part. The splits must have no task weights."""
-        judged, moments, self.apart = splits.judged.natural, splits.trained.whole, splits.apart
-        self.classes, self.tasks = moments.classes, judged.tasks
+        judged, moments = splits.judged.natural, splits.trained.whole
         # A class that the judged rows lack could only cost them mistakes, and would be driven out.
         moments = moments.weighted(np.isin(moments.label, judged.label))
         basis = _leading_directions(moments, rule.keywords.get("target", "identity"))
-        self.sums = _sums(moments, basis, 0 * moments.task if self.apart else share)
-        self.sizes = self.sums[:, :, -1, -1].sum(1)
-        self.shrinkage = rule.keywords.get("shrinkage", 1 if rule.rule == "spca" else SHRINKAGE)
-        self.level = (moments.covariance("class") @ basis * basis).sum(0).mean() + TINY
+        sums = _sums(moments, basis, 0 * moments.task if splits.apart else share)
+        shrinkage = float(rule.keywords.get("shrinkage", 1 if rule.rule == "spca" else SHRINKAGE))
+        variance = (moments.covariance("class") @ basis * basis).sum(0).mean()
+        penalty = empirical.PROXY_PENALTY * variance
 
-        count, share = max(ROWS_A_TASK * judged.tasks, LEAST_ROWS), share[rows.part]
-        drawn = np.array([evenly(rows.weight * (share == x), count) for x in np.unique(share)])
-        part = rows.part[drawn]
-        self.X, self.task = np.c_[rows.X @ basis, np.ones(len(share))][drawn], judged.task[part]
-        self.truth = judged.label[part, None] == np.arange(self.classes)
-        allowed = np.tile(moments.by_class.weights > 0, (len(share), 1))
+        count, shares = max(ROWS_A_TASK * judged.tasks, LEAST_ROWS), np.unique(share)
+        drawn = [evenly(rows.weight * (share[rows.part] == each), count) for each in shares]
+        rows = rows.take(np.concatenate(drawn))
+        allowed = np.ones((len(rows.X), moments.classes), bool)
         for _, own, own_classes in splits.by_task(rows.part) if splits.known else ():
-            allowed[own] &= own_classes
-        self.rivals = allowed[drawn] & ~self.truth
+            allowed[own] = own_classes
+        X = (rows.X @ basis).reshape(sums.shape[1], -1, basis.shape[1])
+        label, task, share = (each[rows.part] for each in (judged.label, judged.task, share))
+        return jax.device_put(Proxy(sums, X, label, task, share, allowed, shrinkage, penalty))
 
-    def errors(self, weights: np.ndarray, seen: np.ndarray, squared: bool) -> Traced:
-        """Return the errors (judged tasks,) on the shares that are `seen`, which take turns.
+    def errors(self, weights: Array, seen: Array, tasks: int, squared: bool) -> Array:
+        """Return the errors of so many judged `tasks`. Only the shares that are `seen` have a say.
 
         With `squared`, they are ridge's squared errors, which show the tasks that harm any rule.
         Every row counts in them, and they see labels that blur a boundary without moving it.
         """
-        turns = np.eye(1) if self.apart else np.eye(len(self.X))[seen]
-        if len(turns) > 1:  # Each turn learns the other shares, scaled up to the size of all.
-            turns = (turns.sum(0) - turns) * len(self.X) / (len(seen) - 1)
-        scaled = weights / (total := weights @ self.sizes + TINY)
-        pooled = np.tensordot(turns, np.tensordot(scaled, self.sums, 1), 1)
-        fit = self._ridge if squared else self._discriminant
-        directions, fit_back = fit(*np.split(pooled, [self.classes], 1))
-        X, task = self.X[seen], self.task[seen].ravel()
-        scored = X @ directions, self.truth[seen]
-        losses, loss_back = _squared(*scored) if squared else _mistakes(*scored, self.rivals[seen])
-        rows = np.bincount(task, None, self.tasks).clip(1)
+        turns, classes = len(self.X), self.allowed.shape[1]
+        pooled = matmul(weights, self.sums.reshape(len(weights), -1)).reshape(turns, -1)
+        if turns > 1:  # A share that alone is seen has to learn itself.
+            learned = seen & ~(np.eye(turns, dtype=bool) & (seen.sum() > 1))
+            pooled = matmul(learned.astype(pooled.dtype), pooled)
 
-        def back(slopes: np.ndarray) -> np.ndarray:
-            slopes = X.mT @ loss_back((slopes / rows)[task].reshape(losses.shape))
-            slopes = np.hstack(fit_back(slopes.sum(0, keepdims=True) if self.apart else slopes))
-            slopes = np.tensordot(self.sums, np.tensordot(turns.T, slopes, 1), 3)
-            return (slopes - slopes @ scaled * self.sizes) / total
+        def turn(sums: Array, X: Array) -> Array:
+            moments = _moments(sums, classes)
+            setting = self.penalty * moments.weights.sum() if squared else self.shrinkage
+            fit = registry.module("ridge" if squared else "discriminant").fit
+            return fit(moments, setting, "identity").scores(X, None, self.allowed)
 
-        return np.bincount(task, losses.ravel(), self.tasks) / rows, back
-
-    def _discriminant(self, sums: np.ndarray, squares: np.ndarray) -> Traced:
-        """Return each turn's directions (turns, directions, classes), with the offsets last."""
-        totals, rest = sums[..., -1:] + TINY, 1 - self.shrinkage
-        means = sums / totals
-        shrunk = add_diagonal(rest * (squares - means.mT @ sums), self.shrinkage * self.level)
-        shrunk[:, -1, -1] = 1
-        slants = np.linalg.solve(shrunk, means.mT)
-        directions = slants.copy()
-        directions[:, -1] += np.log(totals[..., 0]) - (means.mT * slants).sum(1) / 2
-
-        def back(slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            in_offsets = slopes[:, -1:]
-            solved = np.linalg.solve(shrunk, slopes - in_offsets * means.mT / 2)
-            in_squares = -rest * solved @ slants.mT
-            in_means = (solved - in_offsets * slants / 2).mT - sums @ in_squares.mT
-            in_sums = in_means / totals - means @ in_squares
-            in_sums[..., -1] += (in_offsets[:, 0] - (in_means * means).sum(-1)) / totals[..., 0]
-            return in_sums, in_squares
-
-        return directions, back
-
-    def _ridge(self, sums: np.ndarray, squares: np.ndarray) -> Traced:
-        inverse = np.linalg.inv(add_diagonal(squares, empirical.PROXY_PENALTY * self.level))
-        directions = inverse @ sums.mT
-        return directions, lambda slopes: (slopes.mT @ inverse, -inverse @ slopes @ directions.mT)
+        scores = jax.vmap(turn)(pooled.reshape(self.sums.shape[1:]), self.X).reshape(-1, classes)
+        counted = seen[self.share].astype(scores.dtype)
+        if squared:
+            losses = ((scores - jax.nn.one_hot(self.label, classes)) ** 2).sum(1)
+        else:
+            scores = jnp.where(self.allowed, scores, ABSENT)
+            losses = smooth_mistakes(scores, self.label, counted, empirical.PROXY_SMOOTHING)
+        return divide(*(segment_sum(x, self.task, tasks) for x in (counted * losses, counted)))
 
 
-def _squared(scores: np.ndarray, truth: np.ndarray) -> Traced:
-    misses = scores - truth
-    return (misses**2).sum(-1), lambda slopes: 2 * slopes[..., None] * misses
-
-
-def _mistakes(scores: np.ndarray, truth: np.ndarray, rivals: np.ndarray) -> Traced:
-    """Say how nearly wrong each row is, as `rules.errors.smooth_mistakes` does in JAX."""
-    best = np.where(rivals, scores, -np.inf).argmax(-1)[..., None] == np.arange(truth.shape[-1])
-    signs = (1.0 * truth - best) * rivals.any(-1, keepdims=True)
-    margins = np.einsum("...c,...c->...", signs, scores)
-    spread, smoothing = margins.std() + TINY, empirical.PROXY_SMOOTHING
-    wrong = rivals.any(-1) * scipy.special.expit(-margins / spread / smoothing)
-
-    def back(slopes: np.ndarray) -> np.ndarray:
-        slopes = -slopes * wrong * (1 - wrong) / spread / smoothing
-        slopes -= (margins - margins.mean()) * (slopes * margins).mean() / spread**2
-        return slopes[..., None] * signs
-
-    return wrong, back
+def _moments(sums: Array, classes: int) -> Moments:
+    """Turn pooled sums into the moments of one task, whose classes share one scatter."""
+    weights, totals, products = sums[:classes, -1], sums[:classes, :-1], sums[classes:-1, :-1]
+    means, cell = divide(totals, weights[:, None]), np.arange(classes)
+    scatter = Dense((products - matmul(means.T, totals))[None])
+    counts, one = jnp.full_like(weights, jnp.inf), jnp.ones_like(weights[:1])
+    parts = weights, counts, means, cell, cell, 0 * cell
+    return Moments(*parts, one, scatter, 1, classes, own_scatters=False, unbiased=True)
 
 
 def _sums(moments: Moments, basis: np.ndarray, share: np.ndarray) -> np.ndarray:

@@ -12,10 +12,13 @@ from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import scipy
+from jax import Array
 
 from jaxcl._core import empirical
+from jaxcl._core.arrays import Tensor
 from jaxcl._core.containers import container, static
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.selection import search_for
@@ -31,6 +34,10 @@ GOALS: dict[str, Callable] = {"worst": np.max, "mean": np.mean}
 SHARES, MOST_ROUNDS = 5, 5
 STOPPING = {"maxfun": 25, "ftol": 1e-3}  # of L-BFGS: a step must lower the goal by this share.
 LEAST_START = 0.01  # A weight of zero has no logarithm to descend from.
+# A descent runs for a moment, and optimising its code would take seconds. XLA refuses an option
+# that it does not know, so these are given only to the version that they were measured on.
+QUICK_COMPILING = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+QUICK_COMPILING = QUICK_COMPILING if jax.__version__.startswith("0.10.") else {}
 
 
 @container
@@ -52,27 +59,33 @@ class Judge:
             The weights, or None if they are refused, and the errors before and after. If there are
             too few rows or folds, just None.
         """
-        if self._rows is None or not self._share(self._judged.fold).any():
+        if self._rows is None:
             return None
-        search, share = search_for(self.statistics, self.request), self._share(self._judged.fold)
+        search = search_for(self.statistics, self.request)
         choices = self._choices(search)
         before = after = self._measure([search], choices)
         if self.statistics.tasks == 1 or np.isnan(before.errors()).all():
             return None, before, after
         splits = replace(self._splits(search), trained=self._learned(search), judged=self._judged)
-        proxy = Proxy(choices[0].baseline or choices[0].settings, splits, self._rows, share)
+        share = self._share(self._judged.fold)
+        proxy = Proxy.of(choices[0].baseline or choices[0].settings, splits, self._rows, share)
+        # Each descent leaves out the share that will judge it, unless there is only one share.
+        # The last descent sees them all, and its weights are those that are proposed.
+        shares = share.max() + 1
+        seen = ~np.eye(shares + 1, shares, dtype=bool) if shares > 1 else np.ones((2, 1), bool)
         present = np.array(self.request.task_weights or [1] * self.statistics.tasks)
-        weights = np.tile(present / present.mean(), (share.max() + 2, 1))
+        weights = np.tile(present / present.mean(), (len(seen), 1))
         steps, pace = np.zeros_like(weights), 1.0
         for number in range(MOST_ROUNDS):
             # Squared errors show harm best, but cannot tell which task is worst or over its cap.
             squared = splits.apart and number == 0 and (goal == "mean" or len(self.told) == 1)
-            last, aims = steps.copy(), caps * empirical.CAP_MARGIN ** (number + 1)
-            for left_out, start in enumerate(weights):  # The last descent leaves out no share.
-                descent = Descent(proxy, np.setdiff1d(share, left_out), goal, aims, squared)
-                errors, rows = after.errors(self._share(after.fold) != left_out), after.rows.sum()
-                steps[left_out] = descent.run(start, errors, rows, self._keeps_all_classes) - start
-            pace /= 2 if np.vdot(steps, last) < 0 else 1  # The rule moves more than its proxy.
+            last_steps, aims = steps.copy(), caps * empirical.CAP_MARGIN ** (number + 1)
+            for step, start, own in zip(steps, weights, seen, strict=True):
+                errors, rows = after.errors(own[self._share(after.fold)]), after.rows.sum()
+                descent = Descent(proxy, own, errors, aims, rows, goal == "worst", squared)
+                step[:] = descent.run(start, self._keeps_all_classes) - start
+            if np.vdot(steps, last_steps) < 0:  # The rule moves more than its proxy, so slow down.
+                pace /= 2
             weights = weights + pace * steps
             choices, earlier = self._choices(self._search(weights[-1])), after
             after = self._measure([self._search(x) for x in weights[:-1]], choices).beside(before)
@@ -115,6 +128,7 @@ class Judge:
         return jax.tree.map(lambda *each: np.concatenate(each), *made) if made else None
 
     def _share(self, fold: np.ndarray) -> np.ndarray:
+        """Deal the folds that have judged rows into shares, and return these folds' shares."""
         assert self._rows is not None
         folds = np.unique(self._judged.fold[self._rows.part])
         return folds.searchsorted(fold) % min(len(folds), SHARES)
@@ -198,39 +212,49 @@ class Descent:
     """Minimises the log of the goal, plus a penalty for exceeding caps, on the `seen` shares."""
 
     proxy: Proxy
-    seen: np.ndarray
-    goal: str = static()
-    caps: np.ndarray
+    seen: Tensor  # (shares,)
+    errors: Tensor  # (judged tasks,) measured at the start, or NaN
+    caps: Tensor
+    rows: float  # that those errors were measured on
+    worst: bool  # whether the goal is the worst error, and not the mean
     squared: bool = static()
 
-    def run(self, start: np.ndarray, measured: np.ndarray, rows: float, fits: Callable) -> Any:
-        """Return the best weights that `fits` allows, given the errors on `rows` at `start`."""
-        start, worst = np.maximum(start, LEAST_START), self.goal == "worst"
-        judged, floor = ~np.isnan(measured), empirical.EXTRA_MISTAKES / rows
-        errors_of = functools.partial(self.proxy.errors, seen=self.seen, squared=self.squared)
-        ratios = (np.nan_to_num(measured) + floor) / (errors_of(start)[0] + floor)
-        limits = np.log(self.caps + floor)
-        sharpness = empirical.WORST_SHARPNESS if worst else 1
-        # The worst error rests on the rows of one task, and so overfits more.
-        pull = empirical.WEIGHT_PULL / rows * (len(measured) if worst else 1)
-
-        def badness(weights: np.ndarray) -> tuple[float, np.ndarray]:
-            errors, back = errors_of(weights)
-            logs = np.log(ratios * (errors + floor))
-            over = empirical.CAP_PENALTY * judged * np.maximum(logs - limits, 0)
-            smooth = np.logaddexp.reduce(sharp := np.where(judged, sharpness * logs, -np.inf))
-            slopes = np.exp(sharp - smooth) + 2 * empirical.CAP_PENALTY * over
-            return smooth / sharpness + over @ over, back(slopes / (errors + floor))
+    def run(self, start: np.ndarray, allows: Callable) -> np.ndarray:
+        """Descend from the `start`, and return the best weights that the function `allows`."""
+        logits, every = np.log(np.maximum(start, LEAST_START)), np.ones(len(start), bool)
+        (_, at_start), _ = _evaluate(logits, every, self.errors, self)
 
         def cost(logits: np.ndarray) -> tuple[float, np.ndarray]:
-            logs = scipy.special.log_softmax(logits) + np.log(len(logits))
-            value, slopes = badness(weights := np.exp(logs))
-            slopes = weights * slopes + pull * (weights * logs + weights - 1)
-            return value + pull * (weights - 1) @ logs, slopes - weights * slopes.mean()
+            (value, _), slopes = _evaluate(logits, every, at_start, self)
+            return float(value), np.asarray(slopes, float)
 
-        found = scipy.optimize.minimize(cost, np.log(start), (), "L-BFGS-B", True, options=STOPPING)
-        weights = len(start) * scipy.special.softmax(found.x)
+        logits = scipy.optimize.minimize(cost, logits, (), "L-BFGS-B", True, options=STOPPING).x
+        weights = len(start) * scipy.special.softmax(logits)
+        if not self.squared:
+            return weights
         # A harmful task has to go altogether: a small prior hardly weakens its cells' Gaussians.
-        cut_offs = np.array([0, *empirical.NEGLIGIBLE_WEIGHTS * self.squared]) * (weights**2).mean()
-        variants = filter(fits, np.where(weights >= cut_offs[:, None], weights, 0))
-        return min(variants, key=lambda each: badness(each)[0])
+        cut_offs = np.array([0, *empirical.NEGLIGIBLE_WEIGHTS]) * (weights**2).mean()
+        masks = [kept for kept in weights >= cut_offs[:, None] if allows(weights * kept)]
+        costs = [_evaluate(logits, kept, at_start, self)[0][0] for kept in masks]
+        return weights * masks[np.argmin(costs)]
+
+
+@functools.partial(jax.jit, compiler_options=QUICK_COMPILING)
+@functools.partial(jax.value_and_grad, has_aux=True)
+def _evaluate(logits: Array, kept: Array, at_start: Array, descent: Descent) -> tuple[Array, Array]:
+    """Return the cost, the proxy's errors and the gradient, as `(cost, errors), gradient`.
+
+    Only the `kept` tasks have weight. The proxy's errors are scaled, so that those `at_start` would
+    equal the measured ones.
+    """
+    logs, judged = jax.nn.log_softmax(logits) + np.log(len(logits)), ~jnp.isnan(descent.errors)
+    weights, floor = jnp.exp(logs), empirical.EXTRA_MISTAKES / descent.rows
+    sharpness = jnp.where(descent.worst, empirical.WORST_SHARPNESS, 1)  # At one, it is a mean.
+    # The worst error rests on the rows of one task, and so overfits more.
+    pull = empirical.WEIGHT_PULL / descent.rows * jnp.where(descent.worst, len(judged), 1)
+    errors = descent.proxy.errors(weights * kept, descent.seen, len(judged), descent.squared)
+    ratios = jnp.where(judged, (descent.errors + floor) / (at_start + floor), 1)
+    log_errors = jnp.log(ratios * (errors + floor))
+    goal = jax.nn.logsumexp(sharpness * log_errors, where=judged) / sharpness
+    over = empirical.CAP_PENALTY * judged * jax.nn.relu(log_errors - jnp.log(descent.caps + floor))
+    return goal + (over**2).sum() + pull * ((weights - 1) * logs).sum(), errors

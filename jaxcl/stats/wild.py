@@ -17,6 +17,7 @@ import numpy as np
 
 from jaxcl._core import empirical
 from jaxcl._core.arrays import divide, segment_sum
+from jaxcl._core.codes import rows_by_code
 from jaxcl.stats.scatter import Scatter
 from jaxcl.stats.store import CELL, Part, Store, label_of, pooled
 
@@ -123,9 +124,9 @@ def _survey(store: Store, suspect: np.ndarray) -> tuple[dict[int, np.ndarray], n
 
 def _ranked(values: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Sort each column by id and then by value. Give each row its id's start and length there."""
-    order = np.lexsort(np.broadcast_arrays(values, ids[:, None]), axis=0)
+    ranked = np.vstack([np.sort(values[rows], axis=0) for _, rows in rows_by_code(ids)])
     sizes = np.bincount(ids)
-    return np.take_along_axis(values, order, 0), (sizes.cumsum() - sizes)[ids], sizes[ids]
+    return ranked, (sizes.cumsum() - sizes)[ids], sizes[ids]
 
 
 def _outweighing(

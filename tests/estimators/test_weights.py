@@ -1,18 +1,19 @@
 """Weights of rows, classes and tasks, and tuning the last, for every rule."""
 
 import copy
+from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.optimize import approx_fprime
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxcl
 from jaxcl import ContinualClassifier
 from jaxcl._core import empirical
 from jaxcl.rules.registry import FAMILIES
-from jaxcl.selection.weighting import Descent
+from jaxcl.selection.weighting import Descent, _evaluate
 from tests.estimators.samples import blobs
 
 every_rule = pytest.mark.parametrize("rule", FAMILIES)
@@ -138,7 +139,7 @@ def test_weights_that_are_good_already_stay():
 
 def test_weights_that_only_fit_the_noise_are_refused(monkeypatch):
     monkeypatch.setattr(empirical, "WEIGHT_PULL", 0)  # Let them overfit all they can.
-    changes = []
+    changes = []  # No other test has twelve tasks, so the descent is compiled with that pull.
     for seed, goal in enumerate(["mean", "worst"] * 2):
         model = ContinualClassifier("discriminant").fit(*blobs(240, seed, tasks=12, shift=0))
         model.tune_task_weights(goal)
@@ -160,19 +161,19 @@ def test_the_default_rule_gains_where_a_small_tasks_columns_are_shuffled():
 
 
 @pytest.mark.parametrize("held_out", [False, True])
-def test_a_descent_has_true_slopes_and_does_not_see_the_share_that_judges_it(held_out, monkeypatch):
+def test_a_descent_does_not_see_the_share_that_judges_it(held_out, monkeypatch):
     descents = []
     monkeypatch.setattr(Descent, "run", lambda self, start, *_: descents.append(self) or start)
-    model = ContinualClassifier("discriminant").fit(*blobs(tasks=4))
-    model.tune_task_weights("mean", held_out=fitted() if held_out else None)
-    proxy, seen, weights = descents[0].proxy, descents[0].seen, np.array([0.3, 1, 2, 0.7])
-    errors, back = proxy.errors(weights, seen, held_out)
-    expected = approx_fprime(weights, lambda x: proxy.errors(x, seen, held_out)[0], 1e-7)
-    assert_allclose([back(each) for each in np.eye(len(errors))], expected, atol=1e-6)
-    assert [each.seen.sum() for each in descents] == [10, 9, 8, 7, 6, 10]
-    proxy.X[0] += 1
+    fitted().tune_task_weights("mean", held_out=fitted() if held_out else None)
+    assert_array_equal([each.seen for each in descents], 1 - np.eye(6, 5))
+    proxy, logits = jax.tree.map(np.array, descents[0].proxy), np.float32([-1, 1])
+    descent = replace(descents[0], proxy=proxy)
+    arguments = logits, np.ones(2, bool), descent.errors, descent
+    _, expected = jax.device_get(_evaluate(*arguments))
+    proxy.X.reshape(len(proxy.share), -1)[proxy.share == 0] += 1
     proxy.sums[:, 0] *= 1 if held_out else 2
-    assert_allclose(proxy.errors(weights, seen, held_out)[0], errors)
+    assert expected.all()
+    assert_allclose(_evaluate(*arguments)[1], expected, rtol=1e-6)
 
 
 def test_caps_are_met_or_refused():
@@ -221,11 +222,12 @@ def test_oscl_keeps_its_errors_over_pairs():
     assert_allclose(model.tuning_["before"], pairs, atol=0.015)
 
 
-def test_a_few_trusted_rows_find_the_tasks_that_do_harm():
+@pytest.mark.parametrize("folds", [5, 1])
+def test_a_few_trusted_rows_find_the_tasks_that_do_harm(folds):
     X, y, task = blobs(6000, tasks=6, shift=0.3)
     spoiled = np.where(task < 2, (y + 1) % 3, y)
     model = ContinualClassifier().fit(X[200:], spoiled[200:], task[200:])
-    trusted = ContinualClassifier().fit(X[:200], y[:200], "trusted")
+    trusted = ContinualClassifier(folds=folds).fit(X[:200], y[:200], "trusted")
     assert list(model.tune_task_weights("mean", held_out=trusted)) == ["trusted"]
     weights = np.array(list(model.task_weights.values()))
     assert weights[:2].max() < weights[2:].min() / 5
@@ -268,7 +270,6 @@ REFUSALS = {
     "task in caps: 5": lambda: fitted().tune_task_weights(caps={5: 0.1}),
     "class in held_out: 3": lambda: fitted().tune_task_weights(held_out=fitted().fit(X, Y + 1)),
     "too few rows": lambda: fitted().fit(X[:8], Y[:8], TASK[:8]).tune_task_weights(),
-    "in several folds": lambda: fitted().tune_task_weights(held_out=fitted(folds=1)),
     "two tasks": lambda: fitted().trade_off(0, 0, [0.5]),
     "shares must": lambda: fitted().trade_off(0, 1, [1.5]),
 }
@@ -278,6 +279,12 @@ REFUSALS = {
 def test_bad_weights_are_refused_by_name(message):
     with pytest.raises(ValueError, match=message):
         REFUSALS[message]()
+
+
+def test_tuning_in_a_forked_worker_is_refused_and_does_not_hang(monkeypatch):
+    monkeypatch.setattr("jaxcl._core.hosting._jax_is_lost", True)
+    with pytest.raises(RuntimeError, match="spawn"):
+        fitted().tune_task_weights()
 
 
 def test_a_mask_of_booleans_weights_as_ones_and_zeros_do():

@@ -78,7 +78,7 @@ def write(model: Any, path: Path, learn: bool, **whose: Any) -> tuple[Any, int]:
         raise ValueError(f"only jaxcl's classifiers can be exported, not {type(model).__name__}")
     options = whose | {"learn": BOOLEAN.check("learn", learn) or None}
     given = {name: value for name, value in options.items() if value is not None}
-    for name in sorted(given.keys() - EXPORTERS[kind][1]):
+    if name := min(given.keys() - EXPORTERS[kind][1], default=None):
         kinds = " or ".join(each for each in EXPORTERS if name in EXPORTERS[each][1])
         raise ValueError(f"{name} is only for {kinds}, not {kind}")
     if not importlib.util.find_spec("onnx"):

@@ -69,10 +69,10 @@ def _scan(graph: Graph, equation: Any, *operands: Any) -> Any:
     """Write out every step. A file learns one row at a time, so a scan of rows has only one."""
     body, length = equation.params["jaxpr"], equation.params["length"]
     shapes = [each.shape for each in (*body.in_avals, *body.out_avals)]
-    is_plain = shapes == [each.aval.shape for each in (*equation.invars, *equation.outvars)]
-    require(length == 1 or is_plain, "scan of several rows")
+    has_no_rows = shapes == [each.aval.shape for each in (*equation.invars, *equation.outvars)]
+    require(length == 1 or has_no_rows, "scan of several rows")
     given = [*map(reshape, operands, shapes)]
     for _ in range(length):
         results = _follow(graph, body, given)
-        given[-len(results) :] = results
+        given[-len(results) :] = results  # The carry comes after the constants.
     return results

@@ -7,7 +7,6 @@ import numpy as np
 from jax import Array
 
 from jaxcl import online
-from jaxcl._core.codes import positions
 from jaxcl._export.builder import ROWS
 from jaxcl._export.file import Network
 from jaxcl._export.learning import spare_classes, with_learning
@@ -21,7 +20,8 @@ SPARE_CLASSES = 4  # Each adds 35 kB to the state.
 def network(model: Any, learn: bool = False) -> Network:
     """Return what `predict_proba` computes and, if the file is to `learn`, `partial_fit` too."""
     learned = model.state_
-    count, spare = len(learned.classes), spare_classes(learned.classes, learn * SPARE_CLASSES)
+    count = len(learned.classes)
+    spare = spare_classes(learned.classes, SPARE_CLASSES if learn else 0)
     state = online.grow(learned.stream.state, learned.stream.columns, room := count + len(spare))
     numbers = np.array([*map(learned.numbers.get, learned.classes), *range(count, room)])
     inputs, X = _centred(learned, state, 1 if learn else ROWS)
@@ -41,8 +41,8 @@ def network(model: Any, learn: bool = False) -> Network:
         logits = jnp.where(is_used, online.logits(before, X), ABSENT)
         return after, logits[:, numbers], is_readable & (y[0] >= 0)
 
-    words = ascii((learned.settings, learned.encoding.indicators))
-    layout = learned.origin, learned.places, numbers, words
+    options = ascii((learned.settings, learned.encoding.indicators))
+    layout = learned.origin, learned.places, numbers, options
     row = X, inputs.are_readable(model.missing == "impute")
     return with_learning(network, spare, state, {"design": state.design}, layout, step, *row)
 
@@ -55,11 +55,10 @@ def _centred(learned: Any, state: Any, rows: Any) -> tuple[FileInputs, Any]:
     inputs = FileInputs(learned, usual, origin, spread, origin[None], learned.spellings, rows)
     # A column that has been constant must still seem so once it is rounded as the file's input is.
     origin = np.where(spread > 0, origin, origin.astype(inputs.kind))
-    feature = positions(places.tolist())
+    order = np.r_[places.argsort(), len(places) : state.columns]
 
     def placed(cells: Array) -> Array:
         spare = jnp.zeros((cells.shape[0], state.columns - len(places)))
-        features = jnp.hstack([inputs.features(cells, origin), spare])
-        return features[:, np.array([feature.get(at, at) for at in range(state.columns)])]
+        return jnp.hstack([inputs.features(cells, origin), spare])[:, order]
 
     return inputs, call(inputs.graph, placed, inputs.cells(learned.sums.are_gaps))

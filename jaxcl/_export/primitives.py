@@ -19,22 +19,21 @@ from jaxcl._export.builder import Graph, Value, reshape
 
 ONE, TWO, INFINITY = map(np.float32, (1, 2, np.inf))
 
-SAME_NAME = "Add Sub Mul Div Neg Abs Sign Max Min Pow Sqrt Exp Log Sin Cos Asinh And Or Not"
+SAME_NAME = "Add Sub Mul Div Neg Abs Sign Max Min Sqrt Exp Log Sin Cos Asinh And Or Not"
 ELEMENTWISE: dict[str, Any] = {
     **{name.lower(): name for name in SAME_NAME.split()},
     **{"eq": "Equal", "lt": "Less", "gt": "Greater", "le": "LessOrEqual", "ge": "GreaterOrEqual"},
-    **dict.fromkeys(["copy", "stop_gradient", "convert_element_type", "integer_pow"]),
+    **dict.fromkeys(["stop_gradient", "convert_element_type", "integer_pow"]),  # See `elementwise`.
     "logistic": "Sigmoid",
     "select_n": lambda op, which, no, yes: op("Where", which, yes, no),
     "ne": lambda op, a, b: op("Not", op("Equal", a, b)),
     "rem": lambda op, a, b: op("Mod", a, b, fmod=1),
-    "square": lambda op, x: op("Mul", x, x),
     "rsqrt": lambda op, x: op("Reciprocal", op("Sqrt", x)),
     "is_finite": lambda op, x: op("Less", op("Abs", x), INFINITY),
     "log1p": lambda op, x: op("Log", op("Add", x, ONE)),  # It is only used for log-probabilities.
     "expm1": lambda op, x: op("Mul", op("Tanh", op("Div", x, TWO)), op("Add", op("Exp", x), ONE)),
 }
-REDUCTIONS = {"sum": "Sum", "or": "Sum", "max": "Max", "min": "Min", "and": "Min"}
+REDUCTIONS = {"sum": "Sum", "or": "Sum", "max": "Max", "and": "Min"}
 
 
 def require(is_known: bool, what: str) -> None:
@@ -51,8 +50,8 @@ def shape_of(equation: Equation) -> Any:
 def elementwise(graph: Graph, equation: Equation, *operands: Any) -> Any:
     """Apply a primitive to each number. Leading axes of length one are left out."""
     lean = [reshape(x, [*itertools.dropwhile(lambda n: n == 1, x.shape)]) for x in operands]
-    name, x, shape = equation.primitive.name, lean[-1], [x.shape for x in lean]
-    how, op = ELEMENTWISE[name], functools.partial(graph.op, shape=jax.lax.broadcast_shapes(*shape))
+    name, shape = equation.primitive.name, jax.lax.broadcast_shapes(*(x.shape for x in lean))
+    how, op, x = ELEMENTWISE[name], functools.partial(graph.op, shape=shape), lean[-1]
     if name == "or" and not isinstance(lean[0], Value) and not lean[0].any():
         return x  # This is how flags join a status of zero. Opset 13 has no operators on bits.
     require(how not in ("And", "Or", "Not") or x.dtype == bool, f"{name} of integers")
@@ -114,7 +113,7 @@ def _dynamic_slice(graph: Graph, lengths: Any, x: Any, starts: Any) -> Any:
 
 
 def _gather(graph: Graph, equation: Equation, x: Any, indices: Any, shape: Any = None) -> Any:
-    """Take along the indexed axes. They go first, since onnxruntime is slow along a later axis."""
+    """Index an array. Its indexed axes are moved first, as onnxruntime is slow along later ones."""
     offsets, collapsed, axes, batching, *_ = equation.params["dimension_numbers"]
     shape, whole = shape or shape_of(equation), equation.params.get("slice_sizes", x.shape)
     rest = [axis for axis in range(len(x.shape)) if axis not in axes]
@@ -122,11 +121,11 @@ def _gather(graph: Graph, equation: Equation, x: Any, indices: Any, shape: Any =
     is_plain = not batching and collapsed == axes and inner == [whole[axis] for axis in rest]
     require(is_plain, "gather of windows or of batches")
     require(equation.params["mode"].name == "PROMISE_IN_BOUNDS", "indices that may be out of range")
-    if len(axes) > 1:
+    if len(axes) > 1:  # They are flattened into one.
         require(not isinstance(indices, Value), "gather along several axes")
         indices = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), lengths)[..., None]
     elif np.array_equal(indices, np.arange(*lengths)[:, None]) and [*offsets] == rest:
-        return x
+        return x  # It takes everything, in order.
     x = reshape(graph.transpose(x, [*axes, *rest]), [math.prod(lengths), *inner])
     batch = indices.shape[:-1]
     x = graph.op("Gather", x, reshape(indices, batch), shape=[*batch, *inner])
@@ -148,7 +147,7 @@ def _update_slice(graph: Graph, equation: Equation, x: Any, values: Any, *starts
 
 
 def _scatter(graph: Graph, equation: Equation, x: Any, indices: Any, values: Any) -> Any:
-    """Opset 13 can only overwrite, so indices may repeat only if they are constant."""
+    """Add values at indices, or keep the largest. In opset 13 only constant indices may repeat."""
     is_added = equation.primitive.name == "scatter-add"
     if isinstance(indices, Value):
         require(is_added and equation.params["unique_indices"], "scatter to indices that repeat")
@@ -184,10 +183,9 @@ def _reduce(graph: Graph, equation: Equation, x: Any) -> Any:
     return _reduced(graph, kind, x, equation.params["axes"])
 
 
-def _position(graph: Graph, equation: Equation, x: Any) -> Any:
-    operator = "ArgMax" if equation.primitive.name == "argmax" else "ArgMin"
+def _argmax(graph: Graph, equation: Equation, x: Any) -> Any:
     x, [axis] = graph.cast(x, np.float32) if x.dtype == bool else x, equation.params["axes"]
-    return graph.cast(graph.op(operator, x, axis=axis, keepdims=0), equation.params["index_dtype"])
+    return graph.cast(graph.op("ArgMax", x, axis=axis, keepdims=0), equation.params["index_dtype"])
 
 
 def _dot(graph: Graph, equation: Equation, *operands: Any) -> Any:
@@ -202,7 +200,7 @@ def _dot(graph: Graph, equation: Equation, *operands: Any) -> Any:
     return reshape(graph.op("MatMul", *matrices, shape=shape), shape_of(equation))
 
 
-def _of_one(graph: Graph, equation: Equation, *operands: Any) -> Any:
+def _of_one_value(graph: Graph, equation: Equation, *operands: Any) -> Any:
     """Sort one value, or take its running sum. A file learns one row at a time."""
     axis = equation.params.get("dimension", equation.params.get("axis"))
     require(shape_of(equation)[axis] == 1, f"{equation.primitive.name} of several values")
@@ -212,8 +210,7 @@ def _of_one(graph: Graph, equation: Equation, *operands: Any) -> Any:
 RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["concatenate", "stack"], _concatenate),
     **dict.fromkeys(["scatter-add", "scatter-max"], _scatter),
-    **dict.fromkeys(["argmax", "argmin"], _position),
-    **dict.fromkeys(["sort", "cumsum"], _of_one),
+    **dict.fromkeys(["sort", "cumsum"], _of_one_value),
     **{f"reduce_{kind}": _reduce for kind in REDUCTIONS},
     "reshape": _reshape,
     "squeeze": lambda graph, eq, x: reshape(x, shape_of(eq)),
@@ -221,9 +218,10 @@ RULES: dict[str, Callable[..., Any]] = {
     "platform_index": lambda graph, eq: eq.params["platforms"].index(None),  # the default's
     "dynamic_slice": lambda graph, eq, x, *starts: _dynamic_slice(graph, shape_of(eq), x, starts),
     "dynamic_update_slice": _update_slice,
+    "argmax": _argmax,
     "iota": _iota,
     "slice": _slice,
-    "unstack": _unstack,
+    "unstack": _unstack,  # jax 0.10 slices instead.
     "gather": _gather,
     "dot_general": _dot,
 }

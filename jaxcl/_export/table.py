@@ -121,7 +121,7 @@ class FileInputs:
         place |= {column: place[own[0]] for column, own in self.embeddings.items()}
         X = cells[:, np.array([place[column] for column in range(self.columns.width)])]
         if self.embeddings:  # A text's own column is zero, or a gap if its embedding is.
-            X *= np.float32([column not in self.embeddings for column in range(X.shape[1])])
+            X *= np.array([column not in self.embeddings for column in range(X.shape[1])])
         names = [name for _, name in self.encoding.indicators]
         codes = np.array([at if isinstance(x, str) else np.nan for at, x in enumerate(names)])
         # Subtracted in two parts, the centre keeps the digits that it has in float64.

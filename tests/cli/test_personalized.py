@@ -5,7 +5,7 @@ from pathlib import Path
 
 from jaxcl import load, save
 
-SAVED = Path(__file__).parents[1] / "data" / "personalized-format-4.jaxcl"
+SAVED = Path(__file__).parents[1] / "data" / "personalized" / "personalized-format-4.jaxcl"
 
 
 def test_merge_report_and_forget(jaxcl):

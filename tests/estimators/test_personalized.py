@@ -127,7 +127,7 @@ def test_fit_notices_a_model_that_was_trained_on_its_people():
 
 @pytest.mark.parametrize("name", ["personalized", "personalized-unfitted"])
 def test_a_saved_model_is_whole_and_goes_on_learning(name):
-    path = Path(__file__).parents[1] / "data" / f"{name}-format-4.jaxcl"
+    path = Path(__file__).parents[1] / "data" / "personalized" / f"{name}-format-4.jaxcl"
     model, record = jaxcl.load(path), json.loads(path.with_suffix(".json").read_text())
     assert_same_answers(answers(model, **record["arguments"]), record["answers"])
     model.partial_fit(**record["further_rows"])

@@ -255,6 +255,8 @@ def _evaluate(logits: Array, kept: Array, at_start: Array, descent: Descent) -> 
     errors = descent.proxy.errors(weights * kept, descent.seen, len(judged), descent.squared)
     ratios = jnp.where(judged, (descent.errors + floor) / (at_start + floor), 1)
     log_errors = jnp.log(ratios * (errors + floor))
-    goal = jax.nn.logsumexp(sharpness * log_errors, where=judged) / sharpness
+    # Squared errors move far less than mistakes, so scaled ones would overrate the worst task.
+    summed = jnp.log(errors + floor) if descent.squared else log_errors
+    goal = jax.nn.logsumexp(sharpness * summed, where=judged) / sharpness
     over = empirical.CAP_PENALTY * judged * jax.nn.relu(log_errors - jnp.log(descent.caps + floor))
     return goal + (over**2).sum() + pull * ((weights - 1) * logs).sum(), errors

@@ -233,6 +233,13 @@ def test_a_few_trusted_rows_find_the_tasks_that_do_harm(folds):
     assert weights[:2].max() < weights[2:].min() / 5
 
 
+def test_the_mean_over_several_held_out_tasks_falls_and_does_not_overshoot():
+    model = ContinualClassifier("discriminant").fit(*unequal(4000))
+    before = task_errors(model).mean()
+    model.tune_task_weights("mean", held_out=ContinualClassifier().fit(*unequal(600, 3)))
+    assert task_errors(model).mean() < 0.7 * before
+
+
 def test_tuning_never_drops_a_class_that_the_trusted_rows_lack():
     X, y, _ = blobs(6000, tasks=6, shift=0.3)
     task = 2 * y + np.arange(len(y)) % 2

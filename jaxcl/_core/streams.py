@@ -13,6 +13,7 @@ A `simulate` then takes four steps:
 import functools
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 import jax
@@ -22,6 +23,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcl._core.checks import require
 from jaxcl._core.containers import container_name
 from jaxcl._core.loops import scan_in_pieces
 from jaxcl._core.meshes import spread
@@ -92,6 +94,28 @@ def is_readable(tree: Any) -> bool:
     """Tell whether this process can read the values: they are not traced, nor on another host."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, Array)]
     return all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in arrays)
+
+
+def traced_settings(settings: T | None, kind: type[T], dtype: DTypeLike, **lengths: int) -> T:
+    """Check a learner's settings, as far as they are readable, and turn their numbers into arrays.
+
+    Args:
+        settings: What the caller passed. None stands for the defaults.
+        kind: The learner's `Settings` class, whose fields `containers.setting` declares.
+        dtype: The arrays' type.
+        **lengths: For each setting that has a value for every feature, the number of features.
+    """
+    given: Any = kind() if settings is None else settings
+    require(isinstance(given, kind), f"settings must be a {container_name(kind)}")
+    arrays = {}
+    for field in fields(given):
+        name, value = field.name, getattr(given, field.name)
+        if is_readable(value):
+            field.metadata["setting"].check(name, value)
+        if value is not None and not field.metadata["static"]:
+            axes = {"features": lengths[name]} if name in lengths else {}
+            arrays[name] = broadcast(name, jnp.asarray(value, dtype), **axes)
+    return replace(given, **arrays)
 
 
 def flags_of(faults: Mapping[Any, Array]) -> Array:

@@ -1,8 +1,5 @@
 """Start and run a person. The public functions check their arguments and call `_stream`."""
 
-from dataclasses import fields, replace
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -13,7 +10,7 @@ from jaxcl._core import streams
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float, float_type
-from jaxcl._core.shapes import broadcast, check_shape
+from jaxcl._core.shapes import check_shape
 from jaxcl.corrections import _stream
 from jaxcl.corrections._settings import Settings
 from jaxcl.corrections._stream import Run, State, StepInfo
@@ -159,16 +156,7 @@ def checked_people(
 
 def checked_settings(settings: Settings | None, features: int, dtype: DTypeLike) -> Settings:
     """Return the settings as arrays, with an entry for each column where there can be one."""
-    settings, arrays = Settings() if settings is None else settings, dict[str, Any]()
-    require(isinstance(settings, Settings), "settings must be a corrections.Settings")
-    for field in fields(Settings):
-        name, value = field.name, getattr(settings, field.name)
-        if streams.is_readable(value):
-            field.metadata["setting"].check(name, value)
-        if value is not None and not field.metadata["static"]:
-            axes = {"features": features} if name in BY_COLUMN else {}
-            arrays[name] = broadcast(name, jnp.asarray(value, dtype), **axes)
-    return replace(settings, **arrays)
+    return streams.traced_settings(settings, Settings, dtype, **dict.fromkeys(BY_COLUMN, features))
 
 
 def _labels(y: ArrayLike) -> Array:

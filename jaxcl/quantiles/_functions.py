@@ -1,6 +1,6 @@
 """Start and run a series. The public functions check their arguments and call `_stream`."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def init(
     check_count("forecasts", forecasts)
     check_count("delay", delay, least=0)
     dtype = float_type(dtype)
-    settings = _checked_settings(Settings() if settings is None else settings, dtype)
+    settings = streams.traced_settings(settings, Settings, dtype)
     return _empty_state(settings, _checked_levels(levels, dtype), int(forecasts), int(delay))
 
 
@@ -157,7 +157,7 @@ def _continued(state: State, levels: ArrayLike, settings: Settings | None) -> St
         require((np.asarray(own) == given).all(), "levels must be the state's own")
     if settings is None:
         return state
-    settings = _checked_settings(settings, own.dtype)
+    settings = streams.traced_settings(settings, Settings, own.dtype)
     streams.check_unchanged("window", settings.window, state.settings.window)
     return replace(state, settings=streams.replicate(settings, state.status.shape))
 
@@ -169,12 +169,3 @@ def _checked_levels(levels: ArrayLike, dtype: DTypeLike) -> Tensor:
     for level in array if streams.is_readable(levels) else ():
         require(0 < level < 1, f"each level must be in (0, 1), not {level}")
     return array
-
-
-def _checked_settings(settings: Settings, dtype: DTypeLike) -> Settings:
-    require(isinstance(settings, Settings), "settings must be a quantiles.Settings")
-    for field in fields(Settings):
-        check_shape(field.name, value := getattr(settings, field.name))
-        if streams.is_readable(value):
-            field.metadata["setting"].check(field.name, value)
-    return jax.tree.map(lambda value: jnp.asarray(value, dtype), settings)

@@ -176,7 +176,7 @@ def test_corrections_of_one_signed_expert_leave_the_other_rows_alone():
 
 
 def test_one_unsigned_expert_says_that_it_cannot_learn():
-    with pytest.warns(UserWarning, match="cannot change any prediction.*signed=True"):
+    with pytest.warns(UserWarning, match="cannot change any prediction.*PersonalizedClassifier"):
         PersonalizedEnsemble().partial_fit([["a"]], ["a"])
 
 

@@ -203,7 +203,7 @@ def accuracy(name, arguments):
 
 
 def sweep(arguments):
-    """Divide and multiply each default by a factor, on WISDM and the made-up writers."""
+    """Divide and multiply each default by a factor, on WISDM and the simulated writers."""
     folds = [next(people.folds(name, arguments.data)) for name in ("WISDM", "writers")]
     row = harness.table("Other defaults", "setting", "value", *LESSONS)
     fits = dict.fromkeys(["SETTINGS_PULL", "COST_OF_HARM", "COST_OF_SURPRISE"], "people")

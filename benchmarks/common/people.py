@@ -35,7 +35,7 @@ def har(folder):
 
 
 def writers(folder, count=24):
-    """USPS digits. Each made-up writer turns, slants and shifts them in a way of their own."""
+    """USPS digits. Each simulated writer turns, slants and shifts them in a way of their own."""
     X, y, _ = tables.rows("USPS", folder)
     random, person = np.random.default_rng(0), np.arange(200 * count) % count
     warps, shifts = np.eye(2) + random.normal(0, 0.3, (count, 2, 2)), random.normal(size=(count, 2))
@@ -49,7 +49,7 @@ def writers(folder, count=24):
 
 
 def messages(folder, count=18):
-    """Banking77's embeddings. Each made-up person files 12 of its 77 intents in 30 folders.
+    """Banking77's embeddings. Each simulated person files 12 of its 77 intents in 30 folders.
 
     A third of a person's intents go in a folder of their own choice, and not in the usual one.
     """
@@ -72,7 +72,7 @@ def alike(folder, count=18):
 
 
 def wardrobes(folder, count=18):
-    """Fashion-MNIST at half size. Each made-up person has a lighting, and renames one class."""
+    """Fashion-MNIST at half size. Each simulated person has a lighting, and renames one class."""
     images, y = (each[: 200 * count] for each in image_streams.images("fashion_mnist", folder)[:2])
     random, person = np.random.default_rng(0), np.arange(len(y)) % count
     X = images.reshape(-1, 14, 2, 14, 2).mean((2, 4)).reshape(len(y), -1)

@@ -31,10 +31,12 @@ QUICK_COMPILING = (
 # These groups are the slowest, and start first, so that no worker is left alone at the end.
 GROUPS = {
     "default flags": "test_default_flags",
+    "quantiles": "quantile|jobs/intervals",
+    "corrections": "corrections|personalizedclassifier|/(test_)?personalized|jobs/users",
     "ensemble": "ensemble|personal|committee|gated|signed|expert|users",
     "oscl": "oscl|spca|weight|estimators/test_rules|mathematics",
     "simplex": r"\bist/|\blp\b|tableau|runners|meshes|platforms|devices",
-    "online": "online|stream|drift",
+    "online": "online|stream|drift|export_learning",
     "rules": r"\brules\b",
 }
 

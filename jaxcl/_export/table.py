@@ -122,13 +122,9 @@ class FileInputs:
         X = cells[:, np.array([place[column] for column in range(self.columns.width)])]
         if self.embeddings:  # A text's own column is zero, or a gap if its embedding is.
             X *= np.array([column not in self.embeddings for column in range(X.shape[1])])
-        names = [name for _, name in self.encoding.indicators]
-        codes = np.array([at if isinstance(x, str) else np.nan for at, x in enumerate(names)])
         # Subtracted in two parts, the centre keeps the digits that it has in float64.
         coarse = (rest := centre - self.origin).astype(np.float32)
-        return (
-            self.encoding.encoded(X, codes, self.in_gaps - self.origin) - coarse - (rest - coarse)
-        )
+        return self.encoding.encoded(X, self.in_gaps - self.origin) - coarse - (rest - coarse)
 
     def metadata(self) -> dict[str, Any]:
         """Name the columns."""

@@ -137,27 +137,28 @@ class Encoding:
         if not self.indicators and usual is None:
             return X
         width, X = X.shape[1], X.astype(float)
-        for column in self.categories:
-            is_known = (X[:, column, None] == self._codes[self._sources == column]).any(1)
-            X[~is_known, column] = np.nan
+        for column, (codes, places) in self._lookups.items():
+            nearest = np.minimum(codes.searchsorted(X[:, column]), len(codes) - 1)
+            X[:, column] = np.where(codes[nearest] == X[:, column], places[nearest], np.nan)
         marks = {at: holds(X[:, column], code) for (column, code), at in self.fill_codes.items()}
         for (column, _), at in self.fill_codes.items():
             X[marks[at], column] = np.nan
-        result = self.encoded(X, self._codes, self.in_gaps(width, usual))
+        result = self.encoded(X, self.in_gaps(width, usual))
         for at, is_marked in marks.items():
             result[:, width + at] = is_marked
         return result
 
-    def encoded(self, X: Tensor, codes: np.ndarray, in_gaps: np.ndarray) -> Tensor:
-        """Do as `features`, in NumPy or JAX, for rows in which every kind of gap is already NaN.
+    def encoded(self, X: Tensor, in_gaps: np.ndarray) -> Tensor:
+        """Do as `features`, in NumPy or JAX.
 
-        `codes` has the number in X that sets each indicator, or NaN if no number does.
+        In X, every kind of gap is already NaN, and a category is its position among the indicators.
         """
-        xp, width, cells = namespace(X), X.shape[1], X[:, self._sources]
+        xp, width = namespace(X), X.shape[1]
+        gaps, matches = xp.isnan(X), X[:, self._sources] == self._matched
         if self.categories:
             X = X * (np.bincount([*self.categories], minlength=width) == 0)
-        columns = xp.where(xp.isnan(X), in_gaps[:width], X)
-        return xp.hstack([columns, xp.where(xp.isnan(cells), in_gaps[width:], cells == codes)])
+        columns = xp.where(gaps, in_gaps[:width], X)
+        return xp.hstack([columns, xp.where(gaps[:, self._sources], in_gaps[width:], matches)])
 
     def in_gaps(self, width: int, usual: np.ndarray | None) -> np.ndarray:
         """Return each feature's value where its column has a gap."""
@@ -173,6 +174,15 @@ class Encoding:
         return np.array([column for column, _ in self.indicators], int)
 
     @functools.cached_property
-    def _codes(self) -> np.ndarray:
-        names = [name for _, name in self.indicators]
-        return np.array([category_code(x) if isinstance(x, str) else np.nan for x in names])
+    def _matched(self) -> np.ndarray:
+        """The number that sets each indicator: a category's position, or else NaN, for none."""
+        is_category = [isinstance(name, str) for _, name in self.indicators]
+        return np.where(is_category, np.arange(len(is_category)), np.nan)
+
+    @functools.cached_property
+    def _lookups(self) -> dict[int, np.ndarray]:
+        """For each column of categories, their codes in rising order, and their positions."""
+        return {
+            column: np.array(sorted((category_code(name), at) for name, at in own.items())).T
+            for column, own in self.categories.items()
+        }

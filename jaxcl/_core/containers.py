@@ -43,7 +43,8 @@ def checked(constraint: Constraint, **options: Any) -> Any:
 def setting(default: Any, constraint: Constraint, *, is_static: bool = False) -> Any:
     """Declare a field of a learner's `Settings`, with the values that an estimator allows for it.
 
-    Only `checks.settings_of` applies the constraint. The pure functions also take traced arrays.
+    `checks.settings_of` and `streams.traced_settings` apply the constraint. The second also takes
+    traced arrays.
     """
     return dataclasses.field(default=default, metadata={"static": is_static, "setting": constraint})
 

@@ -96,25 +96,30 @@ def is_readable(tree: Any) -> bool:
     return all(not isinstance(x, jax.core.Tracer) and x.is_fully_addressable for x in arrays)
 
 
-def traced_settings(settings: T | None, kind: type[T], dtype: DTypeLike, **lengths: int) -> T:
+def traced_settings(
+    settings: T | None, kind: type[T], dtype: DTypeLike, *, ranges: Any = True, **lengths: Any
+) -> T:
     """Check a learner's settings, as far as they are readable, and turn their numbers into arrays.
 
     Args:
         settings: What the caller passed. None stands for the defaults.
         kind: The learner's `Settings` class, whose fields `containers.setting` declares.
         dtype: The arrays' type.
-        **lengths: For each setting that has a value for every feature, the number of features.
+        ranges: False for a learner that takes any numbers, and flags a run in which they fail.
+        **lengths: For each setting that is a vector, the number of features if it has a value for
+            each, or None if it may have any length.
     """
     given: Any = kind() if settings is None else settings
-    require(isinstance(given, kind), f"settings must be a {container_name(kind)}")
+    require(isinstance(given, kind), f"settings must be an instance of {container_name(kind)}")
     arrays = {}
     for field in fields(given):
-        name, value = field.name, getattr(given, field.name)
-        if is_readable(value):
+        name, value, is_static = field.name, getattr(given, field.name), field.metadata["static"]
+        if is_static or (ranges and is_readable(value)):
             field.metadata["setting"].check(name, value)
-        if value is not None and not field.metadata["static"]:
-            axes = {"features": lengths[name]} if name in lengths else {}
-            arrays[name] = broadcast(name, jnp.asarray(value, dtype), **axes)
+        if value is not None and not is_static:
+            array = jnp.asarray(value, dtype)
+            axes = {"features": lengths[name] or array.size} if name in lengths else {}
+            arrays[name] = broadcast(name, array, **axes)
     return replace(given, **arrays)
 
 

@@ -4,20 +4,17 @@ A row z has the Fourier features `cos(z @ frequencies)` and `sin(z @ frequencies
 frequencies of its own, so that together the filters see more.
 """
 
-import dataclasses
 import math
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from jaxcl._core.batching import by_platform
-from jaxcl._core.checks import BOOLEAN, Constraint, check_count, number, several, whole
+from jaxcl._core.checks import BOOLEAN, Constraint, number, several, whole
 from jaxcl._core.containers import container, setting
 from jaxcl._core.operations import matmul
-from jaxcl._core.shapes import broadcast, check_shape
 from jaxcl.features import fourier_map
 from jaxcl.online.filters import Tilings
 
@@ -77,24 +74,6 @@ class Settings:
     features: int = setting(128, whole(1), is_static=True)
     fixed_scales: bool = setting(False, BOOLEAN, is_static=True)
     seed: int = setting(0, whole(0), is_static=True)
-
-
-def as_arrays(settings: Settings, dtype: DTypeLike) -> Settings:
-    """Check a user's settings, and return them as arrays with a bandwidth for each filter."""
-    if not isinstance(settings, Settings):
-        raise ValueError(f"settings must be an online.Settings, not {type(settings).__name__}")
-    check_count("features", settings.features)
-    check_count("seed", settings.seed, least=0)
-    arrays: dict[str, Any] = {}
-    for name in ("variance", "tile_noise", "rate", "memory", "mixing_noise", "threshold"):
-        arrays[name] = jnp.asarray(getattr(settings, name), dtype)
-        check_shape(name, arrays[name])
-    for name in ("noises", "label_memories"):
-        arrays[name] = jnp.asarray(getattr(settings, name), dtype).ravel()
-    check_count("the number of noises", arrays["noises"].size)
-    bandwidths = jnp.asarray(settings.bandwidths, dtype)
-    arrays["bandwidths"] = broadcast("bandwidths", bandwidths, noises=arrays["noises"].size)
-    return dataclasses.replace(settings, **arrays)
 
 
 @container

@@ -9,12 +9,12 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxcl._core import streams
 from jaxcl._core.checks import check_count, require
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float, float_type
-from jaxcl._core.shapes import check_shape
-from jaxcl._core.streams import as_rows, check_state, per_step, replicate, run_users
-from jaxcl.online._design import Design, Settings, as_arrays
+from jaxcl._core.shapes import broadcast, check_shape
+from jaxcl.online._design import Design, Settings
 from jaxcl.online._stream import Run, State, StepInfo, empty_state, mixed_logits, run_stream
 
 # Tilings cut only the columns that they were drawn for. They are drawn again, and the tiles learn
@@ -51,8 +51,16 @@ def init(
     check_count("classes", classes)
     check_count("delay", delay, least=0)
     dtype = float_type(dtype)
-    settings = as_arrays(Settings() if settings is None else settings, dtype)
+    settings = _checked_settings(settings, dtype)
     return _empty_state(Design.draw(settings, int(columns)), int(classes), int(delay))
+
+
+def _checked_settings(settings: Settings | None, dtype: DTypeLike) -> Settings:
+    """Return the settings as arrays, with a bandwidth for each filter."""
+    vectors = dict.fromkeys(["noises", "bandwidths", "label_memories"])
+    own = streams.traced_settings(settings, Settings, dtype, ranges=False, **vectors)
+    check_count("the number of noises", own.noises.size)
+    return replace(own, bandwidths=broadcast("bandwidths", own.bandwidths, noises=own.noises.size))
 
 
 @any_mesh
@@ -78,14 +86,14 @@ def step(
         >>> int(info.prediction)
         2
     """
-    check_state(state, State)
+    streams.check_state(state, State)
     x = jnp.asarray(x, state.design.frequencies.dtype)
     return _step(state, x, jnp.asarray(y), jnp.asarray(valid, bool))
 
 
 @jax.jit
 def _step(state: State, x: Array, y: Array, valid: Array) -> tuple[State, StepInfo]:
-    run = run_stream(state, as_rows(x, y, valid, columns=state.columns))
+    run = run_stream(state, streams.as_rows(x, y, valid, columns=state.columns))
     own = slice(None) if y.ndim else 0
     return run.state, StepInfo(run.predictions[own], run.logits[own], run.drifts[own], run.status)
 
@@ -142,7 +150,7 @@ def features(state: State, X: ArrayLike) -> Array:
 
 
 def _checked_rows(state: State, X: ArrayLike) -> Array:
-    check_state(state, State)
+    streams.check_state(state, State)
     X = jnp.asarray(X, state.design.frequencies.dtype)
     check_shape("X", X, rows=None, columns=state.columns)
     return X
@@ -193,19 +201,20 @@ def simulate(
     """
     X, y = as_float(X), jnp.asarray(y)
     check_shape("X", X, streams=None, steps=None, features=None)
-    streams, steps, columns = X.shape
-    check_shape("y", y, streams=streams, steps=steps)
-    valid = per_step("valid", True if valid is None else valid, streams, steps, bool)
+    count, steps, columns = X.shape
+    check_shape("y", y, streams=count, steps=steps)
+    valid = streams.per_step("valid", True if valid is None else valid, count, steps, bool)
     if state is None:
         state = init(columns, classes, settings, delay=delay or 0, dtype=X.dtype)
     else:
-        check_state(state, State, streams, columns=columns, classes=classes, delay=delay)
+        streams.check_state(state, State, count, columns=columns, classes=classes, delay=delay)
         state = state if settings is None else _with_settings(state, settings)
-    return run_users(run_stream, state, (X.astype(state.watch.error.dtype), y, valid), mesh)
+    return streams.run_users(run_stream, state, (X.astype(state.watch.error.dtype), y, valid), mesh)
 
 
 def _with_settings(state: State, settings: Settings) -> State:
-    new = replicate(as_arrays(settings, state.watch.error.dtype), state.status.shape)
+    settings = _checked_settings(settings, state.watch.error.dtype)
+    new = streams.replicate(settings, state.status.shape)
     fit = jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, state.design.settings)
     sizes = "features, fixed_scales and seed, and as many noises and label_memories"
     require(fit, f"settings must have the state's {sizes}")

@@ -92,15 +92,9 @@ def _mixture(scorer: Any, X: Array, task: int | None, allowed: np.ndarray) -> Ar
 
 def _votes(scorer: Any, X: Array, task: int | None, allowed: np.ndarray) -> Array:
     """Keep the contrasts among the allowed classes, with this task's thresholds."""
-    whole, layer = jax.device_get(scorer.classifier), -1 if task is None else scorer.layer[task]
-    slots = whole.present.shape[1]
-    sides = np.arange(slots)[:, None] if whole.layout.one_vs_all else oscl.pairs(slots)
-    kept = np.isin(sides, np.flatnonzero(allowed)).all(1)
-    by_task = "thresholds", "orientation", "centres", "deviations"
-    own = {name: getattr(whole, name)[kept][:, [layer]] for name in by_task}
-    own |= {"directions": whole.directions[kept], "present": allowed[None, allowed]}
-    rows = X * scorer.scale + scorer.centre
-    return oscl.tally(replace(whole, **own), rows, None, allowed[allowed])[:, allowed.cumsum() - 1]
+    layer, rows = -1 if task is None else scorer.layer[task], X * scorer.scale + scorer.centre
+    own = oscl.restricted(scorer.classifier, layer, np.flatnonzero(allowed))
+    return oscl.tally(own, rows, None, allowed[allowed])[:, allowed.cumsum() - 1]
 
 
 # By the name of the scorer's container.

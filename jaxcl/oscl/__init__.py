@@ -21,10 +21,10 @@ differ a little, and the first is given more weight:
 """
 
 from jaxcl.oscl._classifier import Classifier, classifier, evaluate, predict, scores
+from jaxcl.oscl._classifier import restricted as restricted
 from jaxcl.oscl._classifier import tally as tally
 from jaxcl.oscl._labels import Fit, Status, closed_form, error, moments, optimize, plain
 from jaxcl.oscl._problem import Problem, population, problem
-from jaxcl.oscl._problem import pairs as pairs
 from jaxcl.oscl._weighting import Weighting, task_errors, trade_off, tune_weights
 
 __all__ = [

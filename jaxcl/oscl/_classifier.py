@@ -1,10 +1,12 @@
 """Turn labels into a classifier: a direction and thresholds for each contrast, and then a vote."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -133,6 +135,20 @@ def classifier(problem: Problem, fit: Fit, *, placement: str = "optimal") -> Cla
     present = jnp.vstack([problem.counts > 0, (problem.counts > 0).any(0)])
     scheme = problem.layout
     return Classifier(directions, thresholds, orientation, centres, deviations, present, scheme)
+
+
+def restricted(classifier: Classifier, task: int, classes: np.ndarray) -> Classifier:
+    """Keep only the contrasts among some classes, and only one task's thresholds, in NumPy.
+
+    `classes` are rising numbers, and `task` is -1 for an unknown one. The result numbers those
+    classes from 0, and takes every row to be of that task.
+    """
+    whole, count = jax.device_get(classifier), classifier.present.shape[1]
+    kept = classes if whole.layout.one_vs_all else np.isin(pairs(count), classes).all(1)
+    by_task = "thresholds", "orientation", "centres", "deviations"
+    own = {name: getattr(whole, name)[kept][:, [task]] for name in by_task}
+    present = np.ones((1, len(classes)), bool)
+    return replace(whole, directions=whole.directions[kept], present=present, **own)
 
 
 def _task_columns(classifier: Classifier, X: ArrayLike, task: ArrayLike | None) -> Array:

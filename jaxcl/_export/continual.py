@@ -43,7 +43,7 @@ def network(model: Any, task: Any = None) -> Network:
 
     spread, extremes = divide(1, rule.gain), learned.store.extremes()
     spellings = {text for _, _, text in learned.spellings}
-    inputs = FileInputs(learned, learned.usual, rule.centre, spread, extremes, spellings)
+    inputs = FileInputs(learned, rule.centre, spread, extremes, spellings)
 
     def logits(cells: Array) -> Array:
         X = inputs.features(cells, rule.centre[: inputs.width])

@@ -22,18 +22,12 @@ def network(model: Any, learn: bool = False) -> Network:
     learned = model.state_
     count = len(learned.classes)
     spare = spare_classes(learned.classes, SPARE_CLASSES if learn else 0)
-    state = online.grow(learned.stream.state, learned.stream.columns, room := count + len(spare))
-    numbers = np.array([*map(learned.numbers.get, learned.classes), *range(count, room)])
+    state = learned.detached(room := count + len(spare))
+    numbers = np.array([*learned.class_numbers, *range(count, room)])
     inputs, X = _centred(learned, state, 1 if learn else ROWS)
     network = Network(inputs.graph, learned.classes, inputs.metadata())
     if not learn:
         return network.predicting(lambda X: online.logits(state, X)[:, numbers], X)
-
-    if learned.opening is not None:  # The estimator has kept its first rows' range from the stream.
-        scales = state.members.columns.scales
-        first = np.nan_to_num(learned.opening - learned.origin)
-        scales.low[: first.shape[1]] = first.min(0, initial=0)
-        scales.high[: first.shape[1]] = first.max(0, initial=0)
 
     def step(before: online.State, y: Array, X: Array, is_readable: Array) -> tuple[Any, ...]:
         after, _ = online.learn_block(before, X, jnp.asarray(numbers)[y], y >= 0, gaps=True)
@@ -49,16 +43,14 @@ def network(model: Any, learn: bool = False) -> Network:
 
 def _centred(learned: Any, state: Any, rows: Any) -> tuple[FileInputs, Any]:
     """Return the inputs, and their rows as the stream takes them, in which a gap is NaN."""
-    places, width = learned.places, learned.columns.width
+    places = learned.places
     origin, spread = learned.origin[places], state.members.columns.scales.deviation[places]
-    usual = np.where(np.arange(len(origin)) < width, np.nan, 0)
-    inputs = FileInputs(learned, usual, origin, spread, origin[None], learned.spellings, rows)
+    inputs = FileInputs(learned, origin, spread, origin[None], learned.spellings, rows)
     # A column that has been constant must still seem so once it is rounded as the file's input is.
     origin = np.where(spread > 0, origin, origin.astype(inputs.kind))
-    order = np.r_[places.argsort(), len(places) : state.columns]
 
     def placed(cells: Array) -> Array:
         spare = jnp.zeros((cells.shape[0], state.columns - len(places)))
-        return jnp.hstack([inputs.features(cells, origin), spare])[:, order]
+        return jnp.hstack([learned.in_stream_order(inputs.features(cells, origin)), spare])
 
     return inputs, call(inputs.graph, placed, inputs.cells(learned.sums.are_gaps))

@@ -26,8 +26,8 @@ class FileInputs:
     """The input "X", of numbers and then embeddings, and the input "categories", of strings.
 
     Args:
-        learned: The classifier's state, which has `columns` and an `encoding`.
-        usual: The value that fills a gap in each column.
+        learned: The classifier's state, which has `columns`, an `encoding` and the `usual` value
+            of each feature, which fills a gap.
         centre: Where each column's values lie.
         spread: How far they lie from there.
         examples: (rows, columns) some values that the columns have held.
@@ -49,7 +49,6 @@ class FileInputs:
     def __init__(
         self,
         learned: Any,
-        usual: np.ndarray,
         centre: np.ndarray,
         spread: np.ndarray,
         examples: np.ndarray,
@@ -59,7 +58,7 @@ class FileInputs:
         self.spellings, self.rows, self.graph = spellings, rows, Graph()
         columns, text = learned.columns, learned.columns.text
         self.columns, self.encoding = columns, learned.encoding
-        self.in_gaps = self.encoding.in_gaps(columns.width, usual)
+        self.in_gaps = self.encoding.in_gaps(columns.width, learned.usual)
         self.in_gaps[columns.count : columns.width] = 0  # An empty text's embedding is zeros.
         self.width, self.categories = len(self.in_gaps), sorted(self.encoding.categories)
         self.embeddings: dict[int, range] = {}

@@ -297,11 +297,10 @@ class OnlineClassifier(RiverClassifier):
     def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
         """Return the sorted labels, and each row's logits for them."""
         options, learned = self._to_predict()
-        state, classes = learned.state, learned.state.classes
+        state = learned.state
         rows = read_rows_to_predict(X, state.columns, state.encoding, options, type(self).__name__)
         rows, _ = without_fill_codes(rows, state.sums, learn=False)
-        logits = state.stream.logits(state.centred(rows.X))
-        return classes, logits[:, [state.numbers[label] for label in classes]]
+        return state.classes, state.stream.logits(state.centred(rows.X))[:, state.class_numbers]
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
         if (learned := self._learned) is None:

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxcl import online
+from jaxcl._core.arrays import Tensor
 from jaxcl._core.checks import require, settings_of
 from jaxcl._core.codes import positions
 from jaxcl._core.containers import array, checked, container, quick_replace
@@ -59,6 +60,11 @@ class FeatureLayout:
         """The encoding, or None if no row has come, as when classes were only declared."""
         return None if self.opening is not None and len(self.opening) == 0 else self.encoding
 
+    @property
+    def usual(self) -> np.ndarray:
+        """Each feature's value in a gap. A number stays NaN, for the stream to fill."""
+        return np.r_[np.full(self.columns.width, np.nan), np.zeros(len(self.encoding.indicators))]
+
     @functools.cached_property
     def has_origin(self) -> bool:
         """Whether every column's origin is fixed."""
@@ -87,6 +93,11 @@ class FeatureLayout:
         origin[places[list(encoding.categories)]] = 0
         wider = replace(self, columns=columns, encoding=encoding, places=places)
         return replace(wider, origin=origin, opening=opening)
+
+    def in_stream_order(self, features: Tensor) -> Tensor:
+        """Put the columns of NumPy or JAX features (rows, features) in the stream's order."""
+        may_differ = self.encoding.indicators or self.columns.text
+        return features[:, self.places.argsort()] if may_differ else features
 
     def centred(self, X: np.ndarray) -> np.ndarray:
         """Return rows as the stream takes them."""
@@ -128,9 +139,8 @@ class FeatureLayout:
 
     def _placed(self, X: np.ndarray) -> np.ndarray:
         """Return the features in the stream's order, with NaN for a gap among numbers."""
-        if count := len(self.encoding.indicators):
-            X = self.encoding.features(X, np.r_[np.full(X.shape[1], np.nan), np.zeros(count)])
-        return X[:, self.places.argsort()] if count or self.columns.text else X
+        X = self.encoding.features(X, self.usual) if self.encoding.indicators else X
+        return self.in_stream_order(X)
 
 
 @container
@@ -168,6 +178,23 @@ class OnlineState(FeatureLayout):
     def classes(self) -> list[Id]:
         """The labels, sorted."""
         return ids.ordered(self.numbers)
+
+    @property
+    def class_numbers(self) -> list[int]:
+        """The class number of each of `classes`."""
+        return [self.numbers[label] for label in self.classes]
+
+    def detached(self, classes: int) -> online.State:
+        """Return the stream's state, with room for this many classes, to go on without this layout.
+
+        The stream has had the opening rows only as zeros, so it is now told their range.
+        """
+        state = online.grow(self.stream.state, self.stream.columns, classes)
+        if self.opening is not None:
+            scales, first = state.members.columns.scales, np.nan_to_num(self.opening - self.origin)
+            scales.low[: len(self.origin)] = first.min(0, initial=0)
+            scales.high[: len(self.origin)] = first.max(0, initial=0)
+        return state
 
     def with_room(self, rows: Rows, labels: list[Id], delay: int, sparse: bool) -> "OnlineState":
         """Return a state that is ready for these rows and labels, and has this delay."""

@@ -19,7 +19,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxcl._core.batching import fused
-from jaxcl._core.containers import container
 from jaxcl._core.hosting import check_not_forked, without_mesh
 from jaxcl._core.loops import put, take
 from jaxcl._core.packing import WORD, Packer
@@ -31,20 +30,6 @@ CALLS_AT_ONCE = 16  # They run while Python prepares the later ones, and reads t
 MOST_WORDS = 2**17  # A call copies the room for all its lanes, however few of them are in use.
 
 
-@container
-class Shared:
-    """A tree of NumPy arrays that all lanes need, such as their settings. It is packed once."""
-
-    packer: Packer
-    words: bytes
-
-    @staticmethod
-    def of(tree: Any) -> "Shared":
-        """Pack a tree."""
-        packer = Packer.of(tree)
-        return Shared(packer, b"".join(packer.pack(tree)) if packer.words else b"")
-
-
 class LaneProgram:
     """A function of one lane, compiled to take several.
 
@@ -52,27 +37,18 @@ class LaneProgram:
     Inside a `fused` kernel there is no such cost, so there they run in turn, and only those in use.
 
     Args:
-        function: It takes a tree that all lanes share and a lane's own tree, and returns words.
-        shared: Packs the first tree.
-        own: Packs the second.
+        function: It takes a lane's tree, and returns words.
+        packer: Packs that tree.
         most: The most lanes in one call.
         kernel: If the function can be a kernel, the length of its longest vector.
     """
 
-    def __init__(
-        self,
-        function: Callable[..., Array],
-        shared: Packer,
-        own: Packer,
-        most: int,
-        kernel: int = 0,
-    ) -> None:
-        self._room = room = min(max(MOST_WORDS // own.words, 1), most)
+    def __init__(self, function: Callable, packer: Packer, most: int, kernel: int = 0) -> None:
+        self._room = room = min(max(MOST_WORDS // packer.words, 1), most)
 
         def every_lane(words: Array) -> Array:
-            lanes, common, count = jnp.split(words, [room * own.words, words.size - 1])
-            lanes, tree = lanes.reshape(room, -1), shared.unpack([common])
-            one_lane = jax.jit(lambda lane: function(tree, own.unpack([lane])))
+            lanes, count = words[:-1].reshape(room, -1), words[-1]
+            one_lane = jax.jit(lambda lane: function(packer.unpack([lane])))
             if not kernel:
                 return jax.vmap(one_lane)(lanes)
 
@@ -80,7 +56,7 @@ class LaneProgram:
                 return put(done, at, one_lane(take(lanes, at)))
 
             blank = jnp.zeros((room, jax.eval_shape(one_lane, lanes[0]).size), WORD)
-            return lax.fori_loop(0, count[0], turn, blank)
+            return lax.fori_loop(0, count, turn, blank)
 
         whole = functools.partial(fused, every_lane, kernel) if kernel else every_lane
         self._compiled = _jit_on_cpu(whole)
@@ -90,12 +66,10 @@ class LaneProgram:
         size = CALLS_AT_ONCE * self._room
         return [lanes[first : first + size] for first in range(0, len(lanes), size)]
 
-    def start(self, shared: Shared, lanes: list[tuple[Any, ...]]) -> Iterator[np.ndarray]:
+    def start(self, lanes: list[tuple[Any, ...]]) -> Iterator[np.ndarray]:
         """Begin to run some lanes, and return an iterator over the calls' results (lanes, words).
 
-        Args:
-            shared: The tree that all lanes share.
-            lanes: For each lane, the bytes or arrays that together make its packed tree.
+        Each lane is given as the bytes or arrays that together make its packed tree.
         """
         check_not_forked()
         running = []
@@ -103,7 +77,7 @@ class LaneProgram:
             for first in range(0, len(lanes), self._room):
                 some = lanes[first : first + self._room]
                 filled = some + some[-1:] * (self._room - len(some))  # Copies fill the room.
-                words = itertools.chain(*filled, [shared.words, struct.pack("i", len(some))])
+                words = itertools.chain(*filled, [struct.pack("i", len(some))])
                 running.append((self._compiled(np.frombuffer(b"".join(words), WORD)), len(some)))
         return (np.asarray(words)[:count] for words, count in running)
 

@@ -19,7 +19,7 @@ from jax import Array
 from jaxcl._core.checks import require
 from jaxcl._core.containers import LARGEST, container
 from jaxcl._core.hosting import check_not_forked
-from jaxcl._core.lanes import Lane, LaneProgram, Shared
+from jaxcl._core.lanes import Lane, LaneProgram
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._core.padding import bucket, padded
 from jaxcl.ensemble import records
@@ -139,26 +139,31 @@ class LaneKind:
             starts: For each, the lane that it started from.
             rows: For each, a float32 agreement. With None, each lane is `records.solved` instead.
         """
-        (program, numbers), size = self._programs[rows is not None], self.record_bytes
+        program, size = self._programs[rows is not None], self.record_bytes
 
         def pieces(at: int) -> tuple[Any, ...]:
             lane, window = lanes[at], lanes[at][size:]
             if len(lane) == len(self.blank):
                 window = np.frombuffer(window, np.int8).astype(np.float32).tobytes()
-            return lane[:size], window, starts[at][:size], b"" if rows is None else rows[at]
+            row = b"" if rows is None else rows[at]
+            return self._numbers, lane[:size], window, starts[at][:size], row
 
         groups, split = program.groups(range(len(lanes))), size // WORD.itemsize
-        started = (program.start(numbers, list(map(pieces, group))) for group in groups)
+        started = (program.start(list(map(pieces, group))) for group in groups)
         calls = itertools.chain(next(started, ()), itertools.chain.from_iterable(started))
         return (lane for x in calls for lane in _lanes(x[:, :split], x[:, split:].view(np.float32)))
 
     @functools.cached_property
-    def _programs(self) -> list[tuple[LaneProgram, Shared]]:
-        """The program that solves and the one that teaches, with the learner's numbers for each."""
-        numbers = Shared.of(jax.tree.map(lambda x: np.array(x, np.float32), self.learner))
+    def _numbers(self) -> bytes:
+        """The learner's numbers. They go in with each lane, so that new ones need no compiling."""
+        return np.hstack(jax.tree.leaves(self.learner)).astype(np.float32).tobytes()
+
+    @functools.cached_property
+    def _programs(self) -> list[LaneProgram]:
+        """The program that solves, and the one that teaches."""
         record, window = _without_window(self.blank_record), self.blank_record["window"]
-        packers = (Packer.of((record, window, record, row)) for row in (None, record["weights"]))
-        return [(_compiled(numbers.packer, each), numbers) for each in packers]
+        given = jax.tree.map(np.float32, self.learner), record, window, record
+        return [_compiled(Packer.of((*given, row))) for row in (None, record["weights"])]
 
 
 shared_kind = functools.lru_cache(16)(LaneKind)  # Equal kinds make their blank lane only once.
@@ -179,19 +184,19 @@ def _lanes(words: np.ndarray, windows: np.ndarray) -> list[Lane]:
 
 
 @functools.lru_cache(16)
-def _compiled(shared: Packer, own: Packer) -> LaneProgram:
+def _compiled(own: Packer) -> LaneProgram:
     """Return the program for some learner's lanes.
 
-    For each lane, `own` packs its record, its window, its start's record, and a row or None.
+    `own` packs the learner, a lane's record, its window, its start's record, and a row or None.
     """
-    record, window, _, _ = own.structure.unflatten(own.leaves)
+    _, record, window, _, _ = own.structure.unflatten(own.leaves)
     result = Packer.of((record, window))
 
-    def one_lane(learner: Learner, lane: tuple[Any, ...]) -> Array:
-        record, window, start, row = lane
+    def one_lane(lane: tuple[Any, ...]) -> Array:
+        learner, record, window, start, row = lane
         given = learner, {**record, "window": window}, start
         after = records.solved(*given) if row is None else records.taught(*given, row)
         return result.pack((_without_window(after), after["window"]))[0]
 
     longest = max(like.size for like in record.values())
-    return LaneProgram(one_lane, shared, own, MOST_LANES, kernel=longest)
+    return LaneProgram(one_lane, own, MOST_LANES, kernel=longest)

@@ -17,13 +17,12 @@ from jax import Array
 from jaxcl._core.checks import require
 from jaxcl._core.containers import quick_replace
 from jaxcl._core.hosting import one_blas_thread, without_mesh
-from jaxcl._core.lanes import Lane, LaneProgram, Shared
+from jaxcl._core.lanes import Lane, LaneProgram
 from jaxcl._core.packing import WORD, Packer
 from jaxcl._host.limits import FEW_BYTES, check_limit, check_memory
 from jaxcl.estimators.by_id import ById
 
 BLOCK, FEW_ROWS = 128, 4  # rows of each lane in one call. A few rows go one at a time instead.
-NOTHING = Shared.of(())  # Each lane holds its own settings.
 
 Step = Callable[[Any, Array, Array], tuple[Any, Array]]
 
@@ -83,7 +82,7 @@ class Lanes:
             program = _compiled(step, self._packer, shape, self._most)
             for group in program.groups(blocks):
                 given = [(lanes[at], *_block(rows[own], length)) for at, own in group]
-                results = itertools.chain.from_iterable(program.start(NOTHING, given))
+                results = itertools.chain.from_iterable(program.start(given))
                 for (at, own), words in zip(group, results, strict=True):
                     answers[own] = words[:size].view(np.float32).reshape(length, -1)[: len(own)]
                     lanes[at] = words[size:].tobytes() or lanes[at]
@@ -117,10 +116,10 @@ def _block(rows: np.ndarray, length: int) -> tuple[np.ndarray, bytes]:
 
 @functools.lru_cache(64)
 def _compiled(step: Step, packer: Packer, shape: tuple, most: int) -> LaneProgram:
-    def one_lane(_: Any, own: tuple[Array, Array, Array]) -> Array:
+    def one_lane(own: tuple[Array, Array, Array]) -> Array:
         state, answers = step(packer.unpack(own[:1]), *own[1:])
         lane = () if state is None else packer.pack(state)
         return jnp.concatenate([answers.astype(np.float32).ravel().view(WORD), *lane])
 
     own = np.empty(packer.words, WORD), np.empty(shape, np.float32), np.int32(0)
-    return LaneProgram(one_lane, NOTHING.packer, Packer.of(own), most)
+    return LaneProgram(one_lane, Packer.of(own), most)

@@ -32,7 +32,8 @@ from jaxcl._core.shapes import broadcast, check_shape
 T = TypeVar("T")
 
 # A CPU differentiates this many users at a time. More would take more memory and be no faster.
-GROUP = 256
+# Without a gradient small states gain nothing from groups, and all the users run at once.
+USERS_IN_A_GRADIENT = 256
 
 
 def per_step(name: str, values: ArrayLike, users: int, steps: int, dtype: DTypeLike) -> Array:
@@ -152,7 +153,8 @@ def run_users(
         rows: A tree of arrays whose first axis is the users.
         mesh: Devices to share the users among, or None.
         options: Hashable arguments, which are fixed in the program.
-        group: If not 0, a CPU runs this many users at a time, so that large states stay in cache.
+        group: For a learner with large states: a CPU always runs only this many users at a time,
+            so that they stay in cache. With 0, users are grouped only to bound a gradient's memory.
 
     Returns:
         The results of `follow`, with a first axis of users.
@@ -162,9 +164,11 @@ def run_users(
     batched = jax.vmap(lambda user: follow(*user, *options))
 
     def on_one_device(_: None, users: Any) -> T:
-        if group and jax.default_backend() == "cpu":
+        if jax.default_backend() != "cpu":
+            return batched(users)
+        if group:
             return _in_groups(batched, users, group)
-        few = len(jax.tree.leaves(users)[0]) <= GROUP or jax.default_backend() != "cpu"
+        few = len(jax.tree.leaves(users)[0]) <= USERS_IN_A_GRADIENT
         return batched(users) if few else _with_grouped_gradient(batched, users)
 
     return spread(on_one_device, mesh, None, (state, rows))
@@ -176,7 +180,7 @@ def _in_groups(batched: Callable[[Any], T], users: Any, size: int) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _with_grouped_gradient(batched: Callable[[Any], T], users: Any) -> T:
-    """Return `batched(users)`, but differentiate it for `GROUP` users at a time."""
+    """Return `batched(users)`, but differentiate it for `USERS_IN_A_GRADIENT` at a time."""
     return batched(users)
 
 
@@ -189,7 +193,7 @@ def _grouped_jvp(batched: Callable[[Any], T], primals: Any, tangents: Any) -> tu
 
     def in_groups(moved: dict[int, Array]) -> T:
         users = jax.tree.unflatten(structure, [moved.get(at, x) for at, x in enumerate(leaves)])
-        return _in_groups(batched, users, GROUP)
+        return _in_groups(batched, users, USERS_IN_A_GRADIENT)
 
     _, change = jax.jvp(in_groups, [{at: leaves[at] for at in moving}], [moving])
     return _with_grouped_gradient(batched, *primals), change

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxcl import ist
-from jaxcl._core.streams import GROUP
+from jaxcl._core.streams import USERS_IN_A_GRADIENT
 
 random = np.random.default_rng(3)
 INPUTS = (
@@ -41,7 +41,7 @@ def test_gradients_through_the_gate_match_finite_differences(x64):
 
 def test_gradients_through_pieces_groups_snapshots_and_row_weights(x64):
     """The streams span three pieces, the users two groups, and one row is skipped for its NaN."""
-    random, users, steps, experts = np.random.default_rng(0), GROUP + 1, 131, 3
+    random, users, steps, experts = np.random.default_rng(0), USERS_IN_A_GRADIENT + 1, 131, 3
     agreement = np.tanh(random.normal(0, 1, (users, steps, experts)))
     agreement[0, 70, 1] = np.nan
     inputs = (

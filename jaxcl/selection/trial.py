@@ -54,7 +54,7 @@ class Trial(abc.ABC):
 
     def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
         self.splits, self.folds, self.scores = splits, splits.judged, scores
-        self.part, self.weight, self._given = part, weight.astype(float), (part, weight)
+        self.part, self.weight = part, weight.astype(float)
         self.label = self.folds.natural.label[part]
 
     @abc.abstractmethod
@@ -86,7 +86,7 @@ class Trial(abc.ABC):
     def joined(self, others: Sequence["Trial"]) -> "Trial":
         """Return the trial of this one's rows and of others' rows, which stand for other parts."""
         trials = self, *others
-        part, weight = map(np.concatenate, zip(*(each._given for each in trials), strict=True))
+        part, weight = np.hstack([x.part for x in trials]), np.hstack([x.weight for x in trials])
         scores = {name: np.concatenate([x.scores[name] for x in trials]) for name in self.scores}
         return type(self)(self.splits, part, weight, scores)
 
@@ -110,8 +110,8 @@ class Measured(Trial):
 
     def __init__(self, splits: Splits, part: Tensor, weight: Tensor, scores: Scores) -> None:
         super().__init__(splits, part, weight, scores)
-        self.weight = (weight / weight.sum(dtype=float)).astype(float)
-        self._rows = round(1 / float(self.weight @ self.weight))  # equal rows that say as much
+        self._share = self.weight / self.weight.sum()
+        self._rows = round(1 / float(self._share @ self._share))  # equal rows that say as much
         for each in scores.values():
             each[~(np.abs(each) < -ABSENT / 2)] = -np.inf  # A wild row may overflow.
 
@@ -126,12 +126,12 @@ class Measured(Trial):
         if calibrate:
             choice = min(self._calibrations(choice), key=self._log_loss)
         outcomes = self._outcomes(self.part, scores, self._rows)
-        weight, odds = self.weight.astype(np.float32), self._odds(choice)
+        weight, odds = self._share.astype(np.float32), self._odds(choice)
         return replace(choice, outcomes=replace(outcomes, weight=weight, odds=odds))
 
     def _loss(self, scores: np.ndarray) -> float:
-        _, brier = calibration.judge(scores, self.label, self._rows, RANKING_RIVALS, self.weight)
-        return float(self.weight @ (answers(scores, self.label) != self.label)) + brier
+        _, brier = calibration.judge(scores, self.label, self._rows, RANKING_RIVALS, self._share)
+        return float(self._share @ (answers(scores, self.label) != self.label)) + brier
 
     def _calibrations(self, choice: Choice) -> Iterator[Choice]:
         """Try no knee, and knees at some shares of the best class's typical lead over the next."""
@@ -141,7 +141,7 @@ class Measured(Trial):
         typical = float(np.median(leads)) if leads.size else 0.0
         for knee in [None, *(share * typical for share in empirical.KNEES if typical > 0)]:
             soft = softened(scores, knee)
-            temperature, _ = calibration.judge(soft, self.label, self._rows, None, self.weight)
+            temperature, _ = calibration.judge(soft, self.label, self._rows, None, self._share)
             yield replace(choice, temperature=temperature, knee=knee)
 
     def _odds(self, choice: Choice) -> np.ndarray:
@@ -151,7 +151,7 @@ class Measured(Trial):
 
     def _log_loss(self, choice: Choice) -> float:
         odds = self._odds(choice)
-        return float(self.weight @ np.where(odds > -np.inf, np.logaddexp(0, -odds), 0))
+        return float(self._share @ np.where(odds > -np.inf, np.logaddexp(0, -odds), 0))
 
 
 class Modelled(Trial):

@@ -2,7 +2,7 @@
 
 A candidate is fitted without one fold, and scored on that fold's kept rows. If no rows were kept
 it is scored on *surrogates*: made-up rows that have the fold's means and covariances. Tasks and
-classes are integers here, and arrays are NumPy's, except in OSCL.
+classes are integers here, and arrays are NumPy's, except in OSCL and in tuning task weights.
 
     search = search_for(statistics, request)
     selection = search.select(None, known=False)

@@ -144,18 +144,18 @@ class HeldOut:
 def turns(splits: Splits, *, exact: bool = False) -> Iterator[tuple[Moments, HeldOut]]:
     """Hold out folds in turn, and yield what is learned with the rows to judge it by.
 
-    Those are the fold's kept rows, or else surrogates, which are `exact` if asked and possible.
+    Those are the fold's share of the splits' own `rows` or of the kept rows. With neither they are
+    surrogates, which are `exact` if asked and possible.
     """
     trained, judged, held_out = splits.trained, splits.judged, splits.held_out_parts(exact)
-    kept = splits.rows or (
-        judged.kept and kept_rows(judged, _affordable(judged, MOST_KEPT_ROWS))[0]
-    )
+    most = _affordable(judged, MOST_KEPT_ROWS)
+    ready = splits.rows or (judged.kept and kept_rows(judged, most)[0])
     draws = _affordable(judged, DRAWS if judged.rows[judged.parts].sum() > FEW_ROWS else FEW_DRAWS)
     weight = sum(float(judged.whole.weights[parts].sum(dtype=float)) for parts in held_out.values())
     make = _matched if exact and can_be_exact(judged) else _sampled
     for fold, parts in held_out.items():
-        if kept:
-            rows = kept.take(np.isin(kept.part, parts))
+        if ready:
+            rows = ready.take(np.isin(ready.part, parts))
         else:
             rows = make(judged, parts, draws / weight, np.random.default_rng(fold or 0))
         if len(rows.X):

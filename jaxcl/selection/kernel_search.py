@@ -95,25 +95,20 @@ class KernelSearch(search.MomentSearch):
 
     def trial_of(self, choice: Choice, splits: Splits) -> Trial | None:
         """Leave the model's own rows out by a formula. Another model's rows are simply scored."""
-        settings, judged = choice.settings, splits.judged
+        settings, judged, only = choice.settings, splits.judged, splits.rows
         if settings.rule != self.request.rule or splits.apart:
             return super().trial_of(choice, splits)
-        if (
-            splits.rows
-            and not judged.kept
-            and judged.fold.min() < judged.fold[splits.rows.part].min()
-        ):
+        if only and not judged.kept and judged.fold.min() < judged.fold[only.part].min():
             return None  # The features have no folds, so all their rows go with the first.
         ridge = LeaveOut(self._feature_folds.whole, self._penalty(settings))
         if on_rows := judged.kept is not None:
             splits = replace(splits, apart=not self.statistics.grouped)
             scored = self._scores_of_kept_rows(ridge, judged)
+            scored = scored.take(np.isin(scored.part, only.part)) if only else scored
         else:
             judged = self._feature_folds if judged is self.folds else Folds.of(self._features)
             splits = replace(splits, judged=judged, apart=True)
             scored = ridge.of_surrogates(judged, self.view.copies)
-        if splits.rows and on_rows:
-            scored = scored.take(np.isin(scored.part, splits.rows.part))
         allowed = np.broadcast_to(self.present, scored.X.shape).copy()
         for _, rows, own_classes in splits.by_task(scored.part) if splits.known else ():
             allowed[rows] &= own_classes

@@ -27,10 +27,8 @@ from jaxcl.tables.kinds import MOST_CATEGORIES, MOST_NUMBERS, infer_kind
 from jaxcl.tables.numbers import GAPS, LARGEST_VALUE, bad_values, is_number, parse_numbers
 from jaxcl.tables.schema import Schema, listed
 
-NO_CATEGORIES, ONLY_GAPS = (
-    Encoding(),
-    SimpleNamespace(missing="impute", categorical=None, text=None),
-)
+NO_CATEGORIES = Encoding()
+ONLY_GAPS = SimpleNamespace(missing="impute", categorical=None, text=None)
 
 
 @container

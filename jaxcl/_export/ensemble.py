@@ -17,7 +17,7 @@ def network(model: Any, user: Any = None) -> Network:
     state, classes, graph = model.state_, model.classes_.tolist(), Graph()
     weights, kind = model.weights(user), state.kind
     weights = np.c_[weights, model.bias(user)] if kind.signed else weights
-    experts = list(getattr(model, "feature_names_in_", range(model.n_features_in_)))
+    experts = state.columns.headings
     choices = f"its class's position or -1; or else for each, {len(classes)} probabilities"
     X = graph.input("X", np.float32, (ROWS, "votes"), f"for each of {listing(experts)}, {choices}")
 

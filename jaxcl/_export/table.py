@@ -155,7 +155,8 @@ class FileInputs:
         )
 
     def _names(self, columns: Any) -> list[Any]:
-        return [self.columns.names[at] if self.columns.names else at for at in columns]
+        headings = self.columns.headings
+        return [headings[at] for at in columns]
 
     def _list(self, columns: Any) -> str:
         return listing(self._names(columns))

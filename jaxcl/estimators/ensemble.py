@@ -235,9 +235,9 @@ class PersonalizedEnsemble(BaseClassifier, PerIdEstimator):
             This model.
         """
         state = self.state_
-        numbers, names = range(state.columns.count), state.columns.names or ()
-        position = positions(numbers) | positions(names)
-        ids.check_known("expert", [x for x in experts if x not in position], names or numbers)
+        headings = state.columns.headings
+        position = positions(range(len(headings))) | positions(headings)
+        ids.check_known("expert", [x for x in experts if x not in position], headings)
         if experts:
             state = ensemble_updates.with_abstentions(state, [position[x] for x in experts])
         return self._commit(state, self.batches_)

@@ -107,6 +107,11 @@ class Schema:
         """The positions of the columns of free text."""
         return self.text.columns if self.text else ()
 
+    @property
+    def headings(self) -> list[Any]:
+        """The columns' names or, if they have none, their positions."""
+        return list(self.names or range(self.count))
+
     def describe(self, column: int) -> str:
         """Name a column for a message."""
         return repr(self.names[column]) if self.names and column < self.count else str(column)

@@ -91,8 +91,7 @@ class EnsembleAdapter(Adapter):
             user["user"], user["message"] = name, ist.Status(user["status"]).message
             user["weights"] = model.weights(name).astype(float).round(6).tolist()
             user["bias"] = model.bias(name).astype(float).round(6).tolist()
-        rows = int(summary["rows"].sum())
-        experts = list(getattr(model, "feature_names_in_", range(model.n_features_in_)))
+        rows, experts = int(summary["rows"].sum()), self.state.columns.headings
         facts = {"rows": rows, "experts": experts, "classes": self.classes}
         facts |= {"contrasts": model.contrasts_, "users": users}
 

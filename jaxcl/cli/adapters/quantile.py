@@ -37,8 +37,7 @@ class QuantileAdapter(Adapter):
 
     def summary(self) -> str:
         """Count the series, and name the forecasts."""
-        columns = self.state.columns
-        names = listing(columns.names or range(columns.count))
+        names = listing(self.state.columns.headings)
         return f"{counted(len(self.owners), 'series')}, with the forecasts {names}"
 
     def report(self) -> Findings:

@@ -24,8 +24,7 @@ def network(model: Any, user: Any = None) -> Network:
     def logits(votes: Array, width: Array) -> Array:
         if len(classes) == 1:
             return jnp.zeros_like(votes[:, 0])
-        shares = jnp.where(jnp.isnan(votes), 0, votes)
-        shares /= jnp.maximum(shares.sum(2, keepdims=True), 1)
+        shares = contrasts.capped(jnp.where(jnp.isnan(votes), 0, votes))
         chosen = votes == jnp.where(width == 1, np.arange(len(classes)), np.nan)
         signs = state.contrasts.signs
         outputs = contrasts.outputs(shares * (width > 1) + chosen, signs, kind.signed)

@@ -51,6 +51,11 @@ def are_shares(votes: Tensor) -> Tensor:
     return (votes >= 0).all(-1) & (votes.sum(-1) <= 1 + ROUNDING * (1 + (votes > 0).sum(-1)))
 
 
+def capped(votes: Tensor) -> Tensor:
+    """Scale down those probabilities (..., classes) that rounding has made sum to more than 1."""
+    return votes / namespace(votes).maximum(votes.sum(-1, keepdims=True), 1)
+
+
 def outputs(votes: Tensor, signs: Tensor, signed: bool) -> Tensor:
     """Turn the experts' votes into their outputs for each contrast.
 

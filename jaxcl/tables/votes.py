@@ -10,7 +10,7 @@ from jaxcl._core.codes import positions
 from jaxcl._core.containers import container
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
-from jaxcl.ensemble.contrasts import are_shares
+from jaxcl.ensemble.contrasts import are_shares, capped
 from jaxcl.tables.frames import Frame
 from jaxcl.tables.schema import Schema
 
@@ -96,7 +96,7 @@ def _probabilities(array: np.ndarray, vote_classes: Any, columns: Schema) -> Exp
             f"votes holds {array[row, expert].tolist()} in {place}. "
             "Probabilities must be >= 0 and sum to at most 1, or all be NaN for a missing vote."
         )
-    return ExpertVotes(labels, shares / np.maximum(shares.sum(2, keepdims=True), 1), columns)
+    return ExpertVotes(labels, capped(shares), columns)
 
 
 def votes_of(

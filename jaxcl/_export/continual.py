@@ -82,17 +82,16 @@ def _mixture(scorer: Any, X: Array, task: int | None, allowed: np.ndarray) -> Ar
     labels = np.arange(len(allowed)) if scorer.labels is None else scorer.labels
     kept = allowed[labels] & (scorer.offsets > ABSENT / 2)
     if scorer.tasks is not None and task is not None:
-        own = kept & (scorer.tasks == task)
-        kept &= own | ~np.isin(labels, labels[own])
+        kept &= scorer.serves(task, len(allowed))[:, 0]
     if not kept.all():
-        scorer = replace(scorer, labels=labels, tasks=0 * labels)
+        scorer = replace(scorer, labels=labels, tasks=None)
         scorer = jax.tree.map(lambda field: field[kept] if field.ndim else field, scorer)
     return scorer.scores(X, None, allowed)
 
 
 def _votes(scorer: Any, X: Array, task: int | None, allowed: np.ndarray) -> Array:
     """Keep the contrasts among the allowed classes, with this task's thresholds."""
-    layer, rows = -1 if task is None else scorer.layer[task], X * scorer.scale + scorer.centre
+    rows, layer = scorer.inputs(X, task)
     own = oscl.restricted(scorer.classifier, layer, np.flatnonzero(allowed))
     return oscl.tally(own, rows, None, allowed[allowed])[:, allowed.cumsum() - 1]
 

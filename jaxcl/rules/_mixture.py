@@ -50,14 +50,20 @@ class Mixture:
         logs += self.slope.reshape(-1, 1) * matmul(self.linear, X.T)[:, None]
         logs += self.offsets.reshape(count, -1, 1)
         xp = namespace(X)
-        if self.labels is not None and self.tasks is not None:
+        if self.labels is not None:
             if task is not None:
-                learned = self.offsets.reshape(count, -1)[:, :1] > ABSENT / 2
-                own = learned & (self.tasks[:, None] == xp.atleast_1d(task))
-                taught = arrays.segment_sum(own.astype(X.dtype), self.labels, classes)[self.labels]
-                logs = xp.where((own | (taught == 0))[:, None], logs, ABSENT)
+                logs = xp.where(self.serves(task, classes)[:, None], logs, ABSENT)
             logs = arrays.segment_logsumexp(logs, self.labels, classes)
         return xp.moveaxis(logs, 0, -1).reshape(*self.slope.shape, rows, classes)
+
+    def serves(self, task: Tensor, classes: int) -> Tensor:
+        """Mark the cells (components, rows or 1) of a task, and of the classes that it lacks."""
+        assert self.labels is not None
+        assert self.tasks is not None
+        learned = self.offsets.reshape(len(self.labels), -1)[:, :1] > ABSENT / 2
+        own = learned & (self.tasks[:, None] == namespace(task).atleast_1d(task))
+        taught = arrays.segment_sum(own.astype(self.offsets.dtype), self.labels, classes)
+        return own | (taught[self.labels] == 0)
 
 
 def mixture(

@@ -33,12 +33,17 @@ class Votes:
     scale: Tensor  # (features,)
     status: Tensor | None = None  # (contrasts,) the `oscl.Status` flags of its labels
 
+    def inputs(self, X: Tensor, task: int | None) -> tuple[Any, Any]:
+        """Return some rows and their one task as OSCL takes them."""
+        layer = np.int32(-1 if task is None or task < 0 else self.layer[task])
+        return X * self.scale + self.centre, layer
+
     def scores(self, X: np.ndarray, task: int | None, allowed: np.ndarray) -> np.ndarray:
         """Count the votes (rows, classes) for NumPy rows that all have the same task."""
-        layer = np.int32(-1 if task is None or task < 0 else self.layer[task])
+        X, layer = self.inputs(X, task)
         slots = np.pad(allowed, (0, self.classifier.present.shape[1] - len(allowed)))
         length = FEW_ROWS if len(X) <= 2 * FEW_ROWS else MANY_ROWS
-        padded = np.pad(X * self.scale + self.centre, ((0, -len(X) % length), (0, 0)))
+        padded = np.pad(X, ((0, -len(X) % length), (0, 0)))
         chunks = padded.reshape(-1, length, X.shape[1])
         votes = np.concatenate([oscl.tally(self.classifier, rows, layer, slots) for rows in chunks])
         return votes[: len(X), : len(allowed)]

@@ -98,7 +98,7 @@ def simulate(
             check_unchanged(name, given, _tableau_options(state.learner)[name])
         state = state if settings is None else _with_settings(state, settings)
 
-    valid = per_step("valid", True if valid is None else valid, users, steps, bool)
+    valid = per_step("valid", valid, users, steps, bool)
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, state.weights.dtype)
     rows = VoteRows(votes, y, valid, row_weights)

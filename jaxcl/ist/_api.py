@@ -139,7 +139,7 @@ def simulate(
 
     # Every argument is given one shape and type, so that all such calls share a compiled program.
     margin = per_step("margin", margin, users, steps, state.weights.dtype)
-    valid = per_step("valid", True if valid is None else valid, users, steps, bool)
+    valid = per_step("valid", valid, users, steps, bool)
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, margin.dtype)
     plan = Method.named(state.method, max_pivots, bool(history), weights_every)

@@ -130,7 +130,7 @@ def simulate(
     # Every argument is given one shape and type, so that all such calls share a compiled program.
     numbers = {"rows.b": rows.b, "rows.below": rows.below, "rows.above": rows.above}.items()
     rows = Rows(rows.a, *(per_step(*each, streams, steps, state.x.dtype) for each in numbers))
-    valid = per_step("valid", True if valid is None else valid, streams, steps, bool)
+    valid = per_step("valid", valid, streams, steps, bool)
     plan = Plan(max_pivots, bool(long_steps), history=history, snapshots_every=snapshots_every)
     return run_users(_run_stream, state, (rows, valid), mesh, (plan,))
 

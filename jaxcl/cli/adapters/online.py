@@ -24,14 +24,9 @@ class OnlineAdapter(Adapter):
     """A classifier of one stream, which knows its running error."""
 
     kind = "OnlineClassifier"
-    uses = Adapter.uses | {
-        "learn",
-        "--learn",
-        "--online",
-        "--keep-order",
-        "--text",
-        "--categorical",
-    }
+    uses = Adapter.uses.union(
+        ["learn", "--learn", "--online", "--keep-order", "--text", "--categorical"]
+    )
 
     def __init__(self, options: dict[str, Any], learned: Any, only_predicts: bool = False) -> None:
         super().__init__(options, learned, only_predicts)

@@ -59,6 +59,9 @@ def one_blas_thread(function: Function) -> Function:
 
     The setting may be the whole process's, and calls may overlap. So each thread puts back only
     what it has lowered itself, as its outermost call ends.
+
+    Put it on the method by which a call enters, and not on what that calls. The one exception is
+    code that may load SciPy: an inner call then finds its BLAS, and holds that too.
     """
 
     @functools.wraps(function)

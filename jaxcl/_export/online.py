@@ -31,7 +31,7 @@ def network(model: Any, learn: bool = False) -> Network:
 
     def step(before: online.State, y: Array, X: Array, is_readable: Array) -> tuple[Any, ...]:
         after, _ = online.learn_block(before, X, jnp.asarray(numbers)[y], y >= 0, gaps=True)
-        is_used = before.members.columns.seen | (np.arange(room) < count)
+        is_used = before.seen | (np.arange(room) < count)
         logits = jnp.where(is_used, online.logits(before, X), ABSENT)
         return after, logits[:, numbers], is_readable & (y[0] >= 0)
 
@@ -44,7 +44,7 @@ def network(model: Any, learn: bool = False) -> Network:
 def _centred(learned: Any, state: Any, rows: Any) -> tuple[FileInputs, Any]:
     """Return the inputs, and their rows as the stream takes them, in which a gap is NaN."""
     places = learned.places
-    origin, spread = learned.origin[places], state.members.columns.scales.deviation[places]
+    origin, spread = learned.origin[places], state.scales.deviation[places]
     inputs = FileInputs(learned, origin, spread, origin[None], learned.spellings, rows)
     # A column that has been constant must still seem so once it is rounded as the file's input is.
     origin = np.where(spread > 0, origin, origin.astype(inputs.kind))

@@ -191,7 +191,7 @@ class OnlineState(FeatureLayout):
         """
         state = online.grow(self.stream.state, self.stream.columns, classes)
         if self.opening is not None:
-            scales, first = state.members.columns.scales, np.nan_to_num(self.opening - self.origin)
+            scales, first = state.scales, np.nan_to_num(self.opening - self.origin)
             scales.low[: len(self.origin)] = first.min(0, initial=0)
             scales.high[: len(self.origin)] = first.max(0, initial=0)
         return state
@@ -235,7 +235,7 @@ class OnlineState(FeatureLayout):
         if rows % FIRST_CHECK or rows != _next_check(rows) or self.settings.fixed_scales:
             return self
         stream, row, used = self.stream.state, self._placed(X)[0], len(self.origin)
-        scales, offsets = stream.members.columns.scales, (row - self.origin).astype(np.float32)
+        scales, offsets = stream.scales, (row - self.origin).astype(np.float32)
         width = np.maximum(scales.high[:used], offsets) - np.minimum(scales.low[:used], offsets)
         is_coarse = (offsets != 0) & (width < FEWEST_STEPS * np.spacing(abs(offsets)))
         if not is_coarse.any():

@@ -158,7 +158,17 @@ class State:
     @property
     def classes(self) -> int:
         """The number of classes that there is room for."""
-        return self.members.columns.seen.shape[-1]
+        return self.seen.shape[-1]
+
+    @property
+    def seen(self) -> Array:
+        """Whether any row has had each class."""
+        return self.members.columns.seen
+
+    @property
+    def scales(self) -> Scales:
+        """Each column's mean, standard deviation and recent range."""
+        return self.members.columns.scales
 
     @property
     def largest_sum(self) -> int:

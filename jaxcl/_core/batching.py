@@ -77,8 +77,12 @@ def fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _fused(function: Callable[..., T], size: int, *arguments: Any) -> T:
+    # JAX sets the mesh as it lowers, even an empty one. Setting it here too saves a second trace.
+    function = jax.jit(function, inline=True)
+    with jax.sharding.use_abstract_mesh(jax.sharding.get_abstract_mesh()):
+        shapes = jax.eval_shape(function, *arguments)
     # The primitive's result has the type of its first argument, so a blank result goes first.
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+    blank = jax.tree.map(jnp.zeros_like, shapes)
 
     def cpu(axes: int, *given: Any) -> T:
         # The loop is inside the kernel too. Outside it, slicing out each item takes about 2 µs.

@@ -10,7 +10,6 @@ import types
 import jax.numpy as jnp
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from jax import lax
@@ -23,6 +22,7 @@ from jaxcl._export.lowering import call
 from jaxcl.rules.registry import FAMILIES
 from jaxcl.tables import sentences
 from tests.estimators.samples import EXPERTS, ballots, blobs
+from tests.runtime import session_of
 
 TOLERANCE = 1e-4
 X, Y, TASK = blobs(classes=4, tasks=3, shift=1.5)
@@ -45,7 +45,7 @@ def check(path):
     def compare(model, rows, inputs=None, **whose):
         jaxcl.export(model, path, **whose)
         onnx.checker.check_model(path, full_check=True)
-        session = onnxruntime.InferenceSession(path)
+        session = session_of(path)
         inputs = inputs or {"X": np.float32(rows)}
         label, probabilities = session.run(["label", "probabilities"], inputs)
         assert_allclose(probabilities, model.predict_proba(rows, **whose), 0, TOLERANCE)

@@ -7,7 +7,6 @@ import tempfile
 
 import numpy as np
 import onnx
-import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -16,6 +15,7 @@ import jaxcl
 from jaxcl import OnlineClassifier, PersonalizedClassifier
 from jaxcl._export import learning
 from tests.estimators.samples import blobs
+from tests.runtime import session_of
 
 X, Y, _ = blobs(classes=4, tasks=3, shift=1.5)
 X, NAMES = X.astype(np.float32), np.array(["ant", "bee", "cat", "new class 1"])
@@ -29,7 +29,7 @@ class Device:
         with tempfile.TemporaryDirectory() as folder:
             jaxcl.export(model, path := f"{folder}/step.onnx", learn=True, **options)
             onnx.checker.check_model(path, full_check=True)
-            self.session = onnxruntime.InferenceSession(path)
+            self.session = session_of(path)
         found = self.session.get_modelmeta().custom_metadata_map
         self.metadata = {name: json.loads(value) for name, value in found.items()}
         self.state = np.zeros(self.metadata["state_length"], np.float32)
@@ -163,7 +163,7 @@ def test_a_personal_file_that_only_predicts(tmp_path, user, classes):
     model, gappy = copy.copy(people(True)).set_params(missing="impute"), X[:8].copy()
     gappy[::2, 0] = np.nan
     jaxcl.export(model, path := tmp_path / "model.onnx", user=user)
-    session = onnxruntime.InferenceSession(path)
+    session = session_of(path)
     labels, found = session.run(None, {"X": gappy, "shipped": SHIPPED[:8]})
     assert_allclose(found, model.predict_proba(gappy, SHIPPED[:8], user)[:, classes], 0, 1e-4)
     assert_array_equal(labels, model.predict(gappy, SHIPPED[:8], user))

@@ -15,10 +15,9 @@ INSTALL := $(UV) pip install --quiet --python $(BIN)/python
 demo: $(VENV)/installed
 	$(BIN)/jaxcl demo
 
-# The two installers work side by side. The linters use one core, so they run beside the tests.
+# The two installers work side by side. The linters use one core, and wait only for their own.
 test:
-	$(MAKE) --jobs 2 $(VENV)/installed-test chromium
-	$(MAKE) --jobs 2 --keep-going lint pytest
+	$(MAKE) --jobs 2 --keep-going lint pytest BEFORE_TESTS=chromium
 
 # Only root can install the browser, and only with apt. Elsewhere its test may be skipped.
 chromium:
@@ -32,10 +31,14 @@ lint: $(VENV)/installed-test
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Compiling frees and allocates many small blocks. So glibc is told to keep more of them at hand, and
+# to give all threads one heap, which lies on huge pages and does not shrink.
+MALLOC := tcache_count=4000 mxfast=0 arena_max=1 hugetlb=1 top_pad=16777216 \
+	mmap_threshold=33554432 trim_threshold=1073741824
+
 # TESTS holds more arguments for pytest. conftest.py groups the tests and orders the groups.
-# Compiling frees and allocates many small blocks, so glibc is told to keep more of them at hand.
-pytest: $(VENV)/installed-test
-	GLIBC_TUNABLES=glibc.malloc.tcache_count=4000:glibc.malloc.top_pad=16777216 $(BIN)/pytest -q \
+pytest: $(VENV)/installed-test $(BEFORE_TESTS)
+	GLIBC_TUNABLES=$$(printf 'glibc.malloc.%s:' $(MALLOC)) $(BIN)/pytest -q \
 		-n $(WORKERS) --maxprocesses 4 --dist loadgroup --no-loadscope-reorder $(TESTS)
 
 # Installs the wheel where nothing else is, and runs the demo from outside the checkout.

@@ -18,12 +18,15 @@ SKIPPED_PASSES = (
     "simplify-while-loops",
     "while-loop-invariant-code-motion",
     "while-loop-trip-count-annotator",
+    "small-while-loop-hoisting",
     "cpu-parallel-task-assigner",
 )
 QUICK_COMPILING = (
     f"--xla_disable_hlo_passes={','.join(SKIPPED_PASSES)}",
     "--xla_cpu_use_fusion_emitters=false",  # The older emitter compiles sooner.
     "--xla_cpu_parallel_codegen_split_count=1",  # Other workers already keep the cores busy.
+    "--xla_llvm_enable_alias_scope_metadata=false",  # Only the optimiser reads these two.
+    "--xla_llvm_enable_noalias_metadata=false",
 )
 # Each process traces a program again, even when it finds the compiled one in the cache. So tests
 # that share programs go to one worker. A test joins the first group whose pattern is in its file's

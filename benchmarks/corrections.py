@@ -21,6 +21,7 @@ from jaxcl import (
     votes_of,
 )
 from jaxcl._core import empirical
+from jaxcl._core.codes import ranks
 
 # For each way of teaching: the chance that a right answer is labelled, that a mistake is corrected
 # and that a correction is wrong, and whether the other rows are given as let pass.
@@ -30,13 +31,12 @@ LESSONS = {
     "3 in 10 corrected": (0, 0.3, 0, True),
     "10% wrong": (0, 1, 0.1, True),
 }
-# WISDM is also run in these ways, with all labels. The class that people add is jogging.
-VARIANTS = {"an added class": {"hidden": 1}, "one cut": {"by_class": False}}
+JOGGING = 1  # the class that WISDM's people add
 OWN_WEIGHT = 10  # of a person's rows in retraining
 SWEPT = {"relevance": 2, "shipped_relevance": 2, "noise": 2, "pass_noise": 3, "pass_bias": 3}
 SWEPT |= {"takeover": 2, "caution": 2, "memory": 10}
 SWEPT |= {"SETTINGS_PULL": 10, "SAME_PLACE": 3, "UNDOING_REACH": 2, "SCALE_OF_ONE_ROW": 3}
-SWEPT |= {"COST_OF_HARM": 4, "COST_OF_SURPRISE": 4}
+SWEPT |= {"COST_OF_HARM": 4, "COST_OF_SURPRISE": 4, "ROWS_TO_SHOW": 3, "UNSHOWN_REACH": 2}
 
 
 def labels_of(fold, rows, answers, lesson):
@@ -75,7 +75,7 @@ def personalized(fold, fit="people", own_answers=False, settings=None):
 
     def run(lesson):
         model = clone(start).merge(start) if fit else clone(start)
-        turns = np.concatenate([np.arange(len(own)) for own in by_person(fold, fold.early)])
+        turns = ranks(fold.person[fold.early])
         for turn in range(turns.max() + 1 if own_answers else 1):
             rows = fold.early[turns == turn] if own_answers else fold.early
             answers = (model if own_answers else start).predict(**given(fold, rows))
@@ -87,17 +87,13 @@ def personalized(fold, fit="people", own_answers=False, settings=None):
     return run
 
 
-def by_person(fold, rows):
-    return [rows[fold.person[rows] == each] for each in np.unique(fold.person[fold.late])]
-
-
 def for_each_person(fold, fit, X, share=1.0):
     """Fit a classifier to each person's labelled rows. It has this share beside the shipped one."""
 
     def run(lesson):
         rows, y = labelled(fold, lesson)
         found = np.pad(fold.shipped, [(0, 0), (0, fold.y.max() + 1 - fold.shipped.shape[1])])
-        for late in by_person(fold, fold.late):
+        for late in people.by_person(fold.late, fold.person):
             if (own := fold.person[rows] == fold.person[late[0]]).any():
                 model = fit(rows[own], y[own])
                 found[late] *= 1 - share
@@ -129,7 +125,7 @@ def ensemble(fold, signed):
     """Signed, the shipped model is the one expert. Otherwise each offline person adds an LDA."""
     votes, classes = fold.shipped[:, None], list(range(fold.shipped.shape[1]))
     if not signed:
-        owns = [fold.offline[fold.person[fold.offline] == each] for each in np.unique(fold.person)]
+        owns = people.by_person(fold.offline, fold.person)
         lda = LinearDiscriminantAnalysis(solver="lsqr", shrinkage="auto")
         experts = [clone(lda).fit(fold.X[x], fold.y[x]) for x in owns if len(set(fold.y[x])) > 1]
         votes = np.hstack([votes, votes_of(experts, fold.X, vote_classes=classes)])
@@ -186,28 +182,37 @@ def judged(folds, method, lessons):
     ]
 
 
+def cells(folds, variants, method):
+    """A row of a table: each lesson, and then each variant of the folds with all labels."""
+    more = [judged(each, method, [LESSONS["all labels"]])[0] for each in variants.values()]
+    return [*judged(folds, method, LESSONS.values()), *more]
+
+
 def accuracy(name, arguments):
     def folds(**options):
         return [*itertools.islice(people.folds(name, arguments.data, **options), arguments.folds)]
 
-    plain, variants = folds(), VARIANTS if name == "WISDM" else {}
-    others = [folds(**options) for options in variants.values()]
-    methods = OURS | (REAL_PEOPLE if name in ("WISDM", "HAR") else {})
-    if name == "WISDM" and not arguments.quick:
+    plain, methods = folds(), OURS | (REAL_PEOPLE if name in ("WISDM", "HAR") else {})
+    variants = {"half the classes": [*map(people.half_shown, plain)]}
+    if name == "WISDM":
+        variants["one cut"] = [*map(people.cut_once, plain)]
+        variants["an added class"] = folds(hidden=JOGGING)
+    if name in ("WISDM", "HAR") and not arguments.quick:
         methods["LightGBM, retrained"] = retrained
     title = f"{name}: accuracy in % (people made over two points worse) and log loss"
     row = harness.table(title, "method", *LESSONS, *variants)
     for label, method in methods.items():
-        more = [judged(each, method, [LESSONS["all labels"]])[0] for each in others]
-        row(label, *judged(plain, method, LESSONS.values()), *more)
+        row(label, *cells(plain, variants, method))
 
 
 def sweep(arguments):
-    """Divide and multiply each default by a factor, on WISDM and the simulated writers."""
+    """Divide and multiply each default by a factor, on early rows of WISDM and the writers."""
     folds = [next(people.folds(name, arguments.data)) for name in ("WISDM", "writers")]
-    row = harness.table("Other defaults", "setting", "value", *LESSONS)
+    folds = [*map(people.without_test_rows, folds)]
+    variants = {"half the classes": [*map(people.half_shown, folds)]}
+    row = harness.table("Other defaults", "setting", "value", *LESSONS, *variants)
     fits = dict.fromkeys(["SETTINGS_PULL", "COST_OF_HARM", "COST_OF_SURPRISE"], "people")
-    fits["SCALE_OF_ONE_ROW"] = None
+    fits |= {"ROWS_TO_SHOW": "people", "UNSHOWN_REACH": "people", "SCALE_OF_ONE_ROW": None}
     for name, factor in SWEPT.items():
         usual = getattr(empirical if name.isupper() else corrections.Settings(), name)
         for value in usual / factor, usual * factor, usual:
@@ -218,7 +223,7 @@ def sweep(arguments):
             method = functools.partial(
                 personalized, fit=fits.get(name, "scales"), settings=settings
             )
-            row(name, f"{value:g}", *judged(folds, method, LESSONS.values()))
+            row(name, f"{value:g}", *cells(folds, variants, method))
 
 
 def speed(arguments):

@@ -3,7 +3,7 @@
 Each data set gives `X`, `y` from 0 and `person`, with each person's rows in time order.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +17,7 @@ from sklearn.naive_bayes import GaussianNB
 
 from benchmarks.common import image_streams, tables
 from jaxcl import datasets
+from jaxcl._core.padding import thinned
 
 FOLDS, MOST_EARLY = 3, 120
 TREES = LGBMClassifier(verbose=-1, n_jobs=1)
@@ -124,11 +125,8 @@ class Fold:
     late: np.ndarray
 
 
-def folds(name, folder, hidden=None, by_class=True):
-    """The data set's folds. No model is taught the class `hidden`, which is then numbered last.
-
-    Unless it is `by_class`, a person's rows are cut just once, in the middle.
-    """
+def folds(name, folder, hidden=None):
+    """The data set's folds. No model is taught the class `hidden`, which is then numbered last."""
     load, model = DATA[name]
     X, y, person = load(folder)
     X, y = X.astype(np.float32), y.astype(int)
@@ -145,12 +143,41 @@ def folds(name, folder, hidden=None, by_class=True):
         shipped[np.ix_(offline, fitted.classes_)] = cross_val_predict(
             model, *rows, groups=person[offline], cv=GroupKFold(4), method="predict_proba"
         )
-        halves = [_halves(np.flatnonzero(person == each), y * by_class) for each in new]
-        early, late = map(np.concatenate, zip(*halves, strict=True))
-        yield Fold(X, y, person, fitted, shipped, offline, early, late)
+        halves = _halves(np.flatnonzero(np.isin(person, new)), person, y)
+        yield Fold(X, y, person, fitted, shipped, offline, *halves)
 
 
-def _halves(rows, y):
-    halves = [np.array_split(rows[y[rows] == label], 2) for label in np.unique(y[rows])]
-    early, late = (np.sort(np.concatenate(half)) for half in zip(*halves, strict=True))
-    return early[np.linspace(0, len(early) - 1, min(len(early), MOST_EARLY)).astype(int)], late
+def cut_once(fold):
+    """Each new person's rows are cut in the middle, whatever their classes."""
+    rows = np.flatnonzero(np.isin(fold.person, fold.person[fold.late]))
+    early, late = _halves(rows, fold.person, 0 * fold.y)
+    return replace(fold, early=early, late=late)
+
+
+def half_shown(fold):
+    """Each new person teaches a random half of their classes, and is tested on all of them."""
+    random, kept = np.random.default_rng(0), []
+    for own in by_person(fold.early, fold.person):
+        classes = random.permutation(np.unique(fold.y[own]))
+        kept.append(own[np.isin(fold.y[own], classes[: (len(classes) + 1) // 2])])
+    return replace(fold, early=np.concatenate(kept))
+
+
+def without_test_rows(fold):
+    """The early rows are halved again, so that defaults can be compared on them alone."""
+    early, late = _halves(fold.early, fold.person, fold.y)
+    return replace(fold, early=early, late=late)
+
+
+def by_person(rows, person):
+    return [rows[person[rows] == each] for each in np.unique(person[rows])]
+
+
+def _halves(rows, person, y):
+    early, late = [], []
+    for own in by_person(rows, person):
+        halves = [np.array_split(own[y[own] == label], 2) for label in np.unique(y[own])]
+        first, second = (np.sort(np.concatenate(half)) for half in zip(*halves, strict=True))
+        early.append(thinned(first, MOST_EARLY))
+        late.append(second)
+    return np.concatenate(early), np.concatenate(late)

@@ -127,4 +127,6 @@ COST_OF_HARM = 0.5  # of any excess over the shipped model's squared error
 COST_OF_SURPRISE = 0.1  # of log loss, which keeps rare outcomes from being ruled out
 SAME_PLACE = 0.1  # A row repeats another if its columns typically differ by this many scales.
 UNDOING_REACH = 0.7  # Within this many, a correction replaces an earlier one that it refutes.
+ROWS_TO_SHOW = 3  # A class with fewer kept rows keeps some of its shipped probability,
+UNSHOWN_REACH = 0.25  # except within this distance of a kept row.
 SCALE_OF_ONE_ROW = 0.5  # With no `fit`, the first row has scales of this share of its values.

@@ -1,4 +1,4 @@
-"""Round sizes up to a few fixed ones, because JAX compiles a program again for each new shape."""
+"""Bring arrays to a few bounded sizes, because JAX compiles a program again for each new shape."""
 
 import numpy as np
 
@@ -17,3 +17,8 @@ def padded(array: np.ndarray, length: int) -> np.ndarray:
     result = np.zeros((length, *array.shape[1:]), array.dtype)
     result[: len(array)] = array
     return result
+
+
+def thinned(array: np.ndarray, most: int) -> np.ndarray:
+    """Return at most `most` of an array's rows, evenly spaced from its first to its last."""
+    return array[np.linspace(0, len(array) - 1, min(most, len(array))).astype(int)]

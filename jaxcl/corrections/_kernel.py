@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcl._core import empirical
 from jaxcl._core.containers import container
 from jaxcl._core.operations import matmul
 from jaxcl.corrections._settings import Settings
@@ -128,17 +129,43 @@ def probabilities(
         weights: The regression's weight for each kept row, `(K + noise)^-1 k`.
         nearness: The row's similarity to the nearest of them. At zero, nothing changes.
     """
-    # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
+
+    def widened(values: Array) -> Array:
+        return jnp.concatenate([values, jnp.zeros(len(known) - len(values), values.dtype)])
+
     used = (rows.labels >= 0).astype(weights.dtype)
     mistakes = (used * (rows.labels != rows.shipped.argmax(1))).sum() / jnp.maximum(used.sum(), 1)
-    weights *= jnp.exp(settings.caution * mistakes**2 * jnp.log(nearness + TINY))
+    distance = -jnp.log(nearness + TINY)
+    # A model that is often wrong for this person has less say in the classes not yet shown.
+    spared = widened(_spared(rows, shipped, weights, distance * (1 - mistakes)))
+    # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
+    weights *= jnp.exp(-settings.caution * mistakes**2 * distance)
     theirs = matmul(weights, rows.shipped)
     left = shipped - theirs + settings.takeover * (theirs - weights.sum() * shipped)
-    scores = jnp.concatenate([left, jnp.zeros(len(known) - len(left), left.dtype)])
-    scores += matmul(weights, one_hot(rows, len(known)))
-    # A score may be negative. A soft floor and a power mend that, and keep the scores' order.
+    scores = widened(left) + matmul(weights, one_hot(rows, len(known)))
+    # The scores share out whatever is not spared.
+    shares = _positive(settings, scores, nearness) * known
+    shares, shipped = (1 - spared) * shares / shares.sum(), widened(shipped)
+    return spared * shipped + ((1 - spared) * shipped).sum() * shares / (shares.sum() + TINY)
+
+
+def _positive(settings: Settings, scores: Array, nearness: Array) -> Array:
+    """Make the scores positive and keep their order, by a soft floor and a power."""
     bend = (settings.softness * nearness) ** 2
     root = jnp.sqrt(scores**2 + bend + TINY)
-    positive = jnp.where(scores > 0, root + scores, bend / (root + jnp.abs(scores))) / 2
-    powers = jnp.exp((1 + settings.sharpness * nearness) * jnp.log(positive + TINY)) * known
-    return powers / powers.sum()
+    floored = jnp.where(scores > 0, root + scores, bend / (root + jnp.abs(scores))) / 2
+    return jnp.exp((1 + settings.sharpness * nearness) * jnp.log(floored + TINY))
+
+
+def _spared(rows: Rows, shipped: Array, weights: Array, distance: Array) -> Array:
+    """Return the share of each class's shipped probability that the kept rows may not take away.
+
+    Rows of walking do not tell what this person's stairs look like. So a class that they have
+    hardly shown is spared, unless the row is right beside a kept one, or the shipped model saw as
+    much of that class in its neighbours. Then it is the very mistake that was corrected.
+    """
+    unshown = (1 - one_hot(rows, len(shipped)).sum(0) / empirical.ROWS_TO_SHOW).clip(0)
+    neighbours = weights.clip(0)
+    theirs = matmul(neighbours, rows.shipped) / (neighbours.sum() + TINY)
+    excess = (shipped - theirs).clip(0) / (shipped + TINY)
+    return unshown * (1 - jnp.exp(-((distance * excess**2 / empirical.UNSHOWN_REACH) ** 2)))

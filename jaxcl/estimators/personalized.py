@@ -9,6 +9,7 @@ import numpy as np
 from jaxcl import corrections
 from jaxcl._core.checks import NONE, one_of, require, settings_of
 from jaxcl._core.codes import rows_by_code
+from jaxcl._core.padding import bucket, thinned
 from jaxcl._host import ids
 from jaxcl._host.ids import Id
 from jaxcl._host.notices import warn
@@ -206,19 +207,11 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
 
 
 def _sample(codes: np.ndarray) -> np.ndarray:
-    """Return the positions (people, rows) of some people's rows, in order, with -1 for none.
-
-    The sizes are powers of two, so that few programs are compiled.
-    """
-
-    def evenly(values: Any, most: int) -> list[Any]:
-        count = min(len(values), most)
-        return [values[at * len(values) // count] for at in range(count)]
-
-    people = evenly([own for _, own in rows_by_code(codes)], MOST_PEOPLE)
-    people = [evenly(own, MOST_ROWS * MOST_PEOPLE // len(people)) for own in people]
-    sizes = len(people), max(map(len, people))
-    at = np.full([1 << (size - 1).bit_length() for size in sizes], -1)
+    """Return the positions (people, rows) of some people's rows, in order, with -1 for none."""
+    rows_of = dict(rows_by_code(codes))
+    chosen = thinned(np.array(list(rows_of)), MOST_PEOPLE)
+    people = [thinned(rows_of[code], MOST_ROWS * MOST_PEOPLE // len(chosen)) for code in chosen]
+    at = np.full((bucket(len(people)), bucket(max(map(len, people)))), -1)
     for place, own in zip(at, people, strict=False):
         place[: len(own)] = own
     return at

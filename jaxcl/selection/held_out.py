@@ -19,6 +19,7 @@ from numpy.random import Generator
 from jaxcl._core.arrays import add_diagonal
 from jaxcl._core.codes import rows_by_code
 from jaxcl._core.containers import container, static
+from jaxcl._core.padding import thinned
 from jaxcl.stats.moments import Moments, Ragged
 from jaxcl.stats.scatter import MOST_FACTOR_ROWS, principal_rows
 from jaxcl.stats.view import KeptRows, View
@@ -188,7 +189,7 @@ def kept_rows(folds: Folds, most: int) -> tuple[HeldOut, np.ndarray]:
     assert kept is not None
     weight = kept.weight * (1 if folds.emphasis is None else folds.emphasis[kept.part])
     index = np.flatnonzero(weight > 0)
-    index = index[np.linspace(0, len(index) - 1, min(most, len(index))).astype(int)]
+    index = thinned(index, most)
     return HeldOut(kept.X, kept.part, weight).take(index), index
 
 

@@ -34,8 +34,8 @@ def taught(X, y, state=None):
     return state
 
 
-def asked(state, x):
-    return np.asarray(corrections.predict(state, [x], [SHIPPED])[0])
+def asked(state, x, shipped=SHIPPED):
+    return np.asarray(corrections.predict(state, [x], [shipped])[0])
 
 
 def around(x, rows, spread):
@@ -63,17 +63,25 @@ def directly(state, X, P):
     K += np.diag(np.where(rows.passed, given.pass_noise, given.noise))
     k = kernel(place(X, P), np.zeros(len(X)))
     near, mistakes = k.max(1, keepdims=True), np.mean(rows.labels != rows.shipped.argmax(1))
-    W = np.linalg.solve(K, k.T).T * near ** (given.caution * mistakes**2)
+    W = np.linalg.solve(K, k.T).T
+    theirs = W.clip(0) @ rows.shipped / W.clip(0).sum(1, keepdims=True)
+    away = np.log(near) * (1 - mistakes) * (1 - theirs / P).clip(0) ** 2 / 0.25
+    unshown = [max(1 - np.sum(rows.labels == label) / 3, 0) for label in range(3)]
+    spared = np.pad(unshown * (1 - np.exp(-(away**2))), [(0, 0), (0, 1)])
+    W *= near ** (given.caution * mistakes**2)
     left = P - (1 - given.takeover) * W @ rows.shipped - given.takeover * W.sum(1)[:, None] * P
     scores = np.pad(left, [(0, 0), (0, 1)]) + W @ np.eye(4)[rows.labels.astype(int)]
     powers = (scores + np.hypot(scores, given.softness * near)) ** (1 + given.sharpness * near)
-    return powers / powers.sum(1, keepdims=True)
+    kept, rest = spared * np.pad(P, [(0, 0), (0, 1)]), (1 - spared) * powers
+    return kept + (1 - kept.sum(1, keepdims=True)) * rest / rest.sum(1, keepdims=True)
 
 
 @pytest.mark.parametrize(("scales", "rows"), [(1.0, 100_000), (None, STEPS)])
 def test_float32_agrees_with_a_direct_solve(scales, rows):
     """No label comes in the second half, so the same corrections stay through every update."""
     X, P, y = stream(rows)
+    P[:, 2], y[y == 2] = P[:, 2] / 10, 1  # This class is then hardly shown.
+    P /= P.sum(1, keepdims=True)
     y[rows // 2 :] = -1
     state = corrections.init(2, 3, replace(SETTINGS, scales=scales, memory=50.0, noise=0.03))
     state, info = corrections.step(state, X, P, y)
@@ -110,6 +118,20 @@ def test_answers_that_were_let_pass_keep_a_correction_from_spreading():
     assert asked(taught([HERE], [1]), there).argmax() == 1
     passes = around(there + 0.1, 15, 0.15)
     assert asked(taught([*passes, HERE], [*[-1] * 15, 1]), there).argmax() == 0
+
+
+def test_rows_of_one_class_do_not_swallow_a_class_that_was_never_shown():
+    state, doubtful = taught(around(HERE, 40, 0.3), [0] * 40), [0.35, 0.6, 0.05]
+    assert asked(state, HERE + [0, 1.5], doubtful).argmax() == 1
+    shown = taught(around(FAR, 5, 3.0), [1] * 5, state)
+    assert asked(shown, HERE + [0, 1.5], doubtful).argmax() == 0
+
+
+def test_a_class_that_is_always_corrected_is_not_spared():
+    """The person has a name of their own for class 0, and agrees with the model about the rest."""
+    others = around(-3 * HERE, STEPS, 1.0), [SHIPPED[::-1]] * STEPS, [2] * STEPS, [True] * STEPS
+    state, _ = corrections.step(corrections.init(2, 3, SETTINGS), *others)
+    assert asked(taught(around(HERE, 4, 0.3), [3] * 4, state), HERE + [0, 0.7]).argmax() == 3
 
 
 def test_a_slowly_moving_stream_is_remembered_from_its_start():

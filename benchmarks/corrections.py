@@ -36,7 +36,8 @@ OWN_WEIGHT = 10  # of a person's rows in retraining
 SWEPT = {"relevance": 2, "shipped_relevance": 2, "noise": 2, "pass_noise": 3, "pass_bias": 3}
 SWEPT |= {"takeover": 2, "caution": 2, "memory": 10}
 SWEPT |= {"SETTINGS_PULL": 10, "SAME_PLACE": 3, "UNDOING_REACH": 2, "SCALE_OF_ONE_ROW": 3}
-SWEPT |= {"COST_OF_HARM": 4, "COST_OF_SURPRISE": 4, "ROWS_TO_SHOW": 3, "UNSHOWN_REACH": 2}
+SWEPT |= {"COST_OF_HARM": 4, "COST_OF_SURPRISE": 4}
+SWEPT |= {"ROWS_TO_SHOW": 3, "UNSHOWN_REACH": 2, "HABITUAL_MISTAKE": 2}
 
 
 def labels_of(fold, rows, answers, lesson):
@@ -211,8 +212,8 @@ def sweep(arguments):
     folds = [*map(people.without_test_rows, folds)]
     variants = {"half the classes": [*map(people.half_shown, folds)]}
     row = harness.table("Other defaults", "setting", "value", *LESSONS, *variants)
-    fits = dict.fromkeys(["SETTINGS_PULL", "COST_OF_HARM", "COST_OF_SURPRISE"], "people")
-    fits |= {"ROWS_TO_SHOW": "people", "UNSHOWN_REACH": "people", "SCALE_OF_ONE_ROW": None}
+    fits = {name: "people" if name.isupper() else "scales" for name in SWEPT}
+    fits["SCALE_OF_ONE_ROW"] = None
     for name, factor in SWEPT.items():
         usual = getattr(empirical if name.isupper() else corrections.Settings(), name)
         for value in usual / factor, usual * factor, usual:
@@ -220,9 +221,7 @@ def sweep(arguments):
                 setattr(empirical, name, value)
                 jax.clear_caches()
             settings = {} if name.isupper() else {name: value}
-            method = functools.partial(
-                personalized, fit=fits.get(name, "scales"), settings=settings
-            )
+            method = functools.partial(personalized, fit=fits[name], settings=settings)
             row(name, f"{value:g}", *cells(folds, variants, method))
 
 

@@ -25,6 +25,7 @@ import numpy as np
 from jaxcl._core.checks import Constraint, require
 
 T = TypeVar("T")
+Number = Any  # A user gives a setting as a number, a tuple or an array. In a state it is an array.
 
 CONTAINERS: dict[str, type] = {}  # by the names that they have in saved files
 LARGEST = float(np.finfo(np.float32).max)

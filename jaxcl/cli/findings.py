@@ -182,3 +182,8 @@ def _heading(text: str, scope: str, is_name: bool) -> str:
     """Return a heading cell. On a narrow screen it may break at its underscores."""
     style, text = ' class="name"' * is_name, escape(text).replace("_", "_<wbr>")
     return f'<th scope="{scope}"{style}><div>{text}</div></th>'
+
+
+def bad_statuses(owner: str, advice: list[tuple[Any, str]]) -> list[Section]:
+    """Return a table of what to do for each user or series whose status is bad, if any is."""
+    return [Section("Bad statuses", [owner, "what to do"], advice)] if advice else []

@@ -133,12 +133,10 @@ def probabilities(
     def widened(values: Array) -> Array:
         return jnp.concatenate([values, jnp.zeros(len(known) - len(values), values.dtype)])
 
-    used = (rows.labels >= 0).astype(weights.dtype)
-    mistakes = (used * (rows.labels != rows.shipped.argmax(1))).sum() / jnp.maximum(used.sum(), 1)
     distance = -jnp.log(nearness + TINY)
-    # A model that is often wrong for this person has less say in the classes not yet shown.
-    spared = widened(_spared(rows, shipped, weights, distance * (1 - mistakes)))
+    spared = widened(_spared(rows, shipped, weights, distance))
     # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
+    mistakes = _mean(rows, rows.labels != rows.shipped.argmax(1))
     weights *= jnp.exp(-settings.caution * mistakes**2 * distance)
     theirs = matmul(weights, rows.shipped)
     left = shipped - theirs + settings.takeover * (theirs - weights.sum() * shipped)
@@ -161,11 +159,19 @@ def _spared(rows: Rows, shipped: Array, weights: Array, distance: Array) -> Arra
     """Return the share of each class's shipped probability that the kept rows may not take away.
 
     Rows of walking do not tell what this person's stairs look like. So a class that they have
-    hardly shown is spared, unless the row is right beside a kept one, or the shipped model saw as
-    much of that class in its neighbours. Then it is the very mistake that was corrected.
+    hardly shown is spared, unless the row is right beside a kept one. Nor is it spared if it is the
+    very mistake that they correct, in the row's neighbours or in much of all that they do.
     """
-    unshown = (1 - one_hot(rows, len(shipped)).sum(0) / empirical.ROWS_TO_SHOW).clip(0)
-    neighbours = weights.clip(0)
-    theirs = matmul(neighbours, rows.shipped) / (neighbours.sum() + TINY)
-    excess = (shipped - theirs).clip(0) / (shipped + TINY)
-    return unshown * (1 - jnp.exp(-((distance * excess**2 / empirical.UNSHOWN_REACH) ** 2)))
+    labels, neighbours = one_hot(rows, len(shipped)), weights.clip(0)
+    unshown = (1 - labels.sum(0) / empirical.ROWS_TO_SHOW).clip(0)
+    nearby = matmul(neighbours, rows.shipped) / (neighbours.sum() + TINY)
+    excess = (shipped - nearby).clip(0) / (shipped + TINY)
+    trust = (1 - _mean(rows, rows.shipped * (1 - labels)) / empirical.HABITUAL_MISTAKE).clip(0)
+    away = distance * excess**2 * trust / empirical.UNSHOWN_REACH
+    return unshown * (1 - jnp.exp(-(away**2)))
+
+
+def _mean(rows: Rows, values: Array) -> Array:
+    """Average some values over the places that hold a row."""
+    used = (rows.labels >= 0).astype(rows.X.dtype)
+    return matmul(used, values.astype(used.dtype)) / jnp.maximum(used.sum(), 1)

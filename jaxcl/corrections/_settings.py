@@ -5,9 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxcl._core.checks import NONE, Constraint, number, whole
-from jaxcl._core.containers import container, setting
-
-Number = Any  # A user gives a number or an array. In a state it is always an array.
+from jaxcl._core.containers import Number, container, setting
 
 
 def _by_column(least: float) -> Constraint:

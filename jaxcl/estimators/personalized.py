@@ -18,7 +18,7 @@ from jaxcl.estimators.by_id import ById
 from jaxcl.estimators.options import checked_options, option, with_options
 from jaxcl.estimators.per_id import PerIdEstimator
 from jaxcl.estimators.personalized_state import People
-from jaxcl.tables.answers import CLASS_NAMES, filled, numbered, read_labels, read_shipped
+from jaxcl.tables.answers import CLASS_NAMES, class_numbers, filled, read_labels, read_shipped
 from jaxcl.tables.rows import read_numbers
 
 SETTINGS = settings_of(corrections.Settings)
@@ -90,7 +90,7 @@ class PersonalizedClassifier(BaseClassifier, PerIdEstimator):
         labels, y = read_labels(y, count, classes), np.full(count, -1)
         if user is not None:
             require(labels[0], "with user=, fit needs the true labels as y")
-            y = numbered(labels, np.arange(count), classes, (), state.settings.new_classes)[0]
+            y = class_numbers(labels, np.arange(count), classes, (), state.settings.new_classes)[0]
         learns = np.count_nonzero((y >= 0) & (y != shipped.argmax(1))) >= FEWEST_MISTAKES
         if user is not None and not learns:
             warn(TOO_GOOD)

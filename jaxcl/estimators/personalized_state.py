@@ -18,7 +18,7 @@ from jaxcl._host.ids import Id
 from jaxcl._host.limits import check_limit
 from jaxcl.estimators.by_id import Roster
 from jaxcl.estimators.lanes import Lanes, with_lanes
-from jaxcl.tables.answers import numbered
+from jaxcl.tables.answers import class_numbers
 
 
 @container
@@ -95,9 +95,10 @@ class People(Roster):
         some, lanes = self.members.get_each(names, NEWCOMER), lanes_of(self)
         lanes.check_memory(len(some), "users")
         work = {at: (some[at].lane or lanes.blank, own) for at, own in rows_by_code(codes)}
-        y, added, room = np.zeros(len(X), int), {}, self.settings.new_classes
+        y, added = np.zeros(len(X), int), {}
+        classes, room = self.options["classes"], self.settings.new_classes
         for at, (_, own) in work.items():
-            y[own], added[at] = numbered(labels, own, self.options["classes"], some[at].added, room)
+            y[own], added[at] = class_numbers(labels, own, classes, some[at].added, room)
         answers, taught = np.zeros((len(X), 1)), {}
         after = lanes.run(_learn, work, np.column_stack([X, shipped, y]), answers)
         counts = np.column_stack([y >= 0, y != answers[:, 0], y != shipped.argmax(1)])

@@ -5,7 +5,6 @@ frequencies of its own, so that together the filters see more.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +12,7 @@ from jax import Array
 
 from jaxcl._core.batching import by_platform
 from jaxcl._core.checks import BOOLEAN, Constraint, number, several, whole
-from jaxcl._core.containers import container, setting
+from jaxcl._core.containers import Number, container, setting
 from jaxcl._core.operations import matmul
 from jaxcl.features import fourier_map
 from jaxcl.online.filters import Tilings
@@ -21,7 +20,6 @@ from jaxcl.online.filters import Tilings
 WIDTH_STEP = 16  # A filter's width is a multiple of this, which suits vector instructions.
 SINE_SERIES = [(-1) ** k / math.factorial(2 * k + 1) for k in reversed(range(6))]
 
-Numbers = Any  # A user gives a number, a tuple or an array. In a state it is always an array.
 EMPTY = Constraint("empty", lambda value: np.size(value) == 0, lambda *_: ())
 
 
@@ -61,16 +59,16 @@ class Settings:
         0.1
     """
 
-    noises: Numbers = setting((1e-5, 3e-4, 1e-2, 0.3), several(number("[0, 100]")))
-    bandwidths: Numbers = setting(1.0, several(number("[0, 100]")))
+    noises: Number = setting((1e-5, 3e-4, 1e-2, 0.3), several(number("[0, 100]")))
+    bandwidths: Number = setting(1.0, several(number("[0, 100]")))
     # With less variance, a block's Cholesky factor could fail in float32.
-    variance: Numbers = setting(0.1, number("[0.001, 1e6]"))
-    tile_noise: Numbers = setting(1e-3, number("[0, 100]"))
-    rate: Numbers = setting(6.0, number("[0, 1000]"))
-    label_memories: Numbers = setting((0.0, 0.9), several(number("[0, 1]")) | EMPTY)
-    memory: Numbers = setting(0.999, number("[0, 1]"))
-    mixing_noise: Numbers = setting(0.02, number("[0, 10]"))
-    threshold: Numbers = setting(12.0, number("[0, 1e30]"))
+    variance: Number = setting(0.1, number("[0.001, 1e6]"))
+    tile_noise: Number = setting(1e-3, number("[0, 100]"))
+    rate: Number = setting(6.0, number("[0, 1000]"))
+    label_memories: Number = setting((0.0, 0.9), several(number("[0, 1]")) | EMPTY)
+    memory: Number = setting(0.999, number("[0, 1]"))
+    mixing_noise: Number = setting(0.02, number("[0, 10]"))
+    threshold: Number = setting(12.0, number("[0, 1e30]"))
     features: int = setting(128, whole(1), is_static=True)
     fixed_scales: bool = setting(False, BOOLEAN, is_static=True)
     seed: int = setting(0, whole(0), is_static=True)

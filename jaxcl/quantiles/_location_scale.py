@@ -19,9 +19,9 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from jaxcl._core.arrays import add_diagonal, cholesky, divide
-from jaxcl._core.containers import container
+from jaxcl._core.containers import Number, container
 from jaxcl._core.operations import matmul
-from jaxcl.quantiles._settings import Number, Settings
+from jaxcl.quantiles._settings import Settings
 
 # A feature counts as at most this many scales, so that float32 can hold the sum of its squares
 # beside ordinary ones. Otherwise the first sale after many zeros would outweigh all that follow.

@@ -1,11 +1,7 @@
 """The settings of the quantile learner. `python -m benchmarks.quantiles_settings` sweeps each."""
 
-from typing import Any
-
 from jaxcl._core.checks import number, one_of, whole
-from jaxcl._core.containers import container, setting
-
-Number = Any  # A user gives a number or an array. In a state it is always an array.
+from jaxcl._core.containers import Number, container, setting
 
 
 @container

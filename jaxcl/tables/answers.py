@@ -100,7 +100,7 @@ def read_labels(y: Any, rows: int, classes: Sequence[Id]) -> ids.Encoded:
     return labels, codes
 
 
-def numbered(
+def class_numbers(
     labels: ids.Encoded, rows: Any, shipped: Sequence[Id], added: tuple[Id, ...], room: int
 ) -> tuple[np.ndarray, tuple[Id, ...]]:
     """Return the class numbers of one person's `rows`, and the classes that they have now added."""

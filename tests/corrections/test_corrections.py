@@ -24,12 +24,12 @@ def stream(rows, seed=0):
     return X, P, np.where(random.random(rows) < 0.5, -1, random.integers(0, 4, rows))
 
 
-def taught(X, y, state=None):
+def taught(X, y, state=None, shipped=SHIPPED):
     """Learn rows with the same shipped answer, in blocks of one shape."""
     state = corrections.init(2, 3, SETTINGS) if state is None else state
     for first in range(0, len(y), STEPS):
         at = np.arange(first, first + STEPS)
-        rows = np.take(X, at, 0, mode="clip"), [SHIPPED] * STEPS, np.take(y, at, mode="clip")
+        rows = np.take(X, at, 0, mode="clip"), [shipped] * STEPS, np.take(y, at, mode="clip")
         state, _ = corrections.step(state, *rows, at < len(y))
     return state
 
@@ -65,7 +65,8 @@ def directly(state, X, P):
     near, mistakes = k.max(1, keepdims=True), np.mean(rows.labels != rows.shipped.argmax(1))
     W = np.linalg.solve(K, k.T).T
     theirs = W.clip(0) @ rows.shipped / W.clip(0).sum(1, keepdims=True)
-    away = np.log(near) * (1 - mistakes) * (1 - theirs / P).clip(0) ** 2 / 0.25
+    trust = 1 - 3 * np.mean(rows.shipped * (rows.labels[:, None] != range(3)), 0)
+    away = np.log(near) * trust.clip(0) * (1 - theirs / P).clip(0) ** 2 / 0.25
     unshown = [max(1 - np.sum(rows.labels == label) / 3, 0) for label in range(3)]
     spared = np.pad(unshown * (1 - np.exp(-(away**2))), [(0, 0), (0, 1)])
     W *= near ** (given.caution * mistakes**2)
@@ -121,17 +122,17 @@ def test_answers_that_were_let_pass_keep_a_correction_from_spreading():
 
 
 def test_rows_of_one_class_do_not_swallow_a_class_that_was_never_shown():
-    state, doubtful = taught(around(HERE, 40, 0.3), [0] * 40), [0.35, 0.6, 0.05]
-    assert asked(state, HERE + [0, 1.5], doubtful).argmax() == 1
-    shown = taught(around(FAR, 5, 3.0), [1] * 5, state)
-    assert asked(shown, HERE + [0, 1.5], doubtful).argmax() == 0
+    state = taught(around(HERE, 40, 0.3), [0] * 40, shipped=[1.0, 0.0, 0.0])
+    shown = taught(around(FAR, 5, 3.0), [1] * 5, state, [0.0, 1.0, 0.0])
+    often_wrong = taught(around(FAR, 6, 3.0), [2] * 6, state, [0.0, 1.0, 0.0])
+    found = [asked(each, [1.0, 1.2], [0.35, 0.6, 0.05]) for each in (state, shown, often_wrong)]
+    assert np.argmax(found, 1).tolist() == [1, 0, 0]
 
 
-def test_a_class_that_is_always_corrected_is_not_spared():
+def test_a_class_that_is_corrected_nearby_is_not_spared():
     """The person has a name of their own for class 0, and agrees with the model about the rest."""
-    others = around(-3 * HERE, STEPS, 1.0), [SHIPPED[::-1]] * STEPS, [2] * STEPS, [True] * STEPS
-    state, _ = corrections.step(corrections.init(2, 3, SETTINGS), *others)
-    assert asked(taught(around(HERE, 4, 0.3), [3] * 4, state), HERE + [0, 0.7]).argmax() == 3
+    state = taught(around(FAR, 40, 3.0), [2] * 40, shipped=[0.0, 0.0, 1.0])
+    assert asked(taught([HERE], [1], state), [1.0, 0.6]).argmax() == 1
 
 
 def test_a_slowly_moving_stream_is_remembered_from_its_start():

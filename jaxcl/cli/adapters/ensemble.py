@@ -10,7 +10,7 @@ from jaxcl import ist
 from jaxcl._host.ids import listing, ordered
 from jaxcl._host.notices import warn
 from jaxcl.cli.adapters.base import MOST_IDS_COMPARED, Adapter
-from jaxcl.cli.findings import Facts, Findings, Section, counted
+from jaxcl.cli.findings import Facts, Findings, Section, bad_statuses, counted
 from jaxcl.cli.scoring import Tally, arrange
 from jaxcl.tables.inputs import VoteColumns
 from jaxcl.tables.readers import Chunk, Table, TableError
@@ -104,7 +104,7 @@ class EnsembleAdapter(Adapter):
         bad = [(user["user"], user["message"]) for user in users if user["status"]]
         lines.append(f"Users whose status is bad: {len(bad):,}.")
 
-        sections = [Section("Bad statuses", ["user", "what to do"], bad)] if bad else []
+        sections = bad_statuses("user", bad)
         headings = ["user", "rows", "error", "offline error", "largest weights"]
         sections.append(Section("Users", headings, [_row(user, experts) for user in users]))
         return Findings(facts, lines, sections)

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxcl._host.ids import listing
 from jaxcl.cli.adapters.base import Adapter
-from jaxcl.cli.findings import Findings, Section, counted
+from jaxcl.cli.findings import Findings, bad_statuses, counted
 from jaxcl.tables.series import ForecastColumns, check_series_are_named
 
 DIGITS = 12  # These hide most of float32's noise, and still tell 1e9 + 0.01 from 1e9.
@@ -57,5 +57,4 @@ class QuantileAdapter(Adapter):
             f"Predicting each row before learning it: {score_text(facts)}.",
         ]
         bad = [(x["series"], Status(x["status"]).message) for x in series if x["status"]]
-        sections = [Section("Bad statuses", ["series", "what to do"], bad)] if bad else []
-        return Findings(facts, lines, [*sections, table_of("Series", series)])
+        return Findings(facts, lines, [*bad_statuses("series", bad), table_of("Series", series)])

@@ -21,7 +21,7 @@ def network(model: Any, user: Any = None, learn: bool = False) -> Network:
     state, classes = people.learner(name)
     room = state.classes + state.settings.new_classes - len(classes)
     spare = spare_classes(classes, room if learn else 0)
-    columns = list(people.columns.headings)
+    columns = people.columns.headings
     X = graph.input("X", np.float32, (rows, state.features), ids.listing(columns))
     meaning = f"the shipped model's probabilities of {ids.listing(classes[: state.classes])}"
     row = X, graph.input("shipped", np.float32, (rows, state.classes), meaning)

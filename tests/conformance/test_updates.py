@@ -1,6 +1,7 @@
 """An update is one step: a refusal, Ctrl-C or another thread finds the old model or the new one."""
 
 import copy
+import functools
 import itertools
 import linecache
 import pickle
@@ -57,9 +58,10 @@ def interrupt(update, model, at_line):
 
     def trace(frame, event, _):
         nonlocal has_come
-        if frame.f_globals.get("__name__", "").partition(".")[0] != "jaxcl":
+        if event == "call" and frame.f_globals.get("__name__", "").partition(".")[0] != "jaxcl":
             return None
-        if event == "line" and not is_with(frame) and next(lines) == at_line:
+        counts = event == "line" and not is_with(frame.f_code.co_filename, frame.f_lineno)
+        if counts and next(lines) == at_line:
             has_come = True
             raise KeyboardInterrupt
         return trace
@@ -75,9 +77,10 @@ def interrupt(update, model, at_line):
     return has_come
 
 
-def is_with(frame):
+@functools.cache
+def is_with(file, line):
     """A `with` line runs again as its block ends, where Python lets no real signal in."""
-    return linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip().startswith("with ")
+    return linecache.getline(file, line).lstrip().startswith("with ")
 
 
 def assert_each_interruption_leaves_the_old_model_or_the_new(start, update):

@@ -4,6 +4,7 @@ The tests spend most of their time tracing and compiling JAX programs, so most o
 to make that cheap. `tests/test_default_flags.py` runs each learner without these settings.
 """
 
+import atexit
 import gc
 import os
 import re
@@ -18,7 +19,6 @@ SKIPPED_PASSES = (
     "simplify-while-loops",
     "while-loop-invariant-code-motion",
     "while-loop-trip-count-annotator",
-    "small-while-loop-hoisting",
     "cpu-parallel-task-assigner",
 )
 QUICK_COMPILING = (
@@ -83,6 +83,12 @@ def pytest_runtest_logfinish():
     """Collect a test's garbage. JAX's caches keep the rest, and take seconds to look through."""
     gc.collect()
     gc.freeze()
+
+
+def pytest_unconfigure(config):
+    """Let a worker that has sent its results end at once. Freeing its programs takes seconds."""
+    if hasattr(config, "workerinput"):
+        atexit.register(os._exit, 0)
 
 
 @pytest.fixture

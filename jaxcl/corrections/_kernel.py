@@ -134,9 +134,10 @@ def probabilities(
         return jnp.concatenate([values, jnp.zeros(len(known) - len(values), values.dtype)])
 
     distance = -jnp.log(nearness + TINY)
-    spared = widened(_spared(rows, shipped, weights, distance))
-    # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
     mistakes = _mean(rows, rows.labels != rows.shipped.argmax(1))
+    # A model that is often wrong for this person has less say in the classes not yet shown.
+    spared = widened(_spared(rows, shipped, weights, distance * (1 - mistakes)))
+    # Rows that are all mistakes do not show where the mistakes end, so they reach less far.
     weights *= jnp.exp(-settings.caution * mistakes**2 * distance)
     theirs = matmul(weights, rows.shipped)
     left = shipped - theirs + settings.takeover * (theirs - weights.sum() * shipped)

@@ -66,7 +66,7 @@ def directly(state, X, P):
     W = np.linalg.solve(K, k.T).T
     theirs = W.clip(0) @ rows.shipped / W.clip(0).sum(1, keepdims=True)
     trust = 1 - 3 * np.mean(rows.shipped * (rows.labels[:, None] != range(3)), 0)
-    away = np.log(near) * trust.clip(0) * (1 - theirs / P).clip(0) ** 2 / 0.25
+    away = np.log(near) * (1 - mistakes) * trust.clip(0) * (1 - theirs / P).clip(0) ** 2 / 0.25
     unshown = [max(1 - np.sum(rows.labels == label) / 3, 0) for label in range(3)]
     spared = np.pad(unshown * (1 - np.exp(-(away**2))), [(0, 0), (0, 1)])
     W *= near ** (given.caution * mistakes**2)
@@ -171,6 +171,7 @@ def test_simulate_is_each_persons_steps_in_any_pieces():
     early = corrections.simulate(X, P, y, SETTINGS, first)
     late = corrections.simulate(X, P, y, SETTINGS, ~first, early.state)
     _, alone = corrections.step(corrections.init(2, 3, SETTINGS), X[1], P[1], y[1], first | True)
+    early, late, alone = jax.device_get((early, late, alone))
     assert_allclose((early.probabilities + late.probabilities)[1], alone.probabilities, atol=1e-4)
     assert_array_equal(np.maximum(early.predictions, late.predictions)[1], alone.predictions)
     with pytest.raises(ValueError, match="budget is 8"):

@@ -85,6 +85,12 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Use two workers even on one core. XLA aborts if one process holds every test's programs."""
+    return max((yield), 2)
+
+
 def pytest_unconfigure(config):
     """Let a worker that has sent its results end at once. Freeing its programs takes seconds."""
     if hasattr(config, "workerinput"):

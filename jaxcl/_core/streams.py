@@ -115,12 +115,17 @@ def traced_settings(
     arrays = {}
     for field in fields(given):
         name, value, is_static = field.name, getattr(given, field.name), field.metadata["static"]
-        if is_static or (ranges and is_readable(value)):
+        if is_static or value is None or (ranges and is_readable(value)):
             field.metadata["setting"].check(name, value)
-        if value is not None and not is_static:
-            array = jnp.asarray(value, dtype)
-            axes = {"features": lengths[name] or array.size} if name in lengths else {}
-            arrays[name] = broadcast(name, array, **axes)
+        if value is None or is_static:
+            continue
+        array = jnp.asarray(value, dtype)
+        if name not in lengths:
+            arrays[name] = broadcast(name, array)
+        elif lengths[name] is None:
+            arrays[name] = array.ravel()
+        else:
+            arrays[name] = broadcast(name, array, features=lengths[name])
     return replace(given, **arrays)
 
 

@@ -129,6 +129,8 @@ def test_gradients_in_the_settings_and_the_features_match_finite_differences():
         (lambda: online.step(online.init(3, 3, SMALL), X[0, 0, :2], 0), "x must have"),
         (lambda: online.init(3, 0), "classes"),
         (lambda: online.init(3, 3, Settings(bandwidths=(1, 2))), "bandwidths"),
+        (lambda: online.init(3, 3, Settings(rate=None)), "rate must be.*not None"),
+        (lambda: online.init(3, 3, Settings(np.ones((2, 1)), (1, 2, 3))), "bandwidths.*noises=2"),
     ],
 )
 def test_slips_are_named(call, cause):

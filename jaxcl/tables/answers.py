@@ -54,9 +54,7 @@ def read_shipped(shipped: Any, classes: Sequence[Id], rows: int) -> np.ndarray:
     sums = shares.sum(1, float)
     if not (is_sound := are_probabilities(shares, sums)).all():
         row = int(is_sound.argmin())
-        found = ids.listing(shares[row].tolist()).replace("nan", "NaN")
-        advice = "Probabilities must be at least 0 and sum to 1, so give logits a softmax"
-        raise ValueError(f"shipped holds {found} in row {row}. {advice}.")
+        raise _not_probabilities(row, shares[row])
     return shares / sums[:, None]
 
 
@@ -83,6 +81,14 @@ def _as_matrix(shipped: Any, classes: Sequence[Id]) -> np.ndarray:
 def _wrong_width(row: int, width: int, classes: Sequence[Id]) -> ValueError:
     expected = f"there are {len(classes)} classes: {ids.listing(classes)}"
     return ValueError(f"shipped has {width} columns in row {row}, but {expected}")
+
+
+def _not_probabilities(row: int, shares: np.ndarray) -> ValueError:
+    if np.isnan(shares).any():
+        return ValueError(f"shipped holds NaN, or something that is not a number, in row {row}")
+    found = f"holds {shares.min():g}" if shares.min() < 0 else f"sums to {shares.sum():g}"
+    advice = "Probabilities must be at least 0 and sum to 1, so give logits a softmax"
+    return ValueError(f"shipped {found} in row {row}. {advice}.")
 
 
 def read_labels(y: Any, rows: int, classes: Sequence[Id]) -> ids.Encoded:

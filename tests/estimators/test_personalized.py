@@ -83,9 +83,9 @@ def test_whole_numbers_with_gaps_stay_whole_numbers():
     ("cause", "changes"),
     [
         ("NaN.* in row 2", {"shipped": [*SHIPPED[:2], [np.nan, 1], SHIPPED[3]]}),
-        ("in row 3", {"shipped": [*SHIPPED[:3], [None, "x"]]}),
-        ("in row 1.*softmax", {"shipped": [SHIPPED[0], [-1, 2], *SHIPPED[2:]]}),
-        ("in row 0.*sum to 1", {"shipped": 100 * SHIPPED}),
+        ("not a number, in row 3", {"shipped": [*SHIPPED[:3], [None, "x"]]}),
+        ("holds -1 in row 1.*softmax", {"shipped": [SHIPPED[0], [-1, 2], *SHIPPED[2:]]}),
+        ("sums to 100 in row 0", {"shipped": 100 * SHIPPED}),
         ("3 columns in row 0", {"shipped": np.ones((4, 3)) / 3}),
         ("1 columns in row 3", {"shipped": [*SHIPPED[:3], [1]]}),
         ("one row for each of 4", {"shipped": SHIPPED[:, 0]}),

@@ -7,8 +7,8 @@ Y the one-hot labels of the rows i that are kept,
 
 where the setting `takeover` moves each P_i some of the way to P(x).
 
-Far from every kept row this is the shipped model. A class that a person has not yet shown keeps its
-shipped probability, unless it is a mistake that they correct. A class that they add has P = 0.
+Far from every kept row this is the shipped model. While that model is mostly right for a person, a
+class that they have not yet shown keeps much of its probability. A class that they add has P = 0.
 
 `simulate` runs many people from start to end. `init`, `step` and `predict` run one person.
 `learn_settings` finds the kernel's settings by gradient, from offline people.

@@ -77,12 +77,14 @@ def directly(state, X, P):
     return kept + (1 - kept.sum(1, keepdims=True)) * rest / rest.sum(1, keepdims=True)
 
 
+@pytest.mark.parametrize("has_rare_class", [False, True])
 @pytest.mark.parametrize(("scales", "rows"), [(1.0, 100_000), (None, STEPS)])
-def test_float32_agrees_with_a_direct_solve(scales, rows):
+def test_float32_agrees_with_a_direct_solve(scales, rows, has_rare_class):
     """No label comes in the second half, so the same corrections stay through every update."""
     X, P, y = stream(rows)
-    P[:, 2], y[y == 2] = P[:, 2] / 10, 1  # This class is then hardly shown.
-    P /= P.sum(1, keepdims=True)
+    if has_rare_class:
+        P[:, 2], y[y == 2] = P[:, 2] / 10, 1
+        P /= P.sum(1, keepdims=True)
     y[rows // 2 :] = -1
     state = corrections.init(2, 3, replace(SETTINGS, scales=scales, memory=50.0, noise=0.03))
     state, info = corrections.step(state, X, P, y)

@@ -23,7 +23,7 @@ def network(model: Any, learn: bool = False) -> Network:
     count = len(learned.classes)
     spare = spare_classes(learned.classes, SPARE_CLASSES if learn else 0)
     state = learned.detached(room := count + len(spare))
-    numbers = np.array([*learned.class_numbers, *range(count, room)])
+    numbers = np.array([*learned.numbers_of(learned.classes), *range(count, room)])
     inputs, X = _centred(learned, state, 1 if learn else ROWS)
     network = Network(inputs.graph, learned.classes, inputs.metadata())
     if not learn:

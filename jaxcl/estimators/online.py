@@ -297,10 +297,10 @@ class OnlineClassifier(RiverClassifier):
     def _logits(self, X: Any) -> tuple[list[Id], np.ndarray]:
         """Return the sorted labels, and each row's logits for them."""
         options, learned = self._to_predict()
-        state = learned.state
+        state, classes = learned.state, learned.state.classes
         rows = read_rows_to_predict(X, state.columns, state.encoding, options, type(self).__name__)
         rows, _ = without_fill_codes(rows, state.sums, learn=False)
-        return state.classes, state.stream.logits(state.centred(rows.X))[:, state.class_numbers]
+        return classes, state.stream.logits(state.centred(rows.X))[:, state.numbers_of(classes)]
 
     def _logits_of_one(self, x: Mapping[Any, Any]) -> dict[Id, float]:
         if (learned := self._learned) is None:

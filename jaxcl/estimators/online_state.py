@@ -179,10 +179,9 @@ class OnlineState(FeatureLayout):
         """The labels, sorted."""
         return ids.ordered(self.numbers)
 
-    @property
-    def class_numbers(self) -> list[int]:
-        """The class number of each of `classes`."""
-        return [self.numbers[label] for label in self.classes]
+    def numbers_of(self, labels: list[Id]) -> list[int]:
+        """Return each label's class number."""
+        return [self.numbers[label] for label in labels]
 
     def detached(self, classes: int) -> online.State:
         """Return the stream's state, with room for this many classes, to go on without this layout.

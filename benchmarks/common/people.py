@@ -17,6 +17,7 @@ from sklearn.naive_bayes import GaussianNB
 
 from benchmarks.common import image_streams, tables
 from jaxcl import datasets
+from jaxcl._core.codes import rows_by_code
 from jaxcl._core.padding import thinned
 
 FOLDS, MOST_EARLY = 3, 120
@@ -170,13 +171,13 @@ def without_test_rows(fold):
 
 
 def by_person(rows, person):
-    return [rows[person[rows] == each] for each in np.unique(person[rows])]
+    return [rows[at] for _, at in rows_by_code(person[rows])]
 
 
 def _halves(rows, person, y):
     early, late = [], []
     for own in by_person(rows, person):
-        halves = [np.array_split(own[y[own] == label], 2) for label in np.unique(y[own])]
+        halves = [np.array_split(own[at], 2) for _, at in rows_by_code(y[own])]
         first, second = (np.sort(np.concatenate(half)) for half in zip(*halves, strict=True))
         early.append(thinned(first, MOST_EARLY))
         late.append(second)

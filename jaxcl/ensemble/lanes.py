@@ -153,16 +153,21 @@ class LaneKind:
         calls = itertools.chain(next(started, ()), itertools.chain.from_iterable(started))
         return (lane for x in calls for lane in _lanes(x[:, :split], x[:, split:].view(np.float32)))
 
+    @property
+    def _float32_learner(self) -> Learner:
+        return jax.tree.map(lambda x: np.array(x, np.float32), self.learner)
+
     @functools.cached_property
     def _numbers(self) -> bytes:
         """The learner's numbers. They go in with each lane, so that new ones need no compiling."""
-        return np.hstack(jax.tree.leaves(self.learner)).astype(np.float32).tobytes()
+        learner = self._float32_learner
+        return b"".join(Packer.of(learner).pack(learner))
 
     @functools.cached_property
     def _programs(self) -> list[LaneProgram]:
         """The program that solves, and the one that teaches."""
         record, window = _without_window(self.blank_record), self.blank_record["window"]
-        given = jax.tree.map(np.float32, self.learner), record, window, record
+        given = self._float32_learner, record, window, record
         return [_compiled(Packer.of((*given, row))) for row in (None, record["weights"])]
 
 

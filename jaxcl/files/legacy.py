@@ -218,7 +218,7 @@ def _online(state: Json, tensors: Tensors, columns: Schema, options: Json) -> Le
         settings = online_state.SETTINGS.check("settings", options["settings"] or {})
     except ValueError:
         settings = online_state.SETTINGS.check("settings", stream.state.design.settings)
-    scales, own = stream.state.members.columns.scales, places[: columns.count]
+    scales, own = stream.state.scales, places[: columns.count]
     mean, variance = np.nan_to_num(origin[own] + scales.mean[own]), scales.deviation[own] ** 2
     powers = [mean**0, mean, mean**2 + variance, mean**3 + 3 * mean * variance]
     sums = ColumnSums(rows * np.stack(powers, 1), np.zeros((columns.count, EXTREMES)))

@@ -6,7 +6,6 @@ import shutil
 
 import huggingface_hub
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,6 +14,7 @@ import jaxcl
 from jaxcl import ContinualClassifier
 from jaxcl.tables import sentences
 from tests.cli.conftest import jaxcl as command  # noqa: F401
+from tests.runtime import session_of
 
 SAID = {
     "card": ["I lost my card", "someone stole my debit card", "my credit card is missing"],
@@ -51,7 +51,7 @@ def test_a_list_of_texts_or_a_column_beside_others(tmp_path):
     assert model.predict(odd)[:2].tolist() == list(SAID)
     for each in (model, ContinualClassifier(text="said", missing="impute").fit(odd, [0, 1, 1, 0])):
         jaxcl.export(each, tmp_path / "m.onnx")
-        session, given = onnxruntime.InferenceSession(tmp_path / "m.onnx"), {}
+        session, given = session_of(tmp_path / "m.onnx"), {}
         given["X"] = sentences.encoder(sentences.DEFAULT_MODEL)(odd["said"].fillna("").tolist())
         given["X"][2], given["categories"] = np.nan, odd[["by"]].to_numpy(object)
         assert_allclose(session.run(None, given)[1], each.predict_proba(odd), atol=1e-4)

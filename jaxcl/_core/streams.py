@@ -4,7 +4,7 @@ A learner is written for one user, as a function `follow(state, rows)`. Its stat
 with a `status` field, whose shape tells one user's state, `()`, from many users', `(users,)`.
 A `simulate` then takes four steps:
 
-    valid = streams.per_step("valid", valid, users, steps, bool)
+    valid = streams.valid_steps(valid, users, steps)
     state = init(...) if state is None else state
     streams.check_state(state, State, users, classes=classes)
     return streams.run_users(follow, state, (X, y, valid), mesh)
@@ -21,7 +21,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxcl._core.checks import require
 from jaxcl._core.containers import container_name
@@ -36,13 +36,18 @@ T = TypeVar("T")
 USERS_IN_A_GRADIENT = 256
 
 
-def per_step(name: str, values: Any, users: int, steps: int, dtype: DTypeLike) -> Array:
-    """Broadcast the argument called `name` to (users, steps). A mask of None is all true.
+def valid_steps(valid: ArrayLike | None, users: int, steps: int) -> Array:
+    """Return the mask (users, steps) that is false for padding. With None, there is no padding."""
+    return per_step("valid", True if valid is None else valid, users, steps, bool)
+
+
+def per_step(name: str, values: ArrayLike, users: int, steps: int, dtype: DTypeLike) -> Array:
+    """Broadcast the argument called `name` to (users, steps).
 
     Broadcasting reads a vector as one value for each step. A caller who meant one for each user
     is told how to say so.
     """
-    array = jnp.asarray(True if values is None and dtype is bool else values, dtype)
+    array = jnp.asarray(values, dtype)
     if array.shape == (users,) and users > 1:
         advice = f"Pass {name}[:, None] for a value for each user, or {name}[None] for each step."
         if users != steps:

@@ -150,7 +150,7 @@ def checked_people(
     users, steps = X.shape[:2]
     check_shape("shipped", shipped, users=users, steps=steps, classes=None)
     check_shape("y", y, users=users, steps=steps)
-    valid = streams.per_step("valid", valid, users, steps, bool)
+    valid = streams.valid_steps(valid, users, steps)
     return X, shipped, y, valid
 
 

@@ -14,7 +14,14 @@ from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
-from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
+from jaxcl._core.streams import (
+    check_state,
+    check_unchanged,
+    per_step,
+    replicate,
+    run_users,
+    valid_steps,
+)
 from jaxcl.ensemble._committee import Settings, offline_start
 from jaxcl.ensemble._learner import Learner, Regression, Tableau, cast_like, parts_of
 from jaxcl.ensemble._stream import Run, State, VoteRows, follow, screen
@@ -98,7 +105,7 @@ def simulate(
             check_unchanged(name, given, _tableau_options(state.learner)[name])
         state = state if settings is None else _with_settings(state, settings)
 
-    valid = per_step("valid", valid, users, steps, bool)
+    valid = valid_steps(valid, users, steps)
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, state.weights.dtype)
     rows = VoteRows(votes, y, valid, row_weights)

@@ -17,7 +17,14 @@ from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import as_float
 from jaxcl._core.shapes import broadcast, check_shape
-from jaxcl._core.streams import check_state, check_unchanged, per_step, replicate, run_users
+from jaxcl._core.streams import (
+    check_state,
+    check_unchanged,
+    per_step,
+    replicate,
+    run_users,
+    valid_steps,
+)
 from jaxcl.ist import _stream
 from jaxcl.ist._state import Gate, State, Status, new_state
 from jaxcl.ist._stream import StepRecord, follow
@@ -139,7 +146,7 @@ def simulate(
 
     # Every argument is given one shape and type, so that all such calls share a compiled program.
     margin = per_step("margin", margin, users, steps, state.weights.dtype)
-    valid = per_step("valid", valid, users, steps, bool)
+    valid = valid_steps(valid, users, steps)
     if row_weights is not None:
         row_weights = per_step("row_weights", row_weights, users, steps, margin.dtype)
     plan = Method.named(state.method, max_pivots, bool(history), weights_every)

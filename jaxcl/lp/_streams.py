@@ -15,7 +15,7 @@ from jaxcl._core.containers import container
 from jaxcl._core.meshes import any_mesh, any_mesh_by_user, first_state
 from jaxcl._core.operations import float_type
 from jaxcl._core.shapes import check_shape
-from jaxcl._core.streams import check_state, per_step, replicate, run_users
+from jaxcl._core.streams import check_state, per_step, replicate, run_users, valid_steps
 from jaxcl.lp._program import (
     Program,
     Rows,
@@ -130,7 +130,7 @@ def simulate(
     # Every argument is given one shape and type, so that all such calls share a compiled program.
     numbers = {"rows.b": rows.b, "rows.below": rows.below, "rows.above": rows.above}.items()
     rows = Rows(rows.a, *(per_step(*each, streams, steps, state.x.dtype) for each in numbers))
-    valid = per_step("valid", valid, streams, steps, bool)
+    valid = valid_steps(valid, streams, steps)
     plan = Plan(max_pivots, bool(long_steps), history=history, snapshots_every=snapshots_every)
     return run_users(_run_stream, state, (rows, valid), mesh, (plan,))
 

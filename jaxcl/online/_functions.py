@@ -203,7 +203,7 @@ def simulate(
     check_shape("X", X, streams=None, steps=None, features=None)
     count, steps, columns = X.shape
     check_shape("y", y, streams=count, steps=steps)
-    valid = streams.per_step("valid", valid, count, steps, bool)
+    valid = streams.valid_steps(valid, count, steps)
     if state is None:
         state = init(columns, classes, settings, delay=delay or 0, dtype=X.dtype)
     else:

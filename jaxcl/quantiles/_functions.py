@@ -139,7 +139,7 @@ def simulate(
     check_shape("X", X, series=None, steps=None, forecasts=None)
     series, steps, forecasts = X.shape
     check_shape("y", y, series=series, steps=steps)
-    valid = streams.per_step("valid", valid, series, steps, bool)
+    valid = streams.valid_steps(valid, series, steps)
     if state is None:
         state = init(forecasts, levels, settings, delay=delay or 0, dtype=X.dtype)
     else:
